@@ -52,7 +52,8 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
 {
     struct buffer listen = {0}, announce = {0};
     *self = (struct swarm_peer){0};
-    if (read_options(self, options, &listen, &announce, error) && (self->loop = loop_create(device, error)))
+    if (read_options(self, options, &listen, &announce, error) &&
+        (self->loop = loop_create(device, IO_THREADS_AUTO, error)))
         self->peer =
             real_peer_create(self->loop,
                              &(struct real_peer_options){.listen = buffer_span(&listen),

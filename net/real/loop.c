@@ -21,8 +21,10 @@ static void on_alarm(evutil_socket_t descriptor, short what, void *context)
     ((struct loop *)context)->alarm_ns = NEVER_NS;
 }
 
-struct loop *loop_create(struct device *device, struct error *error)
+struct loop *loop_create(struct device *device, unsigned io_threads, struct error *error)
 {
+    if (!io_threads_check(io_threads, error))
+        return NULL;
     struct event_config *config = event_config_new();
     if (config)
         event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_NO_CACHE_TIME);
@@ -45,6 +47,7 @@ struct loop *loop_create(struct device *device, struct error *error)
     loop->alarm_ns = NEVER_NS;
     loop->workers = workers;
     loop->device_lanes = device ? device->lanes : 1;
+    loop->io_thread_count = io_threads_resolve(io_threads);
     list_init(&loop->flushes);
     list_init(&loop->idle_connections);
     size_t allowed = (size_t)sysconf(_SC_OPEN_MAX);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/io_threads.h"
 #include "net/core/peer.h"
 
 #define READ_BLOCK_BYTES (512 * KIB)
@@ -15,6 +16,7 @@ struct loop {
     int64_t alarm_ns;
     struct workers *workers;
     unsigned device_lanes;
+    unsigned io_thread_count; // the most that it uses, its own included
     bool exiting;
 
     // Sockets are written last in a turn, so that all that the turn produced for one goes out in one system call.
@@ -28,8 +30,8 @@ struct loop {
     uint64_t evictions;
 };
 
-// `device` may be NULL, and must outlive the loop.
-struct loop *loop_create(struct device *device, struct error *error);
+// `device` may be NULL, and must outlive the loop. `io_threads` counts the loop's own, and may be IO_THREADS_AUTO.
+struct loop *loop_create(struct device *device, unsigned io_threads, struct error *error);
 // Its peers must have stopped.
 void loop_destroy(struct loop *loop);
 

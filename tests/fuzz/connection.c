@@ -121,7 +121,7 @@ static void write_upgrade(struct rope *output)
 {
     struct error error;
     if (!loop)
-        REQUIRE((loop = loop_create(NULL, &error)) && identity_generate(&stranger, &error));
+        REQUIRE((loop = loop_create(NULL, 1, &error)) && identity_generate(&stranger, &error));
     Pb__Exchange exchange = PB__EXCHANGE__INIT;
     exchange.id = proto_bytes(peer_id_span(&stranger.id));
     exchange.pubkey = proto_bytes(buffer_span(&stranger.public_key));

@@ -118,7 +118,7 @@ static void start_server(rlim_t descriptors)
     cr_assert(multiaddr_parse(&address, &server.id, text, &error) && multiaddr_is_loopback(&address), "%s", text);
     server.port = address.port;
     address_list_add(&server.addresses, &address, 1);
-    loop = loop_create(NULL, &error);
+    loop = loop_create(NULL, IO_THREADS_AUTO, &error);
     rogue_self_init(&offender);
     expect_answers(regular = new_client());
     server.first_peak_bytes = peak_bytes();

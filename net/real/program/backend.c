@@ -371,7 +371,7 @@ static struct stage *open_stage(const struct scenario *scenario, const struct st
                         (scenario->workload->takes_named_gpu && choice.kind == CHOOSE_CUDA) ||
                         scenario->workload->demand(scenario->params).device_per_peer;
     opened = opened && (!needs_device || open_device(real, choice, error)) &&
-             (real->loop = loop_create(real->device, error));
+             (real->loop = loop_create(real->device, IO_THREADS_AUTO, error));
     if (!opened && stage->rank > 0)
         tell_lead_of_failure(real, error);
     if (!opened) {

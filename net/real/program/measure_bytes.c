@@ -124,7 +124,7 @@ struct real_peer *start_on_loopback(struct loop *loop, bool allow_plaintext, str
 
 static bool open_side(struct side *side, bool allow_plaintext, struct error *error)
 {
-    return (side->loop = loop_create(NULL, error)) &&
+    return (side->loop = loop_create(NULL, 1, error)) &&
            (side->peer = start_on_loopback(side->loop, allow_plaintext, error));
 }
 

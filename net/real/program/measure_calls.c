@@ -201,7 +201,7 @@ static void measure_peers(struct laboratory *laboratory, struct survey *survey)
 
 bool measure_calls(struct survey *survey, struct error *error)
 {
-    struct laboratory laboratory = {loop_create(NULL, error), .random = random_stream(1, "calibration", 2),
+    struct laboratory laboratory = {loop_create(NULL, 1, error), .random = random_stream(1, "calibration", 2),
                                     .error = error};
     if (!laboratory.loop)
         return false;

@@ -1,0 +1,17 @@
+// How many threads a process does its I/O on. Real runs and the simulator's profiles follow the same rule.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdint.h>
+
+#define IO_THREADS_AUTO 0
+#define IO_THREADS_AUTO_MAX 16
+#define IO_THREADS_MAX 256
+
+// What `auto` takes for that many cores.
+unsigned io_threads_for_cores(uint64_t cores);
+// `wanted` itself, or for IO_THREADS_AUTO what that takes for the cores that this process may use.
+unsigned io_threads_resolve(unsigned wanted);
+// Accepts IO_THREADS_AUTO, and 1 to IO_THREADS_MAX.
+bool io_threads_check(uint64_t wanted, struct error *error);
