@@ -410,6 +410,8 @@ void channel_receive_into(struct world *world, handle stream, struct slice place
     channel->place = place;
     for (size_t i = channel->inbox_next; i < channel->inbox.count; i++)
         channel->inbox.items[i] = put_in_place(channel, channel->inbox.items[i]);
+    if (channel->wire && transport_of(channel)->receive_into)
+        transport_of(channel)->receive_into(channel);
 }
 
 void channel_grant(struct world *world, handle stream, size_t credit_bytes)

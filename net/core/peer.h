@@ -50,6 +50,8 @@ struct transport {
     void (*send)(struct channel *channel, enum frame_kind kind, struct payload *payload);
     // channel_wants_more has become true.
     void (*resume)(struct channel *channel);
+    // Optional: channel->place has been set, and the next messages may be put there as they arrive.
+    void (*receive_into)(struct channel *channel);
     // The channel is going. Unless `graceful`, the other side must see a failure.
     void (*detach)(struct channel *channel, bool graceful);
     // Optional: whether bytes are under way that have not yet been reported.

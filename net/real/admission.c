@@ -89,11 +89,13 @@ static size_t stream_weight(const struct stream *stream)
     return bytes;
 }
 
-static size_t connection_weight(const struct connection *connection)
+static size_t connection_weight(struct connection *connection)
 {
-    size_t bytes = rope_weight(&connection->records.unverified) + connection->output.size;
+    pthread_mutex_lock(&connection->lock);
+    size_t bytes = connection->reader.held_bytes + connection->output.size;
     TABLE_EACH (stream, &connection->yamux.streams, struct yamux_stream)
         bytes += stream_weight(CONTAINER_OF(stream, struct stream, yamux));
+    pthread_mutex_unlock(&connection->lock);
     return bytes;
 }
 
@@ -134,15 +136,17 @@ void admission_add_queued(struct real_peer *peer, size_t bytes)
 }
 
 // A call that this peer has made may well take long, and one that it is working on waits for nobody.
-static bool has_stalled(const struct connection *connection, int64_t since_ns)
+static bool has_stalled(struct connection *connection, int64_t since_ns)
 {
+    bool is_at_work = false;
+    pthread_mutex_lock(&connection->lock);
     TABLE_EACH (stream, &connection->yamux.streams, struct yamux_stream) {
         const struct channel *channel = CONTAINER_OF(stream, struct stream, yamux)->channel;
-        if (channel && (channel->progress_ns > since_ns || !channel_awaits_remote(channel) ||
-                        (!channel->inbound && channel->name[0] != '/')))
-            return false;
+        is_at_work |= channel && (channel->progress_ns > since_ns || !channel_awaits_remote(channel) ||
+                                  (!channel->inbound && channel->name[0] != '/'));
     }
-    return true;
+    pthread_mutex_unlock(&connection->lock);
+    return !is_at_work;
 }
 
 static bool evict_stalled(struct real_peer *peer)

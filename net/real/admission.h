@@ -44,7 +44,8 @@ void admission_note_refusal(struct admission *admission, enum refusal refusal, c
 // Whom it last refused, and why; empty if nobody.
 void admission_describe(const struct admission *admission, char *text, size_t capacity);
 
-// That much more may be queued. If it is too much, the connections that hold the most are refused.
+// That much more may be queued. If it is too much, the connections that hold the most are refused. The caller holds
+// no connection's lock.
 void admission_add_queued(struct real_peer *peer, size_t bytes);
 // Gives up a connection for one that wants to come in: one that is idle, or whose streams have all waited a while for
 // the other side. Its descriptor is free by the end of the turn. False if all are at work.

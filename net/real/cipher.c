@@ -1,32 +1,144 @@
 #include "net/real/cipher.h"
 
+#include "base/machine.h"
+#include "base/memory.h"
+
+#include <openssl/core_names.h>
+#include <openssl/err.h>
 #include <openssl/evp.h>
+#include <openssl/kdf.h>
 #include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #define NONCE_BYTES 12
+// The best of several short trials counts, so that an interruption does not.
+#define TRIALS 8
+#define TRIAL_BYTES (32 * KIB)
 
-// Looking an algorithm up takes longer than sealing a small message.
-static EVP_CIPHER *algorithm;
+// Looking an algorithm up takes longer than sealing a small message. NULL for one that OpenSSL does not have.
+static EVP_CIPHER *algorithms[CIPHER_KINDS];
+static struct cipher_speeds speeds_here;
 
-static void fetch_algorithm(void)
+const char *cipher_name(enum cipher_kind kind)
 {
-    algorithm = EVP_CIPHER_fetch(NULL, "ChaCha20-Poly1305", NULL);
+    static const char *const NAMES[CIPHER_KINDS] = {"ChaCha20-Poly1305", "AES-128-GCM", "AES-256-GCM"};
+    return NAMES[kind];
 }
 
-bool cipher_set_key(struct cipher *cipher, const uint8_t key[CIPHER_KEY_BYTES])
+static void fetch_algorithms(void)
+{
+    for (enum cipher_kind kind = 0; kind < CIPHER_KINDS; kind++)
+        algorithms[kind] = EVP_CIPHER_fetch(NULL, cipher_name(kind), NULL);
+    ERR_clear_error();
+}
+
+static void measure_speeds(void)
+{
+    uint8_t *bytes = NEW_ARRAY(uint8_t, TRIAL_BYTES + CIPHER_TAG_BYTES);
+    for (enum cipher_kind kind = 0; kind < CIPHER_KINDS; kind++) {
+        struct cipher cipher = {.kind = kind};
+        for (int trial = 0; trial < TRIALS; trial++) {
+            int64_t started_ns = machine_monotonic_ns();
+            if (!cipher_seal(&cipher, bytes, span_of(bytes, TRIAL_BYTES), (struct span){0}))
+                break;
+            size_t elapsed_ns = (size_t)(machine_monotonic_ns() - started_ns) + 1;
+            speeds_here.megabytes_per_s[kind] =
+                MAX(speeds_here.megabytes_per_s[kind], (uint32_t)divide_up(1000 * TRIAL_BYTES, elapsed_ns));
+        }
+        cipher_free(&cipher);
+    }
+    free(bytes);
+}
+
+const struct cipher_speeds *cipher_speeds_here(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fetch_algorithm);
-    if (!cipher->context)
-        cipher->context = EVP_CIPHER_CTX_new();
-    cipher->counter = 0;
-    return algorithm && cipher->context && EVP_CipherInit_ex2(cipher->context, algorithm, key, NULL, 1, NULL) == 1;
+    pthread_once(&once, measure_speeds);
+    return &speeds_here;
+}
+
+enum cipher_kind cipher_choose(const struct cipher_speeds *one, const struct cipher_speeds *other)
+{
+    enum cipher_kind best = CIPHER_CHACHA20_POLY1305;
+    for (enum cipher_kind kind = 0; kind < CIPHER_KINDS; kind++)
+        if (MIN(one->megabytes_per_s[kind], other->megabytes_per_s[kind]) >
+            MIN(one->megabytes_per_s[best], other->megabytes_per_s[best]))
+            best = kind;
+    return best;
+}
+
+bool cipher_derive_keys(uint8_t *keys, size_t size, const uint8_t salt[CIPHER_KEY_BYTES], struct span input)
+{
+    OSSL_PARAM parameters[] = {
+        OSSL_PARAM_construct_utf8_string(OSSL_KDF_PARAM_DIGEST, (char *)"SHA256", 0),
+        OSSL_PARAM_construct_octet_string(OSSL_KDF_PARAM_SALT, (void *)salt, CIPHER_KEY_BYTES),
+        OSSL_PARAM_construct_octet_string(OSSL_KDF_PARAM_KEY, (void *)input.data, input.size),
+        OSSL_PARAM_construct_end(),
+    };
+    EVP_KDF *hkdf = EVP_KDF_fetch(NULL, "HKDF", NULL);
+    EVP_KDF_CTX *context = hkdf ? EVP_KDF_CTX_new(hkdf) : NULL;
+    bool derived = context && EVP_KDF_derive(context, keys, size, parameters) == 1;
+    EVP_KDF_CTX_free(context);
+    EVP_KDF_free(hkdf);
+    return derived;
 }
 
 void cipher_free(struct cipher *cipher)
 {
     EVP_CIPHER_CTX_free(cipher->context);
+    OPENSSL_cleanse(cipher, sizeof *cipher);
+}
+
+void cipher_set_key(struct cipher *cipher, enum cipher_kind kind, const uint8_t secret[CIPHER_KEY_BYTES])
+{
+    cipher_free(cipher);
+    cipher->kind = kind;
+    memcpy(cipher->secret, secret, CIPHER_KEY_BYTES);
+}
+
+// libp2p uses the secret itself, for good. Another cipher's key depends on its name and on the number of the key, so
+// any thread can derive the one for any message.
+static bool update_key(struct cipher *cipher)
+{
+    bool is_libp2p = cipher->kind == CIPHER_CHACHA20_POLY1305;
+    uint64_t number = 1 + (is_libp2p ? 0 : cipher->counter / CIPHER_MESSAGES_PER_KEY);
+    if (number == cipher->key_number)
+        return true;
+    char label[64];
+    snprintf(label, sizeof label, "apiary %s %llu", cipher_name(cipher->kind), (unsigned long long)number);
+    if (is_libp2p)
+        memcpy(cipher->key, cipher->secret, CIPHER_KEY_BYTES);
+    else if (!cipher_derive_keys(cipher->key, CIPHER_KEY_BYTES, cipher->secret, span_of_text(label)))
+        return false;
+    cipher->key_number = number;
+    EVP_CIPHER_CTX_free(cipher->context);
     cipher->context = NULL;
+    return true;
+}
+
+void cipher_split_off(struct cipher *cipher, struct cipher *part, uint64_t count)
+{
+    update_key(cipher); // so that not every part derives it; after a failure, the part's first message fails too
+    *part = *cipher;
+    part->context = NULL;
+    cipher->counter += count;
+}
+
+static bool begin(struct cipher *cipher, bool sealing)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!update_key(cipher))
+        return false;
+    uint8_t nonce[NONCE_BYTES] = {0};
+    memcpy(nonce + NONCE_BYTES - sizeof cipher->counter, &cipher->counter, sizeof cipher->counter);
+    cipher->counter++;
+    if (cipher->context)
+        return EVP_CipherInit_ex2(cipher->context, NULL, NULL, nonce, sealing, NULL) == 1;
+    pthread_once(&once, fetch_algorithms);
+    cipher->context = algorithms[cipher->kind] ? EVP_CIPHER_CTX_new() : NULL;
+    return cipher->context &&
+           EVP_CipherInit_ex2(cipher->context, algorithms[cipher->kind], cipher->key, nonce, sealing, NULL) == 1;
 }
 
 // With a NULL `output`, the input is associated data.
@@ -36,15 +148,17 @@ static bool transform(struct cipher *cipher, uint8_t *output, struct span input)
     return input.size == 0 || EVP_CipherUpdate(cipher->context, output, &written, input.data, (int)input.size) == 1;
 }
 
-static bool begin(struct cipher *cipher, bool sealing)
+bool cipher_seal_begin(struct cipher *cipher)
 {
-    uint8_t nonce[NONCE_BYTES] = {0};
-    memcpy(nonce + NONCE_BYTES - sizeof cipher->counter, &cipher->counter, sizeof cipher->counter);
-    cipher->counter++;
-    return EVP_CipherInit_ex2(cipher->context, NULL, NULL, nonce, sealing, NULL) == 1;
+    return begin(cipher, true);
 }
 
-static bool write_tag(struct cipher *cipher, uint8_t *tag)
+bool cipher_seal_piece(struct cipher *cipher, uint8_t *sealed, struct span plain)
+{
+    return transform(cipher, sealed, plain);
+}
+
+bool cipher_seal_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES])
 {
     int written;
     return EVP_CipherFinal_ex(cipher->context, tag, &written) == 1 &&
@@ -62,7 +176,7 @@ static bool check_tag(struct cipher *cipher, const uint8_t *tag)
 bool cipher_seal(struct cipher *cipher, uint8_t *sealed, struct span plain, struct span associated)
 {
     return begin(cipher, true) && transform(cipher, NULL, associated) && transform(cipher, sealed, plain) &&
-           write_tag(cipher, sealed + plain.size);
+           cipher_seal_end(cipher, sealed + plain.size);
 }
 
 bool cipher_open(struct cipher *cipher, uint8_t *plain, struct span sealed, struct span associated)
@@ -71,80 +185,4 @@ bool cipher_open(struct cipher *cipher, uint8_t *plain, struct span sealed, stru
     return sealed.size >= CIPHER_TAG_BYTES && span_take(&sealed, sealed.size - CIPHER_TAG_BYTES, &body) &&
            begin(cipher, false) && transform(cipher, NULL, associated) && transform(cipher, plain, body) &&
            check_tag(cipher, sealed.data);
-}
-
-static bool seal_record(struct cipher *cipher, uint8_t **next, struct rope *plain)
-{
-    size_t left = MIN(plain->size, RECORD_PLAIN_MAX_BYTES);
-    write_big_endian(*next, RECORD_LENGTH_BYTES, left + CIPHER_TAG_BYTES);
-    *next += RECORD_LENGTH_BYTES;
-    bool sealed = begin(cipher, true);
-    while (sealed && left > 0) {
-        struct span piece = slice_span(&plain->slices[plain->first]);
-        piece.size = MIN(piece.size, left);
-        sealed = transform(cipher, *next, piece);
-        *next += piece.size;
-        left -= piece.size;
-        rope_drop(plain, piece.size);
-    }
-    sealed = sealed && write_tag(cipher, *next);
-    *next += CIPHER_TAG_BYTES;
-    return sealed;
-}
-
-bool records_seal(struct cipher *cipher, struct rope *output, struct rope *plain)
-{
-    size_t size =
-        plain->size + divide_up(plain->size, RECORD_PLAIN_MAX_BYTES) * (RECORD_LENGTH_BYTES + CIPHER_TAG_BYTES);
-    struct block *block = block_allocate(size);
-    uint8_t *next = block->data;
-    bool sealed = true;
-    while (sealed && plain->size > 0)
-        sealed = seal_record(cipher, &next, plain);
-    if (sealed)
-        rope_append_slice(output, (struct slice){block, 0, size});
-    block_release(block);
-    return sealed;
-}
-
-static struct slice take_front(struct slice *input, size_t size)
-{
-    struct slice front = {input->block, input->offset, MIN(size, input->size)};
-    input->offset += front.size;
-    input->size -= front.size;
-    return front;
-}
-
-// True once `wanted` bytes are pending.
-static bool gather(struct record_reader *reader, struct slice *input, size_t wanted)
-{
-    struct slice piece = take_front(input, wanted - reader->pending_bytes);
-    memcpy(reader->pending + reader->pending_bytes, slice_span(&piece).data, piece.size);
-    reader->pending_bytes = (uint8_t)((reader->pending_bytes + piece.size) % wanted);
-    return reader->pending_bytes == 0;
-}
-
-bool records_open(struct record_reader *reader, struct cipher *cipher, struct rope *plain, struct slice input)
-{
-    while (input.size > 0) {
-        if (reader->body_left_bytes > 0) {
-            struct slice piece = take_front(&input, reader->body_left_bytes);
-            if (!transform(cipher, piece.block->data + piece.offset, slice_span(&piece)))
-                return false;
-            rope_append_slice(&reader->unverified, piece);
-            reader->body_left_bytes -= piece.size;
-        } else if (!reader->in_record && gather(reader, &input, RECORD_LENGTH_BYTES)) {
-            size_t length = read_big_endian(reader->pending, RECORD_LENGTH_BYTES);
-            if (length < CIPHER_TAG_BYTES || !begin(cipher, false))
-                return false;
-            reader->body_left_bytes = length - CIPHER_TAG_BYTES;
-            reader->in_record = true;
-        } else if (reader->in_record && gather(reader, &input, CIPHER_TAG_BYTES)) {
-            if (!check_tag(cipher, reader->pending))
-                return false;
-            rope_move(plain, &reader->unverified, reader->unverified.size);
-            reader->in_record = false;
-        }
-    }
-    return true;
 }

@@ -1,40 +1,58 @@
-// One direction of ChaCha20-Poly1305 with Noise's counting nonces, and the records that it protects: a 2-byte length,
-// the ciphertext and a tag.
+// One direction of an AEAD cipher from OpenSSL, with Noise's counting nonces, and the choice among the ciphers.
 #pragma once
 
-#include "base/rope.h"
+#include "base/span.h"
 
 #include <openssl/types.h>
 
 #define CIPHER_KEY_BYTES 32
 #define CIPHER_TAG_BYTES 16
-#define RECORD_LENGTH_BYTES 2
-#define RECORD_PLAIN_MAX_BYTES ((size_t)UINT16_MAX - CIPHER_TAG_BYTES)
+// AES-GCM gets a new key after this many messages. Of the largest records that is 256 GiB, which is within the limit
+// that TLS 1.3 sets for one key (RFC 8446, 5.5).
+#define CIPHER_MESSAGES_PER_KEY (UINT64_C(1) << 22)
 
-// All zeros has no key yet.
-struct cipher {
-    EVP_CIPHER_CTX *context;
-    uint64_t counter;
+// Peers break a tie in this order, so add new ones at the end.
+enum cipher_kind {
+    CIPHER_CHACHA20_POLY1305, // libp2p's, which every peer has
+    CIPHER_AES_128_GCM,
+    CIPHER_AES_256_GCM,
+    CIPHER_KINDS
 };
 
-bool cipher_set_key(struct cipher *cipher, const uint8_t key[CIPHER_KEY_BYTES]);
+// On one core. 0 for a cipher that a peer does not have.
+struct cipher_speeds {
+    uint32_t megabytes_per_s[CIPHER_KINDS];
+};
+
+// OpenSSL's name, which is also the one on the wire.
+const char *cipher_name(enum cipher_kind kind);
+// This machine's. The first call in a process measures them, which takes less than a millisecond.
+const struct cipher_speeds *cipher_speeds_here(void);
+// The one that is fastest for the slower of two peers. The order of the two does not matter.
+enum cipher_kind cipher_choose(const struct cipher_speeds *one, const struct cipher_speeds *other);
+
+// Belongs to one thread at a time. All zeros has no key yet.
+struct cipher {
+    EVP_CIPHER_CTX *context; // NULL until the first message
+    enum cipher_kind kind;
+    uint64_t counter;    // of the next message
+    uint64_t key_number; // of `key`, from 1; 0 until one has been derived
+    uint8_t secret[CIPHER_KEY_BYTES], key[CIPHER_KEY_BYTES];
+};
+
+void cipher_set_key(struct cipher *cipher, enum cipher_kind kind, const uint8_t secret[CIPHER_KEY_BYTES]);
+// Gives the next `count` messages to a new cipher, which another thread may use. This one goes on after them.
+void cipher_split_off(struct cipher *cipher, struct cipher *part, uint64_t count);
 void cipher_free(struct cipher *cipher);
 
-// Whole messages, for the handshake. `sealed` is longer than `plain` by the tag.
+// Whole messages. `sealed` is longer than `plain` by the tag.
 bool cipher_seal(struct cipher *cipher, uint8_t *sealed, struct span plain, struct span associated);
 bool cipher_open(struct cipher *cipher, uint8_t *plain, struct span sealed, struct span associated);
 
-// Moves all of `plain` into records at the end of `output`.
-bool records_seal(struct cipher *cipher, struct rope *output, struct rope *plain);
+// A message whose plaintext lies in several pieces.
+bool cipher_seal_begin(struct cipher *cipher);
+bool cipher_seal_piece(struct cipher *cipher, uint8_t *sealed, struct span plain);
+bool cipher_seal_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES]);
 
-// Decrypts in place as bytes arrive, wherever the reads happen to end. All zeros is the start.
-struct record_reader {
-    struct rope unverified; // the open record's plaintext, held back until its tag has been checked
-    size_t body_left_bytes;
-    uint8_t pending[CIPHER_TAG_BYTES]; // part of a length or a tag
-    uint8_t pending_bytes;
-    bool in_record;
-};
-
-// Overwrites the bytes of `input`, and appends verified plaintext. False if a record is forged or malformed.
-bool records_open(struct record_reader *reader, struct cipher *cipher, struct rope *plain, struct slice input);
+// HKDF with SHA-256.
+bool cipher_derive_keys(uint8_t *keys, size_t size, const uint8_t salt[CIPHER_KEY_BYTES], struct span input);

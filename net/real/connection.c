@@ -6,7 +6,6 @@
 #include "net/real/upgrade.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -17,17 +16,6 @@
 #define KEEPALIVE_S 30
 #define UNACKNOWLEDGED_TIMEOUT_MS 90000
 
-// Small enough that the ciphertext is still in the cache when the kernel copies it.
-#define SEALED_WRITE_BYTES (4 * RECORD_PLAIN_MAX_BYTES)
-#define PLAIN_WRITE_BYTES (1 * MIB)
-#define WRITE_SLICES_MAX 64
-// Enough for what lies between two messages that have places. Whatever of the second comes along must be copied.
-#define HEADERS_READ_BYTES (4 * KIB)
-// What one connection may move before the others get their turn.
-#define TURN_BYTES (4 * MIB)
-// Streams are held back by credit, so only answers to a peer that sends and never reads can pile up like this.
-#define OUTPUT_MAX_BYTES (4 * MIB)
-
 static struct agenda *agenda_of(const struct connection *connection)
 {
     return &connection->peer->loop->hub.agenda;
@@ -35,7 +23,10 @@ static struct agenda *agenda_of(const struct connection *connection)
 
 void connection_flush(struct connection *connection)
 {
-    loop_flush_later(connection->peer->loop, &connection->flush);
+    if (is_loop_thread())
+        loop_flush_later(connection->peer->loop, &connection->flush);
+    else
+        socket_half_wake(&connection->writer.half);
 }
 
 void connection_flush_lazily(struct connection *connection)
@@ -44,11 +35,31 @@ void connection_flush_lazily(struct connection *connection)
         agenda_after(agenda_of(connection), &connection->flush, LAZY_FLUSH_NS);
 }
 
+static struct mailbox *mailbox_of(const struct connection *connection)
+{
+    return &io_pool_loop_thread(&connection->peer->loop->io)->mailbox;
+}
+
+// The loop's own thread reports after each run of a half.
+void connection_report_soon(struct connection *connection)
+{
+    if (!is_loop_thread())
+        mailbox_post(mailbox_of(connection), &connection->report);
+}
+
+void connection_close_soon(struct connection *connection)
+{
+    if (is_loop_thread())
+        connection_flush(connection);
+    else
+        connection_report_soon(connection);
+}
+
 void connection_fail(struct connection *connection, const char *fault)
 {
-    if (!connection->fault)
-        connection->fault = fault;
-    connection_flush(connection);
+    const char *none = NULL;
+    atomic_compare_exchange_strong(&connection->fault, &none, fault);
+    connection_close_soon(connection);
 }
 
 void connection_refuse(struct connection *connection, enum refusal refusal, const struct peer_id *remote)
@@ -58,185 +69,91 @@ void connection_refuse(struct connection *connection, enum refusal refusal, cons
     connection_fail(connection, "this peer has closed the connection, for one of its limits");
 }
 
-static const char *describe(int error_number)
+const char *describe_errno(int error_number)
 {
     const char *description = strerrordesc_np(error_number);
     return description ? description : "unknown error";
 }
 
-static void decrypt(struct connection *connection, struct slice bytes)
-{
-    if (!records_open(&connection->records, &connection->receiving, &connection->input, bytes))
-        connection_fail(connection, "a record failed its integrity check");
-}
-
 void connection_start_encryption(struct connection *connection)
 {
-    rope_move(&connection->unwritten, &connection->output, connection->output.size);
     connection->encrypted = true;
-    struct slice early = {block_allocate(connection->input.size), 0, connection->input.size};
-    rope_drop(&connection->input, rope_peek(&connection->input, early.block->data, early.size));
-    decrypt(connection, early);
-    block_release(early.block);
+    socket_writer_start_encrypting(connection);
+    socket_reader_start_decrypting(connection);
 }
 
-// True if there may be more to read.
-static bool read_some(struct connection *connection, size_t *total_bytes)
+void connection_count_traffic(struct connection *connection, struct io_load *load, size_t moved_bytes)
 {
-    struct loop *loop = connection->peer->loop;
-    struct slice space = loop_read_space(loop), place = {0};
-    if (!connection->encrypted && !connection->upgrade)
-        place = yamux_place(connection);
-    if (place.size || connection->expects_places)
-        space.size = HEADERS_READ_BYTES;
-    struct iovec pieces[] = {{place.size ? place.block->data + place.offset : NULL, place.size},
-                             {space.block->data + space.offset, space.size}};
-    ssize_t size = place.size ? recvmsg(connection->descriptor, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, 0)
-                              : recv(connection->descriptor, pieces[1].iov_base, space.size, 0);
-    if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR))
-        connection_fail(connection, size ? describe(errno) : "the peer closed the connection");
-    if (size <= 0)
-        return false;
-    bool filled = (size_t)size == place.size + space.size;
-    size_t placed_bytes = MIN((size_t)size, place.size);
-    connection->expects_places = placed_bytes || (connection->expects_places && !filled);
-    *total_bytes += (size_t)size;
-    loop_commit_read(loop, &space, (size_t)size - placed_bytes);
-    if (placed_bytes)
-        yamux_placed(connection, placed_bytes);
-    if (connection->encrypted)
-        decrypt(connection, space);
-    else
-        rope_append_slice(&connection->input, space);
-    if (connection->upgrade && !connection->fault)
-        upgrade_advance(connection);
-    if (!connection->upgrade && !connection->fault)
-        yamux_read(connection);
-    admission_add_queued(connection->peer, space.size);
-    if (connection->output.size > OUTPUT_MAX_BYTES)
-        connection_fail(connection, "the peer sends but does not read");
-    return filled && !connection->fault;
+    if (!connection->is_pinned)
+        io_balance_count(&connection->peer->loop->balance, load, moved_bytes);
 }
 
-static void on_readable(evutil_socket_t descriptor, short what, void *context)
+void connection_report(struct connection *connection)
 {
-    (void)descriptor;
-    (void)what;
-    struct connection *connection = context;
-    size_t total_bytes = 0;
-    while (!connection->fault && read_some(connection, &total_bytes) && total_bytes < TURN_BYTES)
-        continue;
+    if (connection->upgrade)
+        return;
+    pthread_mutex_lock(&connection->lock);
+    size_t queued_bytes = yamux_report(connection);
+    bool was_paused = connection->reader.is_paused && atomic_exchange(&connection->reader.is_paused, false);
+    pthread_mutex_unlock(&connection->lock);
+    admission_add_queued(connection->peer, queued_bytes);
+    if (was_paused)
+        socket_half_wake(&connection->reader.half);
 }
 
-static void refill(struct connection *connection)
+static bool is_ending(const struct connection *connection)
 {
-    if (!connection->upgrade && !connection->fault)
-        yamux_write(connection, connection->encrypted ? SEALED_WRITE_BYTES : PLAIN_WRITE_BYTES);
-    if (!connection->encrypted)
-        rope_move(&connection->unwritten, &connection->output, connection->output.size);
-    else if (connection->output.size &&
-             !records_seal(&connection->sending, &connection->unwritten, &connection->output))
-        connection_fail(connection, "OpenSSL cannot encrypt");
+    return connection->fault || connection->writer.failure;
 }
 
-// As sendmsg, up to the first slice that is better lent.
-static ssize_t send_copy(struct connection *connection, size_t *offered_bytes)
+static void on_report_wanted(struct task *task)
 {
-    struct rope *unwritten = &connection->unwritten;
-    struct iovec pieces[WRITE_SLICES_MAX];
-    struct msghdr message = {.msg_iov = pieces};
-    int flags = MSG_NOSIGNAL;
-    for (uint32_t i = unwritten->first; i < unwritten->end && message.msg_iovlen < WRITE_SLICES_MAX; i++) {
-        if (lender_wants(&connection->lender, &unwritten->slices[i])) {
-            flags |= MSG_MORE;
-            break;
-        }
-        struct span bytes = slice_span(&unwritten->slices[i]);
-        pieces[message.msg_iovlen++] = (struct iovec){(void *)bytes.data, bytes.size};
-        *offered_bytes += bytes.size;
-    }
-    return sendmsg(connection->descriptor, &message, flags);
+    struct connection *connection = CONTAINER_OF(task, struct connection, report);
+    connection_report(connection);
+    if (is_ending(connection))
+        connection_close_soon(connection);
 }
 
-// Gives the bytes written.
-static size_t write_some(struct connection *connection)
+// From here on no other thread touches it.
+static void pin(struct connection *connection)
 {
-    struct rope *unwritten = &connection->unwritten;
-    size_t offered = 0;
-    ssize_t result = lender_take(&connection->lender, &unwritten->slices[unwritten->first])
-                         ? lender_send(&connection->lender, connection->descriptor, &offered)
-                         : send_copy(connection, &offered);
-    if (result < 0 && errno != EAGAIN && errno != EINTR) {
-        const char *fault = describe(errno);
-        on_readable(connection->descriptor, EV_READ, connection); // its last words may say that a retry is safe
-        connection_fail(connection, fault);
-        return 0;
-    }
-    size_t written = (size_t)MAX(result, 0);
-    rope_drop(unwritten, written);
-    if (written < offered) {
-        connection->blocked = true;
-        event_add(connection->writable, NULL);
-    }
-    return written;
-}
-
-static void write_pending(struct connection *connection)
-{
-    for (size_t total = 0; !connection->fault && !connection->connecting && !connection->blocked;) {
-        // Behind a long rest, more would only grow cold; a short one should share its packet.
-        if (connection->unwritten.size < 64 * KIB)
-            refill(connection);
-        if (connection->unwritten.size == 0)
-            return;
-        if (total >= TURN_BYTES) {
-            connection_flush(connection);
-            return;
-        }
-        total += write_some(connection);
-    }
+    io_balance_release(&connection->reader.load);
+    io_balance_release(&connection->writer.load);
+    socket_half_settle(&connection->reader.half);
+    socket_half_settle(&connection->writer.half);
+    connection->is_pinned = true;
 }
 
 // One try, which a peer that does not read will miss.
-static void tell_refusal(struct connection *connection)
+static void say_goodbye(struct connection *connection, enum refusal refusal)
 {
-    size_t offered_bytes = 0;
-    if (connection->blocked || connection->lender.piped_bytes)
-        return;
-    yamux_go_away(connection, connection->refusal);
-    refill(connection);
-    send_copy(connection, &offered_bytes);
+    pin(connection);
+    yamux_go_away(connection, refusal);
+    socket_writer_finish(connection);
 }
 
 static void flush(struct task *task)
 {
     struct connection *connection = CONTAINER_OF(task, struct connection, flush);
-    write_pending(connection);
-    if (connection->refusal)
-        tell_refusal(connection);
-    if (connection->fault)
-        connection_close(connection);
-}
-
-static void on_writable(evutil_socket_t descriptor, short what, void *context)
-{
-    (void)what;
-    struct connection *connection = context;
-    int cause = 0;
-    socklen_t size = sizeof cause;
-    if (connection->connecting && getsockopt(descriptor, SOL_SOCKET, SO_ERROR, &cause, &size) == 0 && cause)
-        connection_fail(connection, describe(cause));
-    connection->connecting = connection->blocked = false;
-    connection_flush(connection);
+    if (!is_ending(connection))
+        socket_half_run(&connection->writer.half);
+    if (!is_ending(connection))
+        return;
+    if (connection->writer.failure) {
+        pin(connection);
+        socket_reader_finish(connection); // its last words may say that a retry is safe
+        connection_fail(connection, connection->writer.failure);
+    } else if (connection->refusal) {
+        say_goodbye(connection, connection->refusal);
+    }
+    connection_close(connection);
 }
 
 // The farewell tells the other side that streams which it opens meanwhile were never seen.
 static void close_idle(struct connection *connection)
 {
-    if (!connection->upgrade) {
-        yamux_go_away(connection, REFUSAL_NONE);
-        write_pending(connection);
-    }
+    if (!connection->upgrade && !connection->fault)
+        say_goodbye(connection, REFUSAL_NONE);
     connection_close(connection);
 }
 
@@ -268,7 +185,8 @@ static void unpace_loopback(int descriptor, const union socket_address *address)
         setsockopt(descriptor, IPPROTO_TCP, TCP_CONGESTION, RENO, sizeof RENO - 1);
 }
 
-static struct connection *create(struct real_peer *peer, int descriptor, const union socket_address *address)
+static struct connection *create(struct real_peer *peer, int descriptor, const union socket_address *address,
+                                 bool dialed)
 {
     unpace_loopback(descriptor, address);
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -279,13 +197,15 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
     set_option(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, UNACKNOWLEDGED_TIMEOUT_MS);
     struct connection *connection = NEW(struct connection);
     connection->peer = peer;
-    connection->descriptor = descriptor;
+    connection->dialed = dialed;
+    connection->is_pinned = true;
     connection->address = *address;
     connection->flush.run = flush;
     connection->expiry.run = expire;
-    connection->readable = event_new(peer->loop->events, descriptor, EV_READ | EV_PERSIST, on_readable, connection);
-    connection->writable = event_new(peer->loop->events, descriptor, EV_WRITE, on_writable, connection);
-    event_add(connection->readable, NULL);
+    connection->report.run = on_report_wanted;
+    pthread_mutex_init(&connection->lock, NULL);
+    socket_reader_init(connection, descriptor);
+    socket_writer_init(connection, descriptor, dialed);
     agenda_after(agenda_of(connection), &connection->expiry, HANDSHAKE_TIMEOUT_NS);
     list_append(&peer->connections, &connection->in_peer);
     peer->connection_count++;
@@ -303,7 +223,7 @@ void connection_accept(struct real_peer *peer, int descriptor, const union socke
 {
     if (peer->loop->descriptor_count >= peer->loop->descriptor_limit)
         admission_evict_one(peer);
-    struct connection *connection = create(peer, descriptor, from);
+    struct connection *connection = create(peer, descriptor, from, false);
     mark_idle(connection); // strangers who never finish a handshake must not be able to fill the pool
     upgrade_start(connection, NULL);
 }
@@ -322,9 +242,7 @@ struct connection *connection_dial(struct real_peer *peer, const struct multiadd
         errno = cause;
         return NULL;
     }
-    struct connection *connection = create(peer, descriptor, &target);
-    connection->dialed = connection->connecting = true;
-    event_add(connection->writable, NULL);
+    struct connection *connection = create(peer, descriptor, &target, true);
     upgrade_start(connection, to);
     return connection;
 }
@@ -339,6 +257,7 @@ void connection_ready(struct connection *connection, const struct peer_id *remot
         return;
     }
     connection->dial = NULL;
+    connection->is_pinned = false;
     connection->remote = address_book_get(connection->peer, remote);
     list_move_to_end(&connection->remote->connections, &connection->in_remote_or_dial);
     mark_idle(connection);
@@ -361,6 +280,8 @@ void connection_drop_user(struct connection *connection)
 
 void connection_close(struct connection *connection)
 {
+    pin(connection);
+    connection_report(connection);
     const char *fault = connection->fault ? connection->fault : "the connection was closed";
     list_remove(&connection->in_peer);
     list_remove(&connection->in_remote_or_dial);
@@ -371,20 +292,16 @@ void connection_close(struct connection *connection)
     list_remove(&connection->in_idle);
     agenda_cancel(agenda_of(connection), &connection->flush);
     agenda_cancel(agenda_of(connection), &connection->expiry);
-    event_free(connection->readable);
-    event_free(connection->writable);
-    close(connection->descriptor);
-    lender_close(&connection->lender);
+    mailbox_withdraw(mailbox_of(connection), &connection->report);
+    socket_reader_free(&connection->reader);
+    socket_writer_free(&connection->writer);
+    close(connection->reader.half.descriptor);
     connection->peer->connection_count--;
     connection->peer->loop->descriptor_count--;
     if (connection->dial)
         dial_attempt_failed(connection->dial, &connection->address, fault);
-    cipher_free(&connection->sending);
-    cipher_free(&connection->receiving);
-    rope_clear(&connection->records.unverified);
-    rope_clear(&connection->input);
     rope_clear(&connection->output);
-    rope_clear(&connection->unwritten);
+    pthread_mutex_destroy(&connection->lock);
     free(connection);
 }
 

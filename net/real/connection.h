@@ -1,35 +1,42 @@
-// One TCP connection: its socket, its encryption, and its place in the loop's bounded pool.
+// One TCP connection: its life, and its place in the loop's bounded pool.
+//
+// Its two halves (socket_reader.h, socket_writer.h) may run on other I/O threads. There they change only yamux and its
+// streams, under the connection's lock, and note what has changed. The loop's thread then reports that to the channels.
+// Everything here is for the loop's thread, unless noted.
 #pragma once
 
-#include "net/real/lender.h"
 #include "net/real/real_peer.h"
+#include "net/real/socket_reader.h"
+#include "net/real/socket_writer.h"
 #include "net/real/yamux.h"
+
+// What one half may move before the others of its thread get their turn.
+#define TURN_BYTES (1 * MIB)
 
 struct connection {
     struct real_peer *peer;
     struct remote *remote; // once it is ready
     struct dial *dial;     // while it is an attempt of one
     struct list in_peer, in_remote_or_dial, in_idle;
-    int descriptor;
     union socket_address address;
-    bool dialed;
-    unsigned number; // above 0 for a further connection, which only streams that ask for it take
-    bool connecting, blocked, encrypted;
-    bool expects_places;  // the latest bulk was read straight into its place, so the next may have one too
-    const char *fault;    // why it is about to close
+    unsigned number;      // above 0 for a further connection, which only streams that ask for it take
     enum refusal refusal; // to be told as it closes
-    struct event *readable, *writable;
     struct task flush, expiry;
     int64_t idle_since_ns;
     size_t users; // calls and streams
 
-    struct cipher sending, receiving;
-    struct record_reader records;
-    struct rope input;     // plaintext that has not been parsed
-    struct rope output;    // plaintext that has not been encrypted
-    struct rope unwritten; // ready for the socket
-    struct lender lender;
+    // Any thread may read these, since they change only while no other has a half.
+    bool dialed, encrypted;
+    bool is_pinned;          // to the loop's thread: during the upgrade, and as it closes
     struct upgrade *upgrade; // until yamux starts
+
+    _Atomic(const char *) fault; // why it is about to close
+    struct task report;          // for the loop's mailbox
+    struct socket_reader reader;
+    struct socket_writer writer;
+
+    pthread_mutex_t lock; // guards these two, and yamux's streams
+    struct rope output;   // plaintext that the writer has not taken
     struct yamux yamux;
 };
 
@@ -42,21 +49,32 @@ void connection_start_encryption(struct connection *connection);
 // The handshakes are over.
 void connection_ready(struct connection *connection, const struct peer_id *remote);
 
-// There is something to write.
+// On any I/O thread: there is something to write.
 void connection_flush(struct connection *connection);
 // The same for something that can wait a little for other traffic to share a packet with.
 void connection_flush_lazily(struct connection *connection);
-// Closes it at the end of the turn. `fault` must be static text.
+// On any I/O thread: closes it at the end of the loop's turn. `fault` must be static text.
 void connection_fail(struct connection *connection, const char *fault);
 // The same, and it tells that peer why.
 void connection_refuse(struct connection *connection, enum refusal refusal, const struct peer_id *remote);
-// Closes and frees it now, so never while its input is being parsed.
+// Closes and frees it now, so never while its input is being parsed, nor under its lock.
 void connection_close(struct connection *connection);
 // A connection without users is idle, and may be evicted.
 void connection_add_user(struct connection *connection);
 void connection_drop_user(struct connection *connection);
 
+// Tells the channels what the halves have done.
+void connection_report(struct connection *connection);
+// For the halves, on their threads. The first wakes the loop's thread for a report, which otherwise may take a while.
+void connection_report_soon(struct connection *connection);
+// It has a fault, or its writer has failed.
+void connection_close_soon(struct connection *connection);
+// The last thing of a run: the half may belong to another thread afterwards.
+void connection_count_traffic(struct connection *connection, struct io_load *load, size_t moved_bytes);
+
 // Closes idle connections until another descriptor fits under the loop's limit, or none is idle.
 void connections_make_room(struct loop *loop);
 bool connections_evict_one(struct loop *loop);
 bool is_out_of_descriptors(int error_number);
+// Static text.
+const char *describe_errno(int error_number);

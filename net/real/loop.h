@@ -1,11 +1,10 @@
-// One thread's event loop, and what the real peers on it share.
+// The event loop that runs protocol logic, and what the real peers on it share.
 #pragma once
 
 #include "base/error.h"
 #include "base/io_threads.h"
 #include "net/core/peer.h"
-
-#define READ_BLOCK_BYTES (512 * KIB)
+#include "net/real/io_balance.h"
 
 struct device;
 
@@ -22,8 +21,8 @@ struct loop {
     // Sockets are written last in a turn, so that all that the turn produced for one goes out in one system call.
     struct list flushes; // of tasks
 
-    struct block *read_block; // every socket is read into this; what is not copied out of it is shared
-    size_t read_offset;
+    struct io_pool io;
+    struct io_balance balance;
 
     struct list idle_connections; // the longest idle first
     size_t descriptor_count, descriptor_limit;
@@ -41,6 +40,3 @@ void loop_exit(struct loop *loop);
 
 // Cancel it with agenda_cancel.
 void loop_flush_later(struct loop *loop, struct task *task);
-// Room to read into, which loop_commit_read then cuts to what came.
-struct slice loop_read_space(struct loop *loop);
-void loop_commit_read(struct loop *loop, struct slice *space, size_t size);

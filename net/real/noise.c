@@ -3,10 +3,8 @@
 #include "net/wire/libp2p.pb-c.h"
 #include "net/wire/proto.h"
 
-#include <openssl/core_names.h>
 #include <openssl/err.h>
 #include <openssl/evp.h>
-#include <openssl/kdf.h>
 
 #define PROTOCOL_NAME "Noise_XX_25519_ChaChaPoly_SHA256"
 #define SIGNED_PREFIX "noise-libp2p-static-key:"
@@ -29,9 +27,10 @@ static bool generate(struct x25519_pair *pair)
     return pair->secret && EVP_PKEY_get_raw_public_key(pair->secret, pair->public_key, &size) == 1;
 }
 
-bool noise_credentials_init(struct noise_credentials *credentials, const struct identity *identity)
+bool noise_credentials_init(struct noise_credentials *credentials, const struct identity *identity,
+                            const struct cipher_speeds *speeds)
 {
-    *credentials = (struct noise_credentials){0};
+    *credentials = (struct noise_credentials){.speeds = *speeds};
     if (!generate(&credentials->static_key))
         return false;
     struct signed_key form = signed_form(credentials->static_key.public_key);
@@ -42,6 +41,15 @@ bool noise_credentials_init(struct noise_credentials *credentials, const struct 
     Pb__NoiseExtensions extensions = PB__NOISE_EXTENSIONS__INIT;
     extensions.n_stream_muxers = 1;
     extensions.stream_muxers = &muxer;
+    Pb__NoiseCipher ciphers[CIPHER_KINDS], *listed[CIPHER_KINDS];
+    extensions.ciphers = listed;
+    for (enum cipher_kind kind = 0; kind < CIPHER_KINDS; kind++) {
+        pb__noise_cipher__init(&ciphers[kind]);
+        ciphers[kind].name = proto_bytes(span_of_text(cipher_name(kind)));
+        ciphers[kind].megabytes_per_s = speeds->megabytes_per_s[kind];
+        if (speeds->megabytes_per_s[kind])
+            listed[extensions.n_ciphers++] = &ciphers[kind];
+    }
     Pb__NoisePayload payload = PB__NOISE_PAYLOAD__INIT;
     payload.identity_key = proto_bytes(buffer_span(&identity->public_key));
     payload.identity_sig = proto_bytes(buffer_span(&signature));
@@ -62,22 +70,6 @@ static void mix_hash(struct noise *noise, struct span bytes)
     digest_sha256(noise->hash, span_of(noise->hash, sizeof noise->hash), bytes);
 }
 
-static bool derive_two_keys(struct noise *noise, uint8_t keys[2][CIPHER_KEY_BYTES], uint8_t *input, size_t input_size)
-{
-    OSSL_PARAM parameters[] = {
-        OSSL_PARAM_construct_utf8_string(OSSL_KDF_PARAM_DIGEST, (char *)"SHA256", 0),
-        OSSL_PARAM_construct_octet_string(OSSL_KDF_PARAM_SALT, noise->chaining_key, sizeof noise->chaining_key),
-        OSSL_PARAM_construct_octet_string(OSSL_KDF_PARAM_KEY, input, input_size),
-        OSSL_PARAM_construct_end(),
-    };
-    EVP_KDF *hkdf = EVP_KDF_fetch(NULL, "HKDF", NULL);
-    EVP_KDF_CTX *context = hkdf ? EVP_KDF_CTX_new(hkdf) : NULL;
-    bool derived = context && EVP_KDF_derive(context, keys[0], 2 * sizeof keys[0], parameters) == 1;
-    EVP_KDF_CTX_free(context);
-    EVP_KDF_free(hkdf);
-    return derived;
-}
-
 static bool mix_agreement(struct noise *noise, const struct x25519_pair *own, const uint8_t *remote_key)
 {
     uint8_t shared[X25519_KEY_BYTES], keys[2][CIPHER_KEY_BYTES] = {0};
@@ -86,7 +78,8 @@ static bool mix_agreement(struct noise *noise, const struct x25519_pair *own, co
     EVP_PKEY_CTX *context = EVP_PKEY_CTX_new_from_pkey(NULL, own->secret, NULL);
     bool mixed = remote && context && EVP_PKEY_derive_init(context) == 1 &&
                  EVP_PKEY_derive_set_peer(context, remote) == 1 && EVP_PKEY_derive(context, shared, &size) == 1 &&
-                 derive_two_keys(noise, keys, shared, size) && cipher_set_key(&noise->cipher, keys[1]);
+                 cipher_derive_keys(keys[0], sizeof keys, noise->chaining_key, span_of(shared, size));
+    cipher_set_key(&noise->cipher, CIPHER_CHACHA20_POLY1305, keys[1]);
     memcpy(noise->chaining_key, keys[0], sizeof noise->chaining_key);
     EVP_PKEY_CTX_free(context);
     EVP_PKEY_free(remote);
@@ -142,15 +135,25 @@ static bool write_proof(struct noise *noise, struct buffer *message)
            write_sealed(noise, message, buffer_span(&own->payload));
 }
 
+static void read_extensions(struct noise *noise, const Pb__NoiseExtensions *extensions)
+{
+    for (size_t i = 0; i < extensions->n_stream_muxers; i++)
+        if (span_equal(proto_span(extensions->stream_muxers[i]), span_of_text(YAMUX_PROTOCOL)))
+            noise->remote_offers_yamux = true;
+    for (size_t i = 0; i < extensions->n_ciphers; i++)
+        for (enum cipher_kind kind = 0; kind < CIPHER_KINDS; kind++)
+            if (span_equal(proto_span(extensions->ciphers[i]->name), span_of_text(cipher_name(kind))))
+                noise->remote_speeds.megabytes_per_s[kind] = extensions->ciphers[i]->megabytes_per_s;
+}
+
 static bool check_payload(struct noise *noise, const Pb__NoisePayload *payload)
 {
     struct signed_key form = signed_form(noise->remote_static);
     if (!payload || !identity_verify(proto_span(payload->identity_key), span_of(&form, sizeof form),
                                      proto_span(payload->identity_sig)))
         return false;
-    for (size_t i = 0; payload->extensions && i < payload->extensions->n_stream_muxers; i++)
-        if (span_equal(proto_span(payload->extensions->stream_muxers[i]), span_of_text(YAMUX_PROTOCOL)))
-            noise->remote_offers_yamux = true;
+    if (payload->extensions)
+        read_extensions(noise, payload->extensions);
     return peer_id_from_public_key(&noise->remote, proto_span(payload->identity_key));
 }
 
@@ -206,9 +209,11 @@ bool noise_read(struct noise *noise, struct span message)
 
 bool noise_split(struct noise *noise, struct cipher *sending, struct cipher *receiving)
 {
-    uint8_t keys[2][CIPHER_KEY_BYTES], nothing[1] = {0};
-    bool split = derive_two_keys(noise, keys, nothing, 0) && cipher_set_key(sending, keys[!noise->initiator]) &&
-                 cipher_set_key(receiving, keys[noise->initiator]);
+    uint8_t keys[2][CIPHER_KEY_BYTES] = {0};
+    bool split = cipher_derive_keys(keys[0], sizeof keys, noise->chaining_key, span_of_text(""));
+    enum cipher_kind kind = cipher_choose(&noise->credentials->speeds, &noise->remote_speeds);
+    cipher_set_key(sending, kind, keys[!noise->initiator]);
+    cipher_set_key(receiving, kind, keys[noise->initiator]);
     OPENSSL_cleanse(keys, sizeof keys);
     return split;
 }

@@ -1,9 +1,13 @@
 // The Noise XX handshake with libp2p's payload, which ties the static key to a peer id.
+//
+// An Apiary peer's payload also lists its ciphers with their speeds, and both sides then choose the same one for the
+// records. Payloads are encrypted and hashed into the handshake, so it fails if anybody on the path changes a list. A
+// peer that sends no list gets ChaCha20-Poly1305, as libp2p specifies.
 #pragma once
 
 #include "base/digest.h"
-#include "net/real/cipher.h"
 #include "net/real/identity.h"
+#include "net/real/records.h"
 
 #define X25519_KEY_BYTES 32
 #define YAMUX_PROTOCOL "/yamux/1.0.0"
@@ -17,6 +21,7 @@ struct x25519_pair {
 struct noise_credentials {
     struct x25519_pair static_key;
     struct buffer payload;
+    struct cipher_speeds speeds; // as the payload states them
 };
 
 struct noise {
@@ -29,9 +34,11 @@ struct noise {
     uint8_t remote_ephemeral[X25519_KEY_BYTES], remote_static[X25519_KEY_BYTES];
     struct peer_id remote; // proven, once the other side's payload has been read
     bool remote_offers_yamux;
+    struct cipher_speeds remote_speeds;
 };
 
-bool noise_credentials_init(struct noise_credentials *credentials, const struct identity *identity);
+bool noise_credentials_init(struct noise_credentials *credentials, const struct identity *identity,
+                            const struct cipher_speeds *speeds);
 void noise_credentials_free(struct noise_credentials *credentials);
 
 void noise_init(struct noise *noise, const struct noise_credentials *credentials, bool initiator);

@@ -50,6 +50,7 @@ static const struct transport TRANSPORT = {
     .open = stream_open,
     .send = stream_send,
     .resume = stream_resume,
+    .receive_into = stream_receive_into,
     .detach = stream_detach,
     .submit = submit_job,
     .withdraw = withdraw_job,
@@ -87,7 +88,7 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
     if (options->identity_path ? !identity_open(&peer->identity, options->identity_path, error)
                                : !identity_generate(&peer->identity, error))
         return false;
-    if (!noise_credentials_init(&peer->credentials, &peer->identity))
+    if (!noise_credentials_init(&peer->credentials, &peer->identity, cipher_speeds_here()))
         return FAIL(error, "OpenSSL cannot make the keys for Noise");
     struct multiaddr address;
     for (struct span rest = options->listen; address_list_next(&rest, &address);)

@@ -7,7 +7,6 @@
 #include <assert.h>
 #include <stdlib.h>
 
-#define LIBP2P_MESSAGE_MAX_BYTES (64 * KIB)
 #define RETRIES_MAX 3
 
 static struct stream *stream_of(struct yamux_stream *yamux)
@@ -31,6 +30,21 @@ bool stream_holds_answers(const struct stream *stream)
     return stream->channel->inbound && (stream->channel->kind == HANDLER_CALL || is_libp2p(stream->channel));
 }
 
+// Gives the connection that it has locked: NULL for a stream that has none yet.
+static struct connection *lock(const struct stream *stream)
+{
+    struct connection *connection = stream->yamux.connection;
+    if (connection)
+        pthread_mutex_lock(&connection->lock);
+    return connection;
+}
+
+static void unlock(struct connection *connection)
+{
+    if (connection)
+        pthread_mutex_unlock(&connection->lock);
+}
+
 static void release(struct stream *stream, bool graceful)
 {
     if (stream->channel) {
@@ -40,6 +54,7 @@ static void release(struct stream *stream, bool graceful)
     }
     list_remove(&stream->in_dial);
     yamux_release(&stream->yamux, graceful);
+    frame_reader_free(&stream->reader);
     free(stream);
 }
 
@@ -52,14 +67,25 @@ void stream_fail(struct stream *stream, enum failure failure, const char *detail
 
 void stream_detach(struct channel *channel, bool graceful)
 {
+    struct connection *connection = lock(channel->wire);
     release(channel->wire, graceful);
+    unlock(connection);
+}
+
+static void attach(struct stream *stream, struct channel *channel)
+{
+    stream->channel = channel;
+    channel->wire = stream;
+    stream->reader.kind = channel->kind == HANDLER_CALL ? FRAMING_CALL
+                          : is_libp2p(channel)          ? FRAMING_DELIMITED
+                                                        : FRAMING_MARKED;
+    stream->reader.is_callee = channel->inbound;
 }
 
 void stream_open(struct channel *channel)
 {
     struct stream *stream = NEW(struct stream);
-    stream->channel = channel;
-    channel->wire = stream;
+    attach(stream, channel);
     multistream_write(&stream->negotiation, &stream->yamux.outgoing, channel->name);
     dialer_connect(owner_of(channel), stream);
 }
@@ -70,12 +96,23 @@ static void bind_channel(struct stream *stream, const struct peer_id *caller, co
     connection_add_user(stream->yamux.connection);
 }
 
+static void grant(struct stream *stream)
+{
+    const struct channel *channel = stream->channel;
+    // Most calls fit the first window, and then need no update. Streams are for bulk, and get theirs at once.
+    bool expects_bulk = channel->kind == HANDLER_STREAM ? !is_libp2p(channel) : stream->yamux.incoming.size > 16 * KIB;
+    if (channel_wants_more(channel) && !channel->remote_finished)
+        yamux_grant(&stream->yamux, expects_bulk ? CHANNEL_WINDOW_BYTES : CHANNEL_FIRST_WINDOW_BYTES);
+}
+
 void stream_start(struct stream *stream, struct connection *connection)
 {
     assert(stream->channel);
+    pthread_mutex_lock(&connection->lock);
     yamux_open(connection, &stream->yamux);
     bind_channel(stream, &connection->peer->identity.id, &stream->channel->remote);
-    stream_resume(stream->channel);
+    grant(stream);
+    pthread_mutex_unlock(&connection->lock);
 }
 
 static void write_frame(struct stream *stream, struct frame frame)
@@ -83,11 +120,11 @@ static void write_frame(struct stream *stream, struct frame frame)
     struct channel *channel = stream->channel;
     struct rope *output = &stream->yamux.outgoing;
     if (channel->kind == HANDLER_CALL && channel->inbound) {
-        framing_write_response(output, stream->call_id, frame);
+        framing_write_response(output, stream->reader.call_id, frame);
         stream->yamux.finishing = true;
     } else if (channel->kind == HANDLER_CALL) {
-        random_bytes(&owner_of(channel)->random, stream->call_id, sizeof stream->call_id);
-        framing_write_request(output, stream->call_id, &channel->remote, channel->name, frame.payload);
+        random_bytes(&owner_of(channel)->random, stream->reader.call_id, sizeof stream->reader.call_id);
+        framing_write_request(output, stream->reader.call_id, &channel->remote, channel->name, frame.payload);
     } else if (!is_libp2p(channel)) {
         framing_write_marked(output, frame);
     } else if (frame.kind == FRAME_MESSAGE && frame.payload) {
@@ -104,13 +141,15 @@ void stream_send(struct channel *channel, enum frame_kind kind, struct payload *
     bool is_answer = stream_holds_answers(stream);
     if (is_answer)
         admission_add_queued(owner_of(channel), frame_weight(payload));
-    if (!is_answer || !stream->yamux.connection->fault)
+    struct connection *connection = lock(stream);
+    if (!(is_answer && connection && connection->fault))
         write_frame(stream, (struct frame){kind, payload});
-    payload_release(payload);
     yamux_send(&stream->yamux);
+    unlock(connection);
+    payload_release(payload);
 }
 
-void stream_on_sent(struct yamux_stream *yamux)
+void stream_report_sent(struct yamux_stream *yamux)
 {
     struct channel *channel = stream_of(yamux)->channel;
     // The framing makes `outgoing` the longer of the two at first.
@@ -120,12 +159,17 @@ void stream_on_sent(struct yamux_stream *yamux)
 
 void stream_resume(struct channel *channel)
 {
+    struct connection *connection = lock(channel->wire);
+    grant(channel->wire);
+    unlock(connection);
+}
+
+void stream_receive_into(struct channel *channel)
+{
     struct stream *stream = channel->wire;
-    assert(stream);
-    // Most calls fit the first window, and then need no update. Streams are for bulk, and get theirs at once.
-    bool expects_bulk = channel->kind == HANDLER_STREAM ? !is_libp2p(channel) : stream->yamux.incoming.size > 16 * KIB;
-    if (channel_wants_more(channel) && !channel->remote_finished)
-        yamux_grant(&stream->yamux, expects_bulk ? CHANNEL_WINDOW_BYTES : CHANNEL_FIRST_WINDOW_BYTES);
+    struct connection *connection = lock(stream);
+    frame_reader_set_place(&stream->reader, channel->place);
+    unlock(connection);
 }
 
 struct yamux_stream *stream_accept(void)
@@ -144,8 +188,7 @@ static void answer_proposal(struct stream *stream, const char *name)
     if (!handler)
         return;
     stream->negotiated = true;
-    stream->channel = channel_inbound(&connection->peer->core, handler, &connection->remote->id);
-    stream->channel->wire = stream;
+    attach(stream, channel_inbound(&connection->peer->core, handler, &connection->remote->id));
     // A callee that finishes without a message must not close before this answer has left.
     if (handler->kind == HANDLER_STREAM)
         stream->channel->unsent_bytes = stream->yamux.outgoing.size;
@@ -167,7 +210,7 @@ static bool negotiate(struct stream *stream)
         } else if (!stream->channel) {
             // Most likely the request of a caller that did not wait for our refusal. A reset could make it lose that.
             rope_clear(&stream->yamux.incoming);
-            stream->yamux.finishing = true;
+            stream->is_discarding = stream->yamux.finishing = true;
             yamux_send(&stream->yamux);
             return true;
         } else {
@@ -180,56 +223,13 @@ static bool negotiate(struct stream *stream)
 
 struct slice stream_place(struct yamux_stream *yamux)
 {
-    const struct stream *stream = stream_of(yamux);
-    if (!stream->placing_bytes)
-        return (struct slice){0};
-    struct slice place = stream->channel->place;
-    return (struct slice){place.block, place.offset + stream->placed_bytes,
-                          stream->placing_bytes - stream->placed_bytes};
-}
-
-// What was read before its place was known, or had to be decrypted, is copied.
-static enum parsed read_into_place(struct stream *stream, struct frame *frame)
-{
-    struct slice rest = stream_place(&stream->yamux), place = stream->channel->place;
-    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it is called only while bytes are being placed
-    size_t copied_bytes = rope_peek(&stream->yamux.incoming, rest.block->data + rest.offset, rest.size);
-    rope_drop(&stream->yamux.incoming, copied_bytes);
-    stream->placed_bytes += copied_bytes;
-    if (copied_bytes < rest.size)
-        return PARSED_PARTLY;
-    place.size = stream->placing_bytes;
-    stream->placing_bytes = stream->placed_bytes = 0;
-    *frame = (struct frame){FRAME_MESSAGE, payload_of_slice(place)};
-    return PARSED_WHOLE;
-}
-
-static enum parsed read_frame(struct stream *stream, struct frame *frame)
-{
-    struct channel *channel = stream->channel;
-    struct rope *input = &stream->yamux.incoming;
-    if (channel->place.block && !stream->placing_bytes && !channel->remote_finished && !is_libp2p(channel))
-        stream->placing_bytes = framing_begin_marked(input, channel->place.size);
-    if (stream->placing_bytes)
-        return read_into_place(stream, frame);
-    if (input->size == 0)
-        return PARSED_PARTLY;
-    if (channel->remote_finished)
-        return PARSED_INVALID;
-    if (channel->kind == HANDLER_CALL)
-        return channel->inbound ? framing_read_request(input, stream->call_id, frame)
-                                : framing_read_response(input, stream->call_id, frame);
-    if (!is_libp2p(channel))
-        return framing_read_marked(input, channel->inbound, frame);
-    frame->kind = FRAME_MESSAGE;
-    return delimited_read(input, LIBP2P_MESSAGE_MAX_BYTES, &frame->payload);
+    return frame_reader_place(&stream_of(yamux)->reader);
 }
 
 static void pass_up(struct channel *channel, struct frame frame)
 {
     if (frame.kind == FRAME_MESSAGE) {
         channel_receive(channel, frame.payload);
-        admission_add_queued(owner_of(channel), MESSAGE_OVERHEAD_BYTES);
     } else if (frame.kind == FRAME_END) {
         channel_remote_finished(channel);
     } else {
@@ -240,46 +240,58 @@ static void pass_up(struct channel *channel, struct frame frame)
     }
 }
 
-void stream_on_data(struct yamux_stream *yamux)
+bool stream_on_data(struct yamux_stream *yamux, size_t placed_bytes)
 {
     struct stream *stream = stream_of(yamux);
-    if (!stream->channel && yamux->finishing) {
+    if (stream->is_discarding)
         rope_clear(&yamux->incoming);
-        return;
+    if (!stream->negotiated) // which takes the peer's handlers, and so the loop's thread
+        return !stream->is_discarding;
+    size_t count_before = stream->reader.frames.count;
+    frame_reader_read(&stream->reader, &yamux->incoming, placed_bytes);
+    yamux->connection->yamux.unreported_bytes += (stream->reader.frames.count - count_before) * MESSAGE_OVERHEAD_BYTES;
+    return stream->reader.frames.count || stream->reader.is_malformed;
+}
+
+bool stream_report_received(struct yamux_stream *yamux)
+{
+    struct stream *stream = stream_of(yamux);
+    if (!stream->negotiated) {
+        if (!negotiate(stream))
+            return false;
+        if (!stream->negotiated)
+            return true;
+        stream_on_data(yamux, 0);
     }
-    if (!negotiate(stream) || !stream->negotiated)
-        return;
     assert(stream->channel);
-    struct frame frame;
-    enum parsed parsed;
-    while ((parsed = read_frame(stream, &frame)) == PARSED_WHOLE)
-        pass_up(stream->channel, frame);
-    if (parsed == PARSED_INVALID) {
+    for (size_t i = 0; i < stream->reader.frames.count; i++)
+        pass_up(stream->channel, stream->reader.frames.items[i]);
+    stream->reader.frames.count = 0;
+    if (stream->reader.is_malformed) {
         yamux->refusal = REFUSAL_BAD_FRAME;
         admission_note_refusal(&yamux->connection->peer->admission, REFUSAL_BAD_FRAME, &stream->channel->remote);
         stream_fail(stream, FAILURE_MALFORMED, "the peer sent a frame that is malformed or too large");
-        return;
+        return false;
     }
     channel_progress(stream->channel);
-    stream_resume(stream->channel);
+    grant(stream);
+    return true;
 }
 
-void stream_on_placed(struct yamux_stream *yamux, size_t size)
-{
-    stream_of(yamux)->placed_bytes += size;
-    stream_on_data(yamux);
-}
-
-void stream_on_finished(struct yamux_stream *yamux)
+bool stream_report_finished(struct yamux_stream *yamux)
 {
     struct stream *stream = stream_of(yamux);
     struct channel *channel = stream->channel;
-    if (!channel || !stream->negotiated || yamux->incoming.size > 0 || stream->placing_bytes)
-        stream_fail(stream, FAILURE_DISCONNECTED, "the peer closed the stream in mid-message");
+    const char *fault = NULL;
+    if (!channel || !stream->negotiated || yamux->incoming.size > 0 || stream->reader.placing_bytes)
+        fault = "the peer closed the stream in mid-message";
     else if (!channel->inbound || is_libp2p(channel))
         channel_remote_finished(channel);
     else if (!channel->finished || channel->unsent_bytes > 0)
-        stream_fail(stream, FAILURE_DISCONNECTED, "the caller has gone"); // this is how hivemind cancels
+        fault = "the caller has gone"; // this is how hivemind cancels
+    if (fault)
+        stream_fail(stream, FAILURE_DISCONNECTED, fault);
+    return !fault;
 }
 
 void stream_on_lost(struct yamux_stream *yamux, struct connection *connection, const char *fault, bool unseen)

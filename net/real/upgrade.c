@@ -71,7 +71,7 @@ static void write_exchange(struct connection *connection)
 
 static bool read_token(struct connection *connection, char token[MULTISTREAM_TOKEN_MAX_BYTES])
 {
-    enum parsed parsed = multistream_read(&connection->upgrade->negotiation, &connection->input, token);
+    enum parsed parsed = multistream_read(&connection->upgrade->negotiation, &connection->reader.input, token);
     return parsed == PARSED_INVALID ? fail(connection, "the other side does not speak libp2p") : parsed == PARSED_WHOLE;
 }
 
@@ -126,16 +126,16 @@ static void start_choosing_muxer(struct connection *connection)
 static bool read_handshake(struct connection *connection)
 {
     uint8_t length[RECORD_LENGTH_BYTES];
-    if (rope_peek(&connection->input, length, sizeof length) < sizeof length)
+    if (rope_peek(&connection->reader.input, length, sizeof length) < sizeof length)
         return false;
     size_t size = read_big_endian(length, sizeof length);
     if (size > HANDSHAKE_MAX_BYTES)
         return fail(connection, "a Noise handshake message is too large");
-    if (connection->input.size < sizeof length + size)
+    if (connection->reader.input.size < sizeof length + size)
         return false;
     uint8_t *message = allocate(size);
-    rope_drop(&connection->input, sizeof length);
-    rope_drop(&connection->input, rope_peek(&connection->input, message, size));
+    rope_drop(&connection->reader.input, sizeof length);
+    rope_drop(&connection->reader.input, rope_peek(&connection->reader.input, message, size));
     bool valid = noise_read(&connection->upgrade->noise, span_of(message, size));
     free(message);
     return valid || fail(connection, "the Noise handshake failed");
@@ -149,7 +149,7 @@ static bool shake_hands(struct connection *connection)
         return false;
     if (noise->messages_done < 3)
         return true;
-    if (!noise_split(noise, &connection->sending, &connection->receiving))
+    if (!noise_split(noise, &connection->writer.queue.cipher, &connection->reader.queue.cipher))
         return fail(connection, "OpenSSL cannot derive the keys");
     connection_start_encryption(connection);
     if (noise->remote_offers_yamux)
@@ -162,7 +162,7 @@ static bool shake_hands(struct connection *connection)
 static bool exchange_ids(struct connection *connection)
 {
     struct payload *message = NULL;
-    if (delimited_read(&connection->input, EXCHANGE_MAX_BYTES, &message) == PARSED_PARTLY)
+    if (delimited_read(&connection->reader.input, EXCHANGE_MAX_BYTES, &message) == PARSED_PARTLY)
         return false;
     struct arena arena = {0};
     const Pb__Exchange *exchange = message ? proto_unpack_payload(&pb__exchange__descriptor, message, &arena) : NULL;

@@ -2,12 +2,9 @@
 
 #include "base/machine.h"
 #include "base/thread.h"
+#include "net/real/mailbox.h"
 
-#include <errno.h>
-#include <event2/event.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 struct crew {
     struct workers *workers;
@@ -23,8 +20,8 @@ struct workers {
     struct crew host, device;
     struct list finished;
     bool closing;
-    int wake_descriptor;
-    struct event *wake_event;
+    struct mailbox *mailbox;
+    struct task hand_over;
 };
 
 static void *work(void *context)
@@ -43,9 +40,10 @@ static void *work(void *context)
         job->job->run(job->job, lane);
         pthread_mutex_lock(&workers->lock);
         crew->unfinished_jobs--;
-        if (list_is_empty(&workers->finished))
-            eventfd_write(workers->wake_descriptor, 1);
         list_append(&workers->finished, &job->queued);
+        pthread_mutex_unlock(&workers->lock); // which the woken thread takes first of all
+        mailbox_post(workers->mailbox, &workers->hand_over);
+        pthread_mutex_lock(&workers->lock);
     }
     pthread_mutex_unlock(&workers->lock);
     if (lane)
@@ -60,12 +58,9 @@ static void hand_over_finished(struct workers *workers)
         job_finished(job);
 }
 
-static void on_wake(evutil_socket_t descriptor, short what, void *context)
+static void on_finished(struct task *task)
 {
-    (void)what;
-    struct workers *workers = context;
-    eventfd_t count;
-    eventfd_read(descriptor, &count);
+    struct workers *workers = CONTAINER_OF(task, struct workers, hand_over);
     pthread_mutex_lock(&workers->lock);
     hand_over_finished(workers);
     pthread_mutex_unlock(&workers->lock);
@@ -78,21 +73,15 @@ static void crew_init(struct crew *crew, struct workers *workers, struct device 
     pthread_cond_init(&crew->has_work, NULL);
 }
 
-struct workers *workers_create(struct event_base *events, struct device *device, struct error *error)
+struct workers *workers_create(struct mailbox *mailbox, struct device *device)
 {
-    int descriptor = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    if (descriptor < 0) {
-        error_set(error, "cannot create an eventfd: %s", strerror(errno));
-        return NULL;
-    }
     struct workers *workers = NEW(struct workers);
     pthread_mutex_init(&workers->lock, NULL);
     list_init(&workers->finished);
     crew_init(&workers->host, workers, NULL, MAX(machine_cores(), 2));
     crew_init(&workers->device, workers, device, device ? device->lanes : 1);
-    workers->wake_descriptor = descriptor;
-    workers->wake_event = event_new(events, descriptor, EV_READ | EV_PERSIST, on_wake, workers);
-    event_add(workers->wake_event, NULL);
+    workers->mailbox = mailbox;
+    workers->hand_over.run = on_finished;
     return workers;
 }
 
@@ -120,8 +109,7 @@ void workers_destroy(struct workers *workers)
     pthread_mutex_unlock(&workers->lock);
     crew_join(&workers->host);
     crew_join(&workers->device);
-    event_free(workers->wake_event);
-    close(workers->wake_descriptor);
+    mailbox_withdraw(workers->mailbox, &workers->hand_over);
     pthread_mutex_destroy(&workers->lock);
     free(workers);
 }

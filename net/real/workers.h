@@ -4,11 +4,11 @@
 #include "compute/device.h"
 #include "net/core/peer.h"
 
-struct event_base;
+struct mailbox;
 struct workers;
 
-// `device` may be NULL if no job will ask for one. Completions are handed over on the thread that runs `events`.
-struct workers *workers_create(struct event_base *events, struct device *device, struct error *error);
+// `device` may be NULL if no job will ask for one. Completions are handed over through the mailbox, on its thread.
+struct workers *workers_create(struct mailbox *mailbox, struct device *device);
 // For workers that were created without one, before their first job for it. It does nothing the second time.
 void workers_take_device(struct workers *workers, struct device *device);
 // No job may be pending.

@@ -12,6 +12,8 @@
 #define STRETCH_BYTES (1 * KIB)
 // A stock mixture opens one for each row of a batch.
 #define STREAMS_MAX 8192
+// A sender that waits for room hears of it at the latest when this much has left.
+#define SENT_REPORT_BYTES (CHANNEL_WINDOW_BYTES / 4)
 
 enum frame_type {
     TYPE_DATA,
@@ -29,8 +31,9 @@ enum {
 
 void yamux_init(struct yamux *yamux, bool dialed)
 {
-    *yamux = (struct yamux){.next_id = dialed ? 1 : 2};
+    *yamux = (struct yamux){.next_id = dialed ? 1 : 2, .has_placed = PTHREAD_COND_INITIALIZER};
     list_init(&yamux->senders);
+    list_init(&yamux->changed);
 }
 
 bool yamux_can_open(const struct yamux *yamux)
@@ -60,21 +63,30 @@ static struct yamux_stream *find(struct yamux *yamux, uint32_t id)
     return table_find(&yamux->streams, hash_word(id), NULL, NULL);
 }
 
+// What is not urgent is only progress, which the idle timeouts need to hear of now and then.
+static void note_change(struct yamux_stream *stream, bool is_urgent)
+{
+    struct yamux *yamux = &stream->connection->yamux;
+    if (!list_is_linked(&stream->in_changed))
+        list_append(&yamux->changed, &stream->in_changed);
+    yamux->is_urgent |= is_urgent;
+}
+
 static void add(struct connection *connection, struct yamux_stream *stream, uint32_t id, uint16_t first_flag)
 {
     stream->connection = connection;
     stream->id = id;
     stream->pending_flags = first_flag;
-    stream->acknowledged = first_flag == FLAG_ACK;
-    stream->send_window = stream->receive_window = CHANNEL_FIRST_WINDOW_BYTES;
+    stream->acknowledged = stream->is_new = first_flag == FLAG_ACK;
+    stream->send_window = stream->receive_window = stream->granted_bytes = CHANNEL_FIRST_WINDOW_BYTES;
     table_add(&connection->yamux.streams, hash_word(id), stream);
-    yamux_send(stream);
 }
 
 static void forget(struct yamux_stream *stream)
 {
     table_remove(&stream->connection->yamux.streams, hash_word(stream->id), stream);
     list_remove(&stream->in_senders);
+    list_remove(&stream->in_changed);
     stream->connection = NULL;
 }
 
@@ -82,6 +94,7 @@ void yamux_open(struct connection *connection, struct yamux_stream *stream)
 {
     add(connection, stream, connection->yamux.next_id, FLAG_SYN);
     connection->yamux.next_id += 2;
+    yamux_send(stream);
 }
 
 static bool has_frame(const struct yamux_stream *stream)
@@ -92,7 +105,7 @@ static bool has_frame(const struct yamux_stream *stream)
 
 void yamux_send(struct yamux_stream *stream)
 {
-    if (!stream->connection || !has_frame(stream))
+    if (!stream->connection || stream->is_new || stream->is_reset || !has_frame(stream))
         return;
     if (!list_is_linked(&stream->in_senders))
         list_append(&stream->connection->yamux.senders, &stream->in_senders);
@@ -117,23 +130,32 @@ void yamux_write(struct connection *connection, size_t output_bytes)
         stream->send_window -= size;
         if (has_frame(stream))
             list_append(&connection->yamux.senders, &stream->in_senders);
-        stream_on_sent(stream);
+        stream->sent_bytes += size;
+        // A callee's stream closes once all has left. A caller's waits for the callee.
+        bool is_callee = stream->id % 2 != connection->dialed;
+        if (size)
+            note_change(stream, stream->sent_bytes >= SENT_REPORT_BYTES || (is_callee && stream->outgoing.size == 0));
     }
 }
 
 void yamux_grant(struct yamux_stream *stream, size_t window_bytes)
 {
-    if (!stream->connection || stream->receive_window > window_bytes / 2)
+    if (!stream->connection || stream->is_reset || stream->receive_window > window_bytes / 2)
         return;
     write_stream_header(stream, TYPE_WINDOW, 0, window_bytes - stream->receive_window);
-    stream->receive_window = window_bytes;
+    stream->receive_window = stream->granted_bytes = window_bytes;
     connection_flush(stream->connection);
 }
 
 void yamux_release(struct yamux_stream *stream, bool graceful)
 {
     struct connection *connection = stream->connection;
-    if (connection && stream->pending_flags != FLAG_SYN && !(graceful && stream->finished)) {
+    if (connection && connection->yamux.placing == stream) {
+        stream->remote_finished = true; // so that the reader drops what follows, and does not begin again
+        while (connection->yamux.placing == stream)
+            pthread_cond_wait(&connection->yamux.has_placed, &connection->lock);
+    }
+    if (connection && !stream->is_reset && stream->pending_flags != FLAG_SYN && !(graceful && stream->finished)) {
         write_stream_header(stream, TYPE_WINDOW, graceful ? FLAG_FIN : FLAG_RST, stream->refusal);
         // Nobody waits for the FIN with which a caller answers the callee's.
         if (graceful && stream->id % 2 == connection->dialed)
@@ -174,6 +196,7 @@ void yamux_close(struct connection *connection, const char *fault)
         stream_on_lost(stream, connection, fault, unseen);
     }
     table_free(&yamux->streams);
+    pthread_cond_destroy(&yamux->has_placed);
 }
 
 static void accept_stream(struct connection *connection, uint32_t id)
@@ -182,25 +205,33 @@ static void accept_stream(struct connection *connection, uint32_t id)
         connection_fail(connection, "the peer opened a yamux stream with a wrong id");
     } else if (connection->yamux.streams.count >= STREAMS_MAX) {
         write_header(connection, TYPE_WINDOW, FLAG_RST, id, REFUSAL_STREAMS);
-        admission_note_refusal(&connection->peer->admission, REFUSAL_STREAMS, &connection->remote->id);
+        connection->yamux.refused_streams++;
+        connection->yamux.is_urgent = true;
         connection_flush(connection);
     } else {
-        add(connection, stream_accept(), id, FLAG_ACK);
-        admission_add_queued(connection->peer, STREAM_OVERHEAD_BYTES);
+        struct yamux_stream *stream = stream_accept();
+        add(connection, stream, id, FLAG_ACK);
+        connection->yamux.unreported_bytes += STREAM_OVERHEAD_BYTES;
+        note_change(stream, true);
     }
 }
 
 static void end_frame(struct connection *connection)
 {
     struct yamux *yamux = &connection->yamux;
-    struct yamux_stream *stream = find(yamux, yamux->frame_stream_id);
-    if (stream && yamux->frame_flags & FLAG_RST) {
-        forget(stream);
-        const char *cause = refusal_text(yamux->frame_code);
-        stream_on_lost(stream, connection, cause ? cause : "the peer reset the stream", false);
-    } else if (stream && yamux->frame_flags & FLAG_FIN) {
-        stream_on_finished(stream);
+    struct yamux_stream *stream =
+        yamux->frame_flags & (FLAG_RST | FLAG_FIN) ? find(yamux, yamux->frame_stream_id) : NULL;
+    if (!stream || stream->is_reset)
+        return;
+    if (yamux->frame_flags & FLAG_RST) {
+        stream->is_reset = true;
+        stream->reset_code = yamux->frame_code;
+        list_remove(&stream->in_senders);
+    } else {
+        stream->has_ended = true;
     }
+    stream->remote_finished = true;
+    note_change(stream, true);
 }
 
 static void begin_stream_frame(struct connection *connection, enum frame_type type, uint32_t length)
@@ -225,10 +256,10 @@ static void begin_stream_frame(struct connection *connection, enum frame_type ty
         end_frame(connection);
 }
 
-static void read_header(struct connection *connection)
+static void read_header(struct connection *connection, struct rope *input)
 {
     uint8_t header[HEADER_BYTES];
-    rope_drop(&connection->input, rope_peek(&connection->input, header, sizeof header));
+    rope_drop(input, rope_peek(input, header, sizeof header));
     struct yamux *yamux = &connection->yamux;
     yamux->frame_flags = (uint16_t)read_big_endian(header + 2, 2);
     yamux->frame_stream_id = (uint32_t)read_big_endian(header + 4, 4);
@@ -248,49 +279,113 @@ static void read_header(struct connection *connection)
     }
 }
 
-static void read_data(struct connection *connection)
+// NULL if the frame's bytes are to be dropped.
+static struct yamux_stream *find_receiver(struct yamux *yamux)
 {
-    struct yamux *yamux = &connection->yamux;
     struct yamux_stream *stream = find(yamux, yamux->frame_stream_id);
-    size_t size = MIN(yamux->frame_left_bytes, connection->input.size);
-    yamux->frame_left_bytes -= (uint32_t)size;
-    if (stream) {
-        stream->receive_window -= size;
-        rope_move(&stream->incoming, &connection->input, size);
-        stream_on_data(stream);
-    } else {
-        rope_drop(&connection->input, size);
-    }
-    if (yamux->frame_left_bytes == 0)
+    return stream && !stream->remote_finished ? stream : NULL;
+}
+
+// The bytes are in the stream's `incoming`, or in its place.
+static void take_data(struct yamux_stream *stream, size_t size, size_t placed_bytes)
+{
+    stream->receive_window -= size;
+    stream->has_received = true;
+    bool has_news = stream_on_data(stream, placed_bytes);
+    bool needs_credit =
+        stream->granted_bytes == CHANNEL_FIRST_WINDOW_BYTES || stream->receive_window <= stream->granted_bytes / 2;
+    note_change(stream, has_news || needs_credit);
+}
+
+static void advance_frame(struct connection *connection, size_t size)
+{
+    connection->yamux.frame_left_bytes -= (uint32_t)size;
+    if (connection->yamux.frame_left_bytes == 0)
         end_frame(connection);
 }
 
-struct slice yamux_place(struct connection *connection)
+static void read_data(struct connection *connection, struct rope *input)
+{
+    struct yamux_stream *stream = find_receiver(&connection->yamux);
+    size_t size = MIN(connection->yamux.frame_left_bytes, input->size);
+    if (stream) {
+        rope_move(&stream->incoming, input, size);
+        take_data(stream, size, 0);
+    } else {
+        rope_drop(input, size);
+    }
+    advance_frame(connection, size);
+}
+
+struct slice yamux_begin_placing(struct connection *connection)
 {
     struct yamux *yamux = &connection->yamux;
-    struct yamux_stream *stream = yamux->frame_left_bytes ? find(yamux, yamux->frame_stream_id) : NULL;
+    if (yamux->frame_left_bytes == 0)
+        return (struct slice){0};
+    pthread_mutex_lock(&connection->lock);
+    struct yamux_stream *stream = find_receiver(yamux);
     struct slice place = stream ? stream_place(stream) : (struct slice){0};
     place.size = MIN(place.size, yamux->frame_left_bytes);
+    yamux->placing = place.size ? stream : NULL;
+    pthread_mutex_unlock(&connection->lock);
     return place;
 }
 
-void yamux_placed(struct connection *connection, size_t size)
+void yamux_end_placing(struct connection *connection, size_t size)
 {
     struct yamux *yamux = &connection->yamux;
-    struct yamux_stream *stream = find(yamux, yamux->frame_stream_id);
-    yamux->frame_left_bytes -= (uint32_t)size;
-    stream->receive_window -= size;
-    stream_on_placed(stream, size);
-    if (yamux->frame_left_bytes == 0)
-        end_frame(connection);
+    if (!yamux->placing)
+        return;
+    if (size) {
+        take_data(yamux->placing, size, size);
+        advance_frame(connection, size);
+    }
+    yamux->placing = NULL;
+    pthread_cond_signal(&yamux->has_placed);
 }
 
-void yamux_read(struct connection *connection)
+void yamux_read(struct connection *connection, struct rope *input)
 {
-    while (!connection->fault && connection->input.size >= (connection->yamux.frame_left_bytes ? 1 : HEADER_BYTES)) {
-        if (connection->yamux.frame_left_bytes)
-            read_data(connection);
+    struct yamux *yamux = &connection->yamux;
+    size_t size_before = input->size;
+    while (!connection->fault && input->size >= (yamux->frame_left_bytes ? 1 : HEADER_BYTES)) {
+        if (yamux->frame_left_bytes)
+            read_data(connection, input);
         else
-            read_header(connection);
+            read_header(connection, input);
     }
+    yamux->unreported_bytes += size_before - input->size;
+}
+
+// In the order of cause and effect: what this side has sent, what has come, and how the other side has ended.
+static void report_stream(struct connection *connection, struct yamux_stream *stream)
+{
+    bool has_received = stream->has_received, has_ended = stream->has_ended;
+    stream->has_received = stream->has_ended = false;
+    if (stream->is_new) {
+        stream->is_new = false;
+        yamux_send(stream);
+    }
+    if (stream->sent_bytes)
+        stream_report_sent(stream);
+    stream->sent_bytes = 0;
+    if ((has_received && !stream_report_received(stream)) || (has_ended && !stream_report_finished(stream)) ||
+        !stream->is_reset)
+        return;
+    forget(stream);
+    const char *cause = refusal_text(stream->reset_code);
+    stream_on_lost(stream, connection, cause ? cause : "the peer reset the stream", false);
+}
+
+size_t yamux_report(struct connection *connection)
+{
+    struct yamux *yamux = &connection->yamux;
+    for (struct yamux_stream *stream; (stream = LIST_POP(&yamux->changed, struct yamux_stream, in_changed));)
+        report_stream(connection, stream);
+    for (; yamux->refused_streams; yamux->refused_streams--)
+        admission_note_refusal(&connection->peer->admission, REFUSAL_STREAMS, &connection->remote->id);
+    size_t queued_bytes = yamux->unreported_bytes;
+    yamux->unreported_bytes = 0;
+    yamux->is_urgent = false;
+    return queued_bytes;
 }

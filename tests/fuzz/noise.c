@@ -18,7 +18,8 @@ static void prepare(void)
 {
     struct error error;
     if (!identity.key)
-        REQUIRE(identity_generate(&identity, &error) && noise_credentials_init(&credentials, &identity));
+        REQUIRE(identity_generate(&identity, &error) &&
+                noise_credentials_init(&credentials, &identity, cipher_speeds_here()));
 }
 
 // The message of that number, from 1, is replaced. True if the handshake succeeds.
@@ -40,17 +41,27 @@ static bool shake_hands(const struct noise_credentials *responder, int replaced,
     return sound;
 }
 
+static enum cipher_kind kind_for(size_t piece_bytes)
+{
+    return piece_bytes % CIPHER_KINDS;
+}
+
 static void open_records(struct span records, size_t piece_bytes, struct buffer *opened)
 {
+    static struct read_buffer buffer;
     struct cipher cipher = {0};
-    struct record_reader reader = {0};
-    struct rope plain = {0};
+    struct record_splitter splitter = {0};
+    struct rope sealed = {0}, plain = {0};
     struct payload *pieces = fuzz_payload(records, piece_bytes);
-    REQUIRE(cipher_set_key(&cipher, KEY));
-    for (uint32_t i = 0; i < pieces->slice_count && records_open(&reader, &cipher, &plain, pieces->slices[i]); i++)
-        continue;
+    cipher_set_key(&cipher, kind_for(piece_bytes), KEY);
+    for (uint32_t i = 0; i < pieces->slice_count; i++) {
+        uint64_t end = cipher.counter + records_split(&splitter, &sealed, pieces->slices[i]);
+        if (!records_open(&cipher, &plain, &sealed, &buffer))
+            break;
+        REQUIRE(cipher.counter == end);
+    }
     rope_drop(&plain, rope_peek(&plain, buffer_extend(opened, plain.size), plain.size));
-    rope_clear(&reader.unverified);
+    block_release(splitter.partial);
     payload_release(pieces);
     cipher_free(&cipher);
 }
@@ -61,7 +72,7 @@ static void seal_and_open(struct span input, size_t piece_bytes)
     uint8_t damage = fuzz_take_byte(&input);
     struct cipher cipher = {0};
     struct rope plain = {0}, sealed = {0};
-    REQUIRE(cipher_set_key(&cipher, KEY));
+    cipher_set_key(&cipher, kind_for(piece_bytes), KEY);
     for (struct span rest = input; rest.size > 0;) {
         rope_append_copy(&plain, fuzz_take_piece(&rest, record_bytes));
         REQUIRE(records_seal(&cipher, &sealed, &plain));

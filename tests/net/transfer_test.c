@@ -42,9 +42,8 @@ static void start_end(struct end *end, unsigned peer, enum tensor_transport_kind
     end->world = playground_start(peer);
     if (kind >= TRANSPORT_CUDA_IPC) {
         struct loop *loop = real_peer_of(peer_of(end->world))->loop;
-        struct error error;
         workers_destroy(loop->workers);
-        loop->workers = workers_create(loop->events, gpu = emulated_gpu_open(), &error);
+        loop->workers = workers_create(&io_pool_loop_thread(&loop->io)->mailbox, gpu = emulated_gpu_open());
     }
     end->transport = open_transport(kind);
     end->node = transfer_start(end->world, TIMEOUT_S * NS_PER_S);

@@ -24,7 +24,8 @@ enum {
 void rogue_self_init(struct rogue_self *self)
 {
     struct error error;
-    MUST(identity_generate(&self->identity, &error) && noise_credentials_init(&self->credentials, &self->identity));
+    MUST(identity_generate(&self->identity, &error) &&
+         noise_credentials_init(&self->credentials, &self->identity, cipher_speeds_here()));
 }
 
 int rogue_dial(uint16_t port)

@@ -2,8 +2,8 @@
 #include "base/random.h"
 #include "base/samples.h"
 #include "compute/parts.h"
-#include "net/real/cipher.h"
 #include "net/real/program/measurements.h"
+#include "net/real/records.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -84,9 +84,9 @@ void measure_host(struct survey *survey)
     survey->profile.memory_bits_per_s = 8 / seconds_per_thing(survey, copy_piece, &walk);
     for (walk.codec = CODEC_NONE + 1; walk.codec < CODEC_COUNT; walk.codec++)
         survey->profile.codec_bits_per_s[walk.codec] = 8 / seconds_per_thing(survey, code_piece, &walk);
-    if (cipher_set_key(&walk.cipher, walk.block->data))
-        buffer_print(&survey->remarks, "# ChaCha20-Poly1305 alone, on one core: %.3g GB/s. It is a part of io_rate.\n",
-                     1e-9 / seconds_per_thing(survey, seal_record, &walk));
+    cipher_set_key(&walk.cipher, cipher_choose(cipher_speeds_here(), cipher_speeds_here()), walk.block->data);
+    buffer_print(&survey->remarks, "# %s alone, on one core: %.3g GB/s. It is a part of io_rate.\n",
+                 cipher_name(walk.cipher.kind), 1e-9 / seconds_per_thing(survey, seal_record, &walk));
     cipher_free(&walk.cipher);
     block_release(walk.block);
     free(walk.scratch);
