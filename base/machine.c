@@ -1,5 +1,6 @@
 #include "base/machine.h"
 
+#include "base/cgroup.h"
 #include "base/memory.h"
 #include "base/units.h"
 
@@ -9,6 +10,9 @@
 #include <sys/utsname.h>
 #include <time.h>
 #include <unistd.h>
+
+// Eight times what Linux can be built for.
+#define PROCESSORS_MAX 65536
 
 static int64_t read_clock_ns(clockid_t clock)
 {
@@ -32,36 +36,25 @@ double machine_unix_time_s(void)
     return to_seconds(read_clock_ns(CLOCK_REALTIME));
 }
 
-// The two numbers of a cgroup file; zeros for a missing file or for "max".
-static void read_limits(const char *path, uint64_t limits[2])
-{
-    struct buffer text = {0};
-    struct error ignored;
-    buffer_read_file(&text, path, KIB, &ignored);
-    char *next = buffer_text(&text);
-    limits[0] = strtoull(next, &next, 10);
-    limits[1] = strtoull(next, &next, 10);
-    buffer_free(&text);
-}
-
 unsigned machine_cores(void)
 {
-    cpu_set_t allowed;
-    size_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? (size_t)CPU_COUNT(&allowed)
-                                                                       : (size_t)sysconf(_SC_NPROCESSORS_ONLN);
-    uint64_t quota[2];
-    read_limits("/sys/fs/cgroup/cpu.max", quota);
-    if (quota[0] && quota[1])
-        cores = MIN(cores, divide_up(quota[0], quota[1]));
-    return (unsigned)MAX(cores, 1);
+    // The kernel refuses a mask with fewer bits than it has processors, and one cpu_set_t has only 1,024.
+    cpu_set_t allowed[PROCESSORS_MAX / CPU_SETSIZE];
+    uint64_t cores = sched_getaffinity(0, sizeof allowed, allowed) == 0 ? (uint64_t)CPU_COUNT_S(sizeof allowed, allowed)
+                                                                        : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    uint64_t quota = cgroup_cores("");
+    return (unsigned)MAX(MIN(cores, quota), 1);
+}
+
+static size_t installed_memory_bytes(void)
+{
+    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
 }
 
 size_t machine_memory_bytes(void)
 {
-    size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    uint64_t limit[2];
-    read_limits("/sys/fs/cgroup/memory.max", limit);
-    return limit[0] ? MIN(installed, limit[0]) : installed;
+    size_t installed = installed_memory_bytes(), limit = cgroup_memory("").limit_bytes;
+    return MIN(installed, limit);
 }
 
 // The number after `key` in one of the kernel's tables; 0 if there is none.
@@ -78,10 +71,9 @@ static uint64_t read_entry(const char *path, const char *key)
 
 size_t machine_free_memory_bytes(void)
 {
-    size_t allowed = machine_memory_bytes(), available = read_entry("/proc/meminfo", "MemAvailable:") * KIB;
-    size_t held =
-        read_entry("/sys/fs/cgroup/memory.stat", "anon ") + read_entry("/sys/fs/cgroup/memory.stat", "\nshmem ");
-    return MIN(available ? available : allowed, allowed - MIN(held, allowed));
+    size_t available = read_entry("/proc/meminfo", "MemAvailable:") * KIB, left = cgroup_memory("").free_bytes;
+    available = available ? available : installed_memory_bytes();
+    return MIN(available, left);
 }
 
 size_t machine_peak_rss_bytes(void)

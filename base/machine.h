@@ -7,9 +7,9 @@ int64_t machine_monotonic_ns(void);
 // The processor time of the calling thread.
 int64_t machine_thread_time_ns(void);
 double machine_unix_time_s(void);
-// The cores that this process may use, within its affinity mask and its container's quota.
+// The cores that this process may use, within its affinity mask and the quotas of its cgroup and those above.
 unsigned machine_cores(void);
-// The memory that this process may use, within its container's limit.
+// The memory that this process may use, within the limits of its cgroup and those above.
 size_t machine_memory_bytes(void);
 // How much of that it could have now, without swapping.
 size_t machine_free_memory_bytes(void);
