@@ -37,7 +37,8 @@ apiary_library(apiary_wire FOLDERS net net/wire SOURCES ${PROTO_SOURCES}
 # Compiled once and linked into both worlds.
 apiary_library(apiary_protocols FOLDERS net/dht net/moe net/averaging net/transfer LINKS apiary_wire)
 apiary_library(apiary_core FOLDERS net/core LINKS apiary_wire)
-apiary_library(apiary_real FOLDERS net/real net/real/transports LINKS apiary_core PkgConfig::LIBEVENT ${CMAKE_DL_LIBS})
+apiary_library(apiary_real FOLDERS net/real net/real/transports
+  LINKS apiary_core PkgConfig::LIBEVENT PkgConfig::CARES ${CMAKE_DL_LIBS})
 include(cmake/library.cmake)
 include(cmake/cuda.cmake)
 if(NOT APIARY_PROGRAMS)

@@ -108,7 +108,7 @@ static bool try_next(struct dial *dial)
     struct connection *attempt = NULL;
     if (multiaddr_is_name(&address)) {
         dial->searches++;
-        resolver_start(&dial->peer->core.world, &address, on_resolved, dial);
+        resolver_start(dial->peer, &address, on_resolved, dial);
     } else if ((attempt = connection_dial(dial->peer, &address, &dial->remote->id))) {
         attempt->dial = dial;
         attempt->number = dial->connection_number;

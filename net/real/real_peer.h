@@ -6,6 +6,7 @@
 #include "net/real/loop.h"
 #include "net/real/multiaddr.h"
 #include "net/real/noise.h"
+#include "net/real/resolver.h"
 
 struct real_peer_options {
     struct span listen;        // an address list; empty for a peer that only dials
@@ -28,6 +29,7 @@ struct real_peer {
     struct buffer addresses; // the list that it announces
     struct list listeners, connections, dials;
     size_t connection_count;
+    struct resolver resolver;
     struct table remotes;
     struct list remotes_by_age; // the longest unused first
     struct random random;

@@ -7,5 +7,5 @@ target_compile_definitions(apiary_fuzz_targets PRIVATE SOURCE_DIR="${PROJECT_SOU
 if(APIARY_SANITIZE MATCHES fuzzer-no-link)
   add_executable(apiary_fuzz)
   target_link_libraries(apiary_fuzz apiary_fuzz_targets)
-  target_link_options(apiary_fuzz PRIVATE -fsanitize=fuzzer LINKER:--wrap=connect,--wrap=getaddrinfo)
+  target_link_options(apiary_fuzz PRIVATE -fsanitize=fuzzer LINKER:--wrap=connect,--wrap=getaddrinfo,--wrap=ares_init_options)
 endif()

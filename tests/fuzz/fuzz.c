@@ -3,6 +3,7 @@
 
 #include "base/files.h"
 
+#include <ares.h>
 #include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
@@ -72,6 +73,7 @@ struct payload *fuzz_payload(struct span bytes, size_t slice_bytes)
 // A fuzzed message can name any address, so this program is linked without a way to reach one.
 int __wrap_connect(void);
 int __wrap_getaddrinfo(void);
+int __wrap_ares_init_options(void);
 
 int __wrap_connect(void)
 {
@@ -82,6 +84,11 @@ int __wrap_connect(void)
 int __wrap_getaddrinfo(void)
 {
     return EAI_NONAME;
+}
+
+int __wrap_ares_init_options(void)
+{
+    return ARES_ENOTFOUND;
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
