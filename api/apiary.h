@@ -69,6 +69,7 @@ typedef struct apiary_peer_options {
     double wait_timeout_s;       // for one answer; 5
     const char *allow_peers;     // a file of peer ids: it talks to no others
     size_t max_queued_bytes;     // what it holds of unfinished requests and unread answers; 2 GiB
+    size_t io_threads;           // for sockets and encryption, 256 at most; one for each core that it may use, up to 16
 } apiary_peer_options;
 
 typedef struct apiary_peer_info {
@@ -79,6 +80,7 @@ typedef struct apiary_peer_info {
     size_t stored_keys, stored_bytes, cached_keys;
     size_t refusals;        // of peers that are not allowed, or past a limit
     char last_refusal[128]; // whom, and why
+    size_t io_threads;      // the most that it uses; they start as bulk data needs them
 } apiary_peer_info;
 
 // It listens at once. With initial peers, apiary_join must succeed before it stores, gets or averages.

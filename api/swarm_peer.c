@@ -32,7 +32,8 @@ static bool read_options(struct swarm_peer *self, const apiary_peer_options *opt
     if (!options->client_mode && options->announce_maddrs &&
         !address_list_parse(announce, options->announce_maddrs, error))
         return FAIL_WITHIN(error, "announce_maddrs");
-    return read_timeout("join_timeout", options->join_timeout_s, &self->dht_options.join_timeout_ns, error) &&
+    return io_threads_check(options->io_threads, error) &&
+           read_timeout("join_timeout", options->join_timeout_s, &self->dht_options.join_timeout_ns, error) &&
            read_timeout("wait_timeout", options->wait_timeout_s, &self->dht_options.call_timeout_ns, error);
 }
 
@@ -53,7 +54,7 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
     struct buffer listen = {0}, announce = {0};
     *self = (struct swarm_peer){0};
     if (read_options(self, options, &listen, &announce, error) &&
-        (self->loop = loop_create(device, IO_THREADS_AUTO, error)))
+        (self->loop = loop_create(device, (unsigned)options->io_threads, error)))
         self->peer =
             real_peer_create(self->loop,
                              &(struct real_peer_options){.listen = buffer_span(&listen),
@@ -154,7 +155,8 @@ apiary_peer_info swarm_peer_describe(struct swarm_peer *self)
                              status.keys,
                              status.bytes,
                              status.cached_keys,
-                             self->peer->admission.refusals};
+                             self->peer->admission.refusals,
+                             .io_threads = self->loop->io_thread_count};
     admission_describe(&self->peer->admission, info.last_refusal, sizeof info.last_refusal);
     return info;
 }

@@ -14,6 +14,7 @@ _apiary() {
     --preset) choices=$("$program" --list | cut --delimiter ' ' --fields 1) ;;
     --device) choices='auto cpu cuda' ;;
     --security) choices='noise none' ;;
+    --io_threads | --io-threads) choices='auto' ;;
     --backend) choices='sim real' ;;
     --status) choices='ok failed interrupted' ;;
     --compression) choices='none float16 meanstd_16bit uniform_8bit quantile_8bit blockwise_8bit' ;;

@@ -73,6 +73,7 @@ struct scenario {
     uint64_t seed;
     int payload;
     bool colocated;
+    uint64_t io_threads; // of each process or simulated host; IO_THREADS_AUTO, or UNSET_COUNT if not given
     double stall_timeout_s;
     uint32_t peer_count;
     struct topology topology;

@@ -1,5 +1,6 @@
 #include "scenarios/stage.h"
 
+#include "base/io_threads.h"
 #include "base/machine.h"
 #include "base/text.h"
 #include "scenarios/workload.h"
@@ -11,6 +12,12 @@ uint32_t stage_rank_of(const struct stage *stage, const struct scenario *scenari
     if (!scenario->workload->first_peer_apart)
         return peer % stage->rank_count;
     return peer == 0 ? stage->rank_count - 1 : (peer - 1) % (stage->rank_count - 1);
+}
+
+uint64_t stage_first_peer_io_threads_max(const struct scenario *scenario)
+{
+    uint64_t bound = scenario->workload->demand(scenario->params).first_peer_io_threads_max;
+    return bound ? bound : IO_THREADS_MAX;
 }
 
 bool stage_check_memory(const struct scenario *scenario, double needed_bytes, const char *advice, struct error *error)

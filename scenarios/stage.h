@@ -66,9 +66,11 @@ struct stage {
     bool on_one_machine;         // false under a launcher
     char host[INET6_ADDRSTRLEN]; // the IP address at which this process's peers listen
     bool shadow_payloads;
-    struct device *gpu;       // the one that this process's jobs run on, or NULL
-    enum precision precision; // as asked for, in every process
-    int64_t opened_ns;        // on the hub's clock; the same on both sides of a fork
+    struct device *gpu;             // the one that this process's jobs run on, or NULL
+    enum precision precision;       // as asked for, in every process
+    unsigned io_threads;            // of this process, or the most that a simulated host has
+    unsigned first_peer_io_threads; // where that peer is hosted
+    int64_t opened_ns;              // on the hub's clock; the same on both sides of a fork
 };
 
 // This process's place among those that a launcher has started. With fewer than two, the rest means nothing.
@@ -104,6 +106,9 @@ static inline bool stage_is_spread(const struct stage *stage)
 
 // The ranks take the peers in turn. A first peer that is apart has the last rank to itself.
 uint32_t stage_rank_of(const struct stage *stage, const struct scenario *scenario, uint32_t peer);
+
+// The most I/O threads that the workload allows the process of its first peer.
+uint64_t stage_first_peer_io_threads_max(const struct scenario *scenario);
 
 // Refuses a run that needs more memory than the machine has.
 bool stage_check_memory(const struct scenario *scenario, double needed_bytes, const char *advice, struct error *error);

@@ -11,7 +11,9 @@
 // What work costs on one host.
 struct host_profile {
     uint64_t cores;
-    double message_s, stream_s, handshake_s, io_bits_per_s, dht_bits_per_s; // on the one thread that does a peer's I/O
+    uint64_t io_threads;                                     // or IO_THREADS_AUTO
+    double message_s, stream_s, handshake_s, dht_bits_per_s; // on the first I/O thread, which runs the protocols
+    double io_bits_per_s, socket_bits_per_s;                 // of one I/O thread, with the cipher and without
     double loopback_rtt_s;
     double core_flops, memory_bits_per_s, matrix_bits_per_s;
     double codec_bits_per_s[CODEC_COUNT]; // of float32, on one core

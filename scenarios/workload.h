@@ -27,11 +27,12 @@ struct demand {
     double state_bytes;  // of the protocols, in any case
     double tensor_bytes; // more, unless payloads are shadows
     double moved_bytes, flops;
-    const char *to_shorten; // advice for a long run, or NULL
-    const char *to_shrink;  // and for one that does not fit
-    bool touches_all;       // the bytes are no estimate, so they must be free now
-    bool device_per_peer;   // each of two processes opens a device, and another GPU if there is one
-    unsigned transports;    // a bit for each `enum tensor_transport_kind` that it cannot do without
+    const char *to_shorten;             // advice for a long run, or NULL
+    const char *to_shrink;              // and for one that does not fit
+    bool touches_all;                   // the bytes are no estimate, so they must be free now
+    bool device_per_peer;               // each of two processes opens a device, and another GPU if there is one
+    unsigned transports;                // a bit for each `enum tensor_transport_kind` that it cannot do without
+    uint64_t first_peer_io_threads_max; // for a first peer that is apart; 0 sets no bound
 };
 
 struct workload {

@@ -1,5 +1,6 @@
 #include "sim/backend.h"
 
+#include "base/io_threads.h"
 #include "compute/device.h"
 #include "scenarios/runner/run.h"
 #include "sim/bottleneck.h"
@@ -96,7 +97,7 @@ static void stop(struct stage *stage, uint32_t peer, stopped_fn *stopped, void *
 static void set_speed(struct host *host, double slowdown)
 {
     host->slowdown = slowdown;
-    host->processor.bytes_per_s = host->group->profile.io_bits_per_s / 8 / slowdown;
+    host->processor.bytes_per_s = io_threads_at_once(host) * host->group->profile.io_bits_per_s / 8 / slowdown;
     host->uplink.bytes_per_s = host->group->uplink_bits_per_s / 8 / slowdown;
     host->downlink.bytes_per_s = host->group->downlink_bits_per_s / 8 / slowdown;
 }
@@ -105,6 +106,7 @@ static void slow(struct stage *stage, uint32_t peer, double factor)
 {
     struct host *host = &simulation_of_stage(stage)->hosts[peer];
     set_speed(host, factor);
+    pipes_update_caps(host);
     pipes_reconsider(host);
 }
 
@@ -236,7 +238,14 @@ static void lay_routes(struct simulation *simulation)
     }
 }
 
-static void place_hosts(struct simulation *simulation)
+static uint16_t count_io_threads(const struct host_profile *profile, uint64_t bound)
+{
+    uint64_t wanted =
+        profile->io_threads == IO_THREADS_AUTO ? io_threads_for_cores(profile->cores) : profile->io_threads;
+    return (uint16_t)MIN(wanted, bound);
+}
+
+static void place_hosts(struct simulation *simulation, uint64_t first_peer_io_threads_max)
 {
     simulation->hosts = NEW_ARRAY(struct host, simulation->host_count);
     for (uint32_t peer = 0; peer < simulation->host_count; peer++) {
@@ -245,11 +254,15 @@ static void place_hosts(struct simulation *simulation)
         host->process = host;
         host->group = topology_group_of(simulation->topology, peer);
         host->noise = random_stream(simulation->seed, "network", peer);
+        host->io_threads =
+            count_io_threads(&host->group->profile, peer == 0 ? first_peer_io_threads_max : IO_THREADS_MAX);
+        simulation->stage.io_threads = MAX(simulation->stage.io_threads, host->io_threads);
         set_speed(host, 1);
         list_init(&host->dials);
         list_init(&host->pipes_out);
         list_init(&host->pipes_in);
     }
+    simulation->stage.first_peer_io_threads = simulation->hosts[0].io_threads;
 }
 
 static bool takes_shadows(const struct scenario *scenario)
@@ -286,7 +299,7 @@ static struct stage *open_simulation(const struct scenario *scenario, const stru
     list_init(&simulation->frames);
     pipes_init(simulation);
     lay_routes(simulation);
-    place_hosts(simulation);
+    place_hosts(simulation, stage_first_peer_io_threads_max(scenario));
     if (scenario->colocated)
         cores_colocate(simulation, scenario->workload->first_peer_apart);
     return &simulation->stage;

@@ -8,6 +8,8 @@ static void restart_count(struct resource *resource, int64_t now_ns)
 {
     resource_settle(resource, now_ns);
     resource->busy_ns = 0;
+    if (resource->bulk)
+        resource->bulk->full_ns = 0;
 }
 
 void bottleneck_start_measuring(struct simulation *simulation)
@@ -33,6 +35,21 @@ static double busy_share(const struct simulation *simulation, struct resource *r
     return ratio_of((double)resource->busy_ns, (double)(now_ns - simulation->measuring_since_ns));
 }
 
+// Of several threads, messages can fill only the first, and bulk data all together.
+static void offer_io_threads(struct host *host, struct run *run, int64_t measured_ns)
+{
+    struct simulation *simulation = simulation_of(host);
+    const char *suffix = simulation->cores ? "'s process" : "";
+    double share = busy_share(simulation, &host->processor);
+    if (io_threads_at_once(host) == 1) {
+        run_offer_bottleneck(run, share, "the I/O thread of peer %u%s", host_number(host), suffix);
+        return;
+    }
+    double bulk_share = host->processor.bulk ? ratio_of((double)host->processor.bulk->full_ns, (double)measured_ns) : 0;
+    run_offer_bottleneck(run, bulk_share, "the I/O threads of peer %u%s", host_number(host), suffix);
+    run_offer_bottleneck(run, share - bulk_share, "the first I/O thread of peer %u%s", host_number(host), suffix);
+}
+
 void bottleneck_report(struct simulation *simulation, struct run *run)
 {
     const struct topology *topology = simulation->topology;
@@ -43,8 +60,7 @@ void bottleneck_report(struct simulation *simulation, struct run *run)
         uint32_t peer = host_number(host);
         run_offer_bottleneck(run, busy_share(simulation, &host->uplink), "the uplink of peer %u", peer);
         run_offer_bottleneck(run, busy_share(simulation, &host->downlink), "the downlink of peer %u", peer);
-        run_offer_bottleneck(run, busy_share(simulation, &host->processor), "the I/O thread of peer %u%s", peer,
-                             simulation->cores ? "'s process" : "");
+        offer_io_threads(host, run, measured_ns);
         jobs_offer_bottlenecks(host, run, measured_ns);
         pipes_offer_bottlenecks(host, run, measured_ns);
     }

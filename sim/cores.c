@@ -50,22 +50,31 @@ void cores_end_work(struct core_work *work)
     solve_soon(work->simulation);
 }
 
-static void delay_a_job(struct simulation *simulation, double duration_s)
+static bool is_full(const struct resource *resource)
 {
+    return resource && resource->bulk && resource->bulk->shared.full;
+}
+
+// Takes the time from a job, or else from the flows of a host whose further threads have filled the cores.
+static void take_from_cores(struct host *host, double duration_s)
+{
+    struct simulation *simulation = simulation_of(host);
     struct core_work *work = LIST_FIRST(&simulation->core_work, struct core_work, link);
-    if (!work || !simulation->cores->bulk->shared.full)
-        return;
-    work->undone += duration_s * core_bytes_per_s(simulation);
-    settle(work, work->rate);
+    if (work) {
+        work->undone += duration_s * core_bytes_per_s(simulation);
+        settle(work, work->rate);
+    } else if (io_threads_at_once(host) > 1 && io_threads_of(host)->bulk) {
+        pipes_delay_one(host, duration_s, simulation->cores);
+    }
 }
 
 int64_t io_thread_work(struct host *host, double duration_s, int64_t from_ns)
 {
-    struct resource *thread = io_thread_of(host);
+    struct resource *threads = io_threads_of(host);
     duration_s *= host->slowdown;
-    if (thread->bulk && thread->bulk->shared.full)
-        pipes_delay_one(thread, duration_s);
-    else if (simulation_of(host)->cores)
-        delay_a_job(simulation_of(host), duration_s);
-    return resource_occupy(thread, from_ns, to_ns(duration_s));
+    if (is_full(threads))
+        pipes_delay_one(host, duration_s, threads);
+    else if (is_full(simulation_of(host)->cores))
+        take_from_cores(host, duration_s);
+    return resource_occupy(threads, from_ns, to_ns(duration_s));
 }

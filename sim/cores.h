@@ -20,6 +20,6 @@ void cores_colocate(struct simulation *simulation, bool first_peer_apart);
 void cores_begin_work(struct simulation *simulation, struct core_work *work, uint64_t threads, double alone_s,
                       struct task *completion);
 void cores_end_work(struct core_work *work);
-// Takes a turn at the host's I/O thread, and gives the time at which it ends. If bulk data has filled that thread, or
-// jobs the cores, they lose as much.
+// Takes a turn at the host's first I/O thread, and gives the time at which it ends. If bulk data has filled the I/O
+// threads, or work the cores, they lose as much.
 int64_t io_thread_work(struct host *host, double duration_s, int64_t from_ns);

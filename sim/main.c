@@ -13,6 +13,7 @@ static const char USAGE[] =
     "  sim explore --help\n"
     "\n"
     "  --profile NAME       what work costs on every host: default, t4, a100, h100, hivemind-t4 or a file\n"
+    "  --io_threads N|auto  of every host, whatever its profile says; auto is one for each of its cores, up to 16\n"
     "  --colocated          all peers share one such machine, as in a local run of `real`\n";
 
 int main(int count, char **arguments)

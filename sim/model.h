@@ -11,7 +11,7 @@
 // What a new connection may send at once (RFC 6928). A message up to this size skips the solver.
 #define INITIAL_WINDOW_BYTES (10 * SEGMENT_BYTES)
 
-// A link, or a host's I/O thread. Small messages queue for it, and bulk flows share it.
+// A link, or a host's I/O threads. Small messages queue for it, on the first of the threads, and bulk flows share it.
 struct resource {
     double bytes_per_s;
     int64_t free_ns;         // when the small messages that are queued will have passed
@@ -23,6 +23,7 @@ struct bulk_share {
     struct shared_resource shared;
     struct resource *resource;
     int64_t full_since_ns; // NEVER_NS unless it is full
+    int64_t full_ns;       // that part of the resource's `busy_ns`
 };
 
 // Between two regions.
@@ -43,9 +44,10 @@ struct host {
     uint32_t serial; // counts the starts of all hosts, from 1; 0 while it is down
     uint32_t lives;
     bool listens, frozen;
+    uint16_t io_threads; // as it is configured; io_threads_at_once has those that its cores can run
     double slowdown;
     struct random noise;  // jitter and loss
-    struct host *process; // whose I/O thread and job threads it uses: itself, unless the peers are colocated
+    struct host *process; // whose I/O threads and job threads it uses: itself, unless the peers are colocated
     struct resource processor, uplink, downlink;
     struct acquaintances acquaintances;
     struct list dials;
@@ -88,7 +90,12 @@ static inline struct host *host_of(struct peer *peer)
     return CONTAINER_OF(peer, struct host, peer);
 }
 
-static inline struct resource *io_thread_of(const struct host *host)
+static inline unsigned io_threads_at_once(const struct host *host)
+{
+    return (unsigned)MIN(host->process->io_threads, host->group->profile.cores);
+}
+
+static inline struct resource *io_threads_of(const struct host *host)
 {
     return &host->process->processor;
 }

@@ -18,6 +18,7 @@ enum limit {
     LIMIT_SLOW_START,
     LIMIT_WINDOW,
     LIMIT_LOSS,
+    LIMIT_SOCKET,
     LIMIT_COUNT,
     LIMIT_NONE = LIMIT_COUNT
 };
@@ -33,7 +34,8 @@ struct pipe {
     double bytes_per_s;  // since `settled_ns`
     double window_bytes; // of slow start
     int64_t settled_ns;
-    enum limit cap_is, held_by;
+    double tcp_cap; // in bytes a second
+    enum limit tcp_limit, cap_is, held_by;
     int64_t held_ns[LIMIT_COUNT];
 };
 
@@ -99,19 +101,36 @@ static void set_rate(struct pipe *pipe, double bytes_per_s, enum limit held_by)
         agenda_after(host_agenda(pipe->from), &pipe->growth, to_ns(route_between(pipe->from, pipe->to)->path.rtt_s));
 }
 
+// Other threads can take the cipher, but the socket calls for one direction of a connection stay on one thread. A host
+// with no other thread needs no cap, since that thread is a resource of the flow.
+static double socket_bytes_per_s(const struct host *host)
+{
+    const struct host_profile *profile = &host->group->profile;
+    return io_threads_at_once(host) > 1 ? MAX(profile->socket_bits_per_s, profile->io_bits_per_s) / 8 / host->slowdown
+                                        : INFINITY;
+}
+
+static void choose_cap(struct pipe *pipe)
+{
+    double socket_cap = MIN(socket_bytes_per_s(pipe->from), socket_bytes_per_s(pipe->to));
+    pipe->cap_is = socket_cap < pipe->tcp_cap ? LIMIT_SOCKET : pipe->tcp_limit;
+    pipe->flow.cap = MIN(socket_cap, pipe->tcp_cap);
+}
+
 static void update_cap(struct pipe *pipe)
 {
     const struct path_spec *path = &route_between(pipe->from, pipe->to)->path;
-    double windows_bytes[LIMIT_COUNT] = {
+    double windows_bytes[] = {
         [LIMIT_SLOW_START] = pipe->window_bytes,
         [LIMIT_WINDOW] = simulation_of(pipe->from)->topology->network.tcp_window_bytes,
         [LIMIT_LOSS] = path->loss > 0 ? SEGMENT_BYTES * MATHIS_CONSTANT / sqrt(path->loss) : INFINITY,
     };
-    pipe->cap_is = LIMIT_SLOW_START;
-    for (enum limit limit = LIMIT_WINDOW; limit < LIMIT_COUNT; limit++)
-        if (windows_bytes[limit] <= windows_bytes[pipe->cap_is])
-            pipe->cap_is = limit;
-    pipe->flow.cap = to_ns(path->rtt_s) > 0 ? windows_bytes[pipe->cap_is] / path->rtt_s : INFINITY;
+    pipe->tcp_limit = LIMIT_SLOW_START;
+    for (enum limit limit = LIMIT_WINDOW; limit < COUNT_OF(windows_bytes); limit++)
+        if (windows_bytes[limit] <= windows_bytes[pipe->tcp_limit])
+            pipe->tcp_limit = limit;
+    pipe->tcp_cap = to_ns(path->rtt_s) > 0 ? windows_bytes[pipe->tcp_limit] / path->rtt_s : INFINITY;
+    choose_cap(pipe);
 }
 
 static void take_rate(struct flow *flow)
@@ -186,8 +205,10 @@ void resource_settle(struct resource *resource, int64_t now_ns)
     struct bulk_share *bulk = resource->bulk;
     if (!bulk)
         return;
-    if (bulk->full_since_ns != NEVER_NS)
+    if (bulk->full_since_ns != NEVER_NS) {
         resource->busy_ns = time_after(resource->busy_ns, now_ns - bulk->full_since_ns);
+        bulk->full_ns += now_ns - bulk->full_since_ns;
+    }
     bulk->full_since_ns = bulk->shared.full ? now_ns : NEVER_NS;
 }
 
@@ -242,12 +263,12 @@ static struct pipe *create_pipe(struct host *from, struct host *to, uint64_t has
                           .completion.run = complete_frame,
                           .growth.run = grow_window,
                           .held_by = LIMIT_NONE};
-    struct resource *cores = simulation_of(from)->cores; // both I/O threads run there
-    struct resource *way[] = {io_thread_of(from),
+    struct resource *cores = simulation_of(from)->cores; // the I/O threads of both ends run there
+    struct resource *way[] = {io_threads_of(from),
                               &from->uplink,
                               route_between(from, to)->link,
                               &to->downlink,
-                              io_thread_of(to),
+                              io_threads_of(to),
                               cores,
                               cores};
     for (size_t i = 0; i < COUNT_OF(way); i++)
@@ -321,9 +342,10 @@ int64_t pipe_backlog_ns(const struct frame *frame)
     return to_ns(MAX(backlog_bytes, 0) / pipe->bytes_per_s);
 }
 
-void pipes_delay_one(struct resource *thread, double duration_s)
+void pipes_delay_one(struct host *host, double duration_s, const struct resource *full)
 {
-    struct list *users = &thread->bulk->shared.users;
+    struct resource *threads = io_threads_of(host);
+    struct list *users = &threads->bulk->shared.users;
     struct flow_use *use = LIST_FIRST(users, struct flow_use, link);
     struct pipe *pipe = use ? CONTAINER_OF(use->flow, struct pipe, flow) : NULL;
     struct frame *frame = pipe ? LIST_FIRST(&pipe->frames, struct frame, link) : NULL;
@@ -331,9 +353,18 @@ void pipes_delay_one(struct resource *thread, double duration_s)
         return;
     list_move_to_end(users, &use->link);
     settle(pipe);
-    // Between peers of one process, each byte passes the thread twice.
-    frame->unsent_bytes += duration_s * thread->bytes_per_s / (pipe->from->process == pipe->to->process ? 2 : 1);
+    // Each byte passes shared cores twice, and so it does the threads of a process that has both peers.
+    bool passes_twice = full != threads || pipe->from->process == pipe->to->process;
+    frame->unsent_bytes += duration_s * threads->bytes_per_s / io_threads_at_once(host) / (passes_twice ? 2 : 1);
     schedule_completion(pipe);
+}
+
+void pipes_update_caps(struct host *host)
+{
+    LIST_EACH (pipe, &host->pipes_out, struct pipe, out_link)
+        choose_cap(pipe);
+    LIST_EACH (pipe, &host->pipes_in, struct pipe, in_link)
+        choose_cap(pipe);
 }
 
 void pipes_reconsider(struct host *host)
@@ -364,8 +395,10 @@ void pipes_start_measuring(struct host *host)
 
 void pipes_offer_bottlenecks(struct host *host, struct run *run, int64_t measured_ns)
 {
-    static const char *const NAMES[] = {
-        [LIMIT_SLOW_START] = "slow start", [LIMIT_WINDOW] = "the TCP window", [LIMIT_LOSS] = "packet loss"};
+    static const char *const NAMES[] = {[LIMIT_SLOW_START] = "slow start",
+                                        [LIMIT_WINDOW] = "the TCP window",
+                                        [LIMIT_LOSS] = "packet loss",
+                                        [LIMIT_SOCKET] = "the socket"};
     LIST_EACH (pipe, &host->pipes_out, struct pipe, out_link) {
         if (pipe->is_flowing)
             settle(pipe);

@@ -24,7 +24,7 @@ FITTED = {
     "staging_time": (1000.0, "ms"),
     "stream_time": (200.0, "ms"),
 }
-GIVEN = {"cores": 8, "devices": 1, "device_speed": "8.1 TFLOP/s", "device_memory_rate": "300 GB/s"}
+GIVEN = {"cores": 8, "io_threads": 1, "devices": 1, "device_speed": "8.1 TFLOP/s", "device_memory_rate": "300 GB/s"}
 
 
 def read_runs(data: Path) -> list[Row]:

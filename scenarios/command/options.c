@@ -9,7 +9,8 @@
 
 const char COMMAND_FLAGS[] =
     "scenario|preset|list|seed|set|repeat|sweep|jobs|fresh|best|db|label|json|trace|trace_peers|"
-    "profile|colocated|shard|rendezvous|rank_timeout|device|precision|security|increase_file_limit|help|version";
+    "profile|colocated|io_threads|shard|rendezvous|rank_timeout|device|precision|security|increase_file_limit|help|"
+    "version";
 
 static bool is_boolean_parameter(const char *key)
 {
@@ -33,7 +34,8 @@ static bool read_parameter(struct command_options *options, struct arguments *ar
         for (int i = 0; text_choice_at(WORKLOAD_NAMES, i).data; i++)
             is_known |= fields_find(WORKLOADS[i]->params, key) != NULL;
         if (!arguments_text(arguments, &value, error))
-            return (is_known || arguments_is(arguments, "seed") || arguments_is(arguments, "profile"))
+            return (is_known || arguments_is(arguments, "seed") || arguments_is(arguments, "profile") ||
+                    arguments_is(arguments, "io_threads"))
                        ? false
                        : arguments_reject(arguments, COMMAND_FLAGS, error);
     }

@@ -117,8 +117,9 @@ static json_t *field_json(const struct field *field, const void *target)
 static json_t *override_json(const struct override *override, json_t *units)
 {
     const struct field *lists[] = {NETWORK_FIELDS, HOST_FIELDS, LINK_FIELDS, PROFILE_FIELDS, FAULT_FIELDS};
+    const char *dot = strrchr(override->key, '.');
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        const struct field *field = fields_find(lists[i], strrchr(override->key, '.') + 1);
+        const struct field *field = fields_find(lists[i], dot ? dot + 1 : override->key);
         double value;
         struct error ignored;
         if (field && (field->type == FIELD_QUANTITY || field->type == FIELD_COUNT) &&
@@ -145,7 +146,7 @@ static json_t *describe_params(const struct plan_point *point, json_t *units)
     }
     for (size_t i = 0; i < point->overrides.count; i++) {
         const struct override *override = &point->overrides.items[i];
-        if (strchr(parameter_name(override->key), '.'))
+        if (strchr(parameter_name(override->key), '.') || strcmp(override->key, "io_threads") == 0)
             json_object_set_new(params, override->key, override_json(override, units));
         else if (strcmp(override->key, "profile") == 0 || strcmp(override->key, "payload") == 0 ||
                  strcmp(override->key, "colocated") == 0)

@@ -1,5 +1,6 @@
 #include "scenarios/loader/fields.h"
 
+#include "base/io_threads.h"
 #include "base/text.h"
 
 // Sums of such times still fit in 64 bits of nanoseconds.
@@ -49,6 +50,8 @@ bool field_parse(const struct field *field, const char *text, void *target, stru
     case FIELD_QUANTITY:
         return parse_number(field, text, place, error);
     case FIELD_COUNT:
+        if (field->is_io_threads)
+            return io_threads_parse(text, place, error);
         if (!parse_number(field, text, &number, error))
             return false;
         *(uint64_t *)place = (uint64_t)number;
@@ -125,6 +128,8 @@ double field_number(const struct field *field, const void *target)
 struct span field_text(const struct field *field, const void *target)
 {
     const void *place = (const char *)target + field->offset;
+    if (field->is_io_threads && *(const uint64_t *)place == IO_THREADS_AUTO)
+        return span_of_text("auto");
     if (field->type == FIELD_CHOICE)
         return text_choice_at(field->choices, *(const int *)place);
     return field->type == FIELD_TEXT && *(const char *const *)place ? span_of_text(*(const char *const *)place)

@@ -27,6 +27,7 @@ struct field {
     double least, most;   // `most` defaults to what the unit can hold
     bool endless;         // takes "never" or "unlimited"
     bool is_list;         // a parameter's text with commas, which a file may write as an array
+    bool is_io_threads;   // a count that may be "auto", which is IO_THREADS_AUTO
     const char *choices;
     const char *help;
 };
@@ -35,6 +36,7 @@ struct field {
     .name = (key), .type = FIELD_QUANTITY, .offset = offsetof(owner, member), .unit = (its_unit)
 #define TYPED_FIELD(key, its_type, owner, member) .name = (key), .type = (its_type), .offset = offsetof(owner, member)
 #define COUNT_FIELD(key, owner, member) TYPED_FIELD(key, FIELD_COUNT, owner, member), .unit = UNIT_COUNT
+#define IO_THREADS_FIELD(owner, member) COUNT_FIELD("io_threads", owner, member), .is_io_threads = true
 
 const struct field *fields_find(const struct field *fields, const char *key);
 bool field_parse(const struct field *field, const char *text, void *target, struct error *error);
@@ -44,7 +46,7 @@ void fields_unset(const struct field *fields, void *target);
 bool fields_read(const struct field *fields, const struct setting *table, void *target, struct error *error);
 // A quantity or count as a number; NAN while unset.
 double field_number(const struct field *field, const void *target);
-// The value of a choice or a text; without data while unset.
+// The value of a choice or a text, or "auto" for a count that is; otherwise without data.
 struct span field_text(const struct field *field, const void *target);
 // As TOML, with `separator` after each key that is set.
 void fields_write(const struct field *fields, const void *target, const char *separator, struct buffer *text);

@@ -6,10 +6,12 @@
 // scenarios/profiles/default.toml gives the source of the defaults.
 const struct field PROFILE_FIELDS[] = {
     {COUNT_FIELD("cores", P, cores), .fallback = "8", .least = 1, .most = 4096},
+    {IO_THREADS_FIELD(P, io_threads), .fallback = "auto"},
     {QUANTITY_FIELD("message_time", P, message_s, UNIT_SECONDS), .fallback = "10 us", .most = 10},
     {QUANTITY_FIELD("stream_time", P, stream_s, UNIT_SECONDS), .fallback = "0", .most = 10},
     {QUANTITY_FIELD("handshake_time", P, handshake_s, UNIT_SECONDS), .fallback = "500 us", .most = 10},
     {QUANTITY_FIELD("io_rate", P, io_bits_per_s, UNIT_BITS_PER_S), .fallback = "1.5 GB/s", .least = 1e3},
+    {RATE_FIELD("socket_rate", socket_bits_per_s), .fallback = "4 GB/s"},
     {RATE_FIELD("dht_rate", dht_bits_per_s), .fallback = "200 MB/s"},
     {QUANTITY_FIELD("loopback_rtt", P, loopback_rtt_s, UNIT_SECONDS), .fallback = "50 us", .most = 1},
     {QUANTITY_FIELD("core_speed", P, core_flops, UNIT_FLOPS), .fallback = "80 GFLOP/s", .least = 1e6},
@@ -31,10 +33,21 @@ const struct field PROFILE_FIELDS[] = {
 };
 #undef P
 
+// Without io_threads, an io_rate is that of the whole host. Version 0.1.0 knew one thread only, and every profile that
+// it measured or recorded has an io_rate, so those keep their results.
+static bool read_table(struct host_profile *profile, const struct setting *table, struct error *error)
+{
+    if (!fields_read(PROFILE_FIELDS, table, profile, error))
+        return false;
+    if (setting_find(table, "io_rate") && !setting_find(table, "io_threads"))
+        profile->io_threads = 1;
+    return true;
+}
+
 bool profile_read(struct arena *arena, struct host_profile *profile, const struct setting *setting, struct error *error)
 {
     if (!setting || setting->kind != SETTING_SCALAR)
-        return fields_read(PROFILE_FIELDS, setting, profile, error);
+        return read_table(profile, setting, error);
     const struct preset *built_in = PROFILES;
     while (built_in->name && !setting_keys_equal(built_in->name, setting->text))
         built_in++;
@@ -49,7 +62,7 @@ bool profile_read(struct arena *arena, struct host_profile *profile, const struc
     if (!text[strspn(text, " \t\r\n")]) // as a calibration leaves it that was cut off
         return FAIL_AT(setting, error, "the profile %s is empty", path);
     const struct setting *table = settings_parse(arena, path, text, error);
-    return table && fields_read(PROFILE_FIELDS, table, profile, error);
+    return table && read_table(profile, table, error);
 }
 
 void profile_write(const struct host_profile *profile, struct buffer *text)

@@ -16,6 +16,7 @@ const struct field SCENARIO_FIELDS[] = {
     {QUANTITY_FIELD("stall_timeout", struct scenario, stall_timeout_s, UNIT_SECONDS), .fallback = "10 min",
      .least = 0.1},
     {TYPED_FIELD("colocated", FIELD_BOOL, struct scenario, colocated), .fallback = "false"},
+    {IO_THREADS_FIELD(struct scenario, io_threads)},
     {"profile", FIELD_OTHER},
     {"params", FIELD_OTHER},
     {"network", FIELD_OTHER},
@@ -100,9 +101,9 @@ static bool apply_override(struct arena *arena, struct setting *root, const stru
         key = "seed";
     else if (!strchr(key, '.') && !fields_find(SCENARIO_FIELDS, key))
         key = arena_print(arena, "params.%s", key);
-    // The flag --profile is for every host, also those of a group that names its own.
-    const struct setting *groups =
-        override->is_parameter_flag && strcmp(key, "profile") == 0 ? setting_find(root, "hosts") : NULL;
+    // The flags --profile and --io_threads are for every host, also those of a group that names its own.
+    bool is_for_all = override->is_parameter_flag && text_choice_index("profile|io_threads", key) >= 0;
+    const struct setting *groups = is_for_all ? setting_find(root, "hosts") : NULL;
     SETTING_EACH (group, groups)
         if (setting_find(group, key) && !setting_override(arena, group, key, override->value, override->flag, error))
             return false;
@@ -181,7 +182,7 @@ static void list_model_keys(struct scenario *scenario, const struct setting *roo
 
 bool scenario_load(struct scenario *scenario, const struct scenario_source *source, struct error *error)
 {
-    *scenario = (struct scenario){0};
+    *scenario = (struct scenario){.io_threads = UNSET_COUNT};
     struct setting *root = read_tree(scenario, source, error);
     if (!root || !lift_seed(&scenario->arena, root, error))
         return false;

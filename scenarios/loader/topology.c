@@ -37,6 +37,7 @@ const struct field HOST_FIELDS[] = {
     {QUANTITY_FIELD("clock_offset", struct host_group, clock_offset_s, UNIT_SECONDS), .least = -1e8},
     {QUANTITY_FIELD("compute_time", struct host_group, compute_time_s, UNIT_SECONDS)},
     {COUNT_FIELD("cores", struct host_group, profile.cores), .least = 1, .most = 4096},
+    {IO_THREADS_FIELD(struct host_group, profile.io_threads)},
     {"profile", FIELD_OTHER},
     {0},
 };
@@ -81,19 +82,31 @@ static bool seat(struct seating *seating, struct host_group *group, const struct
     return true;
 }
 
+// The scenario's io_threads goes before any profile's.
+static bool read_profile(struct scenario *scenario, struct host_profile *profile, const struct setting *setting,
+                         struct error *error)
+{
+    if (!profile_read(&scenario->arena, profile, setting, error))
+        return false;
+    if (scenario->io_threads != UNSET_COUNT)
+        profile->io_threads = scenario->io_threads;
+    return true;
+}
+
 static bool read_group(struct scenario *scenario, struct host_group *group, const struct setting *table,
                        struct error *error)
 {
     struct topology *topology = &scenario->topology;
     const struct setting *profile = setting_find(table, "profile");
     struct host_profile machine = group->profile;
-    if ((profile && !profile_read(&scenario->arena, &group->profile, profile, error)) ||
+    if ((profile && !read_profile(scenario, &group->profile, profile, error)) ||
         !fields_read(HOST_FIELDS, table, group, error))
         return false;
     // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): it has no padding, and is a copy unless a key changed it
     if (scenario->colocated && memcmp(&group->profile, &machine, sizeof machine) != 0)
-        return FAIL_AT(table, error,
-                       "colocated peers share one machine, so a host group has no profile or cores of its own");
+        return FAIL_AT(
+            table, error,
+            "colocated peers share one machine, so a host group has no profile, cores or io_threads of its own");
     for (size_t i = 0; group->name && i < topology->groups.count; i++)
         if (topology->groups.items[i].name && strcasecmp(topology->groups.items[i].name, group->name) == 0)
             return FAIL_AT(setting_find(table, "name"), error, "there is a host group \"%s\" already", group->name);
@@ -116,7 +129,7 @@ static bool read_groups(struct scenario *scenario, const struct setting *root, s
                               .compute_time_s = NAN,
                               .reachable = true};
     const struct setting *list = setting_find(root, "hosts");
-    if (!profile_read(&scenario->arena, &rest.profile, setting_find(root, "profile"), error) ||
+    if (!read_profile(scenario, &rest.profile, setting_find(root, "profile"), error) ||
         !setting_expect(list, SETTING_LIST, error))
         return false;
     *ARRAY_APPEND(topology->regions) = DEFAULT_REGION;

@@ -143,7 +143,8 @@ static bool is_common(const char *name)
     return metric->name != NULL;
 }
 
-// The counts and sizes that every run has add up. Of the workload's own metrics, the lead takes those that it lacks.
+// The counts and sizes that every run has add up, but io_threads is the most of any process. Of the workload's own
+// metrics, the lead takes those that it lacks.
 static void take_figures(struct run *run, const json_t *figures)
 {
     json_t *details = json_object_get(figures, "details"), *value;
@@ -152,6 +153,8 @@ static void take_figures(struct run *run, const json_t *figures)
         const json_t *own = json_object_get(run->metrics, name);
         if (strcmp(name, "bottleneck_share") == 0 && bottleneck)
             run_offer_bottleneck(run, json_number_value(value), "%s", bottleneck);
+        else if (strcmp(name, "io_threads") == 0)
+            run_set_metric(run, name, MAX(json_number_value(own), json_number_value(value)));
         else if (!own || is_common(name))
             run_set_metric(run, name, json_number_value(own) + json_number_value(value));
     }

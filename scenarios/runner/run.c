@@ -126,6 +126,7 @@ static void set_process_figures(struct run *run)
         run_set_metric(run, name, (double)traffic->failures[failure]);
     }
     run_set_metric(run, "peers_struck", (double)faults_peers_struck(run->faults));
+    run_set_metric(run, "io_threads", run->stage->io_threads);
     run_set_metric(run, "peak_rss_bytes", (double)machine_peak_rss_bytes());
 }
 

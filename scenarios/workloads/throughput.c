@@ -34,6 +34,7 @@ static const struct metric_spec METRICS[] = {
     {"device_utilization", UNIT_FRACTION, true},
     {"gflops", UNIT_GFLOPS, true},
     {"device_memory_bytes", UNIT_BYTES},
+    {"server_io_threads", UNIT_COUNT},
     {"failed_requests", UNIT_COUNT, true},
     {"checked_replies", UNIT_COUNT, true},
     {0},
@@ -101,6 +102,7 @@ static struct demand demand(const void *untyped)
         .moved_bytes = (params->backprop ? 5 : 2) * all_batches_bytes * (double)params->num_batches_per_client,
         .flops = (double)params->num_clients * (double)params->num_batches_per_client * flops,
         .to_shorten = isnan(params->duration_s) ? "--num_batches_per_client 1 or --num_clients 8 shortens it" : NULL,
+        .first_peer_io_threads_max = params->num_handlers,
     };
 }
 

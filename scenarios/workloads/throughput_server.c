@@ -87,6 +87,7 @@ void serving_report(struct serving *serving)
     const struct throughput_params *params = run->scenario->params;
     if (!serving->was_ready)
         return;
+    run_set_metric(run, "server_io_threads", run->stage->first_peer_io_threads);
     run_set_metric(run, "server_startup_s", to_seconds(serving->ready_ns - run->stage->opened_ns));
     run_set_metric(run, "server_startup_networking_s", to_seconds(serving->listening_ns - run->stage->opened_ns));
     run_set_metric(run, "server_startup_experts_s", to_seconds(serving->ready_ns - serving->listening_ns));

@@ -1,5 +1,6 @@
 // libapiary, through its header alone.
 #include "api/apiary.h"
+#include "base/machine.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/playground.h"
 #include "tests/support/shell.h"
@@ -61,6 +62,28 @@ static apiary_averager *averager_of(unsigned peer, float value)
         peers[peer], &options, &(apiary_tensor){values[peer], (int64_t[]){3, COUNT / 3}, 2}, 1, &error);
     cr_assert(averager, "%s", error.message);
     return averager;
+}
+
+Test(library, io_threads_are_set_checked_and_automatic_for_older_programs)
+{
+    apiary_error error;
+    apiary_peer_options options = {sizeof options, .io_threads = 37};
+    apiary_peer *peer = apiary_peer_start(&options, &error);
+    cr_expect_eq(info_of(peer).io_threads, 37);
+    apiary_peer_stop(peer);
+
+    // Its structs end before the field, and what lies behind them is neither read nor written.
+    options.size = offsetof(apiary_peer_options, io_threads);
+    peer = apiary_peer_start(&options, &error);
+    cr_expect_eq(info_of(peer).io_threads, MIN(machine_cores(), 16));
+    apiary_peer_info info = {offsetof(apiary_peer_info, io_threads), .io_threads = 99};
+    apiary_peer_describe(peer, &info);
+    cr_expect_eq(info.io_threads, 99);
+    apiary_peer_stop(peer);
+
+    options = (apiary_peer_options){sizeof options, .io_threads = ((size_t)1 << 32) + 1};
+    cr_assert_null(apiary_peer_start(&options, &error));
+    expect_contains(error.message, "io_threads must be auto or from 1 to 256, and is 4294967297");
 }
 
 Test(library, what_one_peer_stores_the_other_gets)

@@ -200,6 +200,14 @@ def test_four_workers_train_with_one_late_and_one_killed(tmp_path):
     assert max((weights[0][name] - other[name]).abs().max() for name in weights[0] for other in weights) < 1e-3
 
 
+def test_io_threads_is_a_count_or_auto():
+    with apiary.DHT(io_threads=37) as many, apiary.DHT(io_threads="auto") as automatic:
+        assert many.io_threads == 37 and 1 <= automatic.io_threads <= min(len(os.sched_getaffinity(0)), 16)
+    for wrong in (0, -1, 257, 2**64 + 1, 2.5, True, "4", "many", None):
+        with pytest.raises(ValueError, match="io_threads is 'auto' or an int from 1 to 256"):
+            apiary.DHT(io_threads=wrong)
+
+
 @pytest.mark.slow
 def test_a_wheel_works_by_itself(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]

@@ -96,3 +96,17 @@ Test(live_server, what_cannot_apply_is_refused_by_name)
     expect_refusal(2, SERVERS "serve s --hidden_dim 8 --checkpoint_dir saved; real server --checkpoint_dir saved",
                    "another server");
 }
+
+Test(live_server, num_handlers_bounds_the_io_threads_of_a_flag_or_a_config_file)
+{
+    write_file("threads.yml", "io_threads: 5\n");
+    cr_assert_str_eq(
+        shell_output(SERVERS
+                     "threads() { serve s --expert_cls nop --metrics_port 0 \"$@\"\n"
+                     "  exec 3<>/dev/tcp/127.0.0.1/$(grep -oP 'http://[^:]*:\\K[0-9]+' s.log)\n"
+                     "  printf 'GET /metrics HTTP/1.0\\r\\n\\r\\n' >&3; grep -oP '^apiary_io_threads \\K.*' <&3; }\n"
+                     "threads --io_threads 7; threads --io_threads 7 --num_handlers 3\n"
+                     "threads --num_handlers 1; threads -c threads.yml --num_handlers 9\n"
+                     "threads -c threads.yml --io-threads=2"),
+        "7\n3\n1\n5\n2\n");
+}

@@ -125,3 +125,9 @@ Test(ranks, merged_shards_are_the_whole_sweep)
                        "results merge 0.db 2.db 3.db --db merged.db");
     cr_assert_str_eq(shell_output(ROWS "merged.db"), shell_output(ROWS "whole.db"));
 }
+
+Test(ranks, the_run_records_the_most_io_threads_of_any_rank_and_those_of_the_server)
+{
+    const json_t *run = shell_json(LAUNCHER "launch 3 --preset nop " SMALL " --io_threads 5 --device cpu --json");
+    cr_assert(number_at(run, "metrics.io_threads") == 5 && number_at(run, "metrics.server_io_threads") == 2);
+}

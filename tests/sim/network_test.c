@@ -102,6 +102,45 @@ Test(network, one_link)
     expect_near(transfer_alone_s("profile.io_rate = '100 MB/s'", 1e9), 10.0, 0.05);
 }
 
+#define THREADED(keys) "profile = {io_rate = '100 MB/s', " keys "}\n"
+
+Test(network, one_flow_has_the_cipher_of_all_io_threads_and_the_socket_of_one)
+{
+    expect_near(transfer_alone_s(THREADED("io_threads = 2, socket_rate = '250 MB/s'"), 1e9), 5.0, 0.02);
+    expect_near(transfer_alone_s(THREADED("io_threads = 4, socket_rate = '250 MB/s'"), 1e9), 4.0, 0.02);
+    expect_near(transfer_alone_s(THREADED("io_threads = 4, socket_rate = '1 MB/s'"), 1e9), 10.0, 0.02);
+    expect_near(transfer_alone_s(THREADED("io_threads = 8, cores = 2"), 1e9), 5.0, 0.02);
+    expect_near(transfer_alone_s(THREADED("io_threads = 8") "hosts = [{count = 1}, {count = 1, io_threads = 1}]", 1e9),
+                10.0, 0.02);
+}
+
+Test(network, flows_share_the_io_threads_of_a_host)
+{
+    struct transfer transfers[3];
+    begin(THREADED("io_threads = 4, socket_rate = '250 MB/s'"));
+    for (unsigned i = 0; i < COUNT_OF(transfers); i++)
+        start(&transfers[i], i + 1, 0, i == 0 ? 1.4e9 : 400e6);
+    AWAIT(transfers[0].closed);
+    // Three share 400 MB/s for 3 s, and the last then moves 1 GB at the rate of its socket.
+    expect_near(transfers[1].duration_s, 3.0, 0.02);
+    expect_near(transfers[0].duration_s, 7.0, 0.02);
+    playground_close();
+}
+
+Test(network, a_slowed_host_has_slower_sockets)
+{
+    for (unsigned slowed = 0; slowed < 2; slowed++) {
+        struct transfer transfer;
+        begin(THREADED("io_threads = 8, socket_rate = '250 MB/s'"));
+        start(&transfer, 0, 1, 1e9);
+        playground_pass(2);
+        playground.stage->ops->slow(playground.stage, slowed, 2);
+        AWAIT(transfer.closed);
+        expect_near(transfer.duration_s, 2 + 500e6 / 125e6, 0.02);
+        playground_close();
+    }
+}
+
 Test(network, two_flows_share_an_uplink_until_one_ends)
 {
     struct transfer brief, lengthy;

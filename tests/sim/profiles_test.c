@@ -1,4 +1,5 @@
 // Profiles, colocated peers and calibration.
+#include "base/machine.h"
 #include "tests/support/shell.h"
 
 #include <math.h>
@@ -11,6 +12,13 @@ TestSuite(profiles, .init = shell_enter, .fini = shell_leave);
 static double metric(const char *name, const char *arguments)
 {
     return number_at(at(shell_json("sim %s --json", arguments), "metrics"), name);
+}
+
+static const char *last_effective_scenario(void)
+{
+    return text_at(
+        shell_json("results query --json 'select effective_scenario as text from runs order by id desc limit 1'"),
+        "text");
 }
 
 #define ECHOES "--preset nop --num_clients 8 --num_batches_per_client 8 --profile host.toml"
@@ -30,6 +38,87 @@ Test(profiles, colocated_peers_share_their_threads_and_those_the_cores)
                 2 * 4 * 6e6 / 100e6, 0.1);
 }
 
+Test(profiles, a_server_s_rate_grows_with_its_io_threads_up_to_its_cores_and_handlers)
+{
+    static const struct {
+        const char *flags;
+        double threads;
+    } CASES[] = {{"--num_handlers 8", 6},
+                 {"", 4}, // half the clients
+                 {"--num_handlers 8 --io_threads 3", 3},
+                 {"--num_handlers 8 --io_threads 8", 6},
+                 {"--num_handlers 1", 1},
+                 {"--num_handlers 8 --colocated", 3},
+                 {"--num_handlers 2 --colocated", 2}};
+    write_file("host.toml", "cores = 6\nio_threads = 'auto'\nio_rate = '100 MB/s'");
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        expect_near(metric("serve_time_s", arena_print(&test_arena, ECHOES " %s", CASES[i].flags)),
+                    ECHOED_BYTES / 100e6 / CASES[i].threads, 0.03);
+}
+
+Test(profiles, messages_stay_on_one_thread_and_take_their_time_from_bulk_data)
+{
+    // The server has two messages for each call.
+    write_file("host.toml", "message_time = '1 ms'");
+    const json_t *run = shell_json("sim --preset nop --num_clients 32 --num_batches_per_client 64 --batch_size 1 "
+                                   "--hid_dim 4 --profile host.toml --json");
+    expect_near(number_at(run, "metrics.serve_time_s"), 32 * 64 * 2e-3, 0.05);
+    cr_expect_eq(number_at(run, "metrics.server_io_threads"), 8);
+    cr_expect_str_eq(text_at(run, "bottleneck"), "the first I/O thread of peer 0");
+
+    write_file("host.toml", "cores = 4\nio_threads = 4\nio_rate = '100 MB/s'\nmessage_time = '2 ms'");
+    run = shell_json("sim " ECHOES " --num_batches_per_client 64 --batch_size 256 --num_clients 32 --json");
+    double thread_s = 32 * 64 * 2 * (256 * 4096 / 100e6 + 2e-3);
+    expect_near(number_at(run, "metrics.serve_time_s"), thread_s / 4, 0.03);
+    cr_expect_str_eq(text_at(run, "bottleneck"), "the I/O threads of peer 0");
+    // Here both ends share the four cores.
+    expect_near(
+        metric("serve_time_s", ECHOES " --num_batches_per_client 64 --batch_size 256 --num_clients 32 --colocated"),
+        2 * thread_s / 4, 0.03);
+}
+
+Test(profiles, io_threads_follow_the_cores_unless_an_io_rate_stands_alone)
+{
+    static const struct {
+        const char *text, *flags;
+        double threads;
+    } CASES[] = {
+        {"", "", 8},
+        {"profile = 'h100'", "", 8},
+        {"profile = 'hivemind-t4'", "", 1},
+        {"profile.cores = 3", "", 3},
+        {"profile.cores = 64", "", 16},
+        {"hosts = [{count = 1, cores = 12}]", "", 12},
+        {"profile = {cores = 4, io_rate = '1 GB/s'}", "", 1},
+        {"profile = {cores = 4, io-rate = '1 GB/s', io_threads = 'auto'}", "", 4},
+        {"profile.io_rate = '1 GB/s'", "--io_threads auto", 8},
+        {"profile.io_rate = '1 GB/s'\nhosts = [{count = 1, io_threads = 5}]", "", 5},
+        {"io_threads = 2\nhosts = [{count = 1, profile = {io_threads = 7}}]", "", 2},
+        {"io_threads = 2\nhosts = [{count = 1, io_threads = 7}]", "", 7},
+        {"hosts = [{count = 1, io_threads = 7}]", "--io_threads 2", 2},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        write_file("s.toml", arena_print(&test_arena, "workload = 'dht'\nparams.num_peers = 4\n%s", CASES[i].text));
+        cr_expect_eq(metric("io_threads", arena_print(&test_arena, "--scenario s.toml %s", CASES[i].flags)),
+                     CASES[i].threads, "%s", CASES[i].text);
+        write_file("again.toml", last_effective_scenario());
+        cr_expect_eq(metric("io_threads", "--scenario again.toml"), CASES[i].threads, "again: %s", CASES[i].text);
+    }
+}
+
+// `real calibrate` of version 0.1.0 wrote this file, and its `sim` gave these fingerprints.
+Test(profiles, a_profile_of_the_first_release_keeps_its_one_thread_and_its_results)
+{
+    static const char *const CASES[][2] = {{"", "4ff62a2585707d2a"}, {"--colocated", "1dbff9c55087bbfc"}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const json_t *run = shell_json("sim --preset nop --num_clients 8 --num_batches_per_client 4 --json %s "
+                                       "--profile " SOURCE_DIR "/tests/sim/profile_0.1.0.toml",
+                                       CASES[i][0]);
+        cr_expect_eq(number_at(run, "metrics.io_threads"), 1);
+        cr_expect_str_eq(text_at(run, "fingerprint"), CASES[i][1]);
+    }
+}
+
 Test(profiles, colocated_jobs_wait_for_the_cores_that_the_bytes_take)
 {
     write_file("host.toml",
@@ -45,9 +134,7 @@ Test(profiles, the_flag_sets_the_profile_of_every_host_and_is_recorded)
     expect_near(metric("gflops", "--scenario s.toml"), 8100, 0.05);
     expect_near(metric("gflops", "--scenario s.toml --profile a100"), 19500, 0.1);
     const json_t *run = shell_json("sim --preset dht_32peers --profile h100 --colocated --json");
-    const json_t *again = shell_json("results query --json 'select "
-                                     "effective_scenario as text from runs order by id desc limit 1'");
-    write_file("again.toml", text_at(again, "text"));
+    write_file("again.toml", last_effective_scenario());
     cr_expect_str_eq(text_at(shell_json("sim --scenario again.toml --json"), "fingerprint"),
                      text_at(run, "fingerprint"));
     expect_refusal(2, "sim --preset nop --profile v100", "hivemind-t4");
@@ -81,9 +168,12 @@ Test(profiles, calibration_writes_a_profile_that_sim_takes)
     const char *profile =
         shell_output("real calibrate --device cpu --duration 0.5s --output host.toml && cat host.toml");
     static const char *const KEYS[] = {"\nmessage_time = ",       "\nio_rate = ",      "\ncore_speed = ",
-                                       "\nquantile_8bit_rate = ", "\nloopback_rtt = ", "by batch size"};
+                                       "\nquantile_8bit_rate = ", "\nloopback_rtt = ", "by batch size",
+                                       "\nsocket_rate = ",        "\nio_threads = "};
     for (size_t i = 0; i < COUNT_OF(KEYS); i++)
         expect_contains(profile, KEYS[i]);
+    double threads = metric("io_threads", "--preset dht_32peers --profile host.toml");
+    cr_expect(threads >= MIN(machine_cores(), 2) && threads <= machine_cores(), "%g threads", threads);
     cr_assert_neq(metric("join_time_s", "--preset dht_32peers --colocated --profile host.toml"),
                   metric("join_time_s", "--preset dht_32peers --colocated"));
 }

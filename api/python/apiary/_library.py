@@ -65,6 +65,7 @@ class PeerOptions(Sized):
         ("wait_timeout_s", c_double),
         ("allow_peers", c_char_p),
         ("max_queued_bytes", c_size_t),
+        ("io_threads", c_size_t),
     ]
 
 
@@ -75,6 +76,15 @@ class PeerInfo(Sized):
         ("addresses", c_char_p),
         ("owner", c_char_p),
         ("is_client", c_bool),
+        ("known_peers", c_size_t),
+        ("silent_peers", c_size_t),
+        ("connections", c_size_t),
+        ("stored_keys", c_size_t),
+        ("stored_bytes", c_size_t),
+        ("cached_keys", c_size_t),
+        ("refusals", c_size_t),
+        ("last_refusal", c_char * 128),
+        ("io_threads", c_size_t),
     ]
 
 

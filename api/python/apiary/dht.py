@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 from apiary._handles import Handle, Task
@@ -12,6 +13,7 @@ from apiary._library import ApiaryError, Bytes, Error, PeerInfo, PeerOptions, St
 from apiary._packing import pack, unpack
 
 logger = logging.getLogger("apiary")
+IO_THREADS_MAX = 256
 Addresses = str | Iterable[object] | None
 
 
@@ -33,6 +35,14 @@ def _key(key: str) -> bytes:
     if not isinstance(key, str):
         raise TypeError(f"a key is a str, and not a {type(key).__name__}")
     return c_text(key)
+
+
+def _io_threads(count: object) -> int | None:
+    if count == "auto":
+        return None
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= int(count) <= IO_THREADS_MAX:
+        raise ValueError(f"io_threads is 'auto' or an int from 1 to {IO_THREADS_MAX}, and not {count!r}")
+    return int(count)
 
 
 def check_start(start: bool) -> None:
@@ -58,6 +68,7 @@ class DHT:
         wait_timeout: float | None = None,
         allow_peers: str | os.PathLike[str] | None = None,
         max_queued_bytes: int | None = None,
+        io_threads: int | Literal["auto"] = "auto",
     ) -> None:
         check_start(start)
         if security not in ("noise", "none"):
@@ -74,6 +85,7 @@ class DHT:
             wait_timeout_s=wait_timeout,
             allow_peers=allow_peers and os.fspath(allow_peers),
             max_queued_bytes=max_queued_bytes,
+            io_threads=_io_threads(io_threads),
         )
         error = Error()
         pointer = library.apiary_peer_start(options, error)
@@ -97,6 +109,7 @@ class DHT:
         self._handle.call(library.apiary_peer_describe, info)
         self.peer_id: str = text(info.id)
         self.client_mode: bool = info.is_client
+        self.io_threads: int = info.io_threads
         # With sign_records, nobody else can write an entry whose subkey, as bytes, holds this.
         self.local_public_key: bytes = info.owner
         self._addresses = text(info.addresses).split()

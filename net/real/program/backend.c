@@ -349,6 +349,13 @@ static void tell_lead_of_failure(struct real_stage *real, struct error *error)
         _exit(EXIT_FAILED);
 }
 
+static unsigned count_io_threads(const struct scenario *scenario, bool hosts_peer_apart)
+{
+    unsigned wanted = scenario->io_threads == UNSET_COUNT ? IO_THREADS_AUTO : (unsigned)scenario->io_threads;
+    return io_threads_resolve_within(wanted,
+                                     hosts_peer_apart ? stage_first_peer_io_threads_max(scenario) : IO_THREADS_MAX);
+}
+
 static struct stage *open_stage(const struct scenario *scenario, const struct stage_options *options,
                                 struct error *error)
 {
@@ -371,7 +378,7 @@ static struct stage *open_stage(const struct scenario *scenario, const struct st
                         (scenario->workload->takes_named_gpu && choice.kind == CHOOSE_CUDA) ||
                         scenario->workload->demand(scenario->params).device_per_peer;
     opened = opened && (!needs_device || open_device(real, choice, error)) &&
-             (real->loop = loop_create(real->device, IO_THREADS_AUTO, error));
+             (real->loop = loop_create(real->device, count_io_threads(scenario, hosts_peer_apart), error));
     if (!opened && stage->rank > 0)
         tell_lead_of_failure(real, error);
     if (!opened) {
@@ -381,6 +388,7 @@ static struct stage *open_stage(const struct scenario *scenario, const struct st
     stage->hub = &real->loop->hub;
     stage->gpu = real->device && real->device->is_gpu ? real->device : NULL;
     stage->precision = choice.precision;
+    stage->io_threads = stage->first_peer_io_threads = real->loop->io_thread_count;
     if (real->star)
         star_listen(real->star, real->loop->events, &EVENTS, real);
     start_measuring(stage);

@@ -13,7 +13,8 @@ static const char USAGE[] =
     "\n"
     "  --device NAME        auto, cpu, cuda or cuda:N; cuda:N,M spreads the experts\n"
     "  --precision NAME     fp32, tf32 or bf16: of a GPU's matrix products\n"
-    "  --security NAME      noise, or none for no encryption\n";
+    "  --security NAME      noise, or none for no encryption\n"
+    "  --io_threads N|auto  of each process, for sockets and encryption; auto is one for each core, up to 16\n";
 
 static bool is_word(const char *argument, const char *word)
 {

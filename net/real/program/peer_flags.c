@@ -1,5 +1,6 @@
 #include "net/real/program/peer_flags.h"
 
+#include "base/io_threads.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "net/real/address_text.h"
@@ -20,7 +21,8 @@ const char PEER_FLAGS_HELP[] =
     "  --wait_timeout TIME          how long to wait for one answer (5 s)\n"
     "  --security noise|none        none is used only with peers that also ask for it\n"
     "  --allow_peers FILE           talk only to the peer ids in it; `real dht id` prints one\n"
-    "  --max_queued_bytes SIZE      of unfinished requests and unread answers, in all (2 GiB)\n";
+    "  --max_queued_bytes SIZE      of unfinished requests and unread answers, in all (2 GiB)\n"
+    "  --io_threads N|auto          for sockets and encryption; auto is one for each core, up to 16\n";
 
 bool peer_flags_take(const struct arguments *arguments)
 {
@@ -59,6 +61,13 @@ static bool read_addresses(struct buffer *list, struct arguments *arguments, str
     return true;
 }
 
+bool io_threads_flag_read(struct arguments *arguments, uint64_t *wanted, struct error *error)
+{
+    const char *text;
+    return arguments_text(arguments, &text, error) &&
+           (io_threads_parse(text, wanted, error) || FAIL_WITHIN(error, "--io_threads"));
+}
+
 bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, struct error *error)
 {
     apiary_peer_options *options = &flags->options;
@@ -80,6 +89,12 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
         double bytes = 0;
         bool valid = arguments_quantity(arguments, UNIT_BYTES, 1, 1e15, &bytes, error);
         options->max_queued_bytes = valid ? (size_t)bytes : 0;
+        return valid;
+    }
+    if (arguments_is(arguments, "io_threads")) {
+        uint64_t count = IO_THREADS_AUTO;
+        bool valid = io_threads_flag_read(arguments, &count, error);
+        options->io_threads = count;
         return valid;
     }
     if (arguments_is(arguments, "client_mode"))

@@ -7,7 +7,7 @@
 
 #define PEER_FLAGS                                                                                                     \
     "initial_peers|host_maddrs|announce_maddrs|identity_path|security|client_mode|join_timeout|wait_timeout|no_relay|" \
-    "allow_peers|max_queued_bytes|use_ipfs|use_auto_relay|increase_file_limit"
+    "allow_peers|max_queued_bytes|io_threads|use_ipfs|use_auto_relay|increase_file_limit"
 
 extern const char PEER_FLAGS_HELP[];
 
@@ -20,6 +20,8 @@ struct peer_flags {
 bool peer_flags_take(const struct arguments *arguments);
 // For a flag that peer_flags_take.
 bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, struct error *error);
+// Takes the value of --io_threads.
+bool io_threads_flag_read(struct arguments *arguments, uint64_t *wanted, struct error *error);
 // Completes the options. False if the flags do not fit together.
 bool peer_flags_finish(struct peer_flags *flags, struct error *error);
 void peer_flags_free(struct peer_flags *flags);

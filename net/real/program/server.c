@@ -85,6 +85,8 @@ static void write_metrics(struct prometheus *endpoint, struct buffer *text)
     prometheus_add(text, "apiary_checkpoints_total", "Checkpoints written.", (double)command->saver.saves);
     prometheus_add(text, "apiary_failed_checkpoints_total", "Checkpoints that could not be written.",
                    (double)command->saver.failures);
+    prometheus_add(text, "apiary_io_threads", "The most I/O threads that it uses.",
+                   command->member.self.loop->io_thread_count);
     prometheus_add(text, "apiary_dht_nodes", "Nodes in the routing table.",
                    (double)dht_status(command->member.self.dht).nodes);
 }

@@ -1,5 +1,6 @@
 #include "net/real/program/server_settings.h"
 
+#include "base/io_threads.h"
 #include "base/text.h"
 #include "net/moe/directory.h"
 #include "net/real/multiaddr.h"
@@ -42,7 +43,7 @@ static const struct field FIELDS[] = {
     {WHOLE_FIELD(max_batch_size), .fallback = "16384", .least = 1, .most = 4e7},
     {QUANTITY_FIELD("memory_limit", S, memory_limit_bytes, UNIT_BYTES), .fallback = "1 GiB", .least = 1,
      .help = "of waiting requests"},
-    {WHOLE_FIELD(num_handlers), .least = 1, .help = "at most this many I/O threads; there is one"},
+    {WHOLE_FIELD(num_handlers), .least = 1, .help = "at most this many I/O threads, whatever --io_threads says"},
     {TEXT_FIELD(device), .fallback = "auto", .help = "or cpu, cuda, cuda:N; cuda:N,M spreads the experts"},
     {TEXT_FIELD(precision), .fallback = "fp32", .help = "or tf32, bf16: of a GPU's matrix products"},
     {QUANTITY_FIELD("update_period", S, update_period_s, UNIT_SECONDS), .fallback = "30 s", .least = 0.01,
@@ -212,6 +213,9 @@ bool server_settings_read(struct server_settings *settings, struct member *membe
     if (settings->no_network && member->flags.initial_peers.size)
         return FAIL(error, "--no_network and --initial_peers contradict each other");
     member->is_outside_dht = settings->no_network;
+    // While it is unset, num_handlers is larger than any count.
+    size_t *io_threads = &member->flags.options.io_threads;
+    *io_threads = io_threads_resolve_within((unsigned)*io_threads, settings->num_handlers);
     return check_uids(settings, error) && derive_options(settings, error) && add_listeners(settings, member, error);
 }
 
