@@ -4,6 +4,7 @@
 #include "net/real/real_peer.h"
 
 #include <errno.h>
+#include <math.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <unistd.h>
@@ -15,11 +16,19 @@
 // A receiver keeps tensors until it has worked on them, so it reads into memory that has left the caches.
 #define HELD_MESSAGES 64
 
+struct stream_end {
+    struct side *side;
+    handle stream;
+    size_t sent_messages;
+};
+
 struct side {
     struct loop *loop;
     struct real_peer *peer;
-    handle stream;
-    size_t messages; // of this stream, so far
+    struct stream_end ends[IO_THREADS_AUTO_MAX];
+    size_t stream_count, accepted, closed; // the last two of this pass
+    size_t received_messages;
+    struct payload *bulk; // the sender's
     struct payload *held[HELD_MESSAGES];
     struct task patience;
     enum failure failure;
@@ -27,7 +36,6 @@ struct side {
 
 struct stream_trial {
     struct side sender, receiver;
-    struct payload *bulk;
 };
 
 static struct world *world_of(const struct side *side)
@@ -37,37 +45,41 @@ static struct world *world_of(const struct side *side)
 
 static void on_closed(void *context, struct outcome outcome)
 {
-    struct side *side = context;
+    struct side *side = ((struct stream_end *)context)->side;
     side->failure = side->failure ? side->failure : outcome.failure;
-    loop_exit(side->loop);
+    if (++side->closed == side->stream_count || side->failure)
+        loop_exit(side->loop);
 }
 
 static void hold(void *context, struct payload *message)
 {
-    struct side *side = context;
-    struct payload **place = &side->held[side->messages++ % HELD_MESSAGES];
+    struct stream_end *end = context;
+    struct payload **place = &end->side->held[end->side->received_messages++ % HELD_MESSAGES];
     payload_release(*place);
     *place = payload_retain(message);
-    world_grant(world_of(side), side->stream, message->size);
+    world_grant(world_of(end->side), end->stream, message->size);
 }
 
 static void finish_stream(void *context)
 {
-    struct side *side = context;
-    world_finish(world_of(side), side->stream);
+    struct stream_end *end = context;
+    world_finish(world_of(end->side), end->stream);
 }
 
 static void accept_stream(void *context, const struct request *request)
 {
     static const struct stream_events EVENTS = {.message = hold, .ended = finish_stream, .closed = on_closed};
     struct side *side = context;
-    side->stream = request->id;
-    world_accept(world_of(side), request->id, &(struct stream_reader){&EVENTS, side, 8 * MIB, TIMEOUT_NS});
+    struct stream_end *end = &side->ends[side->accepted++ % side->stream_count];
+    *end = (struct stream_end){side, request->id};
+    world_accept(world_of(side), request->id, &(struct stream_reader){&EVENTS, end, 8 * MIB, TIMEOUT_NS});
 }
 
 static void give_up(struct task *task)
 {
-    on_closed(CONTAINER_OF(task, struct side, patience), outcome_of(FAILURE_TIMEOUT));
+    struct side *side = CONTAINER_OF(task, struct side, patience);
+    side->failure = FAILURE_TIMEOUT;
+    loop_exit(side->loop);
 }
 
 static void *receive_stream(void *context)
@@ -82,16 +94,15 @@ static void *receive_stream(void *context)
 
 static void pour(void *context)
 {
-    struct stream_trial *trial = CONTAINER_OF(context, struct stream_trial, sender);
-    struct side *side = context;
-    for (; side->messages < MESSAGES_PER_STREAM; side->messages++) {
-        struct payload *message = payload_part(trial->bulk, side->messages * MESSAGE_BYTES, MESSAGE_BYTES);
-        if (world_send(world_of(side), side->stream, message) == SEND_FULL) {
+    struct stream_end *end = context;
+    for (; end->sent_messages < MESSAGES_PER_STREAM; end->sent_messages++) {
+        struct payload *message = payload_part(end->side->bulk, end->sent_messages * MESSAGE_BYTES, MESSAGE_BYTES);
+        if (world_send(world_of(end->side), end->stream, message) == SEND_FULL) {
             payload_release(message);
             return;
         }
     }
-    finish_stream(side);
+    finish_stream(end);
 }
 
 static double pass_bytes(void *context)
@@ -102,14 +113,18 @@ static double pass_bytes(void *context)
     if (sender->failure || trial->receiver.failure)
         return 1;
     pthread_t thread;
-    sender->messages = 0;
-    sender->stream = world_open(world_of(sender), &world_of(&trial->receiver)->self, SINK,
-                                &(struct stream_reader){&EVENTS, sender, 1, TIMEOUT_NS});
+    sender->closed = trial->receiver.closed = 0;
+    for (unsigned i = 0; i < sender->stream_count; i++) {
+        struct stream_end *end = &sender->ends[i];
+        *end = (struct stream_end){sender};
+        end->stream = world_open(world_of(sender), &world_of(&trial->receiver)->self, SINK,
+                                 &(struct stream_reader){&EVENTS, end, 1, TIMEOUT_NS, .connection = i});
+        pour(end);
+    }
     thread_start(&thread, "apiary-sink", receive_stream, &trial->receiver);
-    pour(sender);
     loop_run(sender->loop);
     pthread_join(thread, NULL);
-    return MESSAGES_PER_STREAM * MESSAGE_BYTES;
+    return (double)(sender->stream_count * MESSAGES_PER_STREAM * MESSAGE_BYTES);
 }
 
 struct real_peer *start_on_loopback(struct loop *loop, bool allow_plaintext, struct error *error)
@@ -122,9 +137,10 @@ struct real_peer *start_on_loopback(struct loop *loop, bool allow_plaintext, str
     return peer;
 }
 
-static bool open_side(struct side *side, bool allow_plaintext, struct error *error)
+static bool open_side(struct side *side, unsigned threads, bool allow_plaintext, struct error *error)
 {
-    return (side->loop = loop_create(NULL, 1, error)) &&
+    side->stream_count = threads;
+    return (side->loop = loop_create(NULL, threads, error)) &&
            (side->peer = start_on_loopback(side->loop, allow_plaintext, error));
 }
 
@@ -144,30 +160,61 @@ static void close_side(struct side *side)
         loop_destroy(side->loop);
     for (size_t i = 0; i < HELD_MESSAGES; i++)
         payload_release(side->held[i]);
+    payload_release(side->bulk);
 }
 
-bool measure_bytes(struct survey *survey, struct error *error)
+// What two peers with that many I/O threads each carry over as many connections.
+static bool measure_streams(const struct survey *survey, unsigned threads, bool allow_plaintext, double *bits_per_s,
+                            struct error *error)
 {
     struct stream_trial trial = {0};
-    bool measured = open_side(&trial.sender, survey->allow_plaintext, error) &&
-                    open_side(&trial.receiver, survey->allow_plaintext, error);
+    bool measured = open_side(&trial.sender, threads, allow_plaintext, error) &&
+                    open_side(&trial.receiver, threads, allow_plaintext, error);
     if (measured) {
         uint8_t *bytes;
-        trial.bulk = payload_allocate(MESSAGES_PER_STREAM * MESSAGE_BYTES, &bytes);
-        memset(bytes, 1, trial.bulk->size);
+        trial.sender.bulk = payload_allocate(MESSAGES_PER_STREAM * MESSAGE_BYTES, &bytes);
+        memset(bytes, 1, trial.sender.bulk->size);
         world_serve(world_of(&trial.receiver), SINK, HANDLER_STREAM, accept_stream, &trial.receiver);
         real_peer_introduce(trial.sender.peer, &trial.receiver.peer->identity.id,
                             buffer_span(&trial.receiver.peer->addresses));
         // A single core does the work of both ends.
-        survey->profile.io_bits_per_s =
-            8 * (survey->profile.cores > 1 ? 1 : 2) / seconds_per_thing(survey, pass_bytes, &trial);
+        *bits_per_s = 8 * (survey->profile.cores > 1 ? 1 : 2) / seconds_per_thing(survey, pass_bytes, &trial);
         enum failure failure = trial.sender.failure ? trial.sender.failure : trial.receiver.failure;
         measured = !failure || FAIL(error, "a stream on loopback has failed: %s", outcome_of(failure).detail);
     }
     close_side(&trial.sender);
     close_side(&trial.receiver);
-    payload_release(trial.bulk);
     return measured;
+}
+
+// Threads that share a core or the memory's bandwidth count for less than one each.
+static bool count_io_threads(struct survey *survey, struct error *error)
+{
+    struct host_profile *profile = &survey->profile;
+    unsigned threads = io_threads_for_cores(profile->cores);
+    double bits_per_s;
+    profile->io_threads = 1;
+    if (threads == 1)
+        return true;
+    if (!measure_streams(survey, threads, survey->allow_plaintext, &bits_per_s, error))
+        return false;
+    // Both ends work on this machine. The single stream has shown already that two threads reach io_rate together.
+    double worth = 2 * bits_per_s / profile->io_bits_per_s;
+    profile->io_threads = (uint64_t)MIN(MAX(round(worth), 2), threads);
+    buffer_print(&survey->remarks,
+                 "# %u connections, with as many I/O threads at each end: %.3g GB/s, the work of %.1f threads.\n",
+                 threads, bits_per_s / 8e9, worth);
+    return true;
+}
+
+bool measure_bytes(struct survey *survey, struct error *error)
+{
+    struct host_profile *profile = &survey->profile;
+    if (!measure_streams(survey, 1, survey->allow_plaintext, &profile->io_bits_per_s, error))
+        return false;
+    profile->socket_bits_per_s = profile->io_bits_per_s;
+    return (survey->allow_plaintext || measure_streams(survey, 1, true, &profile->socket_bits_per_s, error)) &&
+           count_io_threads(survey, error);
 }
 
 // One byte, once it is there. False once the other end has closed.

@@ -7,7 +7,7 @@
 #include "scenarios/topology.h"
 
 // About as many as all the micro-benchmarks take together, with their warming up.
-#define TIMINGS_IN_ALL 110
+#define TIMINGS_IN_ALL 122
 
 struct loop;
 
@@ -22,7 +22,7 @@ struct survey {
 bool measure_device(struct survey *survey, struct device *device, struct error *error);
 // Memory, the codecs and the cipher.
 void measure_host(struct survey *survey);
-// A stream between two peers.
+// Streams between two peers: the rates of one I/O thread, and how many such threads the machine is worth.
 bool measure_bytes(struct survey *survey, struct error *error);
 // Afterwards: messages, connections, the DHT's handlers and jobs.
 bool measure_calls(struct survey *survey, struct error *error);
