@@ -101,12 +101,13 @@ static struct dns_client *open_client(const struct resolver *resolver, struct lo
                                    .tries = TRIES_PER_SERVER,
                                    .udp_port = resolver->server_port,
                                    .tcp_port = resolver->server_port,
+                                   .lookups = (char *)"fb", // the hosts file, and then the servers
                                    .sock_state_cb = watch_socket,
                                    .sock_state_cb_data = client,
                                    .resolvconf_path = (char *)resolver->config_path};
     int given = ARES_OPT_TIMEOUTMS | ARES_OPT_TRIES | ARES_OPT_SOCK_STATE_CB |
                 (resolver->server_port ? ARES_OPT_UDP_PORT | ARES_OPT_TCP_PORT : 0) |
-                (resolver->config_path ? ARES_OPT_RESOLVCONF : 0);
+                (resolver->config_path ? ARES_OPT_RESOLVCONF | ARES_OPT_LOOKUPS : 0);
     client->open_status = ares_init_options(&client->channel, &options, given);
     return client;
 }

@@ -9,7 +9,7 @@ struct real_peer;
 // Part of a peer. All zeros follows the system's configuration. It holds nothing while no lookup is under way, and a
 // peer stops only after its lookups, so it needs no destructor.
 struct resolver {
-    const char *config_path; // in place of /etc/resolv.conf
+    const char *config_path; // in place of /etc/resolv.conf and /etc/nsswitch.conf
     uint16_t server_port;    // in place of 53
     int64_t timeout_ns;      // of a whole lookup, in place of 10 s
     struct dns_client *client;
