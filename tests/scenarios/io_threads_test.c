@@ -48,8 +48,9 @@ Test(io_threads_flag, every_command_offers_it_and_refuses_a_wrong_count)
     for (size_t i = 0; i < COUNT_OF(COMMANDS); i++) {
         expect_contains(shell_output("%s --help", COMMANDS[i]), "--io_threads N|auto");
         expect_refusal(2, arena_print(&test_arena, "%s --io_threads", COMMANDS[i]), "needs a value");
+        // A peer that took the count would run for ever.
         for (size_t j = 0; j < COUNT_OF(WRONG); j++)
-            expect_refusal(2, arena_print(&test_arena, "%s --io_threads=%s", COMMANDS[i], WRONG[j]),
+            expect_refusal(2, arena_print(&test_arena, "timeout 10 %s --io_threads=%s", COMMANDS[i], WRONG[j]),
                            arena_print(&test_arena,
                                        "--io_threads: \"%s\" is neither auto nor a whole number from 1 to 256",
                                        WRONG[j]));
