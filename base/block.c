@@ -82,6 +82,7 @@ struct block *block_borrow(void *data)
 {
     struct block *block = allocate_with_trailer(0, 0); // without a capacity, nothing is pooled or freed
     block->data = data;
+    block->is_borrowed = true;
     return block;
 }
 

@@ -9,7 +9,8 @@
 
 struct block {
     atomic_uint references;
-    bool is_mapping; // its pages go back to the kernel with the last reference, and never to a pool
+    bool is_mapping;  // its pages go back to the kernel with the last reference, and never to a pool
+    bool is_borrowed; // see block_borrow
     // For a mapping. The kernel may send straight from its pages, and read them after all references of the sender have
     // gone. So its owner writes to it again only once the receiver has confirmed what was sent.
     bool may_lend;

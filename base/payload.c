@@ -127,6 +127,24 @@ const float *payload_probes(const struct payload *payload)
     return offset == shadow->capacity ? shadow->probes : NULL;
 }
 
+bool payload_has_borrowed(const struct payload *payload)
+{
+    for (uint32_t i = 0; i < payload->slice_count; i++)
+        if (payload->slices[i].block->is_borrowed)
+            return true;
+    return false;
+}
+
+void slice_copy_borrowed(struct slice *slice)
+{
+    if (!slice->block->is_borrowed)
+        return;
+    struct block *copy = block_allocate(slice->size);
+    memcpy(copy->data, slice_span(slice).data, slice->size);
+    block_release(slice->block);
+    *slice = (struct slice){copy, 0, slice->size};
+}
+
 uint64_t payload_hash(uint64_t seed, const struct payload *payload)
 {
     for (uint32_t i = 0; i < payload->slice_count; i++) {

@@ -35,6 +35,9 @@ void payload_read(const struct payload *payload, size_t offset, void *destinatio
 struct span payload_flatten(const struct payload *payload, struct arena *arena);
 // The probes of a payload that is one whole shadow, with its pieces in order; else NULL.
 const float *payload_probes(const struct payload *payload);
+bool payload_has_borrowed(const struct payload *payload);
+// Gives the slice a copy of its bytes, if they lie in a borrowed block.
+void slice_copy_borrowed(struct slice *slice);
 uint64_t payload_hash(uint64_t seed, const struct payload *payload);
 
 static inline struct payload *payload_retain(struct payload *payload)

@@ -36,8 +36,8 @@ void rope_append_copy(struct rope *rope, struct span bytes)
         // Only the last slice refers to an exclusive block, so whatever follows it there is free.
         struct slice *last = &rope->slices[rope->end - 1];
         size_t end = last->offset + last->size;
-        if (last->block->data && !last->block->is_mapping && bytes.size <= last->block->capacity - end &&
-            block_is_exclusive(last->block)) {
+        if (last->block->data && !last->block->is_mapping && !last->block->is_borrowed &&
+            bytes.size <= last->block->capacity - end && block_is_exclusive(last->block)) {
             memcpy(last->block->data + end, bytes.data, bytes.size);
             last->size += bytes.size;
             rope->size += bytes.size;
@@ -93,6 +93,12 @@ void rope_move(struct rope *rope, struct rope *source, size_t size)
     }
     rope_append_front_of(rope, source, size);
     rope_drop(source, size);
+}
+
+void rope_copy_borrowed(struct rope *rope)
+{
+    for (uint32_t i = rope->first; i < rope->end; i++)
+        slice_copy_borrowed(&rope->slices[i]);
 }
 
 size_t rope_peek(const struct rope *rope, void *destination, size_t size)

@@ -19,6 +19,9 @@ void rope_append_front_of(struct rope *rope, const struct rope *source, size_t s
 // Moves the first `size` bytes of `source`.
 void rope_move(struct rope *rope, struct rope *source, size_t size);
 
+// Afterwards it refers to no borrowed block.
+void rope_copy_borrowed(struct rope *rope);
+
 // Copies up to `size` bytes from the front and says how many. Not for shadows.
 size_t rope_peek(const struct rope *rope, void *destination, size_t size);
 void rope_drop(struct rope *rope, size_t size);

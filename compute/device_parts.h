@@ -2,20 +2,7 @@
 // the host would. After a failure the part's `device` has the cause.
 #pragma once
 
-#include "compute/parts.h"
-
-// Values that are read a piece at a time, where the network left them.
-struct source {
-    struct payload *data; // NULL for none
-    bool is_half;         // else float32
-};
-
-struct term {
-    struct source source;
-    float share;           // of the mean
-    struct payload *delta; // laid out as the source is; NULL for the part itself
-    uint8_t *delta_bytes;
-};
+#include "compute/terms.h"
 
 // It only queues the copies.
 void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload);

@@ -3,42 +3,9 @@
 #include "base/memory.h"
 #include "compute/device.h"
 #include "compute/device_parts.h"
-#include "compute/half.h"
-#include "compute/vectorize.h"
+#include "compute/host_parts.h"
 
 #include <stdlib.h>
-
-#define FLOAT_EXPONENT 0x7f800000
-#define HALF_EXPONENT 0x7c00
-// Small enough that a piece of the mean and of each contribution stay in the cache between the two passes.
-#define PIECE_VALUES 2048
-
-// Neither of these needs alignment.
-VECTORIZED static bool floats_in_bytes_are_finite(const uint8_t *bytes, size_t count)
-{
-    int32_t largest = 0, bits;
-    for (size_t i = 0; i < count; i++) {
-        memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
-        largest = MAX(largest, bits & FLOAT_EXPONENT);
-    }
-    return largest != FLOAT_EXPONENT;
-}
-
-VECTORIZED static bool halves_are_finite(const uint8_t *bytes, size_t count)
-{
-    int16_t largest = 0, bits;
-    for (size_t i = 0; i < count; i++) {
-        memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
-        bits &= HALF_EXPONENT;
-        largest = (int16_t)MAX(largest, bits);
-    }
-    return largest != HALF_EXPONENT;
-}
-
-bool floats_are_finite(const float *values, size_t count)
-{
-    return floats_in_bytes_are_finite((const uint8_t *)values, count);
-}
 
 bool parts_are_finite(const struct part *parts, size_t count, struct lane *lane)
 {
@@ -76,66 +43,7 @@ bool parts_write(const struct part *parts, size_t count, struct lane *lane, cons
     return lane->device->ops->finish(lane, error);
 }
 
-VECTORIZED static void add_scaled(float *restrict sums, const uint8_t *restrict floats, float factor, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        float value;
-        memcpy(&value, floats + i * sizeof value, sizeof value);
-        sums[i] += factor * value;
-    }
-}
-
-VECTORIZED static void subtract_from(float *restrict deltas, const float *restrict mean, const uint8_t *restrict floats,
-                                     float factor, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        float value;
-        memcpy(&value, floats + i * sizeof value, sizeof value);
-        deltas[i] = factor * (mean[i] - value);
-    }
-}
-
-static size_t value_bytes(const struct source *source)
-{
-    return source->is_half ? 2 : sizeof(float);
-}
-
-// The piece's own bytes if they lie together, and else a copy in `scratch`.
-static const uint8_t *raw_piece(const struct source *source, size_t first, size_t count, void *scratch)
-{
-    size_t offset = first * value_bytes(source), size = count * value_bytes(source), within = offset;
-    const struct slice *slice = source->data->slices;
-    for (; within >= slice->size; slice++)
-        within -= slice->size;
-    if (within + size <= slice->size && slice->block->data)
-        return slice_span(slice).data + within;
-    payload_read(source->data, offset, scratch, size);
-    return scratch;
-}
-
-// As float32.
-static const uint8_t *piece_of(const struct source *source, size_t first, size_t count, float *scratch)
-{
-    uint16_t halves[PIECE_VALUES];
-    if (!source->is_half)
-        return raw_piece(source, first, count, scratch);
-    halves_to_floats(scratch, raw_piece(source, first, count, halves), count);
-    return (const uint8_t *)scratch;
-}
-
-static bool is_finite(const struct source *source, size_t count)
-{
-    float scratch[PIECE_VALUES];
-    bool holds = true;
-    for (size_t first = 0; first < count; first += PIECE_VALUES) {
-        size_t piece = MIN(count - first, PIECE_VALUES);
-        holds &= (source->is_half ? halves_are_finite
-                                  : floats_in_bytes_are_finite)(raw_piece(source, first, piece, scratch), piece);
-    }
-    return holds;
-}
-
-// Without data unless the tensor fits the part and is finite. The caller releases the data.
+// Without data unless the tensor fits the part. The caller releases the data.
 static struct source open_source(const struct part *part, const struct tensor *tensor)
 {
     const float *probes = tensor->data && part->shadow ? payload_probes(tensor->data) : NULL;
@@ -147,10 +55,7 @@ static struct source open_source(const struct part *part, const struct tensor *t
     source.data = probes           ? payload_copy_of(span_of(probes, part->bytes.size))
                   : source.is_half ? payload_retain(tensor->data)
                                    : tensor_decode(tensor, &ignored);
-    if (source.data && is_finite(&source, part_value_count(part)))
-        return source;
-    payload_release(source.data);
-    return (struct source){0};
+    return source;
 }
 
 // A shadow's probes go through the codec and back.
@@ -189,39 +94,22 @@ struct tensor part_encode(const struct part *part, struct lane *lane, enum codec
     return part->device ? encode_from_device(part, lane, codec) : encode(part, part_values(part), codec);
 }
 
+struct tensor part_borrow(const struct part *part)
+{
+    if (part->shadow || part->count == 0)
+        return encode(part, part_values(part), CODEC_NONE);
+    return (struct tensor){
+        DTYPE_FLOAT32, 1, {(uint32_t)part->count}, payload_of_block(block_borrow(part_values(part)), part->bytes.size)};
+}
+
 bool part_add(const struct part *part, struct lane *lane, const struct tensor *delta, float factor)
 {
     struct source source = open_source(part, delta);
-    bool is_added = source.data && (!part->device || device_part_add(part, lane, &source, factor));
-    float scratch[PIECE_VALUES];
-    for (size_t first = 0; is_added && !part->device && first < part_value_count(part); first += PIECE_VALUES) {
-        size_t piece = MIN(part_value_count(part) - first, PIECE_VALUES);
-        add_scaled(part_values(part) + first, piece_of(&source, first, piece, scratch), factor, piece);
-    }
+    bool is_added = source.data && (part->device ? source_is_finite(&source, part_value_count(part)) &&
+                                                       device_part_add(part, lane, &source, factor)
+                                                 : host_part_add(part, &source, factor));
     payload_release(source.data);
     return is_added;
-}
-
-static void reduce_piece(const struct part *part, const struct term *terms, size_t count, size_t first, bool moves,
-                         float factor)
-{
-    size_t piece = MIN(part_value_count(part) - first, PIECE_VALUES);
-    float mean[PIECE_VALUES], scratch[PIECE_VALUES], delta[PIECE_VALUES];
-    memset(mean, 0, piece * sizeof *mean);
-    for (const struct term *term = terms; term < terms + count; term++)
-        if (term->source.data)
-            add_scaled(mean, piece_of(&term->source, first, piece, scratch), term->share, piece);
-    for (const struct term *term = terms; term < terms + count; term++) {
-        if (!term->source.data)
-            continue;
-        bool is_direct = term->delta && !term->source.is_half;
-        subtract_from(is_direct ? (float *)(void *)term->delta_bytes + first : delta, mean,
-                      piece_of(&term->source, first, piece, scratch), moves, piece);
-        if (!term->delta)
-            add_scaled(part_values(part) + first, (const uint8_t *)delta, factor, piece);
-        else if (!is_direct)
-            halves_from_floats(term->delta_bytes + 2 * first, delta, piece);
-    }
 }
 
 static struct term open_term(const struct part *part, const struct contribution *contribution)
@@ -235,7 +123,7 @@ static struct term open_term(const struct part *part, const struct contribution 
     }
     term.source = open_source(part, &contribution->tensor);
     if (term.source.data)
-        term.delta = payload_allocate(part_value_count(part) * value_bytes(&term.source), &term.delta_bytes);
+        term.delta = payload_allocate(part_value_count(part) * source_value_bytes(&term.source), &term.delta_bytes);
     return term;
 }
 
@@ -252,27 +140,49 @@ static void close_term(const struct part *part, const struct term *term, struct 
     payload_release(term->delta);
 }
 
+static void leave_out(struct term *term)
+{
+    payload_release(term->source.data);
+    payload_release(term->delta);
+    *term = (struct term){0};
+}
+
+// False with a total weight of 0.
+static bool set_shares(struct term *terms, const struct contribution *contributions, size_t count)
+{
+    double total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += terms[i].source.data ? contributions[i].weight : 0;
+    for (size_t i = 0; i < count; i++)
+        terms[i].share = total > 0 ? (float)(contributions[i].weight / total) : 0;
+    return total > 0;
+}
+
+// Looks at each term before it counts.
+static void reduce_finite_terms(const struct part *part, struct lane *lane, struct term *terms,
+                                const struct contribution *contributions, size_t count, float factor)
+{
+    for (size_t i = 0; i < count; i++)
+        if (terms[i].delta && !source_is_finite(&terms[i].source, part_value_count(part)))
+            leave_out(&terms[i]);
+    bool moves = set_shares(terms, contributions, count);
+    if (!part->device)
+        host_part_reduce(part, terms, count, moves, factor, false);
+    else if (!device_part_reduce(part, lane, terms, count, moves, factor))
+        for (size_t i = 0; i < count; i++)
+            leave_out(&terms[i]);
+}
+
 void part_reduce(const struct part *part, struct lane *lane, struct contribution *contributions, size_t count,
                  float factor)
 {
     struct term *terms = NEW_ARRAY(struct term, count);
-    double total = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         terms[i] = open_term(part, &contributions[i]);
-        total += terms[i].source.data ? contributions[i].weight : 0;
-    }
-    for (size_t i = 0; i < count && total > 0; i++)
-        terms[i].share = (float)(contributions[i].weight / total);
-    bool has_failed = part->device && !device_part_reduce(part, lane, terms, count, total > 0, factor);
-    for (size_t first = 0; !part->device && first < part_value_count(part); first += PIECE_VALUES)
-        reduce_piece(part, terms, count, first, total > 0, factor);
-    for (size_t i = 0; i < count; i++) {
-        if (has_failed) {
-            payload_release(terms[i].source.data);
-            payload_release(terms[i].delta);
-            terms[i] = (struct term){0};
-        }
+    // All terms are finite as a rule, so the host tries that first.
+    if (part->device || !host_part_reduce(part, terms, count, set_shares(terms, contributions, count), factor, true))
+        reduce_finite_terms(part, lane, terms, contributions, count, factor);
+    for (size_t i = 0; i < count; i++)
         close_term(part, &terms[i], &contributions[i]);
-    }
     free(terms);
 }

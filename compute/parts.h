@@ -42,13 +42,16 @@ bool parts_write(const struct part *parts, size_t count, struct lane *lane, cons
                  struct error *error);
 // As a tensor of one axis, in memory of its own; without data after a device's failure.
 struct tensor part_encode(const struct part *part, struct lane *lane, enum codec codec);
+// What part_encode gives without a codec, for a part on the host, but in a borrowed block over the part's own values.
+// It copies nothing, and so needs no job.
+struct tensor part_borrow(const struct part *part);
 // Adds factor times the delta. False, with nothing changed, unless that is finite and of the part's size.
 bool part_add(const struct part *part, struct lane *lane, const struct tensor *delta, float factor);
 
 struct contribution {
     struct tensor tensor; // no data for a member that has none. It becomes the delta, in the same codec
     double weight;
-    bool is_own; // the part itself, which moves by factor times its delta
+    bool is_own; // the part itself, which is one of them and moves by factor times its delta
     bool is_bad; // set for one that was left out: it was malformed, or not finite
 };
 

@@ -199,6 +199,8 @@ static inline void world_accept(struct world *world, handle stream, const struct
 }
 
 // An empty message is a sign of life: it restarts the other side's idle timeout, and not this side's.
+// A message may have slices of a borrowed block (base/block.h). The world keeps no reference to that block once the
+// stream has closed.
 static inline enum send_result world_send(struct world *world, handle stream, struct payload *message)
 {
     return world->ops->send(world, stream, message);

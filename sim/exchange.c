@@ -124,8 +124,20 @@ void exchange_connected(struct exchange *exchange)
         exchange_resume(exchange->caller.channel);
 }
 
+// The receiver gets the very payload, and may keep it for longer than its sender's memory is borrowed.
+static struct payload *without_borrowed(struct payload *payload)
+{
+    struct payload *copy = payload_part(payload, 0, payload->size);
+    for (uint32_t i = 0; i < copy->slice_count; i++)
+        slice_copy_borrowed(&copy->slices[i]);
+    payload_release(payload);
+    return copy;
+}
+
 void exchange_send(struct channel *channel, enum frame_kind kind, struct payload *payload)
 {
+    if (channel->kind == HANDLER_STREAM && payload && payload_has_borrowed(payload))
+        payload = without_borrowed(payload);
     enqueue(channel->wire, (enum signal)kind, payload);
 }
 

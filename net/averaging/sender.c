@@ -20,12 +20,18 @@
 #define TRIAL_ROUND_TRIPS 12
 #define GAIN_MIN 1.25
 
+struct sent_part {
+    uint32_t index;
+    struct block *borrowed; // over the part's own values, until the answer has come; NULL if a copy was sent
+};
+
 struct lane_stream {
     struct link *link; // NULL once the all-reduce has ended; then it frees itself as it closes
     handle stream;
-    ARRAY(uint32_t) parts; // in the order sent, which is that of the answers
+    ARRAY(struct sent_part) parts; // in the order sent, which is that of the answers
     size_t answered, unanswered_bytes;
     bool is_greeted, is_finished, is_settled, is_closed; // a settled one is no longer waited for
+    bool must_close; // before it is settled, since the world may still read a part that has been answered
 };
 
 struct link {
@@ -36,6 +42,7 @@ struct link {
     struct job encoding;
     struct tensor encoded;   // of next_part
     struct payload *refused; // for want of room
+    struct block *borrowed;  // that those two refer to, or NULL
     bool is_encoding, is_lost;
 
     int64_t opened_ns, round_trip_ns, trial_started_ns;
@@ -133,6 +140,12 @@ static bool have_next_part(struct link *link)
 {
     const struct averager *averager = averager_of(link);
     const struct part *part = &averager->parts.items[link->next_part];
+    if (!link->encoded.data && averager->options.codec == CODEC_NONE && !averager->options.on_device) {
+        // The values do not change until their delta comes.
+        link->encoded = part_borrow(part);
+        link->borrowed =
+            payload_has_borrowed(link->encoded.data) ? block_retain(link->encoded.data->slices[0].block) : NULL;
+    }
     if (link->encoded.data)
         return true;
     double bytes = (double)(part->count * sizeof(float) + encoded_bytes(link, link->next_part));
@@ -158,8 +171,8 @@ static void finish_if_due(struct lane_stream *lane)
     if (!lane->is_finished)
         world_finish(averager_of(link)->world, lane->stream);
     lane->is_finished = true;
-    lane->is_settled = is_answered;
-    link->allreduce->tasks -= is_answered; // never the last: another stream or a job is still at work
+    lane->is_settled = is_answered && !lane->must_close;
+    link->allreduce->tasks -= lane->is_settled; // never the last: another stream or a job is still at work
 }
 
 static void pump(struct link *link)
@@ -177,7 +190,8 @@ static void pump(struct link *link)
             return;
         lane->unanswered_bytes += encoded_bytes(link, link->next_part);
         link->unsent_bytes -= encoded_bytes(link, link->next_part);
-        *ARRAY_APPEND(lane->parts) = (uint32_t)link->next_part++;
+        *ARRAY_APPEND(lane->parts) = (struct sent_part){(uint32_t)link->next_part++, link->borrowed};
+        link->borrowed = NULL;
         for (size_t i = 0; link->next_part == link->end_part && i < link->lane_count; i++)
             finish_if_due(link->lanes[i]);
     }
@@ -237,7 +251,10 @@ static void take_delta(struct lane_stream *lane, const Pb__AveragingData *fields
 {
     struct link *link = lane->link;
     struct allreduce *allreduce = link->allreduce;
-    size_t index = lane->parts.items[lane->answered++];
+    struct sent_part *sent = &lane->parts.items[lane->answered++];
+    size_t index = sent->index;
+    lane->must_close |= sent->borrowed && !block_is_exclusive(sent->borrowed);
+    block_release(sent->borrowed);
     const struct part *part = &allreduce->averager->parts.items[index];
     struct addition *addition = NEW(struct addition);
     *addition = (struct addition){
@@ -298,6 +315,8 @@ static void on_writable(void *context)
 
 static void lane_free(struct lane_stream *lane)
 {
+    for (size_t i = lane->answered; i < lane->parts.count; i++)
+        block_release(lane->parts.items[i].borrowed);
     free(lane->parts.items);
     free(lane);
 }
@@ -363,5 +382,6 @@ void link_free(struct link *link)
     }
     payload_release(link->encoded.data);
     payload_release(link->refused);
+    block_release(link->borrowed);
     free(link);
 }

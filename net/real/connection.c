@@ -88,6 +88,23 @@ void connection_count_traffic(struct connection *connection, struct io_load *loa
         io_balance_count(&connection->peer->loop->balance, load, moved_bytes);
 }
 
+static void settle(struct io_load *load)
+{
+    io_balance_release(load);
+    socket_half_settle(load->half);
+}
+
+// The copy is rare: it takes a stream that has failed while its last bytes wait for the socket.
+void connection_unlock(struct connection *connection)
+{
+    pthread_mutex_unlock(&connection->lock);
+    if (!connection->must_copy_borrowed)
+        return;
+    connection->must_copy_borrowed = false;
+    settle(&connection->writer.load);
+    rope_copy_borrowed(&connection->writer.unwritten);
+}
+
 void connection_report(struct connection *connection)
 {
     if (connection->upgrade)
@@ -95,7 +112,7 @@ void connection_report(struct connection *connection)
     pthread_mutex_lock(&connection->lock);
     size_t queued_bytes = yamux_report(connection);
     bool was_paused = connection->reader.is_paused && atomic_exchange(&connection->reader.is_paused, false);
-    pthread_mutex_unlock(&connection->lock);
+    connection_unlock(connection);
     admission_add_queued(connection->peer, queued_bytes);
     if (was_paused)
         socket_half_wake(&connection->reader.half);
@@ -117,10 +134,8 @@ static void on_report_wanted(struct task *task)
 // From here on no other thread touches it.
 static void pin(struct connection *connection)
 {
-    io_balance_release(&connection->reader.load);
-    io_balance_release(&connection->writer.load);
-    socket_half_settle(&connection->reader.half);
-    socket_half_settle(&connection->writer.half);
+    settle(&connection->reader.load);
+    settle(&connection->writer.load);
     connection->is_pinned = true;
 }
 

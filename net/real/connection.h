@@ -23,7 +23,8 @@ struct connection {
     enum refusal refusal; // to be told as it closes
     struct task flush, expiry;
     int64_t idle_since_ns;
-    size_t users; // calls and streams
+    size_t users;            // calls and streams
+    bool must_copy_borrowed; // the writer may hold borrowed memory of a stream that has been released
 
     // Any thread may read these, since they change only while no other has a half.
     bool dialed, encrypted;
@@ -63,6 +64,8 @@ void connection_close(struct connection *connection);
 void connection_add_user(struct connection *connection);
 void connection_drop_user(struct connection *connection);
 
+// For whoever may have released a stream under the lock. Afterwards the connection refers to none of its memory.
+void connection_unlock(struct connection *connection);
 // Tells the channels what the halves have done.
 void connection_report(struct connection *connection);
 // For the halves, on their threads. The first wakes the loop's thread for a report, which otherwise may take a while.

@@ -46,7 +46,11 @@ static void even_out(struct io_balance *balance)
 static void review(struct task *task)
 {
     struct io_balance *balance = CONTAINER_OF(task, struct io_balance, review);
-    LIST_EACH (load, &balance->busy, struct io_load, in_busy) {
+    // A report may release any half, so each is taken from the front.
+    struct io_load end = {0};
+    list_append(&balance->busy, &end.in_busy);
+    for (struct io_load *load; (load = LIST_POP(&balance->busy, struct io_load, in_busy)) != &end;) {
+        list_append(&balance->busy, &load->in_busy);
         if (atomic_exchange(&load->recent_bytes, 0) < QUIET_BYTES)
             io_balance_release(load);
         else if (!socket_half_is_on_loop(load->half))

@@ -31,6 +31,7 @@ static bool refill(struct connection *connection, struct io_thread *helper)
     if (!connection->upgrade && !connection->fault)
         yamux_write(connection, connection->encrypted ? SEALED_WRITE_BYTES : PLAIN_WRITE_BYTES);
     rope_move(&plain, &connection->output, connection->output.size);
+    writer->batches_taken += plain.size > 0;
     bool is_urgent = connection->yamux.is_urgent;
     pthread_mutex_unlock(&connection->lock);
     if (plain.size == 0)
@@ -131,6 +132,8 @@ static void run(struct socket_half *half)
             break;
         }
     }
+    if (writer->queue.batch_count == 0 && (connection->encrypted || writer->unwritten.size == 0))
+        writer->batches_released = writer->batches_taken;
     if (writer->failure)
         connection_close_soon(connection);
     connection_count_traffic(connection, &writer->load, total_bytes);

@@ -14,7 +14,9 @@ struct socket_writer {
     struct cipher_queue queue;
     struct rope unwritten; // ready for the socket
     struct lender lender;
-    size_t burst_bytes; // since the socket was last full, or there was nothing to write
+    size_t burst_bytes;                    // since the socket was last full, or there was nothing to write
+    uint64_t batches_taken;                // from yamux; under the connection's lock
+    atomic_uint_fast64_t batches_released; // it no longer refers to the plaintext of that many. Any thread may look
     bool is_connecting;
     _Atomic(const char *) failure; // of the socket. The loop's thread makes it the fault, after a last read
 };

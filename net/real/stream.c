@@ -42,10 +42,11 @@ static struct connection *lock(const struct stream *stream)
 static void unlock(struct connection *connection)
 {
     if (connection)
-        pthread_mutex_unlock(&connection->lock);
+        connection_unlock(connection);
 }
 
-static void release(struct stream *stream, bool graceful)
+// `connection` is the one that it has, or has just lost; or NULL.
+static void release(struct stream *stream, struct connection *connection, bool graceful)
 {
     if (stream->channel) {
         stream->channel->wire = NULL;
@@ -54,6 +55,8 @@ static void release(struct stream *stream, bool graceful)
     }
     list_remove(&stream->in_dial);
     yamux_release(&stream->yamux, graceful);
+    if (connection && stream->has_borrowed && stream->yamux.last_batch > connection->writer.batches_released)
+        connection->must_copy_borrowed = true;
     frame_reader_free(&stream->reader);
     free(stream);
 }
@@ -62,13 +65,13 @@ void stream_fail(struct stream *stream, enum failure failure, const char *detail
 {
     if (stream->channel)
         channel_fail(stream->channel, failure, detail);
-    release(stream, false);
+    release(stream, stream->yamux.connection, false);
 }
 
 void stream_detach(struct channel *channel, bool graceful)
 {
     struct connection *connection = lock(channel->wire);
-    release(channel->wire, graceful);
+    release(channel->wire, connection, graceful);
     unlock(connection);
 }
 
@@ -142,6 +145,7 @@ void stream_send(struct channel *channel, enum frame_kind kind, struct payload *
     if (is_answer)
         admission_add_queued(owner_of(channel), frame_weight(payload));
     struct connection *connection = lock(stream);
+    stream->has_borrowed |= payload && payload_has_borrowed(payload);
     if (!(is_answer && connection && connection->fault))
         write_frame(stream, (struct frame){kind, payload});
     yamux_send(&stream->yamux);
@@ -300,10 +304,13 @@ void stream_on_lost(struct yamux_stream *yamux, struct connection *connection, c
     struct channel *channel = stream->channel;
     if (channel)
         connection_drop_user(connection);
-    if (channel && unseen && !channel->operation.failure && !is_libp2p(channel) && stream->retries++ < RETRIES_MAX)
+    if (channel && unseen && !channel->operation.failure && !is_libp2p(channel) && stream->retries++ < RETRIES_MAX) {
         dialer_connect(connection->peer, stream);
-    else if (channel && (channel->inbound ? channel->finished && channel->unsent_bytes == 0 : channel->remote_finished))
-        release(stream, true); // all that matters has arrived or left
-    else
-        stream_fail(stream, connection->yamux.remote_refused ? FAILURE_REFUSED : FAILURE_DISCONNECTED, fault);
+        return;
+    }
+    bool is_complete =
+        channel && (channel->inbound ? channel->finished && channel->unsent_bytes == 0 : channel->remote_finished);
+    if (channel && !is_complete)
+        channel_fail(channel, connection->yamux.remote_refused ? FAILURE_REFUSED : FAILURE_DISCONNECTED, fault);
+    release(stream, connection, is_complete);
 }

@@ -14,6 +14,7 @@ struct stream {
     struct multistream negotiation;
     bool negotiated;
     bool is_discarding; // its proposal was refused, and what followed was not another
+    bool has_borrowed;  // in some message that it has sent
     uint8_t retries;
     struct frame_reader reader; // once it is negotiated
 };

@@ -133,8 +133,10 @@ void yamux_write(struct connection *connection, size_t output_bytes)
         stream->sent_bytes += size;
         // A callee's stream closes once all has left. A caller's waits for the callee.
         bool is_callee = stream->id % 2 != connection->dialed;
-        if (size)
+        if (size) {
+            stream->last_batch = connection->writer.batches_taken + 1;
             note_change(stream, stream->sent_bytes >= SENT_REPORT_BYTES || (is_callee && stream->outgoing.size == 0));
+        }
     }
 }
 

@@ -44,6 +44,7 @@ struct yamux_stream {
     struct rope unacknowledged; // sent before the other side accepted the stream, and kept for a retry
     size_t send_window, receive_window;
     size_t granted_bytes; // the receive window after the latest update
+    uint64_t last_batch;  // the writer's batch that takes the latest of its data
     uint16_t pending_flags;
     enum refusal refusal; // for its reset
     bool acknowledged, finishing, finished;

@@ -1,0 +1,219 @@
+#include "compute/host_parts.h"
+
+#include "base/memory.h"
+#include "compute/half.h"
+#include "compute/vectorize.h"
+
+#include <stdlib.h>
+
+#define FLOAT_EXPONENT 0x7f800000
+#define HALF_EXPONENT 0x7c00
+// Values are located, and halves converted, this many at a time.
+#define PIECE_VALUES 2048
+// Within a piece, all operands advance together by this many vectors. The processor then fetches ahead in all of them
+// at once, which is faster than taking them in turn.
+#define STEP_VECTORS 4
+#define VECTOR_VALUES 8
+
+// Compilers do not find these by themselves in a loop over a varying number of operands.
+typedef float float_vector __attribute__((vector_size(VECTOR_VALUES * sizeof(float))));
+
+// A message's floats need not be aligned.
+static inline float float_at(const uint8_t *bytes, size_t index)
+{
+    float value;
+    memcpy(&value, bytes + index * sizeof value, sizeof value);
+    return value;
+}
+
+// Only an infinity and a NaN have the largest, FLOAT_EXPONENT.
+static inline int32_t exponent_of(float value)
+{
+    int32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits & FLOAT_EXPONENT;
+}
+
+VECTORIZED static bool floats_in_bytes_are_finite(const uint8_t *bytes, size_t count)
+{
+    int32_t largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = MAX(largest, exponent_of(float_at(bytes, i)));
+    return largest != FLOAT_EXPONENT;
+}
+
+bool floats_are_finite(const float *values, size_t count)
+{
+    return floats_in_bytes_are_finite((const uint8_t *)values, count);
+}
+
+VECTORIZED static bool halves_are_finite(const uint8_t *bytes, size_t count)
+{
+    int16_t largest = 0, bits;
+    for (size_t i = 0; i < count; i++) {
+        memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
+        bits &= HALF_EXPONENT;
+        largest = (int16_t)MAX(largest, bits);
+    }
+    return largest != HALF_EXPONENT;
+}
+
+// The piece's own bytes if they lie together, and else a copy in `scratch`.
+static const uint8_t *raw_piece(const struct source *source, size_t first, size_t count, void *scratch)
+{
+    size_t offset = first * source_value_bytes(source), size = count * source_value_bytes(source), within = offset;
+    const struct slice *slice = source->data->slices;
+    for (; within >= slice->size; slice++)
+        within -= slice->size;
+    if (within + size <= slice->size && slice->block->data)
+        return slice_span(slice).data + within;
+    payload_read(source->data, offset, scratch, size);
+    return scratch;
+}
+
+// As float32.
+static const uint8_t *piece_of(const struct source *source, size_t first, size_t count, float *scratch)
+{
+    uint16_t halves[PIECE_VALUES];
+    if (!source->is_half)
+        return raw_piece(source, first, count, scratch);
+    halves_to_floats(scratch, raw_piece(source, first, count, halves), count);
+    return (const uint8_t *)scratch;
+}
+
+bool source_is_finite(const struct source *source, size_t count)
+{
+    float scratch[PIECE_VALUES];
+    bool holds = true;
+    for (size_t first = 0; first < count; first += PIECE_VALUES) {
+        size_t piece = MIN(count - first, PIECE_VALUES);
+        holds &= (source->is_half ? halves_are_finite
+                                  : floats_in_bytes_are_finite)(raw_piece(source, first, piece, scratch), piece);
+    }
+    return holds;
+}
+
+// Keeps the sums as they were in `old`. False unless all floats are finite.
+VECTORIZED static bool add_piece(float *restrict sums, float *restrict old, const uint8_t *restrict floats,
+                                 float factor, size_t count)
+{
+    int32_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        float value = float_at(floats, i);
+        largest = MAX(largest, exponent_of(value));
+        old[i] = sums[i];
+        sums[i] += factor * value;
+    }
+    return largest != FLOAT_EXPONENT;
+}
+
+// Frees the copy of the part's first `count` values, after putting them back unless the change `stands`.
+static bool settle(const struct part *part, struct block *old, size_t count, bool stands)
+{
+    if (!stands)
+        memcpy(part_values(part), old->data, count * sizeof(float));
+    block_release(old);
+    return stands;
+}
+
+bool host_part_add(const struct part *part, const struct source *delta, float factor)
+{
+    struct block *old = block_allocate(part->bytes.size);
+    float scratch[PIECE_VALUES];
+    size_t done = 0;
+    bool is_finite = true;
+    for (size_t piece; is_finite && (piece = MIN(part_value_count(part) - done, PIECE_VALUES)); done += piece)
+        is_finite = add_piece(part_values(part) + done, (float *)(void *)old->data + done,
+                              piece_of(delta, done, piece, scratch), factor, piece);
+    return settle(part, old, done, is_finite);
+}
+
+// One term's piece.
+struct operand {
+    const uint8_t *floats;
+    float *deltas; // NULL for the part itself
+    float share;
+};
+
+struct reduction {
+    const struct operand *operands;
+    size_t operand_count;
+    float *own, *old;
+    float moves, factor;
+};
+
+// Takes that many vectors from the value `first` on, with `size` bytes in each. `probe` gets a NaN if the mean is not
+// finite. A term that is not finite makes the mean so too, even with a share of 0.
+static inline __attribute__((always_inline)) void reduce_step(const struct reduction *reduction, size_t first,
+                                                              size_t vectors, size_t size, float_vector *probe)
+{
+    const struct operand *end = reduction->operands + reduction->operand_count;
+    float_vector mean[STEP_VECTORS] = {0}, value = {0};
+    for (const struct operand *operand = reduction->operands; operand < end; operand++) {
+        for (size_t i = 0; i < vectors; i++) {
+            memcpy(&value, operand->floats + (first + i * VECTOR_VALUES) * sizeof(float), size);
+            mean[i] += operand->share * value;
+        }
+    }
+    for (const struct operand *next = reduction->operands; next < end; next++) {
+        struct operand operand = *next;
+        for (size_t i = 0; operand.deltas && i < vectors; i++) {
+            memcpy(&value, operand.floats + (first + i * VECTOR_VALUES) * sizeof(float), size);
+            float_vector delta = reduction->moves * (mean[i] - value);
+            memcpy(operand.deltas + first + i * VECTOR_VALUES, &delta, size);
+        }
+    }
+    for (size_t i = 0; i < vectors; i++, first += VECTOR_VALUES) {
+        memcpy(&value, reduction->own + first, size);
+        memcpy(reduction->old + first, &value, size);
+        float_vector moved = value + reduction->factor * (reduction->moves * (mean[i] - value));
+        memcpy(reduction->own + first, &moved, size);
+        *probe += 0 * mean[i];
+    }
+}
+
+// False unless the mean is finite.
+VECTORIZED static bool reduce_piece(struct reduction reduction, size_t count)
+{
+    float_vector probe = {0};
+    size_t first = 0;
+    for (; first + STEP_VECTORS * VECTOR_VALUES <= count; first += STEP_VECTORS * VECTOR_VALUES)
+        reduce_step(&reduction, first, STEP_VECTORS, sizeof(float_vector), &probe);
+    for (; first < count; first += VECTOR_VALUES)
+        reduce_step(&reduction, first, 1, MIN(count - first, VECTOR_VALUES) * sizeof(float), &probe);
+    float probes[VECTOR_VALUES];
+    memcpy(probes, &probe, sizeof probes);
+    return floats_are_finite(probes, VECTOR_VALUES);
+}
+
+bool host_part_reduce(const struct part *part, const struct term *terms, size_t count, bool moves, float factor,
+                      bool checks)
+{
+    size_t room = MIN(part_value_count(part), PIECE_VALUES), done = 0;
+    struct block *old = block_allocate(part->bytes.size);
+    struct block *scratch = block_allocate(count * 2 * room * sizeof(float)); // for each term's values and deltas
+    struct operand *operands = NEW_ARRAY(struct operand, count);
+    bool stands = true;
+    for (size_t piece; stands && (piece = MIN(part_value_count(part) - done, PIECE_VALUES)); done += piece) {
+        struct reduction reduction = {operands, 0,     part_values(part) + done, (float *)(void *)old->data + done,
+                                      moves,    factor};
+        for (const struct term *term = terms; term < terms + count; term++) {
+            if (!term->source.data)
+                continue;
+            float *values = (float *)(void *)scratch->data + reduction.operand_count * 2 * room;
+            float *deltas = !term->delta           ? NULL
+                            : term->source.is_half ? values + room
+                                                   : (float *)(void *)term->delta_bytes + done;
+            operands[reduction.operand_count++] =
+                (struct operand){piece_of(&term->source, done, piece, values), deltas, term->share};
+        }
+        stands = reduce_piece(reduction, piece) || !checks;
+        const struct operand *operand = operands;
+        for (const struct term *term = terms; term < terms + count; operand += term++->source.data != NULL)
+            if (term->source.data && term->source.is_half)
+                halves_from_floats(term->delta_bytes + 2 * done, operand->deltas, piece);
+    }
+    free(operands);
+    block_release(scratch);
+    return settle(part, old, done, stands);
+}
