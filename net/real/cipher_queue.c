@@ -71,6 +71,7 @@ bool cipher_queue_add(struct cipher_queue *queue, struct rope *output, struct ro
         rope_move(&batch->input, input, input->size);
         cipher_split_off(&queue->cipher, &batch->cipher, record_count);
         helper->cipher_batches++;
+        queue->helped_batches++;
         socket_half_begin_help(queue->half);
         mailbox_post(&helper->mailbox, &batch->task);
     } else {

@@ -17,8 +17,8 @@ static struct tensor random_tensor(size_t count, enum codec codec, uint64_t seed
     uint8_t *bytes;
     struct tensor tensor = {DTYPE_FLOAT32, 1, {(uint32_t)count}, payload_allocate(count * sizeof(float), &bytes)};
     random_floats(&(struct random){seed}, (float *)(void *)bytes, count, 3);
-    if (!is_finite)
-        memcpy(bytes, &(float){NAN}, sizeof(float));
+    if (!is_finite) // at the end, the host has changed the part by the time it finds that
+        memcpy(bytes + (codec % 2 ? 0 : count - 1) * sizeof(float), &(float){NAN}, sizeof(float));
     cr_assert(tensor_encode(&tensor, is_finite ? codec : CODEC_NONE));
     struct payload *whole = tensor.data;
     struct slice all = whole->slices[0];

@@ -15,6 +15,7 @@ from hivemind.dht import DHT
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE_S = 60
+IO_THREADS = "4"  # however many cores this machine has
 
 
 def pytest_sessionstart():
@@ -33,7 +34,8 @@ class Swarm:
 
     def apiary(self, *arguments, joins=(), listen=LOOPBACK):
         """Starts `real ARGUMENTS`, and gives its addresses once it is ready."""
-        command = [self.real, *map(str, arguments), "--host_maddrs", listen, "--initial_peers", *map(str, joins)]
+        command = [self.real, *map(str, arguments), "--io_threads", IO_THREADS, "--host_maddrs", listen]
+        command += ["--initial_peers", *map(str, joins)]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.processes.append(process)
         assert select.select([process.stdout], [], [], PATIENCE_S)[0], "it did not get ready"

@@ -1,5 +1,6 @@
 // Whole averagers, driven by hand. Each starts with one tensor, all of whose values are its own number.
 #include "net/averaging/internal.h"
+#include "net/wire/proto.h"
 #include "tests/support/playground.h"
 #include "tests/support/shell.h"
 
@@ -156,6 +157,75 @@ IN_BOTH_WORLDS(averaging, every_codec_and_several_connections)
         cr_expect_eq(subjects[0].report.most_connections, 3);
         end();
     }
+}
+
+// It answers every part at once, and reads nothing until it is told to.
+static struct {
+    handle stream;
+    size_t messages, altered_values;
+} hasty;
+
+static void on_hasty_message(void *context, struct payload *message)
+{
+    struct arena arena = {0};
+    struct tensor part;
+    cr_assert(averaging_read_data(message, &part, &arena));
+    struct span bytes = part.data ? payload_flatten(part.data, &arena) : (struct span){0};
+    for (size_t i = 0; i < bytes.size; i++)
+        hasty.altered_values += bytes.data[i] != 0;
+    hasty.messages++;
+    world_grant(context, hasty.stream, message->size);
+    payload_release(part.data);
+    arena_free(&arena);
+}
+
+static void on_hasty_ended(void *context)
+{
+    world_finish(context, hasty.stream);
+}
+
+static void on_hasty_closed(void *context, struct outcome outcome)
+{
+    (void)context;
+    (void)outcome;
+    count_done();
+}
+
+static void answer_hastily(void *context, const struct request *request)
+{
+    static const struct stream_events EVENTS = {on_hasty_message, on_hasty_ended, NULL, on_hasty_closed};
+    hasty.stream = request->id;
+    pending++;
+    world_accept(context, request->id, &(struct stream_reader){&EVENTS, context, 0, 60 * NS_PER_S});
+    Pb__AveragingData fields = PB__AVERAGING_DATA__INIT;
+    fields.code = CODE_AVERAGED_PART;
+    struct payload *zeros = payload_of_block(block_try_map(options.part_bytes), options.part_bytes);
+    struct tensor delta = {DTYPE_FLOAT32, 1, {(uint32_t)(options.part_bytes / sizeof(float))}, zeros};
+    for (size_t i = 0; i < subjects[0].count * sizeof(float) / options.part_bytes; i++)
+        world_send(context, request->id, averaging_write_data(&fields, &delta));
+    payload_release(zeros);
+}
+
+// Uncompressed parts are sent from the tensor itself, which is the caller's again as soon as the step has ended.
+IN_BOTH_WORLDS(averaging, a_reducer_that_answers_before_it_reads_never_sees_later_values)
+{
+    begin(backend, 2, "");
+    options.mode = MODE_CLIENT;
+    add(0, MIB / sizeof(float));
+    options.mode = MODE_NODE;
+    options.silence_ns = NS_PER_S / 2;
+    add(1, MIB / sizeof(float));
+    struct world *world = playground.peers[1];
+    world_serve(world, subjects[1].averager->reduce_name, HANDLER_STREAM, answer_hastily, world);
+    start_steps(2);
+    AWAIT(subjects[1].report.member_count); // it has given up on the parts that it never got
+    for (size_t i = 0; subjects[0].report.member_count && i < subjects[0].count; i++)
+        subjects[0].values[i] = 1;
+    world_grant(world, hasty.stream, MIB);
+    AWAIT(pending == 0);
+    cr_expect(hasty.messages > 64 && hasty.altered_values == 0, "%zu messages", hasty.messages);
+    cr_expect_eq(subjects[0].report.status, STEP_FULL, "%s", subjects[0].cause);
+    end();
 }
 
 Test(averaging, sums_do_not_depend_on_who_comes_first)

@@ -106,10 +106,11 @@ static void start_server(rlim_t descriptors)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (descriptors)
             setrlimit(RLIMIT_NOFILE, &(struct rlimit){descriptors, descriptors});
-        execlp("bash", "bash", "-c",
-               "exec real server --device cpu --expert_cls nop --hidden_dim 256 --max_queued_bytes 32MiB "
-               "--stats_report_interval 0.1 >ready 2>log",
-               NULL);
+        execlp(
+            "bash", "bash", "-c",
+            "exec real server --device cpu --expert_cls nop --hidden_dim 256 --max_queued_bytes 32MiB --io_threads 4 "
+            "--stats_report_interval 0.1 >ready 2>log",
+            NULL);
         _exit(127);
     }
     const char *text = shell_output("until grep -qs ^ready ready; do kill -0 %d || exit; sleep 0.02; done; "

@@ -49,6 +49,8 @@ void playground_open(const struct backend *backend, unsigned peer_count, const c
     playground = (struct playground){.alarm.run = ring};
     load(&playground.scenario,
          arena_print(&test_arena, "workload = 'dht'\nparams.num_peers = %u\n%s", peer_count, tables));
+    if (backend == &REAL_BACKEND && playground.scenario.io_threads == UNSET_COUNT)
+        playground.scenario.io_threads = 4; // however many cores this machine has
     playground.stage = open_stage(backend, &playground.scenario, security);
     playground.run = (struct run){
         .scenario = &playground.scenario, .stage = playground.stage, .finished = true, .options.quiet = true};

@@ -35,6 +35,7 @@ _Noreturn void plain_end(bool is_skipped);
 #define cr_assert(holds, ...)                                                                                          \
     ((holds) ? (void)0 : (plain_fail(__FILE__, __LINE__, #holds, " " __VA_ARGS__), plain_end(false)))
 #define cr_assert_fail(...) cr_assert(false, __VA_ARGS__)
+#define cr_log_info(...) (void)0
 #define cr_skip_test(...) plain_end(true)
 
 #define cr_assert_eq(a, b, ...) cr_assert((a) == (b), __VA_ARGS__)

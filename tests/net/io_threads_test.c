@@ -1,0 +1,305 @@
+// Connections on several I/O threads. One loop has the sender and another the receiver, and the test turns both.
+#include "base/machine.h"
+#include "net/real/connection.h"
+#include "tests/support/playground.h"
+
+#include <event2/event.h>
+
+#define MESSAGE_BYTES (MIB + 3)
+#define STREAMS_MAX 8
+#define TIMEOUT_NS (100 * NS_PER_S)
+
+static struct end {
+    struct loop *loop;
+    struct real_peer *peer;
+} sender, receiver;
+
+// One stream. Its bytes are those of `pattern`, from an offset that depends on the message's number.
+static struct flow {
+    handle sending, receiving;
+    size_t to_send, sent, received;
+    struct block *borrowed, *place;
+    unsigned closed_ends;
+    enum failure failure; // the receiver's
+    char detail[128];
+} flows[STREAMS_MAX];
+static size_t accepted;
+static struct block *pattern;
+
+static struct world *world_of(const struct end *end)
+{
+    return &end->peer->core.world;
+}
+
+static void turn(const struct end *end)
+{
+    event_base_loop(end->loop->events, EVLOOP_ONCE | EVLOOP_NONBLOCK);
+    loop_exit(end->loop);
+    loop_run(end->loop);
+}
+
+#define TURN_UNTIL(condition)                                                                                          \
+    for (int64_t deadline_ns = machine_monotonic_ns() + TIMEOUT_NS; !(condition); turn(&sender), turn(&receiver))      \
+        if (machine_monotonic_ns() > deadline_ns)                                                                      \
+    cr_assert_fail("still not %s", #condition)
+
+static struct slice message_at(struct block *block, size_t number)
+{
+    return (struct slice){block, number % 1000, MESSAGE_BYTES};
+}
+
+static void send_more(void *context)
+{
+    struct flow *flow = context;
+    for (; flow->sent < flow->to_send; flow->sent++) {
+        struct payload *message = payload_of_slice(message_at(flow->borrowed, flow->sent));
+        enum send_result result = world_send(world_of(&sender), flow->sending, message);
+        if (result == SEND_FULL)
+            payload_release(message);
+        if (result != SEND_QUEUED)
+            return;
+    }
+    world_finish(world_of(&sender), flow->sending);
+}
+
+static void on_sender_closed(void *context, struct outcome outcome)
+{
+    (void)outcome;
+    struct flow *flow = context;
+    cr_assert(block_is_exclusive(flow->borrowed), "borrowed memory is in use after its stream has closed");
+    block_release(flow->borrowed);
+    flow->closed_ends++;
+}
+
+static void on_message(void *context, struct payload *message)
+{
+    struct flow *flow = context;
+    struct slice expected = message_at(pattern, flow->received++);
+    struct arena arena = {0};
+    cr_assert(span_equal(payload_flatten(message, &arena), slice_span(&expected)), "message %zu", flow->received);
+    arena_free(&arena);
+    world_grant(world_of(&receiver), flow->receiving, message->size);
+}
+
+static void on_ended(void *context)
+{
+    world_finish(world_of(&receiver), ((struct flow *)context)->receiving);
+}
+
+static void on_receiver_closed(void *context, struct outcome outcome)
+{
+    struct flow *flow = context;
+    // A later write shows as a race, and once the block has been unmapped as a fault.
+    if (flow->place)
+        memset(flow->place->data, 0, flow->place->capacity);
+    block_release(flow->place);
+    flow->failure = outcome.failure;
+    snprintf(flow->detail, sizeof flow->detail, "%s", outcome.detail);
+    flow->closed_ends++;
+}
+
+static void accept_flow(void *context, const struct request *request)
+{
+    (void)context;
+    static const struct stream_events EVENTS = {on_message, on_ended, NULL, on_receiver_closed};
+    struct flow *flow = &flows[accepted++];
+    flow->receiving = request->id;
+    world_accept(world_of(&receiver), request->id, &(struct stream_reader){&EVENTS, flow, 1, TIMEOUT_NS});
+    if (flow->place)
+        world_receive_into(world_of(&receiver), request->id, (struct slice){flow->place, 0, flow->place->capacity});
+}
+
+static struct flow *start_flow(size_t messages, unsigned connection, bool has_place)
+{
+    static const struct stream_events EVENTS = {.writable = send_more, .closed = on_sender_closed};
+    struct flow *flow = &flows[accepted];
+    *flow = (struct flow){.to_send = messages,
+                          .borrowed = block_borrow(pattern->data),
+                          .place = has_place ? block_try_map(messages * MESSAGE_BYTES) : NULL};
+    flow->sending = world_open(world_of(&sender), &receiver.peer->identity.id, "flow",
+                               &(struct stream_reader){&EVENTS, flow, 1, TIMEOUT_NS, connection});
+    send_more(flow);
+    TURN_UNTIL(flow->receiving);
+    return flow;
+}
+
+static void open_end(struct end *end, unsigned io_threads, bool is_encrypted)
+{
+    struct error error;
+    struct buffer listen = {0};
+    address_list_add(&listen, &(struct multiaddr){HOST_IP4, 0, {127, 0, 0, 1}}, 1);
+    cr_assert(end->loop = loop_create(NULL, io_threads, &error), "%s", error.message);
+    end->peer = real_peer_create(
+        end->loop, &(struct real_peer_options){buffer_span(&listen), .allow_plaintext = !is_encrypted}, &error);
+    cr_assert(end->peer, "%s", error.message);
+    buffer_free(&listen);
+}
+
+static void begin(unsigned io_threads, bool is_encrypted)
+{
+    pattern = block_allocate(MESSAGE_BYTES + 1000);
+    random_bytes(&(struct random){1}, pattern->data, MESSAGE_BYTES + 1000);
+    open_end(&sender, io_threads, is_encrypted);
+    open_end(&receiver, io_threads, is_encrypted);
+    real_peer_introduce(sender.peer, &receiver.peer->identity.id, buffer_span(&receiver.peer->addresses));
+    world_serve(world_of(&receiver), "flow", HANDLER_STREAM, accept_flow, NULL);
+    accepted = 0;
+}
+
+static void on_stopped(void *context)
+{
+    ((struct end *)context)->peer = NULL;
+}
+
+static void finish(void)
+{
+    real_peer_stop(sender.peer, on_stopped, &sender);
+    real_peer_stop(receiver.peer, on_stopped, &receiver);
+    TURN_UNTIL(!sender.peer && !receiver.peer);
+    loop_destroy(sender.loop);
+    loop_destroy(receiver.loop);
+    block_release(pattern);
+    expect_no_leaks();
+}
+
+static void end_flow(struct flow *flow)
+{
+    flow->to_send = flow->sent;
+    send_more(flow);
+    TURN_UNTIL(flow->closed_ends == 2);
+    cr_assert(flow->failure == FAILURE_NONE && flow->received == flow->sent, "%s", flow->detail);
+}
+
+static struct connection *last_connection(const struct end *end)
+{
+    return CONTAINER_OF(end->peer->connections.previous, struct connection, in_peer);
+}
+
+static unsigned threads_with_halves(const struct end *end)
+{
+    unsigned count = 0;
+    for (unsigned i = 0; i < end->loop->io.thread_count; i++)
+        count += end->loop->io.threads[i].busy_halves > 0;
+    return count;
+}
+
+Test(io_threads_real, busy_connections_spread_over_all_threads_and_come_back_when_quiet)
+{
+    for (int is_encrypted = 0; is_encrypted < 2; is_encrypted++) {
+        begin(4, is_encrypted);
+        for (unsigned i = 0; i < 6; i++)
+            start_flow(SIZE_MAX, i, false);
+        TURN_UNTIL(threads_with_halves(&sender) == 4);
+        TURN_UNTIL(threads_with_halves(&receiver) == 4);
+        for (unsigned i = 0; i < 6; i++)
+            end_flow(&flows[i]);
+        TURN_UNTIL(threads_with_halves(&sender) + threads_with_halves(&receiver) == 0);
+        LIST_EACH (connection, &receiver.peer->connections, struct connection, in_peer)
+            TURN_UNTIL(socket_half_is_on_loop(&connection->reader.half));
+        finish();
+    }
+}
+
+Test(io_threads_real, one_thread_starts_no_other)
+{
+    begin(1, true);
+    struct flow *flow = start_flow(8, 0, true);
+    TURN_UNTIL(flow->closed_ends == 2);
+    cr_assert(flow->received == 8 && sender.loop->io.thread_count == 1 && receiver.loop->io.thread_count == 1);
+    finish();
+}
+
+static bool has_had_help(const struct end *end)
+{
+    const struct connection *connection = last_connection(end);
+    return connection->reader.queue.helped_batches + connection->writer.queue.helped_batches > 0;
+}
+
+Test(io_threads_real, spare_threads_seal_and_open_the_records_of_one_connection)
+{
+    begin(3, true);
+    struct flow *flow = start_flow(SIZE_MAX, 0, false);
+    TURN_UNTIL(has_had_help(&sender) && has_had_help(&receiver) && flow->received > 20);
+    cr_expect_eq(last_connection(&sender)->writer.queue.cipher.kind,
+                 cipher_choose(cipher_speeds_here(), cipher_speeds_here()));
+    end_flow(flow);
+    finish();
+}
+
+// on_message would notice any byte that was wrong or out of order.
+Test(io_threads_real, a_forged_record_ends_the_connection_whichever_thread_opens_it)
+{
+    begin(3, true);
+    struct flow *flow = start_flow(SIZE_MAX, 0, false);
+    TURN_UNTIL(has_had_help(&receiver));
+    struct socket_writer *writer = &last_connection(&sender)->writer;
+    io_balance_release(&writer->load);
+    socket_half_settle(&writer->half);
+    writer->queue.cipher.counter++;
+    TURN_UNTIL(flow->closed_ends == 2);
+    cr_expect_str_eq(flow->detail, "a record failed its integrity check");
+    finish();
+}
+
+// Other threads are in the midst of reading into places and of sending borrowed memory.
+Test(io_threads_real, streams_that_end_in_mid_flight_let_go_of_their_memory)
+{
+    struct random random = {5};
+    for (int is_encrypted = 0; is_encrypted < 2; is_encrypted++) {
+        begin(4, is_encrypted);
+        for (int round = 0; round < 12; round++) {
+            accepted = 0;
+            for (unsigned i = 0; i < 3; i++)
+                start_flow(24, i % 2, true);
+            size_t moment = 1 + random_below(&random, 6);
+            TURN_UNTIL(flows[2].received >= moment);
+            for (struct flow *flow = flows; flow < flows + 3; flow++) {
+                if (round % 3 == 0)
+                    world_cancel(world_of(&sender), flow->sending);
+                else if (round % 3 == 1)
+                    world_cancel(world_of(&receiver), flow->receiving);
+            }
+            if (round % 3 == 2)
+                LIST_EACH (connection, &(round % 2 ? sender : receiver).peer->connections, struct connection, in_peer)
+                    connection_close(connection);
+            TURN_UNTIL(flows[0].closed_ends + flows[1].closed_ends + flows[2].closed_ends == 6);
+        }
+        finish();
+    }
+}
+
+// The receiver's loop stands still, so the socket fills and the writer is left holding the stream's bytes.
+Test(io_threads_real, a_stream_that_is_cancelled_behind_a_full_socket_lets_go_of_borrowed_memory)
+{
+    begin(1, false);
+    struct flow *flow = start_flow(SIZE_MAX, 0, false);
+    setsockopt(last_connection(&receiver)->reader.half.descriptor, SOL_SOCKET, SO_RCVBUF, &(int){64 * KIB},
+               sizeof(int));
+    TURN_UNTIL(flow->received > 0 && socket_half_is_watched(&last_connection(&sender)->writer.half));
+    world_cancel(world_of(&sender), flow->sending);
+    turn(&sender);
+    cr_assert_eq(flow->closed_ends, 1);
+    TURN_UNTIL(flow->closed_ends == 2);
+    finish();
+}
+
+static void on_timer(void *context, enum failure failure)
+{
+    (void)failure;
+    loop_exit(context);
+}
+
+// A busy machine makes some late, but a coarse clock makes all of them so.
+Test(io_threads_real, a_timer_can_be_shorter_than_a_millisecond)
+{
+    begin(1, true);
+    int64_t least_ns = NEVER_NS;
+    for (int i = 0; i < 5000 && least_ns >= NS_PER_MS; i++) {
+        int64_t started_ns = machine_monotonic_ns();
+        world_after(world_of(&sender), 200 * NS_PER_US, on_timer, sender.loop);
+        loop_run(sender.loop);
+        least_ns = MIN(least_ns, machine_monotonic_ns() - started_ns);
+    }
+    cr_expect(least_ns >= 200 * NS_PER_US && least_ns < NS_PER_MS, "%lld ns", (long long)least_ns);
+    finish();
+}
