@@ -61,13 +61,21 @@ static bool give_to_pool(struct block *block)
     return kept;
 }
 
+static void free_large(struct block *block)
+{
+    if (block->slab)
+        block_release(block->slab);
+    else
+        free(block->data);
+    free(block);
+}
+
+// The smaller classes come first, since freeing those puts their slabs into the pool.
 void block_pool_empty(void)
 {
     for (int size_class = 0; size_class < CLASS_COUNT; size_class++) {
-        for (struct block *block; (block = take_from_pool(size_class));) {
-            free(block->data);
-            free(block);
-        }
+        for (struct block *block; (block = take_from_pool(size_class));)
+            free_large(block);
     }
 }
 
@@ -86,6 +94,21 @@ struct block *block_borrow(void *data)
     return block;
 }
 
+// Blocks of half a huge page or less share one. On small pages, the first touch and the misses in the TLB would take a
+// good part of each copy. One block is given out, and the others go into the pool.
+static struct block *cut_slab(size_t capacity)
+{
+    struct block *slab = block_try_allocate(HUGE_PAGE_BYTES), *block = NULL;
+    for (size_t offset = 0; slab && offset + capacity <= HUGE_PAGE_BYTES; offset += capacity) {
+        block_release(block);
+        block = allocate_with_trailer(capacity, 0);
+        block->data = slab->data + offset;
+        block->slab = block_retain(slab);
+    }
+    block_release(slab);
+    return block;
+}
+
 struct block *block_try_allocate(size_t size)
 {
     if (size < SMALLEST_POOLED_BYTES) {
@@ -100,6 +123,8 @@ struct block *block_try_allocate(size_t size)
             return block_retain(block);
         size = class_capacity(size_class);
     }
+    if (size <= HUGE_PAGE_BYTES / 2)
+        return cut_slab(size);
     uint8_t *data = allocate_large(size);
     if (!data)
         return NULL;
@@ -147,9 +172,9 @@ void block_release(struct block *block)
     if (block->is_mapping) {
         munmap(block->data, block->capacity);
     } else if (block->data && block->capacity >= SMALLEST_POOLED_BYTES) {
-        if (give_to_pool(block))
-            return;
-        free(block->data);
+        if (!give_to_pool(block))
+            free_large(block);
+        return;
     }
     free(block);
 }

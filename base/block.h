@@ -15,6 +15,7 @@ struct block {
     // gone. So its owner writes to it again only once the receiver has confirmed what was sent.
     bool may_lend;
     size_t capacity;
+    struct block *slab;  // the larger block that it is cut from, or NULL
     uint8_t *data;       // NULL in a shadow, which has a length and no bytes
     const float *probes; // a shadow's SHADOW_PROBES values, which go through the arithmetic in place of its bytes
     struct block *next_free;

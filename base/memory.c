@@ -6,7 +6,6 @@
 #include <sys/mman.h>
 
 #define PAGE_BYTES (4 * KIB)
-#define HUGE_PAGE_BYTES (2 * MIB)
 
 _Noreturn void out_of_memory(size_t size)
 {

@@ -15,6 +15,7 @@
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 #define GIB ((size_t)1 << 30)
+#define HUGE_PAGE_BYTES (2 * MIB)
 
 #define NEW(type) ((type *)allocate_zeroed(1, sizeof(type)))
 #define NEW_ARRAY(type, count) ((type *)allocate_zeroed((count), sizeof(type)))

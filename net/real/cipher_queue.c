@@ -89,7 +89,9 @@ bool cipher_queue_is_full(const struct cipher_queue *queue)
 struct io_thread *cipher_queue_find_helper(const struct cipher_queue *queue, size_t burst_bytes)
 {
     bool is_limited = burst_bytes >= HELPED_BURST_BYTES || queue->batch_count > 0;
-    return is_limited && !cipher_queue_is_full(queue) ? io_balance_spare_thread(queue->half->pool) : NULL;
+    return is_limited && !queue->takes_no_help && !cipher_queue_is_full(queue)
+               ? io_balance_spare_thread(queue->half->pool)
+               : NULL;
 }
 
 void cipher_queue_init(struct cipher_queue *queue, struct socket_half *half)

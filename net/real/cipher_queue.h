@@ -13,6 +13,7 @@ struct cipher_queue {
     struct cipher cipher;
     struct list batches; // that have not been collected, the oldest first
     unsigned batch_count;
+    bool takes_no_help;
     atomic_size_t helped_batches; // ever given to other threads; any thread may look
 };
 

@@ -190,20 +190,23 @@ static void set_option(int descriptor, int level, int name, int value)
     setsockopt(descriptor, level, name, &value, sizeof value); // each is an improvement, and none a need
 }
 
-// Loopback has no congestion to control, and where BBR is the default its pacing halves the rate. Anybody may ask for
-// Reno.
-static void unpace_loopback(int descriptor, const union socket_address *address)
+static void tune_for_loopback(struct connection *connection)
 {
     static const char RENO[] = "reno";
     struct multiaddr remote;
-    if (multiaddr_from_socket(&remote, &address->any) && multiaddr_is_loopback(&remote))
-        setsockopt(descriptor, IPPROTO_TCP, TCP_CONGESTION, RENO, sizeof RENO - 1);
+    if (!multiaddr_from_socket(&remote, &connection->address.any) || !multiaddr_is_loopback(&remote))
+        return;
+    // Loopback has no congestion to control, and where BBR is the default its pacing halves the rate. Anybody may ask
+    // for Reno.
+    setsockopt(connection->reader.half.descriptor, IPPROTO_TCP, TCP_CONGESTION, RENO, sizeof RENO - 1);
+    // Of two cores, the other end has the second. A helper would only take it away, and cost about 15%.
+    connection->reader.queue.takes_no_help = connection->writer.queue.takes_no_help =
+        connection->peer->loop->io_thread_count <= 2;
 }
 
 static struct connection *create(struct real_peer *peer, int descriptor, const union socket_address *address,
                                  bool dialed)
 {
-    unpace_loopback(descriptor, address);
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 256 * KIB);
     set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
@@ -221,6 +224,7 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
     pthread_mutex_init(&connection->lock, NULL);
     socket_reader_init(connection, descriptor);
     socket_writer_init(connection, descriptor, dialed);
+    tune_for_loopback(connection);
     agenda_after(agenda_of(connection), &connection->expiry, HANDSHAKE_TIMEOUT_NS);
     list_append(&peer->connections, &connection->in_peer);
     peer->connection_count++;

@@ -125,7 +125,7 @@ int64_t io_pool_thread_time_ns(const struct io_pool *pool, unsigned index)
 {
     clockid_t clock;
     struct timespec time = {0};
-    if (index < pool->thread_count && pthread_getcpuclockid(pool->threads[index].id, &clock) == 0)
+    if (pthread_getcpuclockid(index ? pool->threads[index].id : pthread_self(), &clock) == 0)
         clock_gettime(clock, &time);
     return time.tv_sec * NS_PER_S + time.tv_nsec;
 }

@@ -39,7 +39,7 @@ void io_pool_start(struct io_pool *pool);
 // Whether the caller is not one of the threads that a pool has started.
 bool is_loop_thread(void);
 struct io_thread *io_pool_current(struct io_pool *pool);
-// The processor time of one of the other threads; 0 if it has not started.
+// On the loop's thread: the processor time of a thread that runs.
 int64_t io_pool_thread_time_ns(const struct io_pool *pool, unsigned index);
 
 static inline struct io_thread *io_pool_loop_thread(struct io_pool *pool)

@@ -43,7 +43,7 @@ struct real_stage {
     struct seat *seats;
     bool allow_plaintext;
     struct task poll;
-    int64_t measuring_since_ns, thread_time_before_ns;
+    int64_t measuring_since_ns, thread_times_before_ns[IO_THREADS_MAX];
 };
 
 static struct real_stage *real_stage_of(struct stage *stage)
@@ -187,8 +187,26 @@ static void perform(struct stage *stage, struct run *run)
 
 static void start_measuring(struct stage *stage)
 {
-    real_stage_of(stage)->measuring_since_ns = machine_monotonic_ns();
-    real_stage_of(stage)->thread_time_before_ns = machine_thread_time_ns();
+    struct real_stage *real = real_stage_of(stage);
+    real->measuring_since_ns = machine_monotonic_ns();
+    for (unsigned i = 0; i < real->loop->io.thread_count; i++)
+        real->thread_times_before_ns[i] = io_pool_thread_time_ns(&real->loop->io, i);
+}
+
+static void offer_io_thread(struct real_stage *real, struct run *run, unsigned index)
+{
+    const struct stage *stage = &real->stage;
+    double share =
+        ratio_of((double)(io_pool_thread_time_ns(&real->loop->io, index) - real->thread_times_before_ns[index]),
+                 (double)(machine_monotonic_ns() - real->measuring_since_ns));
+    const char *which = real->loop->io.thread_count == 1 ? "the" : index == 0 ? "the first" : "an";
+    if (stage->on_one_machine)
+        run_offer_bottleneck(run, share, "%s I/O thread %s", which,
+                             !stage->is_forked  ? "that all peers share"
+                             : stage->rank == 0 ? "of the clients"
+                                                : "of peer 0");
+    else
+        run_offer_bottleneck(run, share, "%s I/O thread of rank %u", which, stage->rank);
 }
 
 static void report_ranks(struct real_stage *real, struct run *run)
@@ -203,15 +221,8 @@ static void report_ranks(struct real_stage *real, struct run *run)
 static void report(struct stage *stage, struct run *run)
 {
     struct real_stage *real = real_stage_of(stage);
-    double share = ratio_of((double)(machine_thread_time_ns() - real->thread_time_before_ns),
-                            (double)(machine_monotonic_ns() - real->measuring_since_ns));
-    if (stage->on_one_machine)
-        run_offer_bottleneck(run, share, "the I/O thread %s",
-                             !stage->is_forked  ? "that all peers share"
-                             : stage->rank == 0 ? "of the clients"
-                                                : "of peer 0");
-    else
-        run_offer_bottleneck(run, share, "the I/O thread of rank %u", stage->rank);
+    for (unsigned i = 0; i < real->loop->io.thread_count; i++)
+        offer_io_thread(real, run, i);
     if (!stage->on_one_machine && stage->rank == 0)
         report_ranks(real, run);
     run_set_detail(run, "security", real->allow_plaintext ? "none" : "noise");
