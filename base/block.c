@@ -1,5 +1,7 @@
 #include "base/block.h"
 
+#include "base/block_pool.h"
+
 #include <pthread.h>
 #include <sanitizer/asan_interface.h>
 #include <stdlib.h>
@@ -169,7 +171,9 @@ void block_release(struct block *block)
 {
     if (!block || atomic_fetch_sub_explicit(&block->references, 1, memory_order_acq_rel) != 1)
         return;
-    if (block->is_mapping) {
+    if (block->pool) {
+        block_pool_take_back(block);
+    } else if (block->is_mapping) {
         munmap(block->data, block->capacity);
     } else if (block->data && block->capacity >= SMALLEST_POOLED_BYTES) {
         if (!give_to_pool(block))

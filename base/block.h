@@ -7,6 +7,8 @@
 
 #define SHADOW_PROBES 8
 
+struct block_pool;
+
 struct block {
     atomic_uint references;
     bool is_mapping;  // its pages go back to the kernel with the last reference, and never to a pool
@@ -19,12 +21,17 @@ struct block {
     uint8_t *data;       // NULL in a shadow, which has a length and no bytes
     const float *probes; // a shadow's SHADOW_PROBES values, which go through the arithmetic in place of its bytes
     struct block *next_free;
+    struct block_pool *pool; // that its bytes are part of; NULL for ordinary memory
 };
 
 // At least `size` unset bytes. Large blocks are pooled, since touching new memory is far slower than copying.
 struct block *block_allocate(size_t size);
 // The same, but NULL when there is no room.
 struct block *block_try_allocate(size_t size);
+// The same two, in pinned memory (base/block_pool.h). Any thread may call them, and they never wait for a device. A
+// NULL pool, a small or huge size, or a pool without room gives an ordinary block.
+struct block *block_allocate_in(struct block_pool *pool, size_t size);
+struct block *block_try_allocate_in(struct block_pool *pool, size_t size);
 // A mapping of its own, zeroed and untouched. NULL when there is no room.
 struct block *block_try_map(size_t size);
 // Takes over what mmap gave.
