@@ -48,8 +48,10 @@ static void create(void *context)
     if (!may_create(averager->peer, &creation->options, &creation->error))
         return;
     creation->options.on_device = creation->device != NULL;
-    if (creation->device)
+    if (creation->device) {
         workers_take_device(averager->peer->self.loop->workers, creation->device);
+        io_pool_read_into(&averager->peer->self.loop->io, creation->device->host_pool);
+    }
     averager->inner = averager_create(averager->peer->self.dht, &creation->options, creation->tensors.items,
                                       creation->tensors.count, false);
     averager->prefix = duplicate_text(creation->options.prefix);

@@ -1,4 +1,9 @@
 # The CUDA module. Without the toolkit it is left out, and nothing else changes.
+
+# It is loaded into a program that exports nothing, so it has its own copy of the helpers that it uses.
+set(CUDA_MODULE_HELPERS block.c block_pool.c error.c log.c memory.c thread.c)
+list(TRANSFORM CUDA_MODULE_HELPERS PREPEND ${PROJECT_SOURCE_DIR}/base/)
+
 if(NOT APIARY_CUDA)
   return()
 endif()
@@ -19,10 +24,12 @@ if(NOT CMAKE_CUDA_COMPILER OR NOT TARGET CUDA::cublas)
 endif()
 enable_language(CUDA)
 
-# The module is loaded into a program that exports nothing, so it has its own copy of the two helpers that it uses.
 file(GLOB cuda_sources CONFIGURE_DEPENDS compute/cuda/*.c compute/cuda/*.cu)
-add_library(apiary_cuda MODULE ${cuda_sources} base/error.c base/memory.c)
-target_link_libraries(apiary_cuda PRIVATE CUDA::cudart_static CUDA::cublas ${CMAKE_DL_LIBS})
+add_library(apiary_cuda MODULE ${cuda_sources} ${CUDA_MODULE_HELPERS})
+target_link_libraries(apiary_cuda PRIVATE CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(apiary_cuda PRIVATE LINKER:--no-undefined)
+# cuBLAS and NCCL are opened at run time, so only their headers are needed here.
+target_compile_definitions(apiary_cuda PRIVATE TOOLKIT_FOLDERS="${CUDAToolkit_LIBRARY_DIR}:/usr/local/cuda/lib64")
 # A kernel that spills registers, or keeps an array in local memory, draws a warning.
 target_compile_options(apiary_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>"
@@ -32,7 +39,6 @@ set_target_properties(apiary_cuda PROPERTIES
   CUDA_RUNTIME_LIBRARY Static
   C_VISIBILITY_PRESET hidden
   CUDA_VISIBILITY_PRESET hidden
-  INSTALL_RPATH_USE_LINK_PATH ON
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/apiary)
 add_dependencies(apiary apiary_cuda)
 if(SKBUILD)

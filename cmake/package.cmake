@@ -23,7 +23,7 @@ set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS "apiary-cuda, libucx0, bash-completion")
 
 # A package of its own, so that the programs need no CUDA. cuBLAS comes from too many places to be a dependency.
 set(CPACK_DEBIAN_CUDA_PACKAGE_NAME apiary-cuda)
-set(CPACK_DEBIAN_CUDA_DESCRIPTION "The CUDA module. It needs NVIDIA's driver, and cuBLAS ${CUDAToolkit_VERSION_MAJOR}.")
+set(CPACK_DEBIAN_CUDA_DESCRIPTION "The CUDA module. It needs NVIDIA's driver, and cuBLAS 12 or 13.")
 set(CPACK_DEBIAN_CUDA_PACKAGE_DEPENDS "apiary (= ${PROJECT_VERSION})")
-set(CPACK_DEBIAN_CUDA_PACKAGE_SUGGESTS "libcublas${CUDAToolkit_VERSION_MAJOR}, libnccl2")
+set(CPACK_DEBIAN_CUDA_PACKAGE_SUGGESTS "libcublas13 | libcublas12, libnccl2 (>= 2.26)")
 include(CPack)

@@ -73,3 +73,31 @@ void *lane_workspace(struct lane *lane, size_t bytes, struct error *error)
     lane->workspace_bytes = lane->workspace ? bytes : 0;
     return lane->workspace;
 }
+
+void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload)
+{
+    const struct device_ops *ops = lane->device->ops;
+    uint8_t *next = destination;
+    for (uint32_t i = 0; i < payload->slice_count; next += payload->slices[i++].size) {
+        if (ops->upload_slice)
+            ops->upload_slice(lane, next, payload->slices[i]);
+        else
+            ops->upload(lane, next, slice_span(&payload->slices[i]).data, payload->slices[i].size);
+    }
+}
+
+void lane_download_slice(struct lane *lane, struct slice host, const void *source)
+{
+    const struct device_ops *ops = lane->device->ops;
+    if (ops->download_slice)
+        ops->download_slice(lane, host, source);
+    else
+        ops->download(lane, host.block->data + host.offset, source, host.size);
+}
+
+struct payload *lane_allocate_payload(const struct lane *lane, size_t size, uint8_t **bytes)
+{
+    struct block *block = block_allocate_in(lane ? lane->device->host_pool : NULL, size);
+    *bytes = block->data;
+    return payload_of_block(block, size);
+}

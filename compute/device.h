@@ -6,13 +6,14 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/payload.h"
 #include "compute/operations.h"
 
 #include <stddef.h>
 
-// Raise it with any change to this file or operations.h: the CUDA module is built separately, and refuses another
-// version.
-#define DEVICE_INTERFACE_VERSION 5
+// Raise it with any change to this file, operations.h or the blocks of base: the CUDA module is built separately, and
+// refuses another version.
+#define DEVICE_INTERFACE_VERSION 6
 
 // Of the operands of matrix products. Everything is stored and summed in float32 either way.
 #define PRECISION_NAMES "fp32|tf32|bf16"
@@ -36,6 +37,7 @@ struct device_ops {
     void (*close)(struct device *device);
     // NULL after a failure. Without a `cause`, there was no room.
     void *(*allocate)(struct device *device, size_t bytes, struct error *cause);
+    // It never waits for the device, so an event loop may call it.
     void (*release)(struct device *device, void *memory);
     // A lane that could not be set up says so in `finish`.
     struct lane *(*open_lane)(struct device *device);
@@ -65,6 +67,10 @@ struct device_ops {
     struct tensor_transport *(*open_transport)(struct device *device, int kind, struct error *error);
     // Likewise a GPU's own: whether that byte, which somebody else has allocated, is in its memory.
     bool (*holds)(struct device *device, const void *address);
+    // For a device with a `host_pool`: as `upload` and `download`, but a long slice of that pool moves without a copy
+    // on the host. The lane keeps the block until `finish`, and an upload's bytes must not change until then.
+    void (*upload_slice)(struct lane *lane, void *destination, struct slice host);
+    void (*download_slice)(struct lane *lane, struct slice host, const void *source);
 };
 
 struct device {
@@ -75,7 +81,11 @@ struct device {
     size_t used_bytes, peak_bytes; // through device_allocate; accessed atomically
     bool is_gpu;                   // then the host cannot follow its pointers
     enum precision precision;
-    struct device *next; // where several were named. It is closed with this one
+    // Pinned memory for bytes on their way to or from this device and those that follow it. NULL on the CPU. Blocks may
+    // be allocated in it until the device closes, and may outlive it.
+    struct block_pool *host_pool;
+    const char *blas_path; // of a GPU: the file that its products come from
+    struct device *next;   // where several were named. It is closed with this one
 };
 
 // Plain loops in a fixed order, with the same bits on every machine. The simulator computes with it, and tests
@@ -94,3 +104,8 @@ struct lane *lane_open(struct device *device);
 void lane_close(struct lane *lane);
 // Scratch memory that is kept between jobs and only ever grows. Ask for it while nothing is queued.
 void *lane_workspace(struct lane *lane, size_t bytes, struct error *error);
+// These two take the shortest way that the memory allows. A download's slice holds the result after `finish`.
+void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload);
+void lane_download_slice(struct lane *lane, struct slice host, const void *source);
+// For the result of a download: one slice, in the device's pinned memory if there is any. `lane` may be NULL.
+struct payload *lane_allocate_payload(const struct lane *lane, size_t size, uint8_t **bytes);

@@ -88,7 +88,7 @@ static cuda_open_fn *load_module(struct error *error)
     struct buffer path = {0};
     void *module = NULL;
     cuda_open_fn *entry = NULL;
-    // Asked first, since the module would load hundreds of megabytes of cuBLAS only to find the same.
+    // Asked first, since the module would only say that the driver is too old.
     if (!is_named && !dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
         error_set(error, "no NVIDIA driver is installed (libcuda.so.1 was not found)");
     else if (!is_named && !find_module(&path))

@@ -27,13 +27,6 @@ static bool finish(const struct part *part, struct lane *lane)
     return lane->device->ops->finish(lane, &error) || note_failure(part, &error);
 }
 
-void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload)
-{
-    uint8_t *next = destination;
-    for (uint32_t i = 0; i < payload->slice_count; next += payload->slices[i++].size)
-        lane->device->ops->upload(lane, next, slice_span(&payload->slices[i]).data, payload->slices[i].size);
-}
-
 // One kernel for all the parts of a tensor.
 bool device_parts_are_finite(const struct part *parts, size_t count, struct lane *lane)
 {
@@ -51,15 +44,14 @@ bool device_parts_are_finite(const struct part *parts, size_t count, struct lane
     return finish(parts, lane) && !flag;
 }
 
-bool device_part_fetch(const struct part *part, struct lane *lane, void *host, bool as_halves)
+bool device_part_fetch(const struct part *part, struct lane *lane, struct slice host, bool as_halves)
 {
-    size_t bytes = part->count * (as_halves ? sizeof(uint16_t) : sizeof(float));
-    void *encoded = as_halves ? (void *)workspace_for(part, lane, bytes) : part_values(part);
+    void *encoded = as_halves ? (void *)workspace_for(part, lane, host.size) : part_values(part);
     if (as_halves && !encoded)
         return false;
     if (as_halves)
         lane->device->ops->pack_halves(lane, &(struct pack_halves){encoded, part_values(part), part->count});
-    lane->device->ops->download(lane, host, encoded, bytes);
+    lane_download_slice(lane, host, encoded);
     return finish(part, lane);
 }
 
@@ -105,7 +97,7 @@ bool device_part_reduce(const struct part *part, struct lane *lane, const struct
     for (const struct term *term = terms; term < terms + count; values += room_for(term++)) {
         if (term->delta) {
             ops->delta(lane, &(struct delta){values, mean, part->count, 0, moves, term->source.is_half});
-            ops->download(lane, term->delta_bytes, values, term->delta->size);
+            lane_download_slice(lane, term->delta->slices[0], values);
         } else if (term->source.data) {
             ops->delta(lane, &(struct delta){part_values(part), mean, part->count, 1, moves ? factor : 0});
         }

@@ -4,11 +4,9 @@
 
 #include "compute/terms.h"
 
-// It only queues the copies.
-void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload);
 bool device_parts_are_finite(const struct part *parts, size_t count, struct lane *lane);
 // As floats, or as halves.
-bool device_part_fetch(const struct part *part, struct lane *lane, void *host, bool as_halves);
+bool device_part_fetch(const struct part *part, struct lane *lane, struct slice host, bool as_halves);
 bool device_part_add(const struct part *part, struct lane *lane, const struct source *delta, float factor);
 // Fills the terms' deltas, and moves the part by `factor` times its own. Unless it `moves`, all are 0.
 bool device_part_reduce(const struct part *part, struct lane *lane, const struct term *terms, size_t count, bool moves,

@@ -62,7 +62,8 @@ static void admit(struct batch *batch, struct expert_task *task)
                           .positions = shadow ? 1 : task_positions(task)};
     for (size_t i = 0; i < task->inputs.count && !task->fault; i++)
         entry.inputs[i] = decode(batch, task, i);
-    if (!task->fault && !(entry.result = block_try_allocate(result_bytes(batch, &entry))))
+    if (!task->fault &&
+        !(entry.result = block_try_allocate_in(batch->lane->device->host_pool, result_bytes(batch, &entry))))
         task->fault = "the host has no memory for the output";
     if (task->fault)
         release_entry(&entry);
@@ -95,9 +96,7 @@ static void upload_range(struct lane *lane, float *destination, const struct pay
                          size_t count)
 {
     struct payload *part = payload_part(payload, first * sizeof(float), count * sizeof(float));
-    uint8_t *next = (uint8_t *)destination;
-    for (uint32_t i = 0; i < part->slice_count; next += part->slices[i++].size)
-        lane->device->ops->upload(lane, next, slice_span(&part->slices[i]).data, part->slices[i].size);
+    lane_upload_payload(lane, destination, part);
     payload_release(part);
 }
 
@@ -124,9 +123,10 @@ static void queue_block(struct pass *pass, struct cursor *cursor)
     for (size_t done = 0, count; done < pass->samples; done += count) {
         struct cursor here = *cursor;
         count = advance(cursor, pass->samples - done);
-        pass->lane->device->ops->download(pass->lane,
-                                          here.entry->result->data + here.sample * sample_floats * sizeof(float),
-                                          result + done * sample_floats, count * sample_floats * sizeof(float));
+        size_t sample_bytes = sample_floats * sizeof(float);
+        lane_download_slice(pass->lane,
+                            (struct slice){here.entry->result, here.sample * sample_bytes, count * sample_bytes},
+                            result + done * sample_floats);
     }
 }
 

@@ -73,9 +73,8 @@ static bool import_one(struct lane *lane, const struct tensor_file *file, const 
         return FAIL(error, "its %s is %s, and this expert's is %s", place->name, tensor_describe(tensor).text,
                     tensor_describe(&place->shape).text);
     struct payload *values = tensor_decode(tensor, error);
-    uint8_t *next = (uint8_t *)place->memory;
-    for (uint32_t i = 0; values && i < values->slice_count; next += values->slices[i++].size)
-        lane->device->ops->upload(lane, next, slice_span(&values->slices[i]).data, values->slices[i].size);
+    if (values)
+        lane_upload_payload(lane, place->memory, values);
     bool imported = values && lane->device->ops->finish(lane, error);
     payload_release(values);
     return imported;

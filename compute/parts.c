@@ -80,8 +80,8 @@ static struct tensor encode_from_device(const struct part *part, struct lane *la
 {
     bool as_halves = codec == CODEC_FLOAT16;
     uint8_t *bytes;
-    struct payload *fetched = payload_allocate(part->bytes.size / (as_halves ? 2 : 1), &bytes);
-    bool is_fetched = device_part_fetch(part, lane, bytes, as_halves);
+    struct payload *fetched = lane_allocate_payload(lane, part->bytes.size / (as_halves ? 2 : 1), &bytes);
+    bool is_fetched = device_part_fetch(part, lane, fetched->slices[0], as_halves);
     if (is_fetched && (as_halves || codec == CODEC_NONE))
         return (struct tensor){DTYPE_FLOAT32, 1, {(uint32_t)part->count}, fetched, codec};
     struct tensor encoded = is_fetched ? encode(part, (const float *)(void *)bytes, codec) : (struct tensor){0};
@@ -112,7 +112,7 @@ bool part_add(const struct part *part, struct lane *lane, const struct tensor *d
     return is_added;
 }
 
-static struct term open_term(const struct part *part, const struct contribution *contribution)
+static struct term open_term(const struct part *part, const struct lane *lane, const struct contribution *contribution)
 {
     struct term term = {0};
     if (contribution->is_own) {
@@ -123,7 +123,8 @@ static struct term open_term(const struct part *part, const struct contribution 
     }
     term.source = open_source(part, &contribution->tensor);
     if (term.source.data)
-        term.delta = payload_allocate(part_value_count(part) * source_value_bytes(&term.source), &term.delta_bytes);
+        term.delta =
+            lane_allocate_payload(lane, part_value_count(part) * source_value_bytes(&term.source), &term.delta_bytes);
     return term;
 }
 
@@ -178,7 +179,7 @@ void part_reduce(const struct part *part, struct lane *lane, struct contribution
 {
     struct term *terms = NEW_ARRAY(struct term, count);
     for (size_t i = 0; i < count; i++)
-        terms[i] = open_term(part, &contributions[i]);
+        terms[i] = open_term(part, lane, &contributions[i]);
     // All terms are finite as a rule, so the host tries that first.
     if (part->device || !host_part_reduce(part, terms, count, set_shares(terms, contributions, count), factor, true))
         reduce_finite_terms(part, lane, terms, contributions, count, factor);

@@ -11,7 +11,8 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/tests/(devices|emulation|fuzz|races)/[^/]*$")
-add_executable(apiary_tests ${sources})
+# The search for NVIDIA's libraries needs no CUDA, and is tested on its own.
+add_executable(apiary_tests ${sources} ${PROJECT_SOURCE_DIR}/compute/cuda/libraries.c)
 target_link_libraries(apiary_tests apiary_sim apiary_real_program apiary_device_suite PkgConfig::CRITERION)
 # Criterion's macros make these warnings, and are slow to optimize.
 target_compile_options(apiary_tests PRIVATE -Og -g1 -Wno-missing-prototypes -Wno-format-nonliteral -Wno-sign-compare)

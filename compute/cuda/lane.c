@@ -23,7 +23,7 @@ bool cuda_check(struct cuda_lane *lane, cudaError_t status, const char *action)
 
 bool cuda_check_blas(struct cuda_lane *lane, cublasStatus_t status, const char *action)
 {
-    return cuda_note(lane, status == CUBLAS_STATUS_SUCCESS, action, cublasGetStatusString(status));
+    return cuda_note(lane, status == CUBLAS_STATUS_SUCCESS, action, lane->gpu->cublas->cublasGetStatusString(status));
 }
 
 // The choice belongs to the thread, which may have used another GPU in between.
@@ -35,10 +35,11 @@ static bool select_gpu(struct cuda_lane *lane)
 // Setting the stream resets the workspace, so it comes first.
 static bool start_blas(struct cuda_lane *lane)
 {
-    return cuda_check_blas(lane, cublasCreate(&lane->blas), "start cuBLAS") &&
-           cuda_check_blas(lane, cublasSetStream(lane->blas, lane->stream), "give cuBLAS its stream") &&
+    const struct blas_library *cublas = lane->gpu->cublas;
+    return cuda_check_blas(lane, cublas->cublasCreate(&lane->blas), "start cuBLAS") &&
+           cuda_check_blas(lane, cublas->cublasSetStream(lane->blas, lane->stream), "give cuBLAS its stream") &&
            cuda_check(lane, cudaMalloc(&lane->blas_workspace, BLAS_WORKSPACE_BYTES), "allocate for cuBLAS") &&
-           cuda_check_blas(lane, cublasSetWorkspace(lane->blas, lane->blas_workspace, BLAS_WORKSPACE_BYTES),
+           cuda_check_blas(lane, cublas->cublasSetWorkspace(lane->blas, lane->blas_workspace, BLAS_WORKSPACE_BYTES),
                            "give cuBLAS its workspace");
 }
 
@@ -60,10 +61,16 @@ struct cuda_lane *cuda_lane_create(struct cuda_device *gpu)
     return lane;
 }
 
-// Nothing is queued. Failures are noted, but nobody is left to tell.
-void cuda_lane_destroy(struct cuda_lane *lane)
+static void release_blocks(struct cuda_lane *lane)
 {
-    select_gpu(lane);
+    while (lane->blocks_in_flight.count > 0)
+        block_release(lane->blocks_in_flight.items[--lane->blocks_in_flight.count]);
+}
+
+// Failures are noted, but nobody is left to tell.
+static void destroy(struct cleanup_task *task)
+{
+    struct cuda_lane *lane = CONTAINER_OF(task, struct cuda_lane, destruction);
     for (struct pinned_stage *stage = lane->stages; stage < lane->stages + STAGES; stage++) {
         if (stage->copied)
             cuda_check(lane, cudaEventDestroy(stage->copied), "destroy an event");
@@ -72,16 +79,22 @@ void cuda_lane_destroy(struct cuda_lane *lane)
         free(stage->deliveries.items);
     }
     if (lane->blas)
-        cuda_check_blas(lane, cublasDestroy(lane->blas), "stop cuBLAS");
+        cuda_check_blas(lane, lane->gpu->cublas->cublasDestroy(lane->blas), "stop cuBLAS");
     cuda_check(lane, cudaFree(lane->blas_workspace), "free memory");
     cuda_check(lane, cudaFree(lane->kernel_scratch), "free memory");
     if (lane->drained)
         cuda_check(lane, cudaEventDestroy(lane->drained), "destroy an event");
     if (lane->stream)
         cuda_check(lane, cudaStreamDestroy(lane->stream), "destroy a stream");
-    if (lane->has_failed)
-        cudaGetLastError();
+    release_blocks(lane);
+    free(lane->blocks_in_flight.items);
     free(lane);
+}
+
+void cuda_lane_destroy(struct cuda_lane *lane)
+{
+    lane->destruction = (struct cleanup_task){destroy, .frees_memory = true};
+    cleanup_submit(lane->gpu->cleanup, &lane->destruction);
 }
 
 bool cuda_lane_ready(struct cuda_lane *lane)
@@ -98,11 +111,13 @@ bool cuda_finish(struct lane *common, struct error *error)
     bool is_recorded =
         cuda_lane_ready(lane) && cuda_check(lane, cudaEventRecord(lane->drained, lane->stream), "record an event");
     stages_settle(lane);
-    if (is_recorded && cuda_check(lane, cudaEventSynchronize(lane->drained), "run its work"))
+    if (is_recorded && cuda_check(lane, cudaEventSynchronize(lane->drained), "run its work")) {
+        release_blocks(lane);
         return true;
-    // What was queued before the failure still uses the workspace and the pinned buffers.
-    if (!lane->is_broken)
-        cuda_check(lane, cudaStreamSynchronize(lane->stream), "run its work");
+    }
+    // What was queued before the failure still uses the workspace, the pinned buffers and the blocks.
+    if (!lane->is_broken && cudaStreamSynchronize(lane->stream) == cudaSuccess)
+        release_blocks(lane);
     cudaGetLastError(); // cuBLAS would take it for its own
     *error = lane->failure;
     lane->has_failed = lane->is_broken;

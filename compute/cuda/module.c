@@ -1,7 +1,8 @@
-// The CUDA device: opening a GPU, its memory, and its table of operations.
+// The CUDA device: opening and closing a GPU, and its table of operations.
 #include "compute/cuda/module.h"
 
-#include "compute/cuda/lane.h"
+#include "compute/cuda/host_pool.h"
+#include "compute/cuda/memory.h"
 #include "net/transfer/transport.h"
 
 #include <stdio.h>
@@ -12,37 +13,6 @@
 #define BLOCK_ROWS 16384
 // The first with tensor cores for TF32 and bfloat16.
 #define AMPERE_MAJOR 8
-
-// With a byte to spare, so that no allocation ends where another begins: a gathered transfer must stay within one.
-static void *allocate_on_gpu(struct device *device, size_t bytes, struct error *cause)
-{
-    void *memory = NULL;
-    cudaError_t status = cudaSetDevice(cuda_device_of(device)->index);
-    if (status == cudaSuccess && (status = cudaMalloc(&memory, MAX(bytes + 1, bytes))) == cudaSuccess)
-        return memory;
-    if (status != cudaErrorMemoryAllocation)
-        error_set(cause, "%s", cudaGetErrorString(status));
-    cudaGetLastError(); // cuBLAS would take it for its own
-    return NULL;
-}
-
-static void release(struct device *device, void *memory)
-{
-    cudaError_t selected = cudaSetDevice(cuda_device_of(device)->index);
-    if (cudaFree(memory) != cudaSuccess || selected != cudaSuccess)
-        cudaGetLastError(); // a lost device also fails the next job, which reports it
-}
-
-static bool holds(struct device *device, const void *address)
-{
-    struct cudaPointerAttributes attributes;
-    int index = cuda_device_of(device)->index;
-    if (cudaSetDevice(index) == cudaSuccess && cudaPointerGetAttributes(&attributes, address) == cudaSuccess)
-        return attributes.type == cudaMemoryTypeManaged ||
-               (attributes.type == cudaMemoryTypeDevice && attributes.device == index);
-    cudaGetLastError();
-    return false;
-}
 
 static struct lane *open_lane(struct device *device)
 {
@@ -71,6 +41,12 @@ static void close_device(struct device *device)
     struct cuda_device *gpu = cuda_device_of(device);
     for (size_t i = 0; i < gpu->idle_lanes.count; i++)
         cuda_lane_destroy(gpu->idle_lanes.items[i]);
+    imports_close_all(gpu);
+    // What another process keeps open for longer stays allocated until this one ends.
+    cleanup_await_frees(gpu->cleanup, IMPORTER_PATIENCE_S);
+    cleanup_stop(gpu->cleanup);
+    if (device->host_pool)
+        host_pool_release();
     free(gpu->idle_lanes.items);
     pthread_mutex_destroy(&gpu->lock);
     free(gpu);
@@ -105,8 +81,8 @@ static struct tensor_transport *open_transport(struct device *device, int kind, 
 
 static const struct device_ops OPS = {
     .close = close_device,
-    .allocate = allocate_on_gpu,
-    .release = release,
+    .allocate = cuda_allocate,
+    .release = cuda_release,
     .open_lane = open_lane,
     .close_lane = close_lane,
     .upload = cuda_upload,
@@ -127,7 +103,9 @@ static const struct device_ops OPS = {
     .flag_non_finite = flag_non_finite,
     .finish = cuda_finish,
     .open_transport = open_transport,
-    .holds = holds,
+    .holds = cuda_holds,
+    .upload_slice = cuda_upload_slice,
+    .download_slice = cuda_download_slice,
 };
 
 // A copy each way, cuBLAS and a kernel, so that a GPU for which this build has no code fails now and not in a request.
@@ -168,6 +146,17 @@ static bool examine(int index, enum precision precision, struct cudaDeviceProp *
                 properties->name, properties->major, properties->minor);
 }
 
+static bool start_lanes(struct cuda_device *gpu, struct error *error)
+{
+    for (size_t i = 0; i < LANES; i++) {
+        struct cuda_lane *lane = cuda_lane_create(gpu);
+        *ARRAY_APPEND(gpu->idle_lanes) = lane;
+        if (!try_out(lane, error))
+            return false;
+    }
+    return true;
+}
+
 __attribute__((visibility("default"))) cuda_open_fn apiary_cuda_open;
 
 struct device *apiary_cuda_open(int interface_version, int index, enum precision precision, struct error *error)
@@ -177,21 +166,24 @@ struct device *apiary_cuda_open(int interface_version, int index, enum precision
         error_set(error, "the CUDA module is from another build of Apiary");
         return NULL;
     }
-    if (!examine(index, precision, &properties, error))
+    const struct blas_library *cublas = examine(index, precision, &properties, error) ? blas_load(error) : NULL;
+    struct cleanup *cleanup = cublas ? cleanup_start(index, error) : NULL;
+    if (!cleanup)
         return NULL;
     struct cuda_device *gpu = NEW(struct cuda_device);
-    gpu->device =
-        (struct device){.ops = &OPS, .lanes = LANES, .block_rows = BLOCK_ROWS, .is_gpu = true, .precision = precision};
-    gpu->index = index;
+    *gpu = (struct cuda_device){.index = index, .cublas = cublas, .cleanup = cleanup};
+    gpu->device = (struct device){.ops = &OPS,
+                                  .lanes = LANES,
+                                  .block_rows = BLOCK_ROWS,
+                                  .is_gpu = true,
+                                  .precision = precision,
+                                  .blas_path = cublas->path};
     pthread_mutex_init(&gpu->lock, NULL);
+    list_init(&gpu->exports);
+    list_init(&gpu->imports);
     snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d (%.120s)", index, properties.name);
-    for (size_t i = 0; i < LANES; i++) {
-        struct cuda_lane *lane = cuda_lane_create(gpu);
-        *ARRAY_APPEND(gpu->idle_lanes) = lane;
-        if (!try_out(lane, error)) {
-            close_device(&gpu->device);
-            return NULL;
-        }
-    }
-    return &gpu->device;
+    if (start_lanes(gpu, error) && (gpu->device.host_pool = host_pool_acquire(index, error)))
+        return &gpu->device;
+    close_device(&gpu->device);
+    return NULL;
 }

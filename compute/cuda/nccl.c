@@ -1,5 +1,5 @@
 // nccl: a communicator of two for each peer and direction, on which a tensor is one send and one receive. It is set up
-// not to block, so that a job can give up on a dead peer. The library is opened at first use.
+// not to block, so that a job can give up on a dead peer.
 #include "compute/cuda/lane.h"
 
 #if !__has_include(<nccl.h>)
@@ -13,11 +13,10 @@ struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *e
 
 #else
 
+#include "compute/cuda/nccl_library.h"
 #include "net/transfer/region.h"
 #include "net/transfer/sessions.h"
 
-#include <dlfcn.h>
-#include <nccl.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -26,10 +25,6 @@ struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *e
 #define SLEEP_NS 50000
 // A sender may hear of the end on the stream before its own GPU is done: about half a second.
 #define GRACE_LOOKS 5000
-
-#define NCCL_FUNCTIONS(X)                                                                                              \
-    X(ncclGetUniqueId)                                                                                                 \
-    X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclCommAbort) X(ncclSend) X(ncclRecv) X(ncclGetErrorString)
 
 enum {
     RECEIVER_RANK,
@@ -41,15 +36,16 @@ struct nccl {
     struct tensor_transport transport;
     struct cuda_device *gpu;
     struct sessions sessions;
-#define DECLARE(name) __typeof__(name) *name;
-    NCCL_FUNCTIONS(DECLARE)
+    const struct nccl_library *library;
 };
 
 struct nccl_session {
     struct session common;
-    struct nccl *nccl;
-    ncclUniqueId id;      // the receiver makes it
-    pthread_mutex_t lock; // held by the job that uses the communicator
+    struct cuda_device *gpu;
+    const struct nccl_library *library;
+    struct cleanup_task destruction; // which may run after the transport has closed
+    ncclUniqueId id;                 // the receiver makes it
+    pthread_mutex_t lock;            // held by the job that uses the communicator
     ncclComm_t communicator;
 };
 
@@ -67,17 +63,25 @@ static struct nccl *nccl_of(struct tensor_transport *transport)
 static void abort_communicator(struct nccl_session *session)
 {
     atomic_store(&session->common.is_broken, true);
-    if (session->communicator && cudaSetDevice(session->nccl->gpu->index) == cudaSuccess)
-        session->nccl->ncclCommAbort(session->communicator);
+    if (session->communicator && cudaSetDevice(session->gpu->index) == cudaSuccess)
+        session->library->ncclCommAbort(session->communicator);
     session->communicator = NULL;
 }
 
-static void destroy_session(struct session *common)
+static void destroy_session(struct cleanup_task *task)
 {
-    struct nccl_session *session = CONTAINER_OF(common, struct nccl_session, common);
+    struct nccl_session *session = CONTAINER_OF(task, struct nccl_session, destruction);
     abort_communicator(session);
     pthread_mutex_destroy(&session->lock);
     free(session);
+}
+
+// Aborting frees NCCL's buffers on the GPU, which the peer's thread must not wait for.
+static void destroy_session_later(struct session *common)
+{
+    struct nccl_session *session = CONTAINER_OF(common, struct nccl_session, common);
+    session->destruction = (struct cleanup_task){destroy_session, .frees_memory = true};
+    cleanup_submit(session->gpu->cleanup, &session->destruction);
 }
 
 static struct nccl_session *find_session(const struct passage *passage, bool sends)
@@ -88,11 +92,13 @@ static struct nccl_session *find_session(const struct passage *passage, bool sen
 
 static struct nccl_session *add_session(const struct passage *passage, bool sends, const void *id)
 {
+    struct nccl *nccl = nccl_of(passage->transport);
     struct nccl_session *session = NEW(struct nccl_session);
-    session->nccl = nccl_of(passage->transport);
+    session->gpu = nccl->gpu;
+    session->library = nccl->library;
     memcpy(&session->id, id, sizeof session->id);
     pthread_mutex_init(&session->lock, NULL);
-    sessions_add(&session->nccl->sessions, &session->common, &passage->remote, sends);
+    sessions_add(&nccl->sessions, &session->common, &passage->remote, sends);
     return session;
 }
 
@@ -106,7 +112,7 @@ static bool begin_message(struct passage *passage, struct nccl_session *session,
 
 static bool invite(struct passage *passage, struct transport_note *note, struct error *error)
 {
-    struct nccl *nccl = nccl_of(passage->transport);
+    const struct nccl_library *nccl = nccl_of(passage->transport)->library;
     struct nccl_session *session = find_session(passage, false);
     ncclUniqueId id;
     ncclResult_t result = session ? ncclSuccess : nccl->ncclGetUniqueId(&id);
@@ -139,7 +145,7 @@ static bool attach(struct passage *passage, struct span answered, struct error *
 static bool await(struct passage *passage, struct cuda_lane *lane, ncclResult_t result, const char *action)
 {
     struct nccl_session *session = ((struct message *)passage->state)->session;
-    struct nccl *nccl = session->nccl;
+    const struct nccl_library *nccl = session->library;
     for (size_t looks = 0, unwanted_looks = 0; result == ncclSuccess || result == ncclInProgress; looks++) {
         ncclResult_t asked = nccl->ncclCommGetAsyncError(session->communicator, &result);
         result = asked == ncclSuccess ? result : asked;
@@ -164,14 +170,15 @@ static bool connect_ends(struct passage *passage, struct nccl_session *session, 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     int rank = session->common.sends ? SENDER_RANK : RECEIVER_RANK;
-    return await(passage, lane,
-                 session->nccl->ncclCommInitRankConfig(&session->communicator, RANK_COUNT, session->id, rank, &config),
-                 "connect through NCCL");
+    return await(
+        passage, lane,
+        session->library->ncclCommInitRankConfig(&session->communicator, RANK_COUNT, session->id, rank, &config),
+        "connect through NCCL");
 }
 
 static bool exchange(struct passage *passage, struct nccl_session *session, struct cuda_lane *lane)
 {
-    const struct nccl *nccl = session->nccl;
+    const struct nccl_library *nccl = session->library;
     void *bytes = passage->region->device_memory;
     size_t size = passage->region->size;
     if (session->common.sends)
@@ -217,34 +224,20 @@ static void close_transport(struct tensor_transport *transport)
     free(nccl_of(transport));
 }
 
-static bool load(struct nccl *nccl, struct error *error)
-{
-    bool loaded = true;
-#ifdef APIARY_EMULATED
-#define LOAD(name) nccl->name = name;
-#else
-#define LOAD(name) loaded = loaded && (*(void **)&nccl->name = dlsym(library, #name));
-    setenv("NCCL_DEBUG_FILE", "/dev/stderr", false); // standard output is for results
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    loaded = library != NULL;
-#endif
-    NCCL_FUNCTIONS(LOAD)
-    return loaded || FAIL(error, "NCCL 2.14 or later cannot be loaded: %s", dlerror());
-}
-
 struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *error)
 {
     static const struct tensor_transport_ops OPS = {close_transport,  .invite = invite, .answer = answer,
                                                     .attach = attach, .send = move,     .receive = receive,
                                                     .detach = detach};
+    const struct nccl_library *library = nccl_load(error);
+    if (!library)
+        return NULL;
     struct nccl *nccl = NEW(struct nccl);
     nccl->transport = (struct tensor_transport){&OPS, "nccl", .takes_device = true, .is_serial = true};
     nccl->gpu = gpu;
-    sessions_init(&nccl->sessions, destroy_session);
-    if (load(nccl, error))
-        return &nccl->transport;
-    free(nccl);
-    return NULL;
+    nccl->library = library;
+    sessions_init(&nccl->sessions, destroy_session_later);
+    return &nccl->transport;
 }
 
 #endif

@@ -22,16 +22,17 @@ static cublasStatus_t multiply_along_first_axis(const struct cuda_lane *lane, co
     const float kept = product->accumulates ? 1 : 0; // with 0, cuBLAS does not read the output
     int m = (int)product->columns, n = (int)product->rows, k = (int)product->depth;
     cublasComputeType_t type = COMPUTE_TYPES[lane->gpu->device.precision];
+    const struct blas_library *cublas = lane->gpu->cublas;
     // A single product has no strides, and the batched call is not documented to take 0 for one.
     if (product->batches[0] == 1)
-        return cublasGemmEx(lane->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a,
-                            CUDA_R_32F, (int)right->stride, b, CUDA_R_32F, (int)left->stride, &kept, c, CUDA_R_32F,
-                            (int)output->stride, type, CUBLAS_GEMM_DEFAULT);
-    return cublasGemmStridedBatchedEx(lane->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a,
-                                      CUDA_R_32F, (int)right->stride, (long long)right->batch_strides[0], b, CUDA_R_32F,
-                                      (int)left->stride, (long long)left->batch_strides[0], &kept, c, CUDA_R_32F,
-                                      (int)output->stride, (long long)output->batch_strides[0],
-                                      (int)product->batches[0], type, CUBLAS_GEMM_DEFAULT);
+        return cublas->cublasGemmEx(lane->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a,
+                                    CUDA_R_32F, (int)right->stride, b, CUDA_R_32F, (int)left->stride, &kept, c,
+                                    CUDA_R_32F, (int)output->stride, type, CUBLAS_GEMM_DEFAULT);
+    return cublas->cublasGemmStridedBatchedEx(
+        lane->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a, CUDA_R_32F,
+        (int)right->stride, (long long)right->batch_strides[0], b, CUDA_R_32F, (int)left->stride,
+        (long long)left->batch_strides[0], &kept, c, CUDA_R_32F, (int)output->stride,
+        (long long)output->batch_strides[0], (int)product->batches[0], type, CUBLAS_GEMM_DEFAULT);
 }
 
 static bool fits_ints(const struct product *product)

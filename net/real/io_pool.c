@@ -129,3 +129,9 @@ int64_t io_pool_thread_time_ns(const struct io_pool *pool, unsigned index)
         clock_gettime(clock, &time);
     return time.tv_sec * NS_PER_S + time.tv_nsec;
 }
+
+void io_pool_read_into(struct io_pool *pool, struct block_pool *host_pool)
+{
+    for (unsigned i = 0; i < pool->thread_limit; i++)
+        pool->threads[i].plain.pool = host_pool;
+}

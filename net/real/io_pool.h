@@ -35,6 +35,8 @@ bool io_pool_open(struct io_pool *pool, struct event_base *events, unsigned thre
 void io_pool_close(struct io_pool *pool);
 // Starts the other threads, as far as the system allows. It does nothing the second time.
 void io_pool_start(struct io_pool *pool);
+// From now on, messages are read or decrypted into that pinned memory, which must outlive the pool. It may be NULL.
+void io_pool_read_into(struct io_pool *pool, struct block_pool *host_pool);
 
 // Whether the caller is not one of the threads that a pool has started.
 bool is_loop_thread(void);

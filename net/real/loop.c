@@ -85,6 +85,7 @@ struct loop *loop_create(struct device *device, unsigned io_threads, struct erro
     io_balance_init(&loop->balance, &loop->io, &loop->hub.agenda);
     loop->workers = workers_create(&io_pool_loop_thread(&loop->io)->mailbox, device);
     loop->device_lanes = device ? device->lanes : 1;
+    io_pool_read_into(&loop->io, device ? device->host_pool : NULL);
     list_init(&loop->flushes);
     list_init(&loop->idle_connections);
     return loop;

@@ -6,7 +6,7 @@ struct slice read_buffer_room(struct read_buffer *buffer, size_t least_bytes)
         buffer->used_bytes = 0;
     if (!buffer->block || READ_BLOCK_BYTES - buffer->used_bytes < least_bytes) {
         block_release(buffer->block);
-        buffer->block = block_allocate(READ_BLOCK_BYTES);
+        buffer->block = block_allocate_in(buffer->pool, READ_BLOCK_BYTES);
         buffer->used_bytes = 0;
     }
     return (struct slice){buffer->block, buffer->used_bytes, READ_BLOCK_BYTES - buffer->used_bytes};

@@ -10,6 +10,7 @@
 struct read_buffer {
     struct block *block;
     size_t used_bytes;
+    struct block_pool *_Atomic pool; // for its next blocks, or NULL. Another thread may set it
 };
 
 // All that is left of the block, which is `least_bytes` or more. Borrowed, as is the next function's result.

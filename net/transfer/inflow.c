@@ -35,12 +35,7 @@ static bool upload(struct piece *piece, struct lane *lane)
     const struct region *region = piece->flow->passage.region;
     if (region->is_shadow)
         return true;
-    uint8_t *next = region->device_memory + piece->offset;
-    for (uint32_t i = 0; i < piece->bytes->slice_count; i++) {
-        struct span bytes = slice_span(&piece->bytes->slices[i]);
-        lane->device->ops->upload(lane, next, bytes.data, bytes.size);
-        next += bytes.size;
-    }
+    lane_upload_payload(lane, region->device_memory + piece->offset, piece->bytes);
     return lane->device->ops->finish(lane, &piece->error);
 }
 

@@ -28,8 +28,8 @@ static bool download(struct piece *piece, struct lane *lane)
         return true;
     }
     uint8_t *host;
-    piece->bytes = payload_allocate(piece->size, &host);
-    lane->device->ops->download(lane, host, region->device_memory + piece->offset, piece->size);
+    piece->bytes = lane_allocate_payload(lane, piece->size, &host);
+    lane_download_slice(lane, piece->bytes->slices[0], region->device_memory + piece->offset);
     return lane->device->ops->finish(lane, &piece->error);
 }
 

@@ -63,6 +63,8 @@ static void print_case(void *context, const char *name, size_t trials, const cha
 static bool examine(struct request *request, struct device *device, struct error *error)
 {
     printf("%s, %s\n", device->name, request->precision);
+    if (device->blas_path)
+        printf("cuBLAS: %s\n", device->blas_path);
     if (request->times)
         return timings_print(device, (size_t)request->rows, (size_t)request->hidden, error);
     suite_run(device, &request->suite);

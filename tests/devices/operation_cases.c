@@ -28,6 +28,8 @@ static const struct shape SQUARES[] = {{1, 1}, {1, 8196}, {1, 65540}, {1, 4 << 2
 // More than all of a lane's pinned buffers hold, in many pieces or in one.
 static const struct shape COPIES[] = {
     {1, 1}, {300, 7}, {1, 1300001}, {300, 4099}, {1, 50000001, true}, {4500, 4099, true}, {0}};
+// The large one is more than the pool has pinned at first.
+static const struct shape SLICES[] = {{3, 100}, {30, 65519}, {3, 500001}, {250, 500001, true}, {0}};
 
 static size_t count_of(const struct trial *trial)
 {
@@ -56,6 +58,43 @@ static void copies(struct trial *trial)
                              trial->width);
     trial->ops->upload(trial->lane, second, piece, 1); // which the download must not see
     free(piece);
+}
+
+// A slice at an odd offset. Every fifth is short, and every seventh in ordinary memory.
+static struct slice received_slice(struct trial *trial, size_t index, size_t most_bytes)
+{
+    size_t size = MIN(index % 5 == 4 ? 9 : trial->width, most_bytes), offset = index % 13;
+    struct block *block =
+        block_allocate_in(index % 7 == 6 ? NULL : trial->lane->device->host_pool, offset + trial->width);
+    return (struct slice){block, offset, size};
+}
+
+// Up from blocks as sockets fill them, each released at once and so free to be used again, and down into such blocks.
+static void pinned_copies(struct trial *trial)
+{
+    size_t bytes = count_of(trial), done = 0;
+    uint8_t *result = trial_result(trial, CONTENTS_BYTES, bytes);
+    uint8_t *on_device = trial_upload(trial, CONTENTS_BYTES, result, bytes);
+    ARRAY(struct slice) downloads = {0};
+    for (size_t index = 0; done < bytes; index++) {
+        struct slice slice = received_slice(trial, index, bytes - done);
+        random_bytes(&trial->random, slice.block->data + slice.offset, slice.size);
+        struct payload *payload = payload_of_slice(slice);
+        lane_upload_payload(trial->lane, on_device + done, payload);
+        payload_release(payload);
+        block_release(slice.block);
+        done += slice.size;
+    }
+    for (done = 0; done < bytes; done += downloads.items[downloads.count - 1].size) {
+        struct slice slice = received_slice(trial, downloads.count + 2, bytes - done);
+        lane_download_slice(trial->lane, *ARRAY_APPEND(downloads) = slice, on_device + done);
+    }
+    trial->has_failed |= !trial->ops->finish(trial->lane, &trial->error);
+    for (size_t i = 0; i < downloads.count; result += downloads.items[i++].size) {
+        memcpy(result, slice_span(&downloads.items[i]).data, downloads.items[i].size);
+        block_release(downloads.items[i].block);
+    }
+    free(downloads.items);
 }
 
 static struct matrix operand(struct trial *trial, size_t rows, size_t columns, bool transposed, const size_t batches[2])
@@ -238,6 +277,7 @@ static void flag_non_finite(struct trial *trial)
 
 const struct suite_case OPERATION_CASES[] = {
     {"copies", copies, 1, COPIES, .ignores_margin = true},
+    {"pinned_copies", pinned_copies, 1, SLICES, .ignores_margin = true},
     {"product", product, 16, PRODUCTS, TOLERANCE, true},
     {"product_with_bias", product_with_bias, ACTIVATION_RELU + 1, PRODUCTS, TOLERANCE, true},
     {"map", map, 2 * (MAP_DROPOUT + 1), FLAT, TOLERANCE},

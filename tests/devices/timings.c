@@ -12,6 +12,10 @@
 
 #define SPAN_S 0.03
 #define ARRAYS 4
+#define PINNED_BYTES (16 * MIB)
+// What an encrypted message holds, and the most that a socket gives at once.
+#define NOISE_SLICE_BYTES 65519
+#define READ_SLICE_BYTES (512 * KIB)
 #define ATTENTION_WIDTH TRANSFORMER_POSITIONS
 
 struct rig {
@@ -19,6 +23,7 @@ struct rig {
     const struct device_ops *ops;
     size_t rows, hidden, count; // each array has `count` floats: the rows at four times the hidden size
     float *a, *b, *c, *d, *host;
+    struct block *pinned; // of PINNED_BYTES
     struct product product;
     struct expert *expert;
     struct expert_task task;
@@ -162,6 +167,35 @@ static void download(struct rig *rig)
     rig->ops->download(rig->lane, rig->host, rig->b, rig->count * sizeof(float));
 }
 
+static void copy_pinned(struct rig *rig, size_t slice_bytes, bool uploads)
+{
+    size_t bytes = rig->count * sizeof(float), slices = PINNED_BYTES / slice_bytes;
+    for (size_t i = 0, done = 0; done < bytes; i++, done += slice_bytes) {
+        struct slice slice = {rig->pinned, i % slices * slice_bytes, MIN(slice_bytes, bytes - done)};
+        struct payload *payload = payload_of_slice(slice);
+        if (uploads)
+            lane_upload_payload(rig->lane, (uint8_t *)rig->b + done, payload);
+        else
+            lane_download_slice(rig->lane, slice, (uint8_t *)rig->b + done);
+        payload_release(payload);
+    }
+}
+
+static void upload_noise_slices(struct rig *rig)
+{
+    copy_pinned(rig, NOISE_SLICE_BYTES, true);
+}
+
+static void upload_read_slices(struct rig *rig)
+{
+    copy_pinned(rig, READ_SLICE_BYTES, true);
+}
+
+static void download_pinned(struct rig *rig)
+{
+    copy_pinned(rig, PINNED_BYTES, false);
+}
+
 static void print_kernels(struct rig *rig)
 {
     static const struct {
@@ -185,8 +219,11 @@ static void print_kernels(struct rig *rig)
         {"accumulate", accumulate, 3},
         {"delta", delta, 3},
         {"float16 codec", pack_halves, 1.5},
-        {"upload, one lane", upload, 1},
-        {"download, one lane", download, 1},
+        {"upload, staged", upload, 1},
+        {"upload, pinned slices of 64 KiB", upload_noise_slices, 1},
+        {"upload, pinned slices of 512 KiB", upload_read_slices, 1},
+        {"download, staged", download, 1},
+        {"download, pinned", download_pinned, 1},
     };
     double copy_rate = NAN;
     printf("  %-34s %10s %10s %12s\n", "kernel", "us", "GB/s", "of the copy");
@@ -286,9 +323,21 @@ bool timings_print(struct device *device, size_t rows, size_t hidden, struct err
     float *all = device_allocate(device, bytes, error);
     if (!all)
         return false;
-    struct rig rig = {
-        lane_open(device),       device->ops,   rows, hidden, count, all, all + count, all + 2 * count, all + 3 * count,
-        NEW_ARRAY(float, count), .error = error};
+    struct rig rig = {lane_open(device),
+                      device->ops,
+                      rows,
+                      hidden,
+                      count,
+                      all,
+                      all + count,
+                      all + 2 * count,
+                      all + 3 * count,
+                      NEW_ARRAY(float, count),
+                      block_allocate_in(device->host_pool, PINNED_BYTES),
+                      .error = error};
+    memset(rig.pinned->data, 0, PINNED_BYTES);
+    if (device->host_pool && !rig.pinned->pool)
+        printf("  no memory could be pinned, so all copies are staged\n");
     random_floats(&(struct random){1}, rig.host, count, 1);
     for (size_t i = 0; i < count; i++)
         rig.host[i] = fabsf(rig.host[i]);
@@ -297,6 +346,7 @@ bool timings_print(struct device *device, size_t rows, size_t hidden, struct err
     print_products(&rig);
     lane_close(rig.lane);
     device_release(device, all, bytes);
+    block_release(rig.pinned);
     free(rig.host);
     return !rig.has_failed;
 }

@@ -21,7 +21,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated)
 set(CMAKE_SHARED_MODULE_PREFIX "")
 
-set(helpers ${PROJECT_SOURCE_DIR}/base/error.c ${PROJECT_SOURCE_DIR}/base/memory.c)
+set(helpers ${CUDA_MODULE_HELPERS})
 add_custom_target(emulated_modules)
 
 # build/emulated/NAME.so. What a source of its own defines takes the place of the archive's.
@@ -41,6 +41,8 @@ emulated_module(cuda emulation)
 if(APIARY_SANITIZE)
   add_library(emulation_sanitized ALIAS emulation)
 else()
+  # The program's copy of the pool is not instrumented, and so would not unpoison what the module's copy has poisoned.
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/base/block_pool.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
   add_library(emulation_sanitized STATIC ${module_sources} ${runtime_sources} ${helpers})
   target_compile_options(emulation_sanitized PUBLIC -fsanitize=address,alignment,bounds -fno-sanitize-recover=all)
   target_link_libraries(emulation_sanitized Threads::Threads m ${CMAKE_DL_LIBS} -fsanitize=address,alignment,bounds)
@@ -48,6 +50,7 @@ endif()
 emulated_module(sanitized emulation_sanitized)
 
 # A module with one fault planted in a copy of one file, which the suite must catch. `user` is the source to rebuild.
+# It has the sanitizers unless a last argument names the other archive.
 function(planted_fault name file user right wrong)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cuda_dir}/${file})
   file(READ ${cuda_dir}/${file} text)
@@ -62,7 +65,9 @@ function(planted_fault name file user right wrong)
     set(source ${CMAKE_CURRENT_BINARY_DIR}/${name}/user.c)
   endif()
   file(CONFIGURE OUTPUT ${source} CONTENT "#include \"compute/cuda/${user}\"\n")
-  emulated_module(${name} emulation_sanitized ${source})
+  set(archives ${ARGN} emulation_sanitized)
+  list(GET archives 0 archive)
+  emulated_module(${name} ${archive} ${source})
   target_include_directories(emulated_${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
 endfunction()
 
@@ -71,3 +76,7 @@ planted_fault(no_second_barrier grid.h rows.cu "__syncthreads(); //" "//")
 planted_fault(overrun grid.h averaging.cu "group < (count) / N" "group <= (count) / N")
 planted_fault(misaligned grid.h averaging.cu "% (4 * sizeof(Values))" "% sizeof(Values)")
 planted_fault(early_reuse copies.c copies.c "if (stage->is_queued &&" "if (stage->is_queued && stage->deliveries.count &&")
+planted_fault(early_release copies.c copies.c "*ARRAY_APPEND(lane->blocks_in_flight) = block_retain(host.block);" "")
+planted_fault(free_on_caller memory.c memory.c "cleanup_submit(gpu->cleanup, &allocation->freeing);"
+  "free_allocation(&allocation->freeing);")
+planted_fault(free_while_open memory.c memory.c ".waits = is_exported" ".waits = false" emulation)

@@ -56,7 +56,7 @@ cublasStatus_t cublasCreate(cublasHandle_t *handle)
 cublasStatus_t cublasDestroy(cublasHandle_t handle)
 {
     cudaError_t status = call_begin();
-    streams_drain_all(handle->gpu);
+    streams_drain_all(handle->gpu, "cublasDestroy");
     free(handle);
     apiary_emulation.live_objects--;
     return end_with(status, CUBLAS_STATUS_NOT_INITIALIZED);

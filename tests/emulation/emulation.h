@@ -21,12 +21,16 @@ struct emulation {
     bool streams_are_eager; // else work runs as late as is legal: when the host waits for it
     // In `calls`; 0 for never. One call fails and does nothing, or all fail from then on.
     uint64_t fail_at, lose_at;
+    int nccl_version;  // as ncclGetVersion gives it
+    bool prints_bytes; // `staged_bytes` and `direct_bytes`, to standard error, after each transfer
 
     uint64_t calls;
     uint64_t allocations;      // of device and pinned memory
     uint64_t device_waits;     // calls that wait for all of a GPU's streams
     uint64_t pageable_copies;  // which would not overlap anything
     uint64_t transfers, waits; // between host and GPU; for a stream or an event
+    // Of those transfers: through the lanes' own buffers, and from or to memory that was registered.
+    uint64_t staged_bytes, direct_bytes;
     uint64_t main_thread_waits;
     int64_t live_objects; // allocations, streams, events and handles
 };

@@ -25,6 +25,7 @@ struct region {
     size_t page_bytes, bytes;
     int descriptor; // once it is shared with other processes; else -1
     bool is_imported;
+    bool is_registered; // pinned memory that stays the caller's
 };
 
 struct shared_handle {
@@ -129,6 +130,14 @@ static cudaError_t allocate_region(int gpu, void **memory, size_t bytes)
     return call_end(cudaSuccess);
 }
 
+// An importer has a read lock on the file, which also goes when its process ends.
+static void check_not_imported(const struct region *region)
+{
+    struct flock lock = {.l_type = F_WRLCK};
+    if (region->descriptor >= 0 && fcntl(region->descriptor, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK)
+        rule_broken("memory was freed while process %d had it open", (int)lock.l_pid);
+}
+
 static cudaError_t release_region(void *memory, bool is_pinned, bool is_imported)
 {
     cudaError_t status = call_begin();
@@ -136,9 +145,13 @@ static cudaError_t release_region(void *memory, bool is_pinned, bool is_imported
     if (!memory)
         return call_end(status);
     if (!region || region->start != memory || (region->gpu == PINNED) != is_pinned ||
-        region->is_imported != is_imported)
+        region->is_imported != is_imported || region->is_registered)
         rule_broken("%p was released, and is no allocation of that kind", memory);
-    streams_drain_all(is_pinned ? current_gpu() : region->gpu);
+    if (!is_imported)
+        check_not_imported(region);
+    streams_drain_all(is_pinned ? current_gpu() : region->gpu, is_pinned     ? "cudaFreeHost"
+                                                               : is_imported ? "cudaIpcCloseMemHandle"
+                                                                             : "cudaFree");
     protect(region, true);
     ASAN_UNPOISON_MEMORY_REGION(region->pages, (size_t)(region->start - region->pages));
     ASAN_UNPOISON_MEMORY_REGION(region->start + region->bytes, margin_bytes(region));
@@ -174,6 +187,34 @@ cudaError_t cudaFreeHost(void *memory)
     return release_region(memory, true, false);
 }
 
+cudaError_t cudaHostRegister(void *memory, size_t bytes, unsigned flags)
+{
+    cudaError_t status = call_begin();
+    check_thread_may_block("cudaHostRegister");
+    if (flags != cudaHostRegisterPortable || region_at(memory))
+        rule_broken("memory was registered twice, or for one GPU only");
+    if (status)
+        return call_end(status);
+    struct region *region = NEW(struct region);
+    *region = (struct region){.gpu = PINNED, .start = memory, .bytes = bytes, .descriptor = -1, .is_registered = true};
+    list_append(&regions, &region->link);
+    apiary_emulation.live_objects++;
+    return call_end(cudaSuccess);
+}
+
+cudaError_t cudaHostUnregister(void *memory)
+{
+    cudaError_t status = call_begin();
+    struct region *region = region_at(memory);
+    if (!region || region->start != memory || !region->is_registered)
+        rule_broken("%p was unregistered, and had not been registered", memory);
+    streams_drain_all(current_gpu(), "cudaHostUnregister");
+    list_remove(&region->link);
+    free(region);
+    apiary_emulation.live_objects--;
+    return call_end(status);
+}
+
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address)
 {
     cudaError_t status = call_begin();
@@ -203,6 +244,16 @@ static bool is_on_host(const void *start, size_t bytes)
     return !region_at(start) || memory_is_on(PINNED, start, bytes);
 }
 
+static void count_bytes(const struct region *host, size_t bytes)
+{
+    struct emulation *state = &apiary_emulation;
+    if (!host || host->gpu != PINNED)
+        return;
+    *(host->is_registered ? &state->direct_bytes : &state->staged_bytes) += bytes;
+    if (state->prints_bytes)
+        fprintf(stderr, "staged and direct bytes: %lu %lu\n", state->staged_bytes, state->direct_bytes);
+}
+
 cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
@@ -219,6 +270,7 @@ cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t bytes,
         return call_end(cudaErrorInvalidValue);
     status = stream_enqueue(stream, run_copy, &(struct copy){destination, source, bytes}, sizeof(struct copy));
     apiary_emulation.transfers += to_host || from_host;
+    count_bytes(region_at(to_host ? destination : source), bytes);
     if (!status && (!region_at(destination) || !region_at(source))) {
         apiary_emulation.pageable_copies++;
         stream_drain(stream);
@@ -276,7 +328,7 @@ cudaError_t cudaIpcOpenMemHandle(void **memory, cudaIpcMemHandle_t handle, unsig
     struct region *region = reserve_region(current_gpu(), shared.bytes);
     if (region)
         region->descriptor = descriptor;
-    if (!region || !map_shared(region))
+    if (!region || !map_shared(region) || fcntl(descriptor, F_SETLK, &(struct flock){.l_type = F_RDLCK}) != 0)
         rule_broken("the host cannot map %zu shared bytes", shared.bytes);
     region->is_imported = true;
     poison_margins(region);

@@ -30,6 +30,25 @@ const char *ncclGetErrorString(ncclResult_t result)
     return result == ncclUnhandledCudaError ? "unhandled cuda error" : "unhandled system error";
 }
 
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = apiary_emulation.nccl_version;
+    return ncclSuccess;
+}
+
+// As NCCL does it: to standard output, or to a file that is truncated first.
+static void log_line(const char *text)
+{
+    static FILE *file;
+    const char *path = getenv("NCCL_DEBUG_FILE");
+    if (!getenv("NCCL_DEBUG"))
+        return;
+    if (!file && !(path && (file = fopen(path, "w"))))
+        file = stdout;
+    fprintf(file, "NCCL INFO %s\n", text);
+    fflush(file);
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
     static unsigned count;
@@ -45,6 +64,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *communicator, int ranks, ncclUni
         rule_broken("the emulated NCCL has two ranks, and a call that blocks could hang");
     if (call_end(call_begin()))
         return ncclUnhandledCudaError;
+    log_line("a communicator starts");
     struct ncclComm *made = *communicator = NEW(struct ncclComm);
     *made = (struct ncclComm){{AF_UNIX}, rank, current_gpu(), -1, -1};
     memcpy(made->address.sun_path + 1, id.internal, NAME_BYTES); // in the abstract namespace
@@ -89,6 +109,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *result
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator)
 {
+    check_thread_may_block("ncclCommAbort");
     if (communicator->listener >= 0)
         close(communicator->listener);
     if (communicator->socket >= 0)

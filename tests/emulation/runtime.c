@@ -8,8 +8,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
-__attribute__((visibility("default"))) struct emulation apiary_emulation = {.gpus = 1, .memory_bytes = 16 * GIB};
+__attribute__((visibility("default"))) struct emulation apiary_emulation = {
+    .gpus = 1, .memory_bytes = 16 * GIB, .nccl_version = 22602};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local int current;
@@ -26,6 +28,15 @@ void rule_broken(const char *format, ...)
     abort();
 }
 
+// Any other thread may be running an event loop.
+void check_thread_may_block(const char *call)
+{
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    if (strcmp(name, "apiary-cleanup") != 0 && strcmp(name, "apiary-pin") != 0 && strcmp(name, "apiary-lane") != 0)
+        rule_broken("%s may wait for the whole GPU, and was called on the thread \"%s\"", call, name);
+}
+
 static void apply_setting(const char *name, const char *value)
 {
     struct emulation *settings = &apiary_emulation;
@@ -38,6 +49,10 @@ static void apply_setting(const char *name, const char *value)
         settings->fail_at = (uint64_t)number;
     else if (strcmp(name, "lose_at") == 0)
         settings->lose_at = (uint64_t)number;
+    else if (strcmp(name, "nccl_version") == 0)
+        settings->nccl_version = (int)number;
+    else if (strcmp(name, "prints_bytes") == 0)
+        settings->prints_bytes = number != 0;
     else if (strcmp(name, "streams") == 0 && (strcmp(value, "eager") == 0 || strcmp(value, "late") == 0))
         settings->streams_are_eager = strcmp(value, "eager") == 0;
     else if (strcmp(name, "order") == 0 && strcmp(value, "forward") == 0)

@@ -15,11 +15,13 @@ cudaError_t call_end(cudaError_t status);
 int current_gpu(void);
 // For what a GPU would answer with undefined behavior, a hang, or a stall that the module must never cause.
 PRINTF_LIKE(1) _Noreturn void rule_broken(const char *format, ...);
+void check_thread_may_block(const char *call);
 
 // streams.c. The argument is copied.
 cudaError_t stream_enqueue(cudaStream_t stream, void (*run)(void *argument), const void *argument, size_t size);
 void stream_drain(cudaStream_t stream);
-void streams_drain_all(int gpu);
+// For a call that waits for the whole GPU.
+void streams_drain_all(int gpu, const char *call);
 
 // memory.c. A GPU's memory can be touched only between these, so a host that follows a device pointer crashes.
 void memory_open(int gpu);

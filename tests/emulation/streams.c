@@ -46,8 +46,9 @@ void stream_drain(cudaStream_t stream)
     run_until(stream, stream->queued);
 }
 
-void streams_drain_all(int gpu)
+void streams_drain_all(int gpu, const char *call)
 {
+    check_thread_may_block(call);
     apiary_emulation.device_waits++;
     LIST_EACH (stream, &streams, struct CUstream_st, link)
         if (stream->gpu == gpu)

@@ -3,6 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
+#define cublasCreate cublasCreate_v2
+#define cublasDestroy cublasDestroy_v2
+#define cublasSetStream cublasSetStream_v2
+#define cublasSetWorkspace cublasSetWorkspace_v2
+
 typedef struct cublasContext *cublasHandle_t;
 
 typedef enum {

@@ -59,6 +59,7 @@ typedef struct {
 #define cudaStreamNonBlocking 1
 #define cudaEventBlockingSync 1
 #define cudaEventDisableTiming 2
+#define cudaHostRegisterPortable 1
 #define cudaIpcMemLazyEnablePeerAccess 1
 
 const char *cudaGetErrorString(cudaError_t status);
@@ -72,6 +73,8 @@ cudaError_t cudaMalloc(void **memory, size_t bytes);
 cudaError_t cudaFree(void *memory);
 cudaError_t cudaMallocHost(void **memory, size_t bytes);
 cudaError_t cudaFreeHost(void *memory);
+cudaError_t cudaHostRegister(void *memory, size_t bytes, unsigned flags);
+cudaError_t cudaHostUnregister(void *memory);
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address);
 cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream);

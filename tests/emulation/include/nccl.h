@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#define NCCL_VERSION(major, minor, patch) ((major)*10000 + (minor)*100 + (patch))
+
 typedef enum {
     ncclSuccess,
     ncclUnhandledCudaError,
@@ -32,6 +34,7 @@ typedef struct {
     }
 
 const char *ncclGetErrorString(ncclResult_t result);
+ncclResult_t ncclGetVersion(int *version);
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *communicator, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t *config);

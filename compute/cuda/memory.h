@@ -1,0 +1,33 @@
+// A GPU's memory: allocating it, freeing it on the cleanup thread, and sharing it with other processes. CUDA leaves it
+// undefined what happens if memory is freed while another process has it open, so shared memory has a lease.
+#pragma once
+
+#include "compute/cuda/lane.h"
+#include "compute/cuda/lease.h"
+
+// How long an allocation without room, or a GPU that closes, waits for other processes to close what was released.
+#define IMPORTER_PATIENCE_S 2
+
+struct shared_memory {
+    cudaIpcMemHandle_t handle;
+    struct lease_address lease; // all zeros from a peer that has no leases
+};
+
+// memory.c
+void *cuda_allocate(struct device *device, size_t bytes, struct error *cause);
+// Never waits. Shared memory is freed once every other process has closed it, or has ended.
+void cuda_release(struct device *device, void *memory);
+bool cuda_holds(struct device *device, const void *address);
+// For the start of an allocation, once.
+bool cuda_export(struct cuda_device *gpu, void *memory, struct error *error);
+// Of memory that has been exported. For an importer that takes no lease, it stays allocated until this process ends.
+struct shared_memory cuda_describe_export(struct cuda_device *gpu, const void *memory, bool importer_takes_lease);
+
+// imports.c. Opening takes far longer than copying a small tensor, so memory stays open until its lease is revoked.
+struct import;
+// NULL after a failure, which the lane keeps. `*memory` is valid until import_release.
+struct import *import_acquire(struct cuda_lane *lane, const struct shared_memory *shared, const uint8_t **memory);
+// On a lane's thread, once its copies are done.
+void import_release(struct import *import);
+// Never waits. Each is closed once it is out of use.
+void imports_close_all(struct cuda_device *gpu);
