@@ -61,6 +61,8 @@ Test(emulated_gpu, the_suite_catches_each_planted_fault)
     expect_caught("overrun", "", "accumulate", "ERROR: AddressSanitizer");
     expect_caught("misaligned", "", "accumulate", "misaligned address");
     expect_caught("early_reuse", "streams=late", "copies", "FAILED  copies");
+    expect_caught("early_release", "streams=late", "pinned_copies", "FAILED  pinned_copies");
+    expect_caught("free_on_caller", "", "accumulate", "cudaFree may wait for the whole GPU");
 }
 
 static const struct expert_spec SPEC = {EXPERT_FFN, 4, .optimizer.kind = OPTIMIZER_ADAM};
@@ -175,6 +177,84 @@ Test(emulated_gpu, requests_cause_no_allocation_and_no_wait_for_the_whole_device
     device_close(device);
 }
 
+Test(emulated_gpu, an_allocation_without_room_waits_for_the_frees_before_it)
+{
+    struct emulation *emulation = emulated_gpu_install();
+    struct device *device = emulated_gpu_open();
+    for (int i = 0; i < 200; i++) {
+        void *most = device_allocate(device, emulation->memory_bytes / 4 * 3, &error);
+        cr_assert(most, "%s", error.message);
+        device_release(device, most, emulation->memory_bytes / 4 * 3);
+    }
+    device_close(device);
+    cr_expect_eq(emulation->live_objects, 0);
+}
+
+Test(emulated_gpu, short_slices_between_long_ones_cause_no_wait_and_alone_are_staged)
+{
+    struct emulation *emulation = emulated_gpu_install();
+    emulation->gpus = 2;
+    struct device *first = device_open((struct device_choice){CHOOSE_CUDA, {0, 1}, 2}, &error), *device = first->next;
+    struct lane *lane = lane_open(device);
+    struct block *block = block_allocate_in(first->host_pool, MIB);
+    struct payload *payload = payload_with_slices(40, 20 * (50000 + 12));
+    for (size_t i = 0; i < payload->slice_count; i++)
+        payload->slices[i] = (struct slice){block_retain(block), i, i % 2 ? 12 : 50000};
+    void *memory = lane_workspace(lane, payload->size, &error);
+    struct emulation before = *emulation;
+    lane_upload_payload(lane, memory, payload);
+    cr_expect_eq(emulation->waits, before.waits);
+    payload_release(payload);
+    cr_assert(!block_is_exclusive(block) && device->ops->finish(lane, &error) && block_is_exclusive(block));
+    cr_expect_eq(emulation->staged_bytes - before.staged_bytes, 20 * 12);
+    cr_expect_eq(emulation->direct_bytes, 20 * 50000);
+    lane_close(lane);
+    device_close(first);
+    cr_expect_eq(emulation->live_objects, 0);
+    block->data[0] = 1; // it has outlived the GPU
+    block_release(block);
+}
+
+// Of the bytes that a run has moved between host and GPU.
+static double staged_share(const char *settings, const char *run)
+{
+    char *rest;
+    double staged = strtod(shell_output("APIARY_EMULATION=prints_bytes=1 %s %s >/dev/null 2>log && "
+                                        "grep 'direct bytes:' log | tail -n 1 | cut -d : -f 2",
+                                        settings, run),
+                           &rest);
+    return staged / (staged + strtod(rest, NULL));
+}
+
+#define LARGE_REQUESTS                                                                                                 \
+    "real --preset ffn_forward --device cuda --hid_dim 32 --batch_size 4096 --num_clients 1 --num_experts 1 "          \
+    "--num_batches_per_client 3 "
+
+// What stays staged is the weights, and the ends of reads that were short.
+Test(emulated_gpu, large_requests_go_from_the_socket_to_the_gpu_and_back_without_staging)
+{
+    emulated_gpu_install();
+    cr_expect_lt(staged_share("", LARGE_REQUESTS "--security none"), 0.1);
+    cr_expect_lt(staged_share("", LARGE_REQUESTS), 0.1);
+    cr_expect_eq(staged_share("APIARY_PINNED_MIB=0", LARGE_REQUESTS), 1);
+    expect_refusal(2, "APIARY_PINNED_MIB=1GB " LARGE_REQUESTS, "APIARY_PINNED_MIB must be a whole number of MiB");
+}
+
+// The workloads fill and check their tensors through ordinary memory, which is the share that stays staged.
+Test(emulated_gpu, transfers_over_tcp_and_the_parts_of_averaging_are_not_staged)
+{
+    emulated_gpu_install();
+    // Two of the 13 copies of the tensor.
+    cr_expect_lt(staged_share("",
+                              "real --preset transfer --sizes 9MiB --num_transfers 8 --transports tcp --memory device "
+                              "--tests throughput_same_send_per_recv --security none --device cuda"),
+                 0.2);
+    // 12 MB, beside the all-reduce's four kinds of copies with 2 MB each.
+    cr_expect_lt(staged_share("", "real --preset averaging_16peers --num_peers 3 --num_rounds 1 --spawn_dtime 0 "
+                                  "--num_parameters 500000 --compression float16 --security none --device cuda"),
+                 0.66);
+}
+
 Test(emulated_gpu, each_precision_reaches_the_products)
 {
     uint64_t digests[PRECISION_BF16 + 1];
@@ -244,11 +324,46 @@ Test(emulated_gpu, peers_average_tensors_that_live_on_it)
     }
 }
 
+// With a shell script in place of each program that it runs.
+static struct shell_result run_gpu_check(const char *program, const char *flags)
+{
+    write_file("program", arena_print(&test_arena, "#!/bin/sh\n%s\n", program));
+    shell_output("chmod +x program && mkdir -p bin && cp program bin/real && cp program bin/device-check");
+    return shell("APIARY_BUILD_DIR=. APIARY_PYTHON=./program " SOURCE_DIR "/tests/devices/gpu-check %s", flags);
+}
+
+static long count_lines(const char *path)
+{
+    return strtol(shell_output("wc -l <'%s'", path), NULL, 10);
+}
+
+TestSuite(gpu_check, .init = shell_enter, .fini = shell_leave);
+
+Test(gpu_check, ends_with_at_most_60_lines_however_much_fails_and_keeps_all_in_its_folder)
+{
+    struct shell_result result = run_gpu_check("echo \"$@\"; seq -f 'error: cause %g' 100; exit 1", "--output 'a b/c'");
+    cr_expect_eq(result.status, 1);
+    cr_expect_str_eq(result.output + 1, shell_output("cat 'a b/c/summary.txt'"));
+    cr_expect(count_lines("a b/c/summary.txt") <= 60 && count_lines("a b/c/gpu-check.log") > 1500, "%s", result.output);
+    expect_contains(result.output, "FAILED   averaging\n         error: cause 1\n");
+    expect_contains(shell_output("cat 'a b/c/gpu-check.log'"), "--db a b/c/results.db");
+}
+
+Test(gpu_check, prints_everything_without_a_folder_and_refuses_one_that_it_cannot_write)
+{
+    struct shell_result result = run_gpu_check("echo \"$@\"; echo '  samples_per_s   656/s'", "--db other.db");
+    cr_expect_eq(result.status, 0);
+    expect_contains(result.output, "--db other.db");
+    expect_contains(result.output, "passed   ffn_forward, encrypted\n         samples_per_s 656/s\n");
+    expect_refusal(2, SOURCE_DIR "/tests/devices/gpu-check --output program/below", "cannot write into the folder");
+}
+
 TestSuite(without_gpu, .init = shell_enter, .fini = shell_leave);
 
-Test(without_gpu, the_programs_need_no_cuda_library)
+Test(without_gpu, the_programs_and_the_module_link_no_cuda_library)
 {
-    const char *libraries = shell_output("cd " BINARY_DIR "/bin && ldd sim real results");
+    const char *libraries =
+        shell_output("cd " BINARY_DIR "/bin && ldd sim real results $(find ../lib -name '*_cuda.so')");
     cr_expect(strstr(libraries, "libc.so") && !strstr(libraries, "libcuda") && !strstr(libraries, "libcublas"), "%s",
               libraries);
 }
