@@ -6,6 +6,7 @@
 #include <event2/event.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #define LOOKUP_TIMEOUT_NS (10 * NS_PER_S)
 // The second try waits twice as long. So a silent server is reported within the 5 s that a call of the DHT waits.
@@ -127,26 +128,33 @@ static void free_lookup(struct lookup *lookup)
     free(lookup);
 }
 
-static void on_answer(void *context, int status, int timeouts, struct ares_addrinfo *found)
+static void add_address(struct lookup *lookup, struct multiaddr address)
 {
-    (void)timeouts;
-    struct lookup *lookup = context;
-    for (const struct ares_addrinfo_node *each = found ? found->nodes : NULL; each; each = each->ai_next) {
-        struct multiaddr address;
-        if (!multiaddr_from_socket(&address, each->ai_addr) ||
-            lookup->name.kind == (address.kind == HOST_IP4 ? HOST_DNS6 : HOST_DNS4))
-            continue;
-        address.port = lookup->name.port;
+    address.port = lookup->name.port;
+    if (lookup->name.kind != (address.kind == HOST_IP4 ? HOST_DNS6 : HOST_DNS4))
         address_list_add(&lookup->addresses, &address, ADDRESS_LIST_MAX);
-    }
-    if (found)
-        ares_freeaddrinfo(found);
+}
+
+static void conclude(struct lookup *lookup, int status)
+{
     lookup->is_answered = true;
     lookup->status = status == ARES_SUCCESS && lookup->addresses.size == 0 ? ARES_ENODATA : status;
     if (lookup->is_reported)
         free_lookup(lookup);
     else
         world_cancel(&lookup->peer->core.world, lookup->deadline);
+}
+
+static void on_answer(void *context, int status, int timeouts, struct ares_addrinfo *found)
+{
+    (void)timeouts;
+    struct multiaddr address;
+    for (const struct ares_addrinfo_node *each = found ? found->nodes : NULL; each; each = each->ai_next)
+        if (multiaddr_from_socket(&address, each->ai_addr))
+            add_address(context, address);
+    if (found)
+        ares_freeaddrinfo(found);
+    conclude(context, status);
 }
 
 // False, with the reason, if the lookup has found nothing.
@@ -203,8 +211,15 @@ void resolver_start(struct real_peer *peer, const struct multiaddr *name, resolv
     *lookup = (struct lookup){.peer = peer, .name = *name, .done = done, .context = context};
     lookup->deadline =
         world_after(&peer->core.world, resolver->timeout_ns ? resolver->timeout_ns : LOOKUP_TIMEOUT_NS, report, lookup);
+    // It is always loopback (RFC 6761). c-ares 1.18 knows that too, but leaks memory if the hosts file does not say so.
+    if (strcasecmp((const char *)name->host, "localhost") == 0) {
+        add_address(lookup, (struct multiaddr){HOST_IP4, .host = {127, 0, 0, 1}});
+        add_address(lookup, (struct multiaddr){HOST_IP6, .host = {[15] = 1}});
+        conclude(lookup, ARES_SUCCESS);
+        return;
+    }
     if (client->open_status != ARES_SUCCESS) {
-        on_answer(lookup, client->open_status, 0, NULL);
+        conclude(lookup, client->open_status);
         return;
     }
     struct ares_addrinfo_hints wanted = {.ai_flags = ARES_AI_ENVHOSTS, .ai_socktype = SOCK_STREAM};
