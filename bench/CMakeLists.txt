@@ -2,6 +2,10 @@
 add_executable(bench_matmul matmul.c)
 target_link_libraries(bench_matmul apiary_base ${CMAKE_DL_LIBS})
 
+add_executable(bench_multiply_add multiply_add.c)
+target_link_libraries(bench_multiply_add apiary_base)
+target_compile_options(bench_multiply_add PRIVATE -O3 -ffp-contract=fast)
+
 find_library(OPENDHT_LIBRARY opendht REQUIRED)
 add_executable(bench_opendht opendht.cpp)
 target_link_libraries(bench_opendht ${OPENDHT_LIBRARY} Threads::Threads)

@@ -1,60 +1,75 @@
 """Runs the comparisons in rounds, and prints the table of docs/performance.md."""
 
 import argparse
-import statistics
 import sys
+import tempfile
+from pathlib import Path
 
 from bench import cases, transfer
-from bench.cases import Row
-from bench.contenders import Contenders, RunError
+from bench.builds import current_build, released_build
+from bench.contenders import Contenders
+from bench.processes import RunError
+from bench.table import HEADER, NOISE_ALLOWANCE, Table
 
 CASES = cases.CASES | transfer.CASES
 ONE_ROUND_ONLY = cases.ONE_ROUND_ONLY | transfer.BY_NAME_ONLY
+CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")  # of a network namespace of our own
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def table_row(rounds: tuple[Row, ...]) -> tuple[str, bool]:
-    first, advantages = rounds[0], sorted(row.advantage for row in rounds)
-    advantage = statistics.median(advantages)
-    spread = f" ({figure(advantages[0])} to {figure(advantages[-1])})" if len(rounds) > 1 else ""
-    met = advantage >= first.target
-    cells = [
-        first.what,
-        f"{figure(statistics.median(row.ours for row in rounds))} {first.unit}",
-        f"{first.against}: {figure(statistics.median(row.theirs for row in rounds))}",
-        figure(advantage) + spread,
-        f"{first.target:g}, {'met' if met else '**missed**'}",
-    ]
-    return f"| {' | '.join(cells)} |", met
-
-
-def main() -> int:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "./run bench", description="Exits with 1 if a target is missed.", epilog="Example: ./run bench nop dht"
+        "./run bench",
+        description="Exits with 1 if a target is missed.",
+        epilog="Example: ./run bench nop dht --skip others",
     )
     parser.add_argument(
         "cases", nargs="*", help=f"any of {', '.join(CASES)}; default: all but {', '.join(transfer.BY_NAME_ONLY)}"
     )
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of this many (3)")
-    parser.add_argument("--label", default="bench", help="of the runs in the database")
+    parser.add_argument(
+        "--skip",
+        action="append",
+        choices=("others", "release"),
+        default=[],
+        help="leave out the other implementations, which take most of the time, or the released commit",
+    )
+    parser.add_argument("--label", default="bench", help="of the runs in the database; the release's get LABEL-release")
     parser.add_argument("--db", help="default $APIARY_DB, else results.db")
     options = parser.parse_args()
     if set(options.cases) - set(CASES) or options.rounds < 1:
         parser.error(f"the cases are {', '.join(CASES)}, and there is at least one round")
-    contenders = Contenders(options.db, options.label)
-    all_met = True
-    print("| case | Apiary | against | advantage | target |\n| --- | --- | --- | --- | --- |", flush=True)
-    for name in options.cases or [name for name in CASES if name not in transfer.BY_NAME_ONLY]:
-        rounds = [CASES[name](contenders) for _ in range(1 if name in ONE_ROUND_ONLY else options.rounds)]
+    return options
+
+
+def compare(contenders: Contenders, names: list[str], round_count: int) -> int:
+    """Gives the number of targets that were missed."""
+    table = Table()
+    print(HEADER, flush=True)
+    for name in names:
+        rounds = []
+        for number in range(1 if name in ONE_ROUND_ONLY else round_count):
+            contenders.round = number
+            rounds.append(CASES[name](contenders))
         for rows in zip(*rounds, strict=True):
-            line, met = table_row(rows)
-            all_met &= met
-            print(line, flush=True)
+            print(*table.lines(rows), sep="\n", flush=True)
     print(f"\nMeasured on {contenders.latest['machine'].split(': ', 1)[-1]}.")
-    return 0 if all_met else 1
+    if contenders.release:
+        print(f"The release is {contenders.release.commit}. Within {NOISE_ALLOWANCE:.0%} of it counts as noise.")
+    return table.missed
+
+
+def main() -> int:
+    options = parse_options()
+    # Apiary asks for Reno on loopback, where BBR halves the rate. The others get it too.
+    CONGESTION_CONTROL.write_text("reno")
+    with tempfile.TemporaryDirectory() as folder:
+        contenders = Contenders(
+            current_build(options.db, options.label),
+            None if "release" in options.skip else released_build(f"{folder}/release.db", f"{options.label}-release"),
+            with_others="others" not in options.skip,
+        )
+        names = options.cases or [name for name in CASES if name not in transfer.BY_NAME_ONLY]
+        return 1 if compare(contenders, names, options.rounds) else 0
 
 
 try:

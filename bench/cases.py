@@ -3,60 +3,79 @@
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from bench.contenders import Contenders, unpaced
+from bench import limits
+from bench.builds import Build
+from bench.contenders import SHORT_REPEATS, VERY_SHORT_REPEATS, Contenders, Metrics, PairedMetrics
+from bench.processes import RunError
+from bench.table import FASTER, Against, Figure, Row, memory_row
+from bench.thread_times import ServerThreadTimes
 
 GIB = 2**30
 # Ten times what SimGrid 3.32's Kademlia example did with 1,000 peers on a 2-core AMD EPYC.
 SIM_MESSAGES_PER_S = 225_000
+SHARE_OF_PEAK = 0.88
+# Long enough for the first touches of memory not to count.
+STEADY_NOP = "real --preset nop --device cpu --num_batches_per_client 1e6 --duration 5s"
 
 
-@dataclass(frozen=True)
-class Row:
-    what: str
-    unit: str
-    ours: float
-    against: str
-    theirs: float
-    target: float  # the least advantage that meets it
-    lower_is_better: bool = False
+def against_hivemind(run: Contenders, what: str, command: str, target: float, repeats: int = 1) -> Row:
+    """Each of hivemind's clients is a process, so ours are too. It follows a run of the same command."""
+    ours = run.apiary(command, run.latest["params"]["num_clients"] + 1, repeats)["samples_per_s"]
+    stock = Against("hivemind", run.stock("throughput")["samples_per_s"], target)
+    return Row(f"{what}, a process for each client", "samples/s", ours, [stock])
 
-    @property
-    def advantage(self) -> float:
-        return self.theirs / self.ours if self.lower_is_better else self.ours / self.theirs
+
+def against_peak(run: Contenders, command: str) -> tuple[PairedMetrics, Against]:
+    """The peak is the higher of those just before and after our run, as samples a second of the two products."""
+    peaks: list[float] = []
+
+    def measure(build: Build) -> Metrics:
+        if build is not run.ours:
+            return run.run_once(build, command)
+        peaks.append(limits.multiply_add_flops_per_s(run))
+        metrics = run.run_once(build, command)
+        peaks.append(limits.multiply_add_flops_per_s(run))
+        return metrics
+
+    metrics = run.paired(measure)
+    run.record("multiply-add", {"flops_per_s": max(peaks)})
+    flops_per_sample = 16 * run.latest["params"]["hid_dim"] ** 2
+    return metrics, Against("multiply-add peak", max(peaks) / flops_per_sample, SHARE_OF_PEAK)
 
 
 def ffn_forward(run: Contenders) -> list[Row]:
-    ours = run.apiary("real --preset ffn_forward --num_clients 8 --num_batches_per_client 4 --device cpu")
-    what, rate = "`ffn_forward`, 8 clients x 4", ours["samples_per_s"]
-    return [
-        Row(what, "samples/s", rate, "fastest bare products", max(run.bare_matrix_products(2048).values()), 0.8),
-        Row(what, "samples/s", rate, "hivemind", run.stock("throughput")["samples_per_s"], 2),
-    ]
+    what = "`ffn_forward`, 8 clients x 4"
+    command = "real --preset ffn_forward --num_clients 8 --num_batches_per_client 4 --device cpu"
+    ours, peak = against_peak(run, command)
+    bare = Against("fastest bare products", run.bare_matrix_products(2048), 0.8)
+    return [Row(what, "samples/s", ours["samples_per_s"], [peak, bare]), against_hivemind(run, what, command, 2)]
 
 
 def training(run: Contenders) -> list[Row]:
-    ours = run.apiary("real --preset ffn_forward_backward --num_clients 8 --num_batches_per_client 2 --device cpu")
-    what, rate = "`ffn_forward_backward`, 8 clients x 2", ours["samples_per_s"]
-    bare = max(run.bare_matrix_products(2048).values()) / 4  # a backward pass is three times a forward one
-    return [
-        Row(what, "samples/s", rate, "fastest bare products", bare, 0.75),
-        Row(what, "samples/s", rate, "hivemind", run.stock("throughput")["samples_per_s"], 2),
-    ]
+    what = "`ffn_forward_backward`, 8 clients x 2"
+    command = "real --preset ffn_forward_backward --num_clients 8 --num_batches_per_client 2 --device cpu"
+    ours = run.apiary(command)["samples_per_s"]
+    # A backward pass is three times a forward one.
+    bare = Against("fastest bare products", run.bare_matrix_products(2048) / 4, 0.75)
+    return [Row(what, "samples/s", ours, [bare]), against_hivemind(run, what, command, 2)]
 
 
 def small_batches(run: Contenders) -> list[Row]:
-    ours = run.apiary("real --preset ffn_small_batch --device cpu")["samples_per_s"]
-    return [Row("`ffn_small_batch`", "samples/s", ours, "hivemind", run.stock("throughput")["samples_per_s"], 4)]
+    what, command = "`ffn_small_batch`", "real --preset ffn_small_batch --device cpu"
+    return [
+        Row(what, "samples/s", run.apiary(command, repeats=3)["samples_per_s"]),
+        against_hivemind(run, what, command, 4, repeats=3),
+    ]
 
 
 def single_rows(run: Contenders) -> list[Row]:
-    """Ours is over in a third of a second, so one run of it says little."""
+    what = "batch 1 with backprop, 64 clients x 4"
     command = "real --preset ffn_small_batch_512clients --num_clients 64 --num_batches_per_client 4 --device cpu"
-    ours = statistics.median(run.apiary(command)["samples_per_s"] for _ in range(5))
-    stock = run.stock("throughput")["samples_per_s"]
-    return [Row("batch 1 with backprop, 64 clients x 4", "samples/s", ours, "hivemind", stock, 10)]
+    return [
+        Row(what, "samples/s", run.apiary(command, repeats=SHORT_REPEATS)["samples_per_s"]),
+        against_hivemind(run, what, command, 10, SHORT_REPEATS),
+    ]
 
 
 def transformer(run: Contenders) -> list[Row]:
@@ -69,136 +88,174 @@ def transformer(run: Contenders) -> list[Row]:
             f"`transformer`, {what}",
             "samples/s",
             run.apiary(f"{command} {flags}")["samples_per_s"],
-            "PyTorch, no network",
-            run.stock("local", "pytorch")["samples_per_s"],
-            1,
+            [Against("PyTorch, no network", run.stock("local", "pytorch")["samples_per_s"], 1)],
         )
         for what, flags in cases
     ]
 
 
 def nop(run: Contenders) -> list[Row]:
-    command = "real --preset nop --num_clients 8 --device cpu"
-    encrypted = run.apiary(command)["samples_per_s"]
-    stock = run.stock("throughput")["samples_per_s"]
-    payload_bytes_per_s = (
-        run.apiary(command + " --security none")["samples_per_s"] * 2 * 4 * run.latest["params"]["hid_dim"]
-    )
-    with unpaced():
-        iperf_bytes_per_s = run.iperf()
+    what, command = "`nop`, 8 clients x 16", "real --preset nop --num_clients 8 --device cpu"
     return [
-        Row("`nop`, 8 clients x 16", "samples/s", encrypted, "hivemind", stock, 5),
-        Row("`nop`, unencrypted", "GB/s", payload_bytes_per_s / 1e9, "one iperf3 stream", iperf_bytes_per_s / 1e9, 0.7),
+        Row(what, "samples/s", run.apiary(command, repeats=3)["samples_per_s"], release_target=FASTER),
+        against_hivemind(run, what, command, 5, repeats=3),
     ]
 
 
-def dht(run: Contenders) -> list[Row]:
-    ours = run.apiary("real --preset dht_32peers")
-    others = [("hivemind", run.stock("dht"), 30), ("OpenDHT", run.opendht(), 1)]
-    for name, metrics, _ in [("Apiary", ours, 0), *others]:
-        if min(metrics["store_success_rate"], metrics["get_success_rate"]) < 0.99:
-            raise SystemExit(f"{name} lost records, so its times do not compare: {metrics}")
+def nop_limits(run: Contenders) -> list[Row]:
+    def payload_gb_per_s(security: str) -> Figure:
+        """Of both directions."""
+        rate = run.apiary(f"{STEADY_NOP} --num_clients 8 --security {security}")["samples_per_s"]
+        return rate * (2 * 4 * int(run.latest["params"]["hid_dim"]) / 1e9)
+
+    encrypted = payload_gb_per_s("noise")
+    cipher_byte_time_s, socket = limits.fastest_cipher_byte_time_s(run), limits.iperf(run)
+    limit = Against("cipher and socket", limits.cores() / (cipher_byte_time_s + socket["byte_time_s"]) / 1e9, 0.8)
+    stream = Against("one iperf3 stream", socket["bytes_per_s"] / 1e9, 0.9)
     return [
-        Row(f"`dht_32peers`, {verb}", "µs a record", ours[key] * 1e6, name, theirs[key] * 1e6, target, True)
-        for name, theirs, target in others
+        Row("`nop`, 8 clients for 5 s", "GB/s", encrypted, [limit], release_target=FASTER),
+        Row("`nop`, 8 clients for 5 s, unencrypted", "GB/s", payload_gb_per_s("none"), [stream]),
+    ]
+
+
+def io_threads(run: Contenders) -> list[Row]:
+    """With many threads on few cores, the busiest one's share tells how far more cores would carry."""
+
+    def measure(build: Build) -> Metrics:
+        times = ServerThreadTimes()
+        flags = "--io_threads 8" if build is run.ours else ""  # the release has one, and no such flag
+        metrics = run.run_once(build, f"{STEADY_NOP} --num_clients 32 {flags}", on_start=times.start)
+        return {"busiest_thread_share": times.largest_share(metrics["serve_time_s"])}
+
+    share = run.paired(measure)
+    run.record("procfs", share.ours)
+    if run.release:
+        run.record("procfs", share.release, run.release)
+    what, percent = (
+        "`nop`, 32 clients, `--io_threads 8`: the server's busiest thread",
+        share["busiest_thread_share"] * 100,
+    )
+    return [Row(what, "% of its time", percent, [Against("a fifth", 20, 1)], lower_is_better=True, release_target=None)]
+
+
+def dht_rows(what: str, ours: PairedMetrics, name: str, theirs: Metrics, target: float) -> list[Row]:
+    for who, metrics in [("Apiary", ours.ours), ("The release", ours.release), (name, theirs)]:
+        if min(metrics["store_success_rate"], metrics["get_success_rate"]) < 0.99:
+            raise RunError(f"{who} lost records, so its times do not compare: {metrics}")
+    return [
+        Row(f"{what}, {verb}", "µs a record", ours[key] * 1e6, [Against(name, theirs[key] * 1e6, target)], True)
         for verb, key in (("store", "mean_store_time_s"), ("get", "mean_get_time_s"))
     ]
 
 
-def averaging(run: Contenders) -> list[Row]:
-    ours, key = run.apiary("real --preset averaging_16peers"), "mean_allreduce_time_s"
-    stock = run.stock("hivemind", module="averaging_peers")
+def dht(run: Contenders) -> list[Row]:
+    command = "real --preset dht_32peers"
+    together = run.apiary(command, repeats=VERY_SHORT_REPEATS)
+    opendht = run.other("opendht", run.ours.program("bench_opendht"))
+    apart = run.apiary(command, run.latest["params"]["num_peers"], VERY_SHORT_REPEATS)
     return [
-        Row("`averaging_16peers`, all-reduce", "ms", 1e3 * ours[key], "hivemind", 1e3 * stock[key], 8, True),
-        Row("`averaging_16peers`", "MiB", ours["peak_rss_bytes"] / 2**20, "limit", 600, 1, True),
+        *dht_rows("`dht_32peers`, one process", together, "OpenDHT, one process", opendht, 1),
+        *dht_rows("`dht_32peers`, a process for each peer", apart, "hivemind", run.stock("dht"), 30),
+    ]
+
+
+def averaging(run: Contenders) -> list[Row]:
+    command, key = "real --preset averaging_16peers", "mean_allreduce_time_s"
+    together = run.apiary(command, repeats=3)
+    apart = run.apiary(command, run.latest["params"]["num_peers"] + 1, 3)  # the DHT's root is one more
+    stock = Against("hivemind", 1e3 * run.stock("hivemind", module="averaging_peers")[key], 8)
+    return [
+        Row("`averaging_16peers`, one process, all-reduce", "ms", together[key] * 1e3, lower_is_better=True),
+        Row("`averaging_16peers`, a process for each peer, all-reduce", "ms", apart[key] * 1e3, [stock], True),
+        memory_row("`averaging_16peers`, one process", "MiB", together["peak_rss_bytes"] * 2**-20, 600),
     ]
 
 
 def gloo(run: Contenders) -> list[Row]:
+    """Only the first row does what Gloo does, so only it has a target against it."""
     command = "real --preset averaging_16peers --num_peers 4 --num_parameters 2373888 --num_rounds 50 --spawn_dtime 0"
     ours_s = {
         (codec, ranks): run.apiary(f"{command} --security none --compression {codec}", ranks)["allreduce_p50_s"]
-        for ranks in (4, 1)
-        for codec in ("none", "float16")
+        for ranks in (1, 4)
+        for codec in ("float16", "none")
     }
-    with unpaced():
-        theirs_s = run.stock("gloo", "gloo", "averaging_peers")["allreduce_p50_s"]
+    theirs_ms = 1e3 * run.stock("gloo", "gloo", "averaging_peers")["allreduce_p50_s"]
     return [
         Row(
             f"all-reduce of 4 {'processes' if ranks > 1 else 'peers in one process'}, unencrypted, codec {codec}",
             "ms",
-            1e3 * time_s,
-            "Gloo, 4 processes",
-            1e3 * theirs_s,
-            1 / 1.25 if codec == "none" else 1,
-            True,
+            time_s * 1e3,
+            [Against("Gloo, 4 processes, float32", theirs_ms, 1 if (codec, ranks) == ("none", 4) else None)],
+            lower_is_better=True,
         )
-        for (codec, ranks), time_s in ours_s.items()
+        for (codec, ranks), time_s in reversed(ours_s.items())
     ]
 
 
 def library(run: Contenders) -> list[Row]:
-    size = "100000000"
-    run.apiary(
-        f"real --preset averaging_16peers --num_peers 2 --num_parameters {size} --num_rounds 1 --compression none"
+    size, key = "100000000", "step_p50_s"
+    # The steps are recorded as of this run's scenario.
+    run.run_once(
+        run.ours,
+        f"real --preset averaging_16peers --num_peers 2 --num_parameters {size} --num_rounds 1 --compression none",
     )
-    script = [sys.executable, "-m", "bench.step"]
-    from_c = run.pair_of_steppers("libapiary", run.program("bench_step", size, "8"))
-    from_python = run.pair_of_steppers("apiary-python", [*script, "apiary", size, "8"])
-    stock = run.pair_of_steppers("hivemind", [*script, "hivemind", size, "3"])
-    what = "a step of 2 on 100 million values, from Python"
+    program, script = run.ours.program("bench_step", size, "8"), [sys.executable, "-m", "bench.step"]
+    from_c = run.paired(lambda build: run.pair_of_steppers("libapiary", program, build))[key]
+    from_python = run.paired(lambda build: run.pair_of_steppers("apiary-python", [*script, "apiary", size, "8"], build))
+    stock = run.pair_of_steppers("hivemind", [*script, "hivemind", size, "3"])[key]
+    what, against = (
+        "a step of 2 on 100 million values",
+        [Against("hivemind", stock, 8), Against("from C", from_c.ours, 0.91)],
+    )
     return [
-        Row(what, "s", from_python, "from C", from_c, 0.91, True),
-        Row(what, "s", from_python, "hivemind", stock, 8, True),
+        Row(f"{what}, from C", "s", from_c, lower_is_better=True),
+        Row(f"{what}, from Python", "s", from_python[key], against, lower_is_better=True),
     ]
 
 
 def sim_averaging(run: Contenders) -> list[Row]:
-    one, auto = (
-        run.apiary(f"sim --preset averaging_4continents --connections_per_peer {count}")["mean_allreduce_time_s"]
-        for count in (1, "auto")
-    )
-    large, what = (
-        run.apiary("sim --preset averaging_1024peers --num_parameters 1e8"),
-        "sim, 1,024 peers x 100 million values",
-    )
+    command, key = "sim --preset averaging_4continents --connections_per_peer", "mean_allreduce_time_s"
+    one = Against("one connection", run.run_once(run.ours, f"{command} 1")[key], 8)
+    auto = run.apiary(f"{command} auto")[key]
+    large = run.apiary("sim --preset averaging_1024peers --num_parameters 1e8")
+    what = "sim, 1,024 peers x 100 million values"
     return [
-        Row("sim `averaging_4continents`, all-reduce", "s", auto, "one connection", one, 8, True),
-        Row(what, "s of wall time", large["wall_time_s"], "a minute", 60, 1, True),
-        Row(what, "GiB", large["peak_rss_bytes"] / GIB, "limit", 2, 1, True),
+        Row("sim `averaging_4continents`, all-reduce", "s", auto, [one], lower_is_better=True),
+        Row(what, "s of wall time", large["wall_time_s"], [Against("a minute", 60, 1)], lower_is_better=True),
+        memory_row(what, "GiB", large["peak_rss_bytes"] * (1 / GIB), 2),
     ]
 
 
 def sim(run: Contenders) -> list[Row]:
-    def rate(command: str) -> float:
-        metrics = run.apiary(command)
+    def rate(metrics: Metrics) -> float:
         return metrics["messages"] / metrics["wall_time_s"]
 
-    small = "sim --preset dht_100k --num_peers 1000 --join_concurrency 10"
-    before = [rate(small) for _ in range(3)]
-    large, memory_gib = rate("sim --preset dht_100k"), run.latest["metrics"]["peak_rss_bytes"] / GIB
-    around = sorted(before + [rate(small) for _ in range(2)])
+    def small_rates(count: int) -> list[float]:
+        command = "sim --preset dht_100k --num_peers 1000 --join_concurrency 10"
+        return [rate(run.run_once(run.ours, command)) for _ in range(count)]
+
+    before = small_rates(3)
+    large = run.apiary("sim --preset dht_100k")
+    against = [
+        Against("10 x SimGrid's figure", SIM_MESSAGES_PER_S, 1),
+        Against("1,000 peers", statistics.median(before + small_rates(2)), 0.5),
+    ]
     return [
-        Row("sim `dht_100k`", "messages/s", large, "10 x SimGrid's figure", SIM_MESSAGES_PER_S, 1),
-        Row("sim `dht_100k`", "messages/s", large, "1,000 peers", around[2], 0.5),
-        Row("sim `dht_100k`", "GiB", memory_gib, "limit", 2, 1, True),
+        Row("sim `dht_100k`", "messages/s", large.derive(rate), against),
+        memory_row("sim `dht_100k`", "GiB", large["peak_rss_bytes"] * (1 / GIB), 2),
     ]
 
 
 def full_size(run: Contenders) -> list[Row]:
-    experts = run.apiary("real --preset ffn_forward --device cpu")
-    swarm = run.apiary("real --preset dht_1024peers")
+    experts, peak = against_peak(run, "real --preset ffn_forward --device cpu")
+    swarm, what = run.apiary("real --preset dht_1024peers"), "`dht_1024peers`, one process"
+    succeeded = swarm.derive(lambda metrics: 100 * min(metrics["store_success_rate"], metrics["get_success_rate"]))
     return [
-        Row("`ffn_forward`, whole preset", "GiB", experts["peak_rss_bytes"] / GIB, "limit", 4, 1, True),
-        Row("`dht_1024peers`", "GiB", swarm["peak_rss_bytes"] / GIB, "limit", 2, 1, True),
-        Row(
-            "`dht_1024peers`",
-            "% succeed",
-            100 * min(swarm["store_success_rate"], swarm["get_success_rate"]),
-            "all",
-            100,
-            1,
-        ),
+        Row("`ffn_forward`, whole preset", "samples/s", experts["samples_per_s"], [peak]),
+        memory_row("`ffn_forward`, whole preset", "GiB", experts["peak_rss_bytes"] * (1 / GIB), 4),
+        Row(what, "s of wall time", swarm["wall_time_s"], lower_is_better=True),
+        memory_row(what, "GiB", swarm["peak_rss_bytes"] * (1 / GIB), 2),
+        Row(what, "% succeed", succeeded, [Against("all", 100, 1)], release_target=None),
     ]
 
 
@@ -211,6 +268,8 @@ CASES: dict[str, Callable[[Contenders], list[Row]]] = {
         single_rows,
         transformer,
         nop,
+        nop_limits,
+        io_threads,
         dht,
         averaging,
         gloo,
@@ -220,5 +279,5 @@ CASES: dict[str, Callable[[Contenders], list[Row]]] = {
         full_size,
     )
 }
-# These check limits of memory, which noise does not move.
+# Its runs take minutes, over which the noise averages out.
 ONE_ROUND_ONLY = {"full_size"}

@@ -1,164 +1,138 @@
-"""Runs one program once, records its figures in the database, and gives its metrics."""
+"""Runs Apiary, its release and the other implementations, records their figures in the database, and gives them."""
 
-import contextlib
 import json
 import os
 import signal
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from bench.builds import Build
+from bench.processes import RunError, output_of, output_of_ranks
+from bench.table import SKIPPED, Figure
+
 Metrics = dict[str, float]
-LIMIT_S = 3600
-LOOK_EVERY_S = 20
+# A run that is over within a second or two says little alone.
+SHORT_REPEATS = 5
+# One that times milliseconds also depends on where the scheduler has just put its threads.
+VERY_SHORT_REPEATS = 15
 STOCK_RETRIES = 3  # now and then it loses a process, or deadlocks as it forks
-IPERF_PORT = "5201"  # in a network namespace of our own
-RENDEZVOUS = "127.0.0.1:29500"
-CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")  # of a network namespace of our own
-UNITS = {"_per_s": "1/s", "_s": "s", "_rate": "fraction", "_per_recv": "s", "latency_test": "s"}
+UNITS = {
+    "_per_s": "1/s",
+    "_s": "s",
+    "_rate": "fraction",
+    "_share": "fraction",
+    "_per_recv": "s",
+    "latency_test": "s",
+}
 
 
-class RunError(Exception):
-    """A program has failed, or hangs."""
+def skipped_metrics() -> Metrics:
+    return defaultdict(lambda: SKIPPED)
 
 
-@contextlib.contextmanager
-def unpaced() -> Iterator[None]:
-    """Apiary asks for Reno on loopback, where BBR halves the rate. The others get it too."""
-    before = CONGESTION_CONTROL.read_text()
-    CONGESTION_CONTROL.write_text("reno")
-    try:
-        yield
-    finally:
-        CONGESTION_CONTROL.write_text(before)
+def medians(runs: list[Metrics]) -> Metrics:
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
-def busy_time_s() -> float:
-    """Of all processors, since the machine started."""
-    with open("/proc/stat") as counters:
-        user, nice, system = map(int, counters.readline().split()[1:4])
-    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
+@dataclass(frozen=True)
+class PairedMetrics:
+    ours: Metrics
+    release: Metrics
 
+    def __getitem__(self, name: str) -> Figure:
+        return Figure(self.ours[name], self.release[name])
 
-def wait_while_working(process: subprocess.Popen[str], stdin: str) -> tuple[str, str]:
-    for look in range(LIMIT_S // LOOK_EVERY_S):
-        busy_before_s = busy_time_s()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.communicate(None if look else stdin, LOOK_EVERY_S)
-        if busy_time_s() - busy_before_s < 0.1 * LOOK_EVERY_S:
-            break
-    raise RunError(f"{process.args!r} hangs")
-
-
-def output_of(command: list[str], stdin: str = "", environment: dict[str, str] | None = None) -> str:
-    """Whatever the command has started ends with it."""
-    pipe = subprocess.PIPE
-    with (
-        subprocess.Popen(
-            command,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            text=True,
-            env=os.environ | (environment or {}),
-            start_new_session=True,
-        ) as process,
-    ):
-        try:
-            output, errors = wait_while_working(process, stdin)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode:
-        raise RunError(f"{' '.join(command)} exited with {process.returncode}:\n{errors[-3000:]}")
-    return output
-
-
-def output_of_ranks(command: list[str], count: int) -> str:
-    def run_rank(rank: int) -> str:
-        return output_of([*command, "--rendezvous", RENDEZVOUS], "", {"RANK": str(rank), "WORLD_SIZE": str(count)})
-
-    with ThreadPoolExecutor(count) as threads:
-        return "".join(threads.map(run_rank, range(count)))
+    def derive(self, formula: Callable[[Metrics], float]) -> Figure:
+        return Figure(formula(self.ours), formula(self.release))
 
 
 @dataclass
 class Contenders:
-    database: str | None
-    label: str
-    # The other programs run with the parameters of Apiary's latest run, and are recorded as of its scenario.
+    ours: Build
+    release: Build | None
+    with_others: bool
+    round: int = 0
+    # The other programs run with the parameters of our latest run, and are recorded as of its scenario.
     latest: dict[str, Any] = field(default_factory=dict)
 
-    def program(self, name: str, *arguments: str) -> list[str]:
-        command = [os.path.join(os.environ["APIARY_BIN"], name), *arguments]
-        return command + (["--db", self.database] if self.database and not name.startswith("bench_") else [])
+    def paired(self, measure: Callable[[Build], Metrics], repeats: int = 1) -> PairedMetrics:
+        """The medians of both builds. They take turns to go first, so that the machine's drift favours neither."""
+        ours: list[Metrics] = []
+        release: list[Metrics] = []
+        turns = [(self.ours, ours), (self.release, release)] if self.release else [(self.ours, ours)]
+        for repeat in range(repeats):
+            for build, runs in reversed(turns) if (self.round + repeat) % 2 else turns:
+                runs.append(measure(build))
+        return PairedMetrics(medians(ours), medians(release) if release else skipped_metrics())
 
-    def apiary(self, command: str, ranks: int = 1) -> Metrics:
-        name, *arguments = command.split()
-        line = self.program(name, *arguments, "--json", "--label", self.label)
-        run_id = json.loads(output_of(line) if ranks == 1 else output_of_ranks(line, ranks))["run_id"]
-        self.latest = json.loads(output_of(self.program("results", "show", str(run_id), "--json")))
-        return dict(self.latest["metrics"])
+    def apiary(self, command: str, ranks: int = 1, repeats: int = 1) -> PairedMetrics:
+        return self.paired(lambda build: self.run_once(build, command, ranks), repeats)
 
-    def record(self, backend: str, metrics: Metrics) -> Metrics:
+    def run_once(
+        self, build: Build, command: str, ranks: int = 1, on_start: Callable[[int], None] | None = None
+    ) -> Metrics:
+        line = build.program(*command.split(), "--json", "--label", build.label)
+        output = output_of(line, on_start=on_start) if ranks == 1 else output_of_ranks(line, ranks)
+        run = json.loads(output_of(build.program("results", "show", str(json.loads(output)["run_id"]), "--json")))
+        if build is self.ours:
+            self.latest = run
+        else:
+            output_of(self.ours.program("results", "import"), json.dumps(run | {"git_commit": build.commit}))
+        return dict(run["metrics"])
+
+    def record(self, backend: str, metrics: Metrics, build: Build | None = None) -> Metrics:
         run = {key: self.latest[key] for key in ("workload", "scenario", "params", "machine", "label", "git_commit")}
+        if build and build.commit:
+            run |= {"label": build.label, "git_commit": build.commit}
         units = {name: next(unit for ending, unit in UNITS.items() if name.endswith(ending)) for name in metrics}
         run |= {"backend": backend, "status": "ok", "metrics": metrics, "units": self.latest["units"] | units}
-        output_of(self.program("results", "import"), json.dumps(run))
+        output_of(self.ours.program("results", "import"), json.dumps(run))
         return metrics
+
+    def other(self, backend: str, command: list[str], environment: dict[str, str] | None = None) -> Metrics:
+        """Another implementation, in a program whose last line is its metrics."""
+        if not self.with_others:
+            return skipped_metrics()
+        return self.record(backend, json.loads(output_of(command, environment=environment).splitlines()[-1]))
 
     def stock(self, workload: str, backend: str = "hivemind", module: str = "stock", **more_params: float) -> Metrics:
         command = [sys.executable, "-m", f"bench.{module}", workload, json.dumps(self.latest["params"] | more_params)]
         for _ in range(STOCK_RETRIES):
             try:
-                return self.record(backend, json.loads(output_of(command).splitlines()[-1]))
+                return self.other(backend, command)
             except RunError as error:
                 print(error, file=sys.stderr)
         raise RunError(f"{backend} has failed {STOCK_RETRIES} times in a row")
 
-    def pair_of_steppers(self, backend: str, command: list[str]) -> float:
+    def pair_of_steppers(self, backend: str, command: list[str], build: Build | None = None) -> Metrics:
         """The median seconds of a step after the first, for the programs of step.c and step.py."""
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as first:
+        if not build and not self.with_others:
+            return skipped_metrics()
+        environment = build.environment if build else {}
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=os.environ | environment, start_new_session=True
+        ) as first:
             try:
                 assert first.stdout
-                times_s = output_of([*command, first.stdout.readline().split()[0]]).splitlines()[2:]
+                addresses = first.stdout.readline().split()
+                if not addresses:
+                    raise RunError(f"{' '.join(command)} has not started")
+                times_s = output_of([*command, addresses[0]], environment=environment).splitlines()[2:]
             finally:
                 os.killpg(first.pid, signal.SIGKILL)
-        return self.record(backend, {"step_p50_s": statistics.median(map(float, times_s))})["step_p50_s"]
+        return self.record(backend, {"step_p50_s": statistics.median(map(float, times_s))}, build)
 
-    def opendht(self) -> Metrics:
-        return self.record("opendht", json.loads(output_of(self.program("bench_opendht"))))
-
-    def bare_matrix_products(self, rows: int, duration_s: float = 2) -> dict[str, float]:
-        """Forward samples a second in each library, were there nothing to do but the products."""
+    def bare_matrix_products(self, rows: int, duration_s: float = 2) -> float:
+        """Forward samples a second in the fastest library, were there nothing to do but the products."""
         threads = str(len(os.sched_getaffinity(0)))
         environment = {"OMP_NUM_THREADS": threads, "BLIS_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
-        rates = {"PyTorch": self.stock("matmul", "pytorch", batch_size=rows, duration=duration_s)["samples_per_s"]}
-        for name, library in {"oneDNN": "libdnnl.so", "OpenBLAS": "libopenblas.so", "BLIS": "libblis.so"}.items():
-            command = self.program(
-                "bench_matmul", library, str(rows), str(self.latest["params"]["hid_dim"]), str(duration_s)
-            )
-            rates[name] = self.record(name.lower(), json.loads(output_of(command, environment=environment)))[
-                "samples_per_s"
-            ]
-        return rates
-
-    def iperf(self) -> float:
-        """Bytes a second in one TCP stream."""
-        command = ["iperf3", "--server", "--one-off", "--bind", "127.0.0.1", "--port", IPERF_PORT, "--forceflush"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-            try:
-                assert server.stdout and server.stdout.readline()  # it prints once it listens
-                report = json.loads(
-                    output_of(["iperf3", "--client", "127.0.0.1", "--port", IPERF_PORT, "--time", "3", "--json"])
-                )
-            finally:
-                server.kill()
-        return self.record("iperf3", {"bytes_per_s": report["end"]["sum_received"]["bits_per_second"] / 8})[
-            "bytes_per_s"
-        ]
+        runs = [self.stock("matmul", "pytorch", batch_size=rows, duration=duration_s)]
+        for name, library in {"onednn": "libdnnl.so", "openblas": "libopenblas.so", "blis": "libblis.so"}.items():
+            sizes = str(rows), str(self.latest["params"]["hid_dim"]), str(duration_s)
+            runs.append(self.other(name, self.ours.program("bench_matmul", library, *sizes), environment))
+        return max(run["samples_per_s"] for run in runs)

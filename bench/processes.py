@@ -1,0 +1,72 @@
+"""Runs programs to their end, and notices those that hang."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+LIMIT_S = 3600
+LOOK_EVERY_S = 20
+RENDEZVOUS = "127.0.0.1:29500"  # in a network namespace of our own
+
+
+class RunError(Exception):
+    """A program has failed, or hangs."""
+
+
+def busy_time_s() -> float:
+    """Of all processors, since the machine started."""
+    with open("/proc/stat") as counters:
+        user, nice, system = map(int, counters.readline().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
+
+
+def wait_while_working(process: subprocess.Popen[str], stdin: str) -> tuple[str, str]:
+    for look in range(LIMIT_S // LOOK_EVERY_S):
+        busy_before_s = busy_time_s()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(None if look else stdin, LOOK_EVERY_S)
+        if busy_time_s() - busy_before_s < 0.1 * LOOK_EVERY_S:
+            break
+    raise RunError(f"{process.args!r} hangs")
+
+
+def output_of(
+    command: list[str],
+    stdin: str = "",
+    environment: dict[str, str] | None = None,
+    on_start: Callable[[int], None] | None = None,
+) -> str:
+    """Whatever the command has started ends with it. `on_start` gets its process id."""
+    pipe = subprocess.PIPE
+    with (
+        subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            text=True,
+            env=os.environ | (environment or {}),
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            if on_start:
+                on_start(process.pid)
+            output, errors = wait_while_working(process, stdin)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise RunError(f"{' '.join(command)} exited with {process.returncode}:\n{errors[-3000:]}")
+    return output
+
+
+def output_of_ranks(command: list[str], count: int) -> str:
+    def run_rank(rank: int) -> str:
+        return output_of([*command, "--rendezvous", RENDEZVOUS], "", {"RANK": str(rank), "WORLD_SIZE": str(count)})
+
+    with ThreadPoolExecutor(count) as threads:
+        return "".join(threads.map(run_rank, range(count)))

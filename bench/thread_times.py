@@ -1,0 +1,59 @@
+"""How the processor time of a run's server divides among its threads, read from /proc while it runs."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+
+from bench.processes import RunError
+
+SAMPLE_EVERY_S = 0.1
+# Counted from the field after the name, in /proc/PID/stat.
+PARENT_FIELD, USER_TICKS_FIELD, SYSTEM_TICKS_FIELD = 1, 11, 12
+
+
+def stat_fields(folder: Path) -> dict[int, list[str]]:
+    """By process or thread. Those that end meanwhile are left out."""
+    fields = {}
+    with contextlib.suppress(OSError):
+        for entry in folder.iterdir():
+            if entry.name.isdigit():
+                with contextlib.suppress(OSError):
+                    fields[int(entry.name)] = (entry / "stat").read_text().rpartition(")")[2].split()
+    return fields
+
+
+class ServerThreadTimes:
+    """In a local run of the throughput workload, the server is the one child of `real`."""
+
+    def __init__(self) -> None:
+        self.samples: list[tuple[float, dict[int, int]]] = []  # the time, and each thread's ticks until then
+        self.stopping = threading.Event()
+
+    def start(self, parent: int) -> None:
+        self.sampler = threading.Thread(target=self.sample, args=(parent,), daemon=True)
+        self.sampler.start()
+
+    def sample(self, parent: int) -> None:
+        server = None
+        ticks: dict[int, int] = {}
+        while not self.stopping.wait(SAMPLE_EVERY_S):
+            if server is None:
+                processes = stat_fields(Path("/proc")).items()
+                server = next((pid for pid, fields in processes if int(fields[PARENT_FIELD]) == parent), None)
+            threads = stat_fields(Path(f"/proc/{server}/task")).items() if server else ()
+            latest = {tid: int(fields[USER_TICKS_FIELD]) + int(fields[SYSTEM_TICKS_FIELD]) for tid, fields in threads}
+            if ticks | latest != ticks:
+                ticks = ticks | latest
+                self.samples.append((time.monotonic(), ticks))
+
+    def largest_share(self, serve_time_s: float) -> float:
+        """Of the server's last `serve_time_s` of work, which is the serving phase to within a sample."""
+        self.stopping.set()
+        self.sampler.join()
+        if len(self.samples) < 2:
+            raise RunError("the server's threads were not seen at work in /proc")
+        end_s, last = self.samples[-1]
+        first = next(ticks for time_s, ticks in self.samples if time_s >= end_s - serve_time_s)
+        spent = [ticks - first.get(tid, 0) for tid, ticks in last.items()]
+        return max(spent) / sum(spent)
