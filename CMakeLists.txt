@@ -68,9 +68,11 @@ endif()
 apiary_program(real net/real/program/main.c apiary_real_program)
 apiary_program(results results/main.c apiary_results)
 
-# The one file that may fuse multiply-adds: nothing simulated runs through it.
+# The one file in which the compiler may fuse multiply-adds: nothing simulated runs through it.
 set_source_files_properties(compute/cpu/rows.c PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=fast;-fopenmp-simd;-fno-trapping-math")
+# Its micro-kernel keeps to registers only once its loops are unrolled.
+set_source_files_properties(compute/cpu/packed_product.c PROPERTIES COMPILE_OPTIONS -O3)
 
 if(TARGET apiary_cuda)
   add_dependencies(real apiary_cuda)

@@ -2,18 +2,24 @@
 
 #include "base/machine.h"
 #include "base/memory.h"
+#include "compute/cpu/packed_product.h"
 #include "compute/cpu/team.h"
 #include "compute/host_memory.h"
 
 #include <dlfcn.h>
 #include <oneapi/dnnl/dnnl.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-// oneDNN repacks both operands for every tile, which large tiles repay best.
+// Both operands are packed anew for every tile, which large tiles repay best.
 #define TILE_MAX_SIDE 4096
 #define TILE_MIN_SIDE 64
+// Below these oneDNN, which can do without packing, was as fast as our own product or faster, on a Skylake Xeon.
+#define PACKED_MIN_ROWS 8
+#define PACKED_MIN_COLUMNS 192
+#define PACKED_MIN_DEPTH 64
 // Less work than this is not worth waking another thread for.
 #define PIECE_MIN_FLOPS (2 * MIB)
 #define PIECE_MIN_FLOATS (64 * KIB)
@@ -27,6 +33,8 @@ struct cpu_device {
     atomic_uint busy_lanes;
     const struct row_kernels *kernels;
     void (*set_openmp_threads)(int count); // NULL if this oneDNN has no OpenMP
+    pthread_mutex_t workspaces_lock;
+    ARRAY(void *) idle_workspaces; // of packed products; as many as have run at once
 };
 
 struct cpu_lane {
@@ -69,29 +77,65 @@ static float *corner(const struct product *product, const struct matrix *matrix,
            (matrix->transposed ? column * matrix->stride + row : row * matrix->stride + column);
 }
 
-static void run_tile(void *context, size_t tile)
+static void multiply_with_onednn(struct cpu_lane *lane, const struct product *tile)
 {
-    const struct tiling *tiling = context;
-    const struct product *product = tiling->product;
-    const struct cpu_device *cpu = cpu_of(&tiling->lane->lane);
-    size_t batch = tile / tiles_per_matrix(tiling), place = tile % tiles_per_matrix(tiling);
-    size_t tiles_across = divide_up(product->columns, tiling->columns);
-    size_t row = place / tiles_across * tiling->rows, column = place % tiles_across * tiling->columns;
-    size_t rows = MIN(tiling->rows, product->rows - row), columns = MIN(tiling->columns, product->columns - column);
-    float *output = corner(product, &product->output, batch, row, column);
+    const struct cpu_device *cpu = cpu_of(&lane->lane);
     // The team is the only parallelism: OpenMP's threads would spin while they wait. The setting is per thread.
     if (cpu->set_openmp_threads)
         cpu->set_openmp_threads(1);
-    dnnl_status_t status = dnnl_sgemm(
-        product->left.transposed ? 'T' : 'N', product->right.transposed ? 'T' : 'N', (dnnl_dim_t)rows,
-        (dnnl_dim_t)columns, (dnnl_dim_t)product->depth, product->scale, corner(product, &product->left, batch, row, 0),
-        (dnnl_dim_t)product->left.stride, corner(product, &product->right, batch, 0, column),
-        (dnnl_dim_t)product->right.stride, product->accumulates ? 1 : 0, output, (dnnl_dim_t)product->output.stride);
+    dnnl_status_t status =
+        dnnl_sgemm(tile->left.transposed ? 'T' : 'N', tile->right.transposed ? 'T' : 'N', (dnnl_dim_t)tile->rows,
+                   (dnnl_dim_t)tile->columns, (dnnl_dim_t)tile->depth, tile->scale, tile->left.data,
+                   (dnnl_dim_t)tile->left.stride, tile->right.data, (dnnl_dim_t)tile->right.stride,
+                   tile->accumulates ? 1 : 0, tile->output.data, (dnnl_dim_t)tile->output.stride);
     if (status != dnnl_success)
-        atomic_store(&tiling->lane->status, (int)status);
-    for (size_t i = 0; product->bias && i < rows; i++)
-        cpu->kernels->bias_activation(output + i * product->output.stride, product->bias + column, product->activation,
-                                      columns);
+        atomic_store(&lane->status, (int)status);
+    for (size_t i = 0; tile->bias && i < tile->rows; i++)
+        cpu->kernels->bias_activation(tile->output.data + i * tile->output.stride, tile->bias, tile->activation,
+                                      tile->columns);
+}
+
+// NULL if there is no memory for another.
+static void *take_workspace(struct cpu_device *cpu)
+{
+    pthread_mutex_lock(&cpu->workspaces_lock);
+    void *workspace = cpu->idle_workspaces.count ? cpu->idle_workspaces.items[--cpu->idle_workspaces.count] : NULL;
+    pthread_mutex_unlock(&cpu->workspaces_lock);
+    return workspace ? workspace : allocate_large(PACKED_PRODUCT_WORKSPACE_BYTES);
+}
+
+// False if it leaves the tile to oneDNN.
+static bool multiply_packed(struct cpu_device *cpu, const struct product *tile)
+{
+    if (!cpu->kernels->packed_product || tile->rows < PACKED_MIN_ROWS || tile->columns < PACKED_MIN_COLUMNS ||
+        tile->depth < PACKED_MIN_DEPTH)
+        return false;
+    void *workspace = take_workspace(cpu);
+    if (!workspace)
+        return false;
+    cpu->kernels->packed_product(tile, cpu->kernels->bias_activation, workspace);
+    pthread_mutex_lock(&cpu->workspaces_lock);
+    *ARRAY_APPEND(cpu->idle_workspaces) = workspace;
+    pthread_mutex_unlock(&cpu->workspaces_lock);
+    return true;
+}
+
+static void run_tile(void *context, size_t index)
+{
+    const struct tiling *tiling = context;
+    const struct product *product = tiling->product;
+    size_t batch = index / tiles_per_matrix(tiling), place = index % tiles_per_matrix(tiling);
+    size_t tiles_across = divide_up(product->columns, tiling->columns);
+    size_t row = place / tiles_across * tiling->rows, column = place % tiles_across * tiling->columns;
+    struct product tile = *product;
+    tile.rows = MIN(tiling->rows, product->rows - row);
+    tile.columns = MIN(tiling->columns, product->columns - column);
+    tile.output.data = corner(product, &product->output, batch, row, column);
+    tile.left.data = corner(product, &product->left, batch, row, 0);
+    tile.right.data = corner(product, &product->right, batch, 0, column);
+    tile.bias = product->bias ? product->bias + column : NULL;
+    if (!multiply_packed(cpu_of(&tiling->lane->lane), &tile))
+        multiply_with_onednn(tiling->lane, &tile);
 }
 
 // Lanes that are busy together divide the threads, so that neither cuts its work smaller than it must.
@@ -197,8 +241,13 @@ static struct lane *open_lane(struct device *device)
 
 static void close_device(struct device *device)
 {
-    team_destroy(CONTAINER_OF(device, struct cpu_device, device)->team);
-    free(device);
+    struct cpu_device *cpu = CONTAINER_OF(device, struct cpu_device, device);
+    team_destroy(cpu->team);
+    for (size_t i = 0; i < cpu->idle_workspaces.count; i++)
+        free(cpu->idle_workspaces.items[i]);
+    free(cpu->idle_workspaces.items);
+    pthread_mutex_destroy(&cpu->workspaces_lock);
+    free(cpu);
 }
 
 struct device *cpu_device_open(unsigned threads, const struct row_kernels *kernels)
@@ -232,6 +281,7 @@ struct device *cpu_device_open(unsigned threads, const struct row_kernels *kerne
     cpu->team = team_create(threads);
     cpu->threads = threads;
     cpu->kernels = kernels;
+    pthread_mutex_init(&cpu->workspaces_lock, NULL);
     // Looked up, so that it is the OpenMP library that oneDNN brought along, whichever compiler built this.
     *(void **)&cpu->set_openmp_threads = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
     struct buffer processor = {0};

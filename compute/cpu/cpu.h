@@ -1,4 +1,5 @@
-// The tuned CPU device: oneDNN's matrix product in tiles on all cores, and fused vector passes for the rest.
+// The tuned CPU device: matrix products, our own or oneDNN's, in tiles on all cores, and fused vector passes for the
+// rest.
 #pragma once
 
 #include "compute/cpu/rows.h"

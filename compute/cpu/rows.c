@@ -2,6 +2,7 @@
 #include "compute/cpu/rows.h"
 
 #include "base/memory.h"
+#include "compute/cpu/packed_product.h"
 
 #include <math.h>
 #include <stdint.h>
@@ -240,7 +241,7 @@ INLINE void update(const struct update *operation, size_t first, size_t end)
         kernel(operation, first, end);                                                                                 \
     }
 
-#define DEFINE_KERNELS(family, label, attributes)                                                                      \
+#define DEFINE_KERNELS(family, label, packed_product, attributes)                                                      \
     attributes static void family##_bias_activation(float *values, const float *bias, enum activation activation,      \
                                                     size_t width)                                                      \
     {                                                                                                                  \
@@ -255,6 +256,7 @@ INLINE void update(const struct update *operation, size_t first, size_t end)
     DEFINE_RANGE(family, attributes, square_sum)                                                                       \
     DEFINE_RANGE(family, attributes, update)                                                                           \
     static const struct row_kernels family = {label,                                                                   \
+                                              packed_product,                                                          \
                                               family##_bias_activation,                                                \
                                               family##_map,                                                            \
                                               family##_layer_norm,                                                     \
@@ -265,10 +267,10 @@ INLINE void update(const struct update *operation, size_t first, size_t end)
                                               family##_square_sum,                                                     \
                                               family##_update};
 
-DEFINE_KERNELS(BASELINE, "baseline", )
+DEFINE_KERNELS(BASELINE, "baseline", NULL, )
 #ifdef __x86_64__
-DEFINE_KERNELS(AVX2, "AVX2", __attribute__((target("avx2,fma"))))
-DEFINE_KERNELS(AVX512, "AVX-512", __attribute__((target("avx512f,fma"))))
+DEFINE_KERNELS(AVX2, "AVX2", NULL, __attribute__((target("avx2,fma"))))
+DEFINE_KERNELS(AVX512, "AVX-512", packed_product_avx512, __attribute__((target("avx512f,fma"))))
 #endif
 
 const struct row_kernels *row_kernels_at(size_t rank)
