@@ -144,9 +144,11 @@ INLINE void multiply_steps(__m512 sums[PANEL_ROWS][PANEL_VECTORS], const float *
         if (step % (VECTOR_FLOATS / PANEL_ROWS) == 0)
             _mm_prefetch(left + 2 * PREFETCH_STEPS * PANEL_ROWS, _MM_HINT_T0);
 #pragma GCC unroll 8
-        for (size_t i = 0; i < PANEL_ROWS; i++)
+        for (size_t i = 0; i < PANEL_ROWS; i++) {
+            __m512 value = _mm512_set1_ps(left[i]);
             for (size_t j = 0; j < vectors; j++)
-                sums[i][j] = multiply_add(sums[i][j], _mm512_set1_ps(left[i]), factors[j]);
+                sums[i][j] = multiply_add(sums[i][j], value, factors[j]);
+        }
     }
 }
 
