@@ -23,24 +23,27 @@ def stat_fields(folder: Path) -> dict[int, list[str]]:
     return fields
 
 
+def grandchild_of(ancestor: int) -> int | None:
+    parents = {pid: int(fields[PARENT_FIELD]) for pid, fields in stat_fields(Path("/proc")).items()}
+    return next((pid for pid, parent in parents.items() if parents.get(parent) == ancestor), None)
+
+
 class ServerThreadTimes:
-    """In a local run of the throughput workload, the server is the one child of `real`."""
+    """`real` forks a process for the run, which hosts the clients, and that one forks the server."""
 
     def __init__(self) -> None:
         self.samples: list[tuple[float, dict[int, int]]] = []  # the time, and each thread's ticks until then
         self.stopping = threading.Event()
 
-    def start(self, parent: int) -> None:
-        self.sampler = threading.Thread(target=self.sample, args=(parent,), daemon=True)
+    def start(self, launched: int) -> None:
+        self.sampler = threading.Thread(target=self.sample, args=(launched,), daemon=True)
         self.sampler.start()
 
-    def sample(self, parent: int) -> None:
+    def sample(self, launched: int) -> None:
         server = None
         ticks: dict[int, int] = {}
         while not self.stopping.wait(SAMPLE_EVERY_S):
-            if server is None:
-                processes = stat_fields(Path("/proc")).items()
-                server = next((pid for pid, fields in processes if int(fields[PARENT_FIELD]) == parent), None)
+            server = server or grandchild_of(launched)
             threads = stat_fields(Path(f"/proc/{server}/task")).items() if server else ()
             latest = {tid: int(fields[USER_TICKS_FIELD]) + int(fields[SYSTEM_TICKS_FIELD]) for tid, fields in threads}
             if ticks | latest != ticks:
