@@ -138,7 +138,8 @@ struct operand {
 struct reduction {
     const struct operand *operands;
     size_t operand_count;
-    float *own, *old;
+    float *own;    // that moves towards the mean, or NULL
+    float *output; // gets the old values of `own`, or without that the mean
     float moves, factor;
 };
 
@@ -164,11 +165,15 @@ static inline __attribute__((always_inline)) void reduce_step(const struct reduc
         }
     }
     for (size_t i = 0; i < vectors; i++, first += VECTOR_VALUES) {
+        *probe += 0 * mean[i];
+        if (!reduction->own) {
+            memcpy(reduction->output + first, &mean[i], size);
+            continue;
+        }
         memcpy(&value, reduction->own + first, size);
-        memcpy(reduction->old + first, &value, size);
+        memcpy(reduction->output + first, &value, size);
         float_vector moved = value + reduction->factor * (reduction->moves * (mean[i] - value));
         memcpy(reduction->own + first, &moved, size);
-        *probe += 0 * mean[i];
     }
 }
 
@@ -186,34 +191,53 @@ VECTORIZED static bool reduce_piece(struct reduction reduction, size_t count)
     return floats_are_finite(probes, VECTOR_VALUES);
 }
 
-bool host_part_reduce(const struct part *part, const struct term *terms, size_t count, bool moves, float factor,
-                      bool checks)
+// `whole` has the part's first values. It stops after a piece whose mean is not finite, if it `checks`, and then gives
+// false. `*done` is the number of values that it has been through.
+static bool reduce_pieces(struct reduction whole, const struct term *terms, size_t term_count, size_t value_count,
+                          bool checks, size_t *done)
 {
-    size_t room = MIN(part_value_count(part), PIECE_VALUES), done = 0;
-    struct block *old = block_allocate(part->bytes.size);
-    struct block *scratch = block_allocate(count * 2 * room * sizeof(float)); // for each term's values and deltas
-    struct operand *operands = NEW_ARRAY(struct operand, count);
+    size_t room = MIN(value_count, PIECE_VALUES);
+    struct block *scratch = block_allocate(term_count * 2 * room * sizeof(float)); // for each term's values and deltas
+    struct operand *operands = NEW_ARRAY(struct operand, term_count);
     bool stands = true;
-    for (size_t piece; stands && (piece = MIN(part_value_count(part) - done, PIECE_VALUES)); done += piece) {
-        struct reduction reduction = {operands, 0,     part_values(part) + done, (float *)(void *)old->data + done,
-                                      moves,    factor};
-        for (const struct term *term = terms; term < terms + count; term++) {
+    *done = 0;
+    for (size_t piece; stands && (piece = MIN(value_count - *done, PIECE_VALUES)); *done += piece) {
+        struct reduction reduction = {
+            operands, 0, whole.own ? whole.own + *done : NULL, whole.output + *done, whole.moves, whole.factor};
+        for (const struct term *term = terms; term < terms + term_count; term++) {
             if (!term->source.data)
                 continue;
             float *values = (float *)(void *)scratch->data + reduction.operand_count * 2 * room;
             float *deltas = !term->delta           ? NULL
                             : term->source.is_half ? values + room
-                                                   : (float *)(void *)term->delta_bytes + done;
+                                                   : (float *)(void *)term->delta_bytes + *done;
             operands[reduction.operand_count++] =
-                (struct operand){piece_of(&term->source, done, piece, values), deltas, term->share};
+                (struct operand){piece_of(&term->source, *done, piece, values), deltas, term->share};
         }
         stands = reduce_piece(reduction, piece) || !checks;
         const struct operand *operand = operands;
-        for (const struct term *term = terms; term < terms + count; operand += term++->source.data != NULL)
-            if (term->source.data && term->source.is_half)
-                halves_from_floats(term->delta_bytes + 2 * done, operand->deltas, piece);
+        for (const struct term *term = terms; term < terms + term_count; operand += term++->source.data != NULL)
+            if (term->delta && term->source.is_half)
+                halves_from_floats(term->delta_bytes + 2 * *done, operand->deltas, piece);
     }
     free(operands);
     block_release(scratch);
+    return stands;
+}
+
+bool host_part_reduce(const struct part *part, const struct term *terms, size_t count, bool moves, float factor,
+                      bool checks)
+{
+    struct block *old = block_allocate(part->bytes.size);
+    struct reduction whole = {
+        .own = part_values(part), .output = (float *)(void *)old->data, .moves = moves, .factor = factor};
+    size_t done;
+    bool stands = reduce_pieces(whole, terms, count, part_value_count(part), checks, &done);
     return settle(part, old, done, stands);
+}
+
+bool host_part_mean(const struct part *part, const struct term *terms, size_t count, float *mean)
+{
+    size_t done;
+    return reduce_pieces((struct reduction){.output = mean}, terms, count, part_value_count(part), true, &done);
 }

@@ -11,3 +11,5 @@ bool host_part_add(const struct part *part, const struct source *delta, float fa
 // and the mean is not finite, it is false and the part is as it was.
 bool host_part_reduce(const struct part *part, const struct term *terms, size_t count, bool moves, float factor,
                       bool checks);
+// For terms without deltas. False unless the mean is finite.
+bool host_part_mean(const struct part *part, const struct term *terms, size_t count, float *mean);

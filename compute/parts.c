@@ -112,17 +112,16 @@ bool part_add(const struct part *part, struct lane *lane, const struct tensor *d
     return is_added;
 }
 
+static struct source source_of(const struct part *part, const struct contribution *contribution)
+{
+    return contribution->is_own ? (struct source){payload_of_slice(part->bytes)}
+                                : open_source(part, &contribution->tensor);
+}
+
 static struct term open_term(const struct part *part, const struct lane *lane, const struct contribution *contribution)
 {
-    struct term term = {0};
-    if (contribution->is_own) {
-        term.source.data = payload_with_slices(1, part->bytes.size);
-        term.source.data->slices[0] = part->bytes;
-        block_retain(part->bytes.block);
-        return term;
-    }
-    term.source = open_source(part, &contribution->tensor);
-    if (term.source.data)
+    struct term term = {source_of(part, contribution)};
+    if (term.source.data && !contribution->is_own)
         term.delta =
             lane_allocate_payload(lane, part_value_count(part) * source_value_bytes(&term.source), &term.delta_bytes);
     return term;
@@ -186,4 +185,45 @@ void part_reduce(const struct part *part, struct lane *lane, struct contribution
     for (size_t i = 0; i < count; i++)
         close_term(part, &terms[i], &contributions[i]);
     free(terms);
+}
+
+bool part_reduce_to_mean(const struct part *part, struct contribution *contributions, size_t count)
+{
+    struct term *terms = NEW_ARRAY(struct term, count);
+    bool is_sound = true;
+    for (size_t i = 0; i < count; i++) {
+        terms[i].source = source_of(part, &contributions[i]);
+        is_sound &= terms[i].source.data || !contributions[i].tensor.data;
+    }
+    uint8_t *bytes;
+    struct tensor mean = {DTYPE_FLOAT32, 1, {(uint32_t)part->count}, payload_allocate(part->bytes.size, &bytes)};
+    is_sound = is_sound && set_shares(terms, contributions, count) &&
+               host_part_mean(part, terms, count, (float *)(void *)bytes);
+    if (is_sound && part->bytes.size)
+        memcpy(part_values(part), bytes, part->bytes.size);
+    if (is_sound && part->shadow) {
+        payload_release(mean.data);
+        mean = encode(part, part_values(part), CODEC_NONE);
+    }
+    for (size_t i = 0; i < count; i++) {
+        payload_release(terms[i].source.data);
+        if (is_sound && contributions[i].tensor.data) {
+            payload_release(contributions[i].tensor.data);
+            contributions[i].tensor = mean;
+            payload_retain(mean.data);
+        }
+    }
+    payload_release(mean.data);
+    free(terms);
+    return is_sound;
+}
+
+bool part_replace(const struct part *part, const struct tensor *mean)
+{
+    struct source source = open_source(part, mean);
+    bool is_sound = source.data && !source.is_half && source_is_finite(&source, part_value_count(part));
+    if (is_sound)
+        payload_read(source.data, 0, part_values(part), part->bytes.size);
+    payload_release(source.data);
+    return is_sound;
 }

@@ -59,3 +59,10 @@ struct contribution {
 // failure, all others count as bad.
 void part_reduce(const struct part *part, struct lane *lane, struct contribution *contributions, size_t count,
                  float factor);
+
+// These two are for parts on the host, and move less memory than deltas do.
+// Sets the part, and each contribution's tensor, to the weighted mean. False, with nothing changed, if a contribution
+// is bad or the total weight is 0; part_reduce handles those.
+bool part_reduce_to_mean(const struct part *part, struct contribution *contributions, size_t count);
+// False, with nothing changed, unless the mean is finite and of the part's size.
+bool part_replace(const struct part *part, const struct tensor *mean);

@@ -1,5 +1,5 @@
 // One butterfly all-reduce. Every member sends each part to the member that owns it (sender.c), which answers with the
-// difference to the mean (reducer.c).
+// difference to the mean, or with the mean itself (reducer.c).
 #pragma once
 
 #include "net/averaging/internal.h"
@@ -20,6 +20,13 @@ struct allreduce {
 static inline size_t first_part_of(const struct allreduce *allreduce, size_t member)
 {
     return member ? allreduce->ends[member - 1] : 0;
+}
+
+// Whether this peer's parts may simply be replaced by the mean. If all members' may, a reducer answers with that, which
+// is less work than a difference for each and leaves all with the same bits.
+static inline bool takes_mean(const struct averager *averager)
+{
+    return averager->options.codec == CODEC_NONE && averager->options.alpha == 1 && !averager->options.on_device;
 }
 
 // Keeps the first cause for each member.

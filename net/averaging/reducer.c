@@ -36,6 +36,7 @@ struct slot {
     struct contribution *contributions; // by member; NULL until the first comes
     size_t awaited;
     uint32_t missing; // 1 + a member that it lacks
+    bool is_mean;     // its answers are the mean, and not differences to it
     enum {
         SLOT_OPEN,
         SLOT_REDUCING,
@@ -55,6 +56,7 @@ struct reducer {
     struct sender_state *senders; // by member
     struct list inlets;
     handle ticker;
+    bool gives_means; // this peer and all senders so far take them
 };
 
 static struct world *world_of(const struct reducer *reducer)
@@ -102,6 +104,7 @@ static void answer(void *context)
         Pb__AveragingData fields = PB__AVERAGING_DATA__INIT;
         fields.code = CODE_AVERAGED_PART;
         fields.missing = inlet->is_apiary ? slot->missing : 0;
+        fields.is_mean = slot->is_mean;
         struct payload *message = averaging_write_data(&fields, delta);
         size_t size = message->size;
         if (world_send(world_of(reducer), inlet->stream, message) == SEND_FULL) {
@@ -120,8 +123,11 @@ static void answer(void *context)
 static void reduce(struct job *job, struct lane *lane)
 {
     struct slot *slot = CONTAINER_OF(job, struct slot, job);
-    part_reduce(part_of(slot), lane, slot->contributions, member_count(slot->reducer),
-                slot->reducer->allreduce->averager->options.alpha);
+    slot->is_mean =
+        slot->is_mean && part_reduce_to_mean(part_of(slot), slot->contributions, member_count(slot->reducer));
+    if (!slot->is_mean)
+        part_reduce(part_of(slot), lane, slot->contributions, member_count(slot->reducer),
+                    slot->reducer->allreduce->averager->options.alpha);
 }
 
 static void on_reduced(struct job *job, enum failure failure)
@@ -153,7 +159,11 @@ static void count_arrival(struct slot *slot)
     *contribution_to(slot, allreduce->group->own) = (struct contribution){.weight = allreduce->weight, .is_own = true};
     double floats = (double)(part_of(slot)->count * allreduce->group->count);
     slot->state = SLOT_REDUCING;
-    slot->job = (struct job){reduce, on_reduced, "reduce", .flops = 3 * floats, .bytes = 3 * floats * sizeof(float)};
+    slot->is_mean = slot->reducer->gives_means;
+    // Each contribution is read. Then the mean is written and copied, or else a difference for each is written.
+    double moved_floats =
+        floats + (slot->is_mean ? 3 * (double)part_of(slot)->count : floats + (double)part_of(slot)->count);
+    slot->job = (struct job){reduce, on_reduced, "reduce", .flops = 3 * floats, .bytes = moved_floats * sizeof(float)};
     slot->job.codec = allreduce->averager->options.codec;
     slot->job.coded_bytes =
         2 * (floats - (double)part_of(slot)->count) * sizeof(float); // each part in, and its delta out
@@ -274,6 +284,7 @@ static void place(struct inlet *inlet)
         turn_away(inlet, CODE_CANCELLED);
     } else {
         inlet->is_apiary = fields->is_apiary;
+        reducer->gives_means &= fields->takes_mean != 0;
         join_reducer(inlet, reducer);
     }
     payload_release(tensor.data);
@@ -377,6 +388,7 @@ struct reducer *reducer_start(struct allreduce *allreduce)
     *reducer = (struct reducer){allreduce, NEW_ARRAY(struct slot, count), count, count,
                                 NEW_ARRAY(struct sender_state, allreduce->group->count)};
     list_init(&reducer->inlets);
+    reducer->gives_means = takes_mean(allreduce->averager);
     for (size_t i = 0; i < count; i++) {
         reducer->slots[i] = (struct slot){.reducer = reducer, .awaited = allreduce->group->count};
         count_arrival(&reducer->slots[i]); // this peer's own

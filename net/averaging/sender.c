@@ -58,7 +58,7 @@ struct addition {
     const struct part *part;
     struct tensor delta;
     size_t message_bytes;
-    bool added;
+    bool is_mean, added;
 };
 
 static struct averager *averager_of(const struct link *link)
@@ -95,6 +95,7 @@ static struct payload *write_message(struct lane_stream *lane, const struct tens
         fields.code = CODE_PART_FOR_AVERAGING;
         fields.group_id = proto_bytes(link->allreduce->group->id);
         fields.is_apiary = goes_to_apiary(link);
+        fields.takes_mean = goes_to_apiary(link) && takes_mean(averager_of(link));
     }
     if (tensor && goes_to_apiary(link))
         fields.part = (uint32_t)(link->next_part - first_part_of(link->allreduce, link->member)) + 1;
@@ -200,8 +201,9 @@ static void pump(struct link *link)
 static void add_delta(struct job *job, struct lane *device_lane)
 {
     struct addition *addition = CONTAINER_OF(job, struct addition, job);
-    addition->added =
-        part_add(addition->part, device_lane, &addition->delta, averager_of(addition->link)->options.alpha);
+    addition->added = addition->is_mean ? part_replace(addition->part, &addition->delta)
+                                        : part_add(addition->part, device_lane, &addition->delta,
+                                                   averager_of(addition->link)->options.alpha);
 }
 
 static void on_added(struct job *job, enum failure failure)
@@ -258,13 +260,15 @@ static void take_delta(struct lane_stream *lane, const Pb__AveragingData *fields
     const struct part *part = &allreduce->averager->parts.items[index];
     struct addition *addition = NEW(struct addition);
     *addition = (struct addition){
-        {add_delta, on_added, "add delta", .bytes = (double)(2 * part->count * sizeof(float) + message_bytes),
+        {add_delta, on_added, "add delta",
+         .bytes = (double)((fields->is_mean ? 1 : 2) * part->count * sizeof(float) + message_bytes),
          .codec = allreduce->averager->options.codec, .coded_bytes = (double)(part->count * sizeof(float))},
         link,
         lane->stream,
         part,
         delta,
-        message_bytes};
+        message_bytes,
+        fields->is_mean};
     lane->unanswered_bytes -= encoded_bytes(link, index);
     if (fields->missing && fields->missing <= allreduce->group->count)
         allreduce_lose(allreduce, fields->missing - 1, "the reducer %s went on without it",
@@ -296,7 +300,8 @@ static void on_message(void *context, struct payload *message)
     if (message->size == 0) {
         if (goes_to_apiary(link))
             take_sign_of_life(lane);
-    } else if (fields && fields->code == CODE_AVERAGED_PART && delta.data && lane->answered < lane->parts.count) {
+    } else if (fields && fields->code == CODE_AVERAGED_PART && delta.data && lane->answered < lane->parts.count &&
+               (!fields->is_mean || takes_mean(averager_of(link)))) {
         take_delta(lane, fields, delta, message->size);
     } else {
         link_lose(link, fields ? averaging_code_text(fields->code) : "it sent a malformed message");

@@ -4,6 +4,12 @@
 // In one period. The gap between the two keeps a half from going back and forth.
 #define BUSY_BYTES (256 * KIB)
 #define QUIET_BYTES (64 * KIB)
+// Small messages are worth spreading only where this many halves have some in one period, so that other threads have
+// work of their own while one waits, and only with a core to spare beside the two ends of a call.
+#define CROWD_HALVES 16
+#define CROWD_THREADS_MIN 3
+// What a run counts for then, for its system call.
+#define RUN_BYTES (32 * KIB)
 // With more threads than this, the loop's takes one busy half at most, since all others wait for its protocol logic.
 #define EQUAL_THREADS_MAX 3
 // One to work on, and the next.
@@ -43,6 +49,19 @@ static void even_out(struct io_balance *balance)
         io_balance_release(crowded);
 }
 
+static void start_period(struct io_balance *balance)
+{
+    int64_t elapsed_ns = balance->agenda->now_ns - balance->period_started_ns;
+    if (elapsed_ns < PERIOD_NS)
+        return;
+    size_t active_halves = elapsed_ns < 2 * PERIOD_NS ? balance->active_halves : 0;
+    LIST_EACH (load, &balance->busy, struct io_load, in_busy)
+        active_halves++;
+    balance->is_crowded = active_halves >= CROWD_HALVES && balance->pool->thread_limit >= CROWD_THREADS_MIN;
+    balance->active_halves = 0;
+    balance->period_started_ns = balance->agenda->now_ns;
+}
+
 static void review(struct task *task)
 {
     struct io_balance *balance = CONTAINER_OF(task, struct io_balance, review);
@@ -57,6 +76,7 @@ static void review(struct task *task)
             load->half->ops->report(load->half);
     }
     even_out(balance);
+    start_period(balance);
     if (!list_is_empty(&balance->busy))
         agenda_after(balance->agenda, task, PERIOD_NS);
 }
@@ -75,15 +95,20 @@ static void give_out(struct io_balance *balance, struct io_load *load)
 
 void io_balance_count(struct io_balance *balance, struct io_load *load, size_t moved_bytes)
 {
+    if (moved_bytes == 0)
+        return;
+    size_t weight = balance->is_crowded ? MAX(moved_bytes, RUN_BYTES) : moved_bytes;
     if (!is_loop_thread() || load->thread) {
-        load->recent_bytes += moved_bytes;
+        load->recent_bytes += weight;
         return;
     }
-    if (balance->agenda->now_ns - load->period_started_ns > PERIOD_NS) {
-        load->period_started_ns = balance->agenda->now_ns;
+    start_period(balance);
+    if (load->period_started_ns != balance->period_started_ns) {
+        load->period_started_ns = balance->period_started_ns;
         load->recent_bytes = 0;
+        balance->active_halves++;
     }
-    if ((load->recent_bytes += moved_bytes) >= BUSY_BYTES && balance->pool->thread_limit > 1)
+    if ((load->recent_bytes += weight) >= BUSY_BYTES && balance->pool->thread_limit > 1)
         give_out(balance, load);
 }
 

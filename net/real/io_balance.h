@@ -1,5 +1,6 @@
 // Which I/O thread serves which socket half. Handing a small message to another thread costs more than sending it, so
-// a half stays on the loop's thread until it gets busy, and comes back when it is quiet again.
+// a half stays on the loop's thread until it gets busy, and comes back when it is quiet again. It is busy if it moves
+// bulk, or many small messages while many other halves do too.
 #pragma once
 
 #include "net/real/socket_half.h"
@@ -9,6 +10,9 @@ struct io_balance {
     struct agenda *agenda;
     struct list busy; // of loads
     struct task review;
+    int64_t period_started_ns;
+    size_t active_halves;   // in this period, beside the busy ones
+    atomic_bool is_crowded; // in the last one. Any thread may look
 };
 
 // One half's traffic.

@@ -103,6 +103,29 @@ static void check_against_host(struct device *device)
     device_close(device);
 }
 
+Test(parts, a_mean_replaces_a_part_only_if_all_is_finite)
+{
+    enum {
+        COUNT = 2052
+    };
+    float values[COUNT] = {0};
+    struct part part = {COUNT, {&(struct block){1, .data = (uint8_t *)values}, 0, sizeof values}};
+    for (int is_finite = 0; is_finite <= 1; is_finite++) {
+        struct contribution contributions[] = {{.weight = 0, .is_own = true},
+                                               {random_tensor(COUNT, CODEC_NONE, 1, is_finite), 2}};
+        struct buffer sent = {0};
+        buffer_append(&sent, payload_flatten(contributions[1].tensor.data, &test_arena));
+        cr_assert_eq(part_reduce_to_mean(&part, contributions, 2), is_finite);
+        cr_assert_eq(values[0] != 0, is_finite);
+        cr_assert(span_equal(payload_flatten(contributions[1].tensor.data, &test_arena), buffer_span(&sent)));
+        memset(values, 0, sizeof values);
+        cr_assert_eq(part_replace(&part, &contributions[1].tensor), is_finite);
+        cr_assert(is_finite ? span_equal(span_of(values, sizeof values), buffer_span(&sent)) : values[0] == 0);
+        payload_release(contributions[1].tensor.data);
+        buffer_free(&sent);
+    }
+}
+
 Test(parts, an_emulated_gpu_gives_the_hosts_bits_with_every_codec)
 {
     check_against_host(emulated_gpu_open());

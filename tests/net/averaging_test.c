@@ -159,6 +159,31 @@ IN_BOTH_WORLDS(averaging, every_codec_and_several_connections)
     }
 }
 
+// With a difference for each, x + (mean - x) would round differently for values that lie far apart.
+IN_BOTH_WORLDS(averaging, uncompressed_members_end_with_the_same_bits_unless_one_takes_only_a_share)
+{
+    for (int is_partial = 0; is_partial < 2; is_partial++) {
+        begin(backend, 3, "");
+        for (unsigned peer = 0; peer < 3; peer++) {
+            options.alpha = is_partial && peer == 1 ? 0.5F : 1;
+            add(peer, 30001);
+            random_floats(&(struct random){peer}, subjects[peer].values, 30001,
+                          is_partial ? 0 : powf(100, (float)peer));
+            subjects[peer].values[30000] = subjects[peer].values[0] = 3.0F * (float)(peer == 1);
+        }
+        start_steps(3);
+        AWAIT(pending == 0);
+        for (unsigned peer = 0; peer < 3; peer++) {
+            float expected = is_partial && peer == 1 ? 2 : 1;
+            cr_expect_float_eq(subjects[peer].values[0], expected, 1e-6);
+            cr_expect_float_eq(subjects[peer].values[30000], expected, 1e-6);
+            cr_expect(is_partial || span_equal(span_of(subjects[peer].values, 30001 * sizeof(float)),
+                                               span_of(subjects[0].values, 30001 * sizeof(float))));
+        }
+        end();
+    }
+}
+
 // It answers every part at once, and reads nothing until it is told to.
 static struct {
     handle stream;

@@ -200,6 +200,49 @@ Test(io_threads_real, busy_connections_spread_over_all_threads_and_come_back_whe
     }
 }
 
+static void echo(void *context, const struct request *request)
+{
+    world_reply(context, request->id, payload_retain(request->message));
+}
+
+// Each reply sets off the next call, until its caller stops.
+static void call_again(void *context, struct outcome outcome, struct payload *reply)
+{
+    (void)reply;
+    cr_assert(!outcome.failure || outcome.failure == FAILURE_STOPPED, "%s", outcome.detail);
+    accepted++;
+    if (!outcome.failure)
+        world_call(context, &(struct call){&receiver.peer->identity.id, "echo", payload_copy_of(span_of_text("ping")),
+                                           TIMEOUT_NS, .done = call_again, .context = context});
+}
+
+static void count_stopped(void *context)
+{
+    --*(size_t *)context;
+}
+
+Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_in_a_crowd)
+{
+    struct real_peer *callers[12];
+    size_t count = 0;
+    begin(4, true);
+    world_serve(world_of(&receiver), "echo", HANDLER_CALL, echo, world_of(&receiver));
+    for (; count < COUNT_OF(callers); count++) {
+        struct error error;
+        callers[count] = real_peer_create(sender.loop, &(struct real_peer_options){0}, &error);
+        real_peer_introduce(callers[count], &receiver.peer->identity.id, buffer_span(&receiver.peer->addresses));
+        call_again(&callers[count]->core.world, outcome_of(FAILURE_NONE), NULL);
+        TURN_UNTIL(count > 0 || accepted > 500);
+        cr_assert(count > 0 || threads_with_halves(&receiver) == 0);
+    }
+    // Under a sanitizer each caller may be too slow to count as busy.
+    TURN_UNTIL(SANITIZED ? accepted > 5000 : threads_with_halves(&receiver) == 4);
+    for (size_t i = 0; i < COUNT_OF(callers); i++)
+        real_peer_stop(callers[i], count_stopped, &count);
+    TURN_UNTIL(count == 0);
+    finish();
+}
+
 Test(io_threads_real, one_thread_starts_no_other)
 {
     begin(1, true);
