@@ -199,8 +199,8 @@ bool part_reduce_to_mean(const struct part *part, struct contribution *contribut
     struct tensor mean = {DTYPE_FLOAT32, 1, {(uint32_t)part->count}, payload_allocate(part->bytes.size, &bytes)};
     is_sound = is_sound && set_shares(terms, contributions, count) &&
                host_part_mean(part, terms, count, (float *)(void *)bytes);
-    if (is_sound && part->bytes.size)
-        memcpy(part_values(part), bytes, part->bytes.size);
+    if (is_sound)
+        host_part_replace(part, &(struct source){mean.data});
     if (is_sound && part->shadow) {
         payload_release(mean.data);
         mean = encode(part, part_values(part), CODEC_NONE);
@@ -221,9 +221,7 @@ bool part_reduce_to_mean(const struct part *part, struct contribution *contribut
 bool part_replace(const struct part *part, const struct tensor *mean)
 {
     struct source source = open_source(part, mean);
-    bool is_sound = source.data && !source.is_half && source_is_finite(&source, part_value_count(part));
-    if (is_sound)
-        payload_read(source.data, 0, part_values(part), part->bytes.size);
+    bool is_sound = source.data && host_part_replace(part, &source);
     payload_release(source.data);
     return is_sound;
 }

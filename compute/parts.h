@@ -64,5 +64,6 @@ void part_reduce(const struct part *part, struct lane *lane, struct contribution
 // Sets the part, and each contribution's tensor, to the weighted mean. False, with nothing changed, if a contribution
 // is bad or the total weight is 0; part_reduce handles those.
 bool part_reduce_to_mean(const struct part *part, struct contribution *contributions, size_t count);
-// False, with nothing changed, unless the mean is finite and of the part's size.
+// False unless the mean is finite and of the part's size. Finite values before the first that is not may have been
+// taken.
 bool part_replace(const struct part *part, const struct tensor *mean);

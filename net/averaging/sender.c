@@ -210,7 +210,7 @@ static void on_added(struct job *job, enum failure failure)
 {
     struct addition *addition = CONTAINER_OF(job, struct addition, job);
     struct link *link = addition->link;
-    link->allreduce->has_changed |= addition->added;
+    link->allreduce->has_changed |= addition->added || addition->is_mean;
     if (!addition->added)
         link_lose(link, failure ? outcome_of(failure).detail
                                 : "it sent a delta of the wrong size, or one that is not finite");

@@ -120,9 +120,27 @@ Test(parts, a_mean_replaces_a_part_only_if_all_is_finite)
         cr_assert(span_equal(payload_flatten(contributions[1].tensor.data, &test_arena), buffer_span(&sent)));
         memset(values, 0, sizeof values);
         cr_assert_eq(part_replace(&part, &contributions[1].tensor), is_finite);
-        cr_assert(is_finite ? span_equal(span_of(values, sizeof values), buffer_span(&sent)) : values[0] == 0);
+        cr_assert(is_finite ? span_equal(span_of(values, sizeof values), buffer_span(&sent))
+                            : floats_are_finite(values, COUNT));
         payload_release(contributions[1].tensor.data);
         buffer_free(&sent);
+    }
+}
+
+Test(parts, a_value_that_is_not_finite_is_found_at_every_place)
+{
+    float values[131] = {0}, copy[COUNT_OF(values)] = {0};
+    struct part part = {COUNT_OF(copy), {&(struct block){1, .data = (uint8_t *)copy}, 0, sizeof copy}};
+    for (size_t i = 0; i < COUNT_OF(values); values[i++] = 0) {
+        values[i] = i % 2 ? NAN : -INFINITY;
+        struct contribution both[] = {
+            {.weight = 1, .is_own = true},
+            {{DTYPE_FLOAT32, 1, {COUNT_OF(values)}, payload_copy_of(span_of(values, sizeof values))}}};
+        cr_assert(!floats_are_finite(values, COUNT_OF(values)) && !part_replace(&part, &both[1].tensor) &&
+                      !part_add(&part, NULL, &both[1].tensor, 1) && !part_reduce_to_mean(&part, both, 2),
+                  "value %zu", i);
+        part_reduce(&part, NULL, both, 2, 1);
+        cr_assert(both[1].is_bad && floats_are_finite(copy, COUNT_OF(copy)), "value %zu", i);
     }
 }
 
