@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define IMPORTS_MAX 128
 
@@ -28,7 +27,7 @@ void import_release(struct import *import)
     if (import->memory && cudaIpcCloseMemHandle(import->memory) != cudaSuccess)
         cudaGetLastError(); // a lost device also fails the next job, which reports it
     if (import->revocation.descriptor >= 0)
-        close(import->revocation.descriptor);
+        lease_give_up(import->revocation.descriptor);
     free(import);
 }
 

@@ -1,18 +1,79 @@
 #include "compute/cuda/lease.h"
 
+#include "base/memory.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+// The reading ends that are open in this process. A child of fork closes them: it cannot use CUDA, and would count as
+// a holder for as long as it lives.
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static ARRAY(int) reading_ends;
+
+static void take_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void drop_lock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+static void close_in_child(void)
+{
+    while (reading_ends.count)
+        close(reading_ends.items[--reading_ends.count]);
+    drop_lock();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(take_lock, drop_lock, close_in_child);
+}
+
+// No fork comes between this and end_opening.
+static void begin_opening(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    take_lock();
+}
+
+static int end_opening(int reading_end)
+{
+    int cause = errno;
+    if (reading_end >= 0)
+        *ARRAY_APPEND(reading_ends) = reading_end;
+    drop_lock();
+    errno = cause;
+    return reading_end;
+}
+
+void lease_give_up(int descriptor)
+{
+    take_lock();
+    for (size_t i = 0; i < reading_ends.count; i++) {
+        if (reading_ends.items[i] == descriptor) {
+            reading_ends.items[i] = reading_ends.items[--reading_ends.count];
+            close(descriptor);
+        }
+    }
+    drop_lock();
+}
+
 bool lease_create(struct lease *lease, struct error *error)
 {
     int ends[2];
     struct stat status = {0};
-    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0)
+    begin_opening();
+    if (end_opening(pipe2(ends, O_CLOEXEC | O_NONBLOCK) == 0 ? ends[0] : -1) < 0)
         return FAIL(error, "cannot create a pipe: %s", strerror(errno));
     fstat(ends[1], &status);
     *lease = (struct lease){{status.st_ino, getpid(), ends[1]}, ends[0], ends[1]};
@@ -24,7 +85,7 @@ void lease_revoke(struct lease *lease)
 {
     while (write(lease->writing_end, "", 1) < 0 && errno == EINTR)
         continue;
-    close(lease->reading_end);
+    lease_give_up(lease->reading_end);
 }
 
 // O_PATH names a file without opening it, so that nothing but a pipe is ever opened.
@@ -47,7 +108,8 @@ static int open_pipe(const struct lease_address *address)
 
 int lease_take(const struct lease_address *address, struct error *error)
 {
-    int descriptor = open_pipe(address);
+    begin_opening();
+    int descriptor = end_opening(open_pipe(address));
     if (descriptor < 0) {
         error_set(error, "it has been released, or its process is not one of this user on this machine (%s)",
                   strerror(errno));
@@ -55,7 +117,7 @@ int lease_take(const struct lease_address *address, struct error *error)
     }
     if (poll(&(struct pollfd){descriptor, POLLIN}, 1, 0) == 0)
         return descriptor;
-    close(descriptor);
+    lease_give_up(descriptor);
     error_set(error, "it has been released");
     return -1;
 }

@@ -22,6 +22,7 @@ bool lease_create(struct lease *lease, struct error *error);
 // Nobody can take it from now on. Poll reports an error on `writing_end` once no holder is left; then close that.
 void lease_revoke(struct lease *lease);
 
-// A descriptor, which holds the lease until it is closed, or -1. Poll finds it ready once the lease is revoked or its
+// A descriptor, which holds the lease until it is given up, or -1. Poll finds it ready once the lease is revoked or its
 // owner is gone. The address may come from a stranger.
 int lease_take(const struct lease_address *address, struct error *error);
+void lease_give_up(int descriptor);

@@ -92,7 +92,7 @@ static size_t stream_weight(const struct stream *stream)
 static size_t connection_weight(struct connection *connection)
 {
     pthread_mutex_lock(&connection->lock);
-    size_t bytes = connection->reader.held_bytes + connection->output.size;
+    size_t bytes = connection->reader.partial_bytes + connection->output.size;
     TABLE_EACH (stream, &connection->yamux.streams, struct yamux_stream)
         bytes += stream_weight(CONTAINER_OF(stream, struct stream, yamux));
     pthread_mutex_unlock(&connection->lock);

@@ -139,14 +139,6 @@ static void pin(struct connection *connection)
     connection->is_pinned = true;
 }
 
-// One try, which a peer that does not read will miss.
-static void say_goodbye(struct connection *connection, enum refusal refusal)
-{
-    pin(connection);
-    yamux_go_away(connection, refusal);
-    socket_writer_finish(connection);
-}
-
 static void flush(struct task *task)
 {
     struct connection *connection = CONTAINER_OF(task, struct connection, flush);
@@ -159,7 +151,9 @@ static void flush(struct task *task)
         socket_reader_finish(connection); // its last words may say that a retry is safe
         connection_fail(connection, connection->writer.failure);
     } else if (connection->refusal) {
-        say_goodbye(connection, connection->refusal);
+        pin(connection);
+        yamux_go_away(connection, connection->refusal);
+        socket_writer_finish(connection); // one try, which a peer that does not read will miss
     }
     connection_close(connection);
 }
@@ -167,8 +161,9 @@ static void flush(struct task *task)
 // The farewell tells the other side that streams which it opens meanwhile were never seen.
 static void close_idle(struct connection *connection)
 {
-    if (!connection->upgrade && !connection->fault)
-        say_goodbye(connection, REFUSAL_NONE);
+    pin(connection);
+    if (!connection->upgrade)
+        yamux_go_away(connection, REFUSAL_NONE);
     connection_close(connection);
 }
 
@@ -300,6 +295,9 @@ void connection_drop_user(struct connection *connection)
 void connection_close(struct connection *connection)
 {
     pin(connection);
+    // Streams count as sent what the writer has taken, and that may have been with another thread until now.
+    if (!connection->upgrade && !is_ending(connection))
+        socket_writer_finish(connection);
     connection_report(connection);
     const char *fault = connection->fault ? connection->fault : "the connection was closed";
     list_remove(&connection->in_peer);

@@ -31,6 +31,8 @@ static void parse(struct connection *connection, size_t placed_bytes)
     pthread_mutex_lock(&connection->lock);
     yamux_end_placing(connection, placed_bytes);
     yamux_read(connection, &reader->input);
+    connection->yamux.unreported_bytes += reader->unreported_bytes;
+    reader->unreported_bytes = 0;
     if (connection->output.size > OUTPUT_MAX_BYTES)
         connection_fail(connection, "the peer sends but does not read");
     bool is_urgent = connection->yamux.is_urgent || connection->yamux.unreported_bytes >= UNREPORTED_MAX_BYTES / 2;
@@ -49,7 +51,9 @@ static void decrypt(struct connection *connection, struct slice bytes, bool may_
     struct io_thread *helper = may_get_help ? cipher_queue_find_helper(&reader->queue, reader->burst_bytes) : NULL;
     if (count && !cipher_queue_add(&reader->queue, &reader->input, &sealed, count, helper))
         reader->has_forgery = true;
-    reader->held_bytes = reader->splitter.partial ? reader->splitter.partial->capacity : 0;
+    size_t partial_bytes = reader->splitter.partial ? reader->splitter.partial->capacity : 0;
+    reader->unreported_bytes += partial_bytes - MIN(partial_bytes, reader->partial_bytes);
+    reader->partial_bytes = partial_bytes;
 }
 
 void socket_reader_start_decrypting(struct connection *connection)

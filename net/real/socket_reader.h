@@ -12,13 +12,14 @@ struct socket_reader {
     struct io_load load;
     struct record_splitter splitter;
     struct cipher_queue queue;
-    struct rope input;        // plaintext that has not been parsed
-    size_t burst_bytes;       // since the socket was last empty
-    const char *end;          // why no more will come. It becomes the fault once all that came has been parsed
-    bool has_forgery;         // a record has failed its check
-    bool expects_places;      // the latest bulk was read straight into its place, so the next may have one too
-    atomic_bool is_paused;    // until the loop's thread has taken what has been read
-    atomic_size_t held_bytes; // of records that have not been opened
+    struct rope input;           // plaintext that has not been parsed
+    size_t burst_bytes;          // since the socket was last empty
+    const char *end;             // why no more will come. It becomes the fault once all that came has been parsed
+    bool has_forgery;            // a record has failed its check
+    bool expects_places;         // the latest bulk was read straight into its place, so the next may have one too
+    atomic_bool is_paused;       // until the loop's thread has taken what has been read
+    atomic_size_t partial_bytes; // the room of a record that has come in part. Any thread may look
+    size_t unreported_bytes;     // of such records, until the next parse counts them
 };
 
 void socket_reader_init(struct connection *connection, int descriptor);

@@ -28,7 +28,7 @@ static bool refill(struct connection *connection, struct io_thread *helper)
     struct socket_writer *writer = &connection->writer;
     struct rope plain = {0};
     pthread_mutex_lock(&connection->lock);
-    if (!connection->upgrade && !connection->fault)
+    if (!connection->is_pinned && !connection->fault)
         yamux_write(connection, connection->encrypted ? SEALED_WRITE_BYTES : PLAIN_WRITE_BYTES);
     rope_move(&plain, &connection->output, connection->output.size);
     writer->batches_taken += plain.size > 0;

@@ -114,6 +114,22 @@ static bool is_freed_within(int milliseconds)
 
 TestSuite(cuda_ipc, .init = begin, .fini = end);
 
+// As a DataLoader's workers do.
+Test(cuda_ipc, a_child_that_was_forked_meanwhile_holds_nothing)
+{
+    cr_assert(import(), "%s", error.message);
+    pid_t child = fork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        pause();
+        _exit(0);
+    }
+    release();
+    cr_expect(is_freed_within(20000));
+    kill(child, SIGKILL);
+    waitpid(child, NULL, 0);
+}
+
 Test(cuda_ipc, an_idle_importer_closes_what_has_been_released_and_cannot_open_it_again)
 {
     cr_assert(import() && import(), "%s", error.message);

@@ -4,6 +4,7 @@
 #include "tests/support/playground.h"
 
 #include <event2/event.h>
+#include <unistd.h>
 
 #define MESSAGE_BYTES (MIB + 3)
 #define STREAMS_MAX 8
@@ -153,7 +154,8 @@ static void on_stopped(void *context)
 
 static void finish(void)
 {
-    real_peer_stop(sender.peer, on_stopped, &sender);
+    if (sender.peer)
+        real_peer_stop(sender.peer, on_stopped, &sender);
     real_peer_stop(receiver.peer, on_stopped, &receiver);
     TURN_UNTIL(!sender.peer && !receiver.peer);
     loop_destroy(sender.loop);
@@ -323,6 +325,52 @@ Test(io_threads_real, a_stream_that_is_cancelled_behind_a_full_socket_lets_go_of
     turn(&sender);
     cr_assert_eq(flow->closed_ends, 1);
     TURN_UNTIL(flow->closed_ends == 2);
+    finish();
+}
+
+static void stop_sender(void *context, struct outcome outcome)
+{
+    (void)context;
+    cr_assert_eq(outcome.failure, FAILURE_NONE, "%s", outcome.detail);
+    real_peer_stop(sender.peer, on_stopped, &sender);
+}
+
+// As a spare thread would that is slow to wake up.
+static void hold_up(struct task *task)
+{
+    (void)task;
+    usleep(100000);
+}
+
+static void answer_and_leave(void *context, const struct request *request)
+{
+    static const struct stream_events EVENTS = {.closed = stop_sender};
+    static struct task delays[2] = {{.run = hold_up}, {.run = hold_up}};
+    io_pool_start(&sender.loop->io);
+    for (size_t i = 0; i < COUNT_OF(delays); i++)
+        mailbox_post(&sender.loop->io.threads[1 + i].mailbox, &delays[i]);
+    last_connection(&sender)->writer.burst_bytes = GIB;
+    world_accept(context, request->id, &(struct stream_reader){&EVENTS, NULL, 1, TIMEOUT_NS});
+    world_send(context, request->id, payload_of_slice((struct slice){pattern, 0, 70000}));
+    world_finish(context, request->id);
+}
+
+static void count_bytes(void *context, struct payload *message)
+{
+    ((struct flow *)context)->received += message->size;
+}
+
+Test(io_threads_real, a_peer_that_stops_right_after_its_answer_still_sends_what_spare_threads_were_sealing)
+{
+    static const struct stream_events EVENTS = {.message = count_bytes, .closed = on_receiver_closed};
+    begin(3, true);
+    end_flow(start_flow(0, 0, false));
+    struct flow *answer = &flows[1];
+    world_serve(world_of(&sender), "answer", HANDLER_STREAM, answer_and_leave, world_of(&sender));
+    world_open(world_of(&receiver), &sender.peer->identity.id, "answer",
+               &(struct stream_reader){&EVENTS, answer, MIB, TIMEOUT_NS});
+    TURN_UNTIL(answer->closed_ends);
+    cr_expect(answer->received == 70000 && answer->failure == FAILURE_NONE, "%s", answer->detail);
     finish();
 }
 

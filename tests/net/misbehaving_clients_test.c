@@ -204,6 +204,21 @@ Test(misbehaving_clients, calls_that_stop_in_mid_frame)
     expect_service();
 }
 
+// 40 MiB in all, none of which ever reaches yamux.
+Test(misbehaving_clients, records_that_stop_just_before_their_end)
+{
+    static const uint8_t PARTIAL[65000] = {0xff, 0xff};
+    start_server(0);
+    static struct rogue_self ids[4]; // one may have only 256 connections
+    for (struct rogue_self *id = ids; id < ids + COUNT_OF(ids); id++) {
+        rogue_self_init(id);
+        for (int i = 0; i < 160; i++)
+            send(rogue_connect(server.port, id)->descriptor, PARTIAL, sizeof PARTIAL, MSG_NOSIGNAL);
+    }
+    expect_in_log("most of --max_queued_bytes");
+    expect_service();
+}
+
 // Each piece lies in another block of the server's reads, which it keeps whole.
 Test(misbehaving_clients, pieces_that_pin_large_blocks)
 {
