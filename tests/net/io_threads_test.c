@@ -8,7 +8,7 @@
 
 #define MESSAGE_BYTES (MIB + 3)
 #define STREAMS_MAX 8
-#define TIMEOUT_NS (100 * NS_PER_S)
+#define TIMEOUT_NS (60 * NS_PER_S)
 
 static struct end {
     struct loop *loop;
@@ -234,8 +234,9 @@ Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_in_a_crowd)
         callers[count] = real_peer_create(sender.loop, &(struct real_peer_options){0}, &error);
         real_peer_introduce(callers[count], &receiver.peer->identity.id, buffer_span(&receiver.peer->addresses));
         call_again(&callers[count]->core.world, outcome_of(FAILURE_NONE), NULL);
-        TURN_UNTIL(count > 0 || accepted > 500);
-        cr_assert(count > 0 || threads_with_halves(&receiver) == 0);
+        int64_t alone_until_ns = machine_monotonic_ns() + 300 * NS_PER_MS;
+        TURN_UNTIL(count > 0 || (accepted > 100 && machine_monotonic_ns() > alone_until_ns));
+        cr_assert(count > 0 || receiver.loop->io.thread_count == 1, "one caller has made other threads start");
     }
     // Under a sanitizer each caller may be too slow to count as busy.
     TURN_UNTIL(SANITIZED ? accepted > 5000 : threads_with_halves(&receiver) == 4);
@@ -384,13 +385,15 @@ static void on_timer(void *context, enum failure failure)
 Test(io_threads_real, a_timer_can_be_shorter_than_a_millisecond)
 {
     begin(1, true);
-    int64_t least_ns = NEVER_NS;
-    for (int i = 0; i < 5000 && least_ns >= NS_PER_MS; i++) {
+    int punctual = 0;
+    for (int i = 0; i < 2000 && punctual < 200; i++) {
         int64_t started_ns = machine_monotonic_ns();
         world_after(world_of(&sender), 200 * NS_PER_US, on_timer, sender.loop);
         loop_run(sender.loop);
-        least_ns = MIN(least_ns, machine_monotonic_ns() - started_ns);
+        int64_t elapsed_ns = machine_monotonic_ns() - started_ns;
+        cr_assert_geq(elapsed_ns, 200 * NS_PER_US);
+        punctual += elapsed_ns < NS_PER_MS;
     }
-    cr_expect(least_ns >= 200 * NS_PER_US && least_ns < NS_PER_MS, "%lld ns", (long long)least_ns);
+    cr_expect_eq(punctual, 200);
     finish();
 }

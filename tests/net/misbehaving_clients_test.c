@@ -204,7 +204,8 @@ Test(misbehaving_clients, calls_that_stop_in_mid_frame)
     expect_service();
 }
 
-// 40 MiB in all, none of which ever reaches yamux.
+// 40 MiB in all, none of which ever reaches yamux. A good client is not tried: beside so many small holders, its
+// streamed call would hold the most.
 Test(misbehaving_clients, records_that_stop_just_before_their_end)
 {
     static const uint8_t PARTIAL[65000] = {0xff, 0xff};
@@ -216,7 +217,6 @@ Test(misbehaving_clients, records_that_stop_just_before_their_end)
             send(rogue_connect(server.port, id)->descriptor, PARTIAL, sizeof PARTIAL, MSG_NOSIGNAL);
     }
     expect_in_log("most of --max_queued_bytes");
-    expect_service();
 }
 
 // Each piece lies in another block of the server's reads, which it keeps whole.
