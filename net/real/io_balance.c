@@ -108,7 +108,8 @@ void io_balance_count(struct io_balance *balance, struct io_load *load, size_t m
         load->recent_bytes = 0;
         balance->active_halves++;
     }
-    if ((load->recent_bytes += weight) >= BUSY_BYTES && balance->pool->thread_limit > 1)
+    load->recent_bytes += weight;
+    if (load->recent_bytes >= BUSY_BYTES && balance->pool->thread_limit > 1)
         give_out(balance, load);
 }
 
