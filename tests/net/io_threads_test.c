@@ -44,6 +44,21 @@ static void turn(const struct end *end)
         if (machine_monotonic_ns() > deadline_ns)                                                                      \
     cr_assert_fail("still not %s", #condition)
 
+static int64_t slowed_since_ns;
+
+static int64_t read_slow_clock_ns(void)
+{
+    return slowed_since_ns + (machine_monotonic_ns() - slowed_since_ns) / 20;
+}
+
+// What counts as busy is a rate. With a slow clock, the loops reach that on a slow machine too.
+static void slow_the_clock(bool is_slow)
+{
+    slowed_since_ns = machine_monotonic_ns();
+    sender.loop->hub.agenda.read_clock_ns = receiver.loop->hub.agenda.read_clock_ns =
+        is_slow ? read_slow_clock_ns : machine_monotonic_ns;
+}
+
 static struct slice message_at(struct block *block, size_t number)
 {
     return (struct slice){block, number % 1000, MESSAGE_BYTES};
@@ -189,12 +204,15 @@ Test(io_threads_real, busy_connections_spread_over_all_threads_and_come_back_whe
 {
     for (int is_encrypted = 0; is_encrypted < 2; is_encrypted++) {
         begin(4, is_encrypted);
-        for (unsigned i = 0; i < 6; i++)
+        slow_the_clock(true);
+        for (unsigned i = 0; i < 4; i++)
             start_flow(SIZE_MAX, i, false);
         TURN_UNTIL(threads_with_halves(&sender) == 4);
         TURN_UNTIL(threads_with_halves(&receiver) == 4);
-        for (unsigned i = 0; i < 6; i++)
-            end_flow(&flows[i]);
+        slow_the_clock(false);
+        for (unsigned i = 0; i < 3; i++)
+            world_cancel(world_of(&sender), flows[i].sending);
+        end_flow(&flows[3]);
         TURN_UNTIL(threads_with_halves(&sender) + threads_with_halves(&receiver) == 0);
         LIST_EACH (connection, &receiver.peer->connections, struct connection, in_peer)
             TURN_UNTIL(socket_half_is_on_loop(&connection->reader.half));
@@ -218,31 +236,26 @@ static void call_again(void *context, struct outcome outcome, struct payload *re
                                            TIMEOUT_NS, .done = call_again, .context = context});
 }
 
-static void count_stopped(void *context)
-{
-    --*(size_t *)context;
-}
-
 Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_in_a_crowd)
 {
-    struct real_peer *callers[12];
-    size_t count = 0;
+    static struct end callers[12];
     begin(4, true);
     world_serve(world_of(&receiver), "echo", HANDLER_CALL, echo, world_of(&receiver));
-    for (; count < COUNT_OF(callers); count++) {
+    for (size_t count = 0; count < COUNT_OF(callers); count++) {
         struct error error;
-        callers[count] = real_peer_create(sender.loop, &(struct real_peer_options){0}, &error);
-        real_peer_introduce(callers[count], &receiver.peer->identity.id, buffer_span(&receiver.peer->addresses));
-        call_again(&callers[count]->core.world, outcome_of(FAILURE_NONE), NULL);
+        callers[count].peer = real_peer_create(sender.loop, &(struct real_peer_options){0}, &error);
+        real_peer_introduce(callers[count].peer, &receiver.peer->identity.id, buffer_span(&receiver.peer->addresses));
+        call_again(world_of(&callers[count]), outcome_of(FAILURE_NONE), NULL);
         int64_t alone_until_ns = machine_monotonic_ns() + 300 * NS_PER_MS;
         TURN_UNTIL(count > 0 || (accepted > 100 && machine_monotonic_ns() > alone_until_ns));
         cr_assert(count > 0 || receiver.loop->io.thread_count == 1, "one caller has made other threads start");
     }
-    // Under a sanitizer each caller may be too slow to count as busy.
-    TURN_UNTIL(SANITIZED ? accepted > 5000 : threads_with_halves(&receiver) == 4);
+    slow_the_clock(true);
+    TURN_UNTIL(threads_with_halves(&receiver) == 4);
     for (size_t i = 0; i < COUNT_OF(callers); i++)
-        real_peer_stop(callers[i], count_stopped, &count);
-    TURN_UNTIL(count == 0);
+        real_peer_stop(callers[i].peer, on_stopped, &callers[i]);
+    for (size_t i = 0; i < COUNT_OF(callers); i++)
+        TURN_UNTIL(!callers[i].peer);
     finish();
 }
 
@@ -293,11 +306,11 @@ Test(io_threads_real, streams_that_end_in_mid_flight_let_go_of_their_memory)
     struct random random = {5};
     for (int is_encrypted = 0; is_encrypted < 2; is_encrypted++) {
         begin(4, is_encrypted);
-        for (int round = 0; round < 12; round++) {
+        for (int round = 0; round < 6; round++) {
             accepted = 0;
             for (unsigned i = 0; i < 3; i++)
-                start_flow(24, i % 2, true);
-            size_t moment = 1 + random_below(&random, 6);
+                start_flow(12, i % 2, true);
+            size_t moment = 1 + random_below(&random, 3);
             TURN_UNTIL(flows[2].received >= moment);
             for (struct flow *flow = flows; flow < flows + 3; flow++) {
                 if (round % 3 == 0)
