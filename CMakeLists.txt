@@ -30,30 +30,44 @@ endfunction()
 
 include(cmake/generated.cmake)
 
+# Each top-level folder is the target apiary_FOLDER, and links only the folders before it in docs/architecture.md.
+# A part that not every user of the folder should link is a target of its own, apiary_FOLDER_PART.
 apiary_library(apiary_base FOLDERS base LINKS OpenSSL::Crypto PkgConfig::JANSSON Threads::Threads m)
 apiary_library(apiary_compute FOLDERS compute compute/experts LINKS apiary_base ${CMAKE_DL_LIBS})
-apiary_library(apiary_wire FOLDERS net net/wire SOURCES ${PROTO_SOURCES}
+
+apiary_library(apiary_net_wire FOLDERS net net/wire SOURCES ${PROTO_SOURCES}
   LINKS apiary_compute PkgConfig::PROTOBUF_C PkgConfig::MSGPACK)
-# Compiled once and linked into both worlds.
-apiary_library(apiary_protocols FOLDERS net/dht net/moe net/averaging net/transfer LINKS apiary_wire)
-apiary_library(apiary_core FOLDERS net/core LINKS apiary_wire)
-apiary_library(apiary_real FOLDERS net/real net/real/transports
-  LINKS apiary_core PkgConfig::LIBEVENT PkgConfig::CARES ${CMAKE_DL_LIBS})
+apiary_library(apiary_net_core FOLDERS net/core LINKS apiary_net_wire)
+# The protocols are compiled once and linked into both worlds.
+apiary_library(apiary_net FOLDERS net/dht net/moe net/averaging net/transfer LINKS apiary_net_core)
+apiary_library(apiary_net_real FOLDERS net/real net/real/addresses net/real/libp2p net/real/loop net/real/transports
+  LINKS apiary_net_core PkgConfig::LIBEVENT PkgConfig::CARES ${CMAKE_DL_LIBS})
+
+apiary_library(apiary_api FOLDERS api LINKS apiary_net apiary_net_real)
 include(cmake/library.cmake)
 include(cmake/cuda.cmake)
 if(NOT APIARY_PROGRAMS)
   return()
 endif()
 
-apiary_library(apiary_devices FOLDERS compute/cpu compute/choose LINKS apiary_compute dnnl::dnnl)
-apiary_library(apiary_results FOLDERS results SOURCES ${GENERATED_DIR}/version.c ${GENERATED_DIR}/report_opening.c LINKS apiary_base SQLite::SQLite3)
+apiary_library(apiary_compute_cpu FOLDERS compute/cpu LINKS apiary_compute dnnl::dnnl)
+apiary_library(apiary_results FOLDERS results SOURCES ${GENERATED_DIR}/version.c ${GENERATED_DIR}/report_opening.c
+  LINKS apiary_base SQLite::SQLite3)
 add_dependencies(apiary_results apiary_commit)
-apiary_library(apiary_scenarios FOLDERS scenarios scenarios/loader scenarios/runner scenarios/workloads scenarios/command
+apiary_library(apiary_scenarios FOLDERS scenarios/loader scenarios/runner scenarios/workloads
   SOURCES scenarios/loader/toml_reader.cpp ${GENERATED_DIR}/presets.c
-  LINKS apiary_protocols apiary_core apiary_results PkgConfig::TOMLPLUSPLUS)
+  LINKS apiary_net apiary_results PkgConfig::TOMLPLUSPLUS)
+
 apiary_library(apiary_sim FOLDERS sim sim/explore LINKS apiary_scenarios)
-apiary_library(apiary_real_program FOLDERS net/real/program
-  LINKS apiary_scenarios apiary_api apiary_devices PkgConfig::LIBEVENT_HTTP PkgConfig::YAML)
+# The linker sends these calls of net/world.h through sim/explore/seam_check.c, in every program that simulates.
+foreach(function world_after world_cancel world_call world_open world_accept world_compute)
+  target_link_options(apiary_sim INTERFACE LINKER:--wrap=${function},--undefined=__wrap_${function})
+endforeach()
+
+apiary_library(apiary_cli FOLDERS cli/common LINKS apiary_scenarios)
+apiary_library(apiary_cli_sim FOLDERS cli/sim LINKS apiary_cli apiary_sim)
+apiary_library(apiary_cli_real FOLDERS cli/real cli/real/calibrate cli/real/run cli/real/server
+  LINKS apiary_cli apiary_api apiary_compute_cpu PkgConfig::LIBEVENT_HTTP PkgConfig::YAML)
 
 function(apiary_program name main library)
   add_executable(${name} ${main})
@@ -61,12 +75,12 @@ function(apiary_program name main library)
   install(TARGETS ${name})
 endfunction()
 
-apiary_program(sim sim/main.c apiary_sim)
+apiary_program(sim cli/sim/main.c apiary_cli_sim)
 if(JEMALLOC_LIBRARY)
   target_link_libraries(sim ${JEMALLOC_LIBRARY})
 endif()
-apiary_program(real net/real/program/main.c apiary_real_program)
-apiary_program(results results/main.c apiary_results)
+apiary_program(real cli/real/main.c apiary_cli_real)
+apiary_program(results cli/results/main.c apiary_results)
 
 # The one file in which the compiler may fuse multiply-adds: nothing simulated runs through it.
 set_source_files_properties(compute/cpu/rows.c PROPERTIES
@@ -85,5 +99,5 @@ if(APIARY_TESTS)
   add_subdirectory(tests)
 endif()
 if(APIARY_BENCH)
-  add_subdirectory(bench)
+  add_subdirectory(tests/bench)
 endif()

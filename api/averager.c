@@ -1,7 +1,7 @@
 // The library's averagers. A closed one stays on its peer's list until that stops, since streams may still refer to it.
 #include "api/averager_options.h"
 #include "api/peer.h"
-#include "net/real/workers.h"
+#include "net/real/loop/workers.h"
 #include "net/wire/pack.h"
 
 #include <math.h>

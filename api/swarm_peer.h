@@ -4,7 +4,7 @@
 
 #include "api/apiary.h"
 #include "net/dht/signature.h"
-#include "net/real/address_text.h"
+#include "net/real/addresses/address_text.h"
 #include "net/real/real_peer.h"
 
 struct swarm_peer {

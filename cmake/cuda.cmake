@@ -1,4 +1,5 @@
-# The CUDA module. Without the toolkit it is left out, and nothing else changes.
+# The CUDA module: the device of compute/cuda, and the transports of net/real/transports/cuda.
+# Without the toolkit it is left out, and nothing else changes.
 
 # It is loaded into a program that exports nothing, so it has its own copy of the helpers that it uses.
 set(CUDA_MODULE_HELPERS block.c block_pool.c error.c log.c memory.c thread.c)
@@ -24,7 +25,7 @@ if(NOT CMAKE_CUDA_COMPILER OR NOT TARGET CUDA::cublas)
 endif()
 enable_language(CUDA)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS compute/cuda/*.c compute/cuda/*.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS compute/cuda/*.c compute/cuda/*.cu net/real/transports/cuda/*.c)
 add_library(apiary_cuda MODULE ${cuda_sources} ${CUDA_MODULE_HELPERS})
 target_link_libraries(apiary_cuda PRIVATE CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(apiary_cuda PRIVATE LINKER:--no-undefined)

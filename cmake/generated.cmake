@@ -31,7 +31,7 @@ endfunction()
 
 table_of_files(scenarios/*.toml presets)
 table_of_files(scenarios/profiles/*.toml profiles)
-file(CONFIGURE OUTPUT ${GENERATED_DIR}/presets.c CONTENT "#include \"scenarios/presets.h\"
+file(CONFIGURE OUTPUT ${GENERATED_DIR}/presets.c CONTENT "#include \"scenarios/loader/presets.h\"
 const struct preset PRESETS[] = ${presets};
 const struct preset PROFILES[] = ${profiles};\n")
 

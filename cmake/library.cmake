@@ -1,5 +1,4 @@
 # libapiary. The programs link the same code statically.
-apiary_library(apiary_api FOLDERS api LINKS apiary_protocols apiary_real)
 set_source_files_properties(api/task.c PROPERTIES COMPILE_DEFINITIONS APIARY_VERSION="${PROJECT_VERSION}")
 
 add_library(apiary SHARED ${GENERATED_DIR}/empty.c)

@@ -13,7 +13,7 @@
 
 // Raise it with any change to this file, operations.h or the blocks of base: the CUDA module is built separately, and
 // refuses another version.
-#define DEVICE_INTERFACE_VERSION 6
+#define DEVICE_INTERFACE_VERSION 7
 
 // Of the operands of matrix products. Everything is stored and summed in float32 either way.
 #define PRECISION_NAMES "fp32|tf32|bf16"
@@ -24,7 +24,6 @@ enum precision {
 };
 
 struct device;
-struct tensor_transport;
 
 // A back end embeds this at the start of its own.
 struct lane {
@@ -63,9 +62,7 @@ struct device_ops {
     void (*pack_halves)(struct lane *lane, const struct pack_halves *operation);
     void (*flag_non_finite)(struct lane *lane, const struct flag_non_finite *operation);
     bool (*finish)(struct lane *lane, struct error *error);
-    // A GPU's own ways to another, by their `enum tensor_transport_kind`. NULL for other devices.
-    struct tensor_transport *(*open_transport)(struct device *device, int kind, struct error *error);
-    // Likewise a GPU's own: whether that byte, which somebody else has allocated, is in its memory.
+    // Only for a GPU: whether that byte, which somebody else has allocated, is in its memory.
     bool (*holds)(struct device *device, const void *address);
     // For a device with a `host_pool`: as `upload` and `download`, but a long slice of that pool moves without a copy
     // on the host. The lane keeps the block until `finish`, and an upload's bytes must not change until then.
@@ -85,6 +82,7 @@ struct device {
     // be allocated in it until the device closes, and may outlive it.
     struct block_pool *host_pool;
     const char *blas_path; // of a GPU: the file that its products come from
+    void *module;          // of a GPU: the CUDA module that it came from, for dlsym
     struct device *next;   // where several were named. It is closed with this one
 };
 

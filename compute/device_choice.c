@@ -81,21 +81,20 @@ static bool find_module(struct buffer *path)
 }
 
 // It is never closed: CUDA's own exit handlers live in it.
-static cuda_open_fn *load_module(struct error *error)
+static cuda_open_fn *load_module(void **module, struct error *error)
 {
     const char *named = getenv(CUDA_MODULE_VARIABLE);
     bool is_named = named && *named;
     struct buffer path = {0};
-    void *module = NULL;
     cuda_open_fn *entry = NULL;
     // Asked first, since the module would only say that the driver is too old.
     if (!is_named && !dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
         error_set(error, "no NVIDIA driver is installed (libcuda.so.1 was not found)");
     else if (!is_named && !find_module(&path))
         error_set(error, "this build has no CUDA module, since the CUDA toolkit was not found when it was made");
-    else if (!(module = dlopen(is_named ? named : buffer_text(&path), RTLD_NOW | RTLD_LOCAL)))
+    else if (!(*module = dlopen(is_named ? named : buffer_text(&path), RTLD_NOW | RTLD_LOCAL)))
         error_set(error, "the CUDA module cannot be loaded: %s", dlerror());
-    else if (!(*(void **)&entry = dlsym(module, CUDA_MODULE_ENTRY)))
+    else if (!(*(void **)&entry = dlsym(*module, CUDA_MODULE_ENTRY)))
         error_set(error, "the CUDA module is damaged: %s", dlerror());
     buffer_free(&path);
     return entry;
@@ -103,7 +102,8 @@ static cuda_open_fn *load_module(struct error *error)
 
 struct device *device_open_gpus(struct device_choice choice, struct error *error)
 {
-    cuda_open_fn *open_gpu = load_module(error);
+    void *module = NULL;
+    cuda_open_fn *open_gpu = load_module(&module, error);
     struct device *first = NULL, **link = &first;
     for (size_t i = 0; i < MAX(choice.index_count, 1); i++, link = &(*link)->next) {
         int index = choice.index_count ? choice.indices[i] : 0;
@@ -113,6 +113,7 @@ struct device *device_open_gpus(struct device_choice choice, struct error *error
             device_close(first);
             return NULL;
         }
+        (*link)->module = module;
     }
     return first;
 }

@@ -97,148 +97,63 @@ struct job {
     double staged_bytes; // copied between the host and its device
 };
 
-struct world;
-
-// Call these through the world_* functions below, where each is described.
-struct world_ops {
-    int64_t (*now_ns)(struct world *world);
-    double (*unix_time_s)(struct world *world);
-    struct random (*random)(struct world *world, const char *purpose);
-    handle (*after)(struct world *world, int64_t delay_ns, timer_fn *done, void *context);
-    void (*cancel)(struct world *world, handle operation);
-    bool (*is_pending)(struct world *world, handle operation);
-    void (*serve)(struct world *world, const char *name, enum handler_kind kind, handler_fn *handler, void *context);
-    handle (*call)(struct world *world, const struct call *call);
-    void (*reply)(struct world *world, handle request, struct payload *reply);
-    void (*refuse)(struct world *world, handle request, const char *reason);
-    handle (*open)(struct world *world, const struct peer_id *to, const char *name, const struct stream_reader *reader);
-    void (*accept)(struct world *world, handle stream, const struct stream_reader *reader);
-    enum send_result (*send)(struct world *world, handle stream, struct payload *message);
-    void (*grant)(struct world *world, handle stream, size_t credit_bytes);
-    void (*receive_into)(struct world *world, handle stream, struct slice place);
-    void (*finish)(struct world *world, handle stream);
-    void (*compute)(struct world *world, struct job *job);
-    struct span (*address_hint)(struct world *world, const struct peer_id *peer);
-    void (*learn_address)(struct world *world, const struct peer_id *peer, struct span hint);
-};
-
 struct world {
-    const struct world_ops *ops;
     struct peer_id self;
     unsigned device_lanes; // how many device jobs it takes to keep the device busy
 };
 
 // A monotonic clock, for durations.
-static inline int64_t world_now_ns(struct world *world)
-{
-    return world->ops->now_ns(world);
-}
+int64_t world_now_ns(struct world *world);
 
 // This peer's calendar clock, which may be wrong.
-static inline double world_unix_time_s(struct world *world)
-{
-    return world->ops->unix_time_s(world);
-}
+double world_unix_time_s(struct world *world);
 
 // This peer's own stream for one purpose. Ask once and keep it.
-static inline struct random world_random(struct world *world, const char *purpose)
-{
-    return world->ops->random(world, purpose);
-}
+struct random world_random(struct world *world, const char *purpose);
 
-static inline handle world_after(struct world *world, int64_t delay_ns, timer_fn *done, void *context)
-{
-    return world->ops->after(world, delay_ns, done, context);
-}
+handle world_after(struct world *world, int64_t delay_ns, timer_fn *done, void *context);
 
 // Ends a timer, call or stream. Its callback follows, with FAILURE_CANCELLED unless it had failed already.
-static inline void world_cancel(struct world *world, handle operation)
-{
-    world->ops->cancel(world, operation);
-}
+void world_cancel(struct world *world, handle operation);
 
 // False once an operation has ended. For a request, that tells that its caller has gone.
-static inline bool world_is_pending(struct world *world, handle operation)
-{
-    return world->ops->is_pending(world, operation);
-}
+bool world_is_pending(struct world *world, handle operation);
 
 // A NULL handler withdraws the name.
-static inline void world_serve(struct world *world, const char *name, enum handler_kind kind, handler_fn *handler,
-                               void *context)
-{
-    world->ops->serve(world, name, kind, handler, context);
-}
+void world_serve(struct world *world, const char *name, enum handler_kind kind, handler_fn *handler, void *context);
 
-static inline handle world_call(struct world *world, const struct call *call)
-{
-    return world->ops->call(world, call);
-}
+handle world_call(struct world *world, const struct call *call);
 
-static inline void world_reply(struct world *world, handle request, struct payload *reply)
-{
-    world->ops->reply(world, request, reply);
-}
+void world_reply(struct world *world, handle request, struct payload *reply);
 
 // Ends a call or stream that came in. The caller sees FAILURE_REFUSED and the reason.
-static inline void world_refuse(struct world *world, handle request, const char *reason)
-{
-    world->ops->refuse(world, request, reason);
-}
+void world_refuse(struct world *world, handle request, const char *reason);
 
 // Messages may be sent at once.
-static inline handle world_open(struct world *world, const struct peer_id *to, const char *name,
-                                const struct stream_reader *reader)
-{
-    return world->ops->open(world, to, name, reader);
-}
+handle world_open(struct world *world, const struct peer_id *to, const char *name, const struct stream_reader *reader);
 
-static inline void world_accept(struct world *world, handle stream, const struct stream_reader *reader)
-{
-    world->ops->accept(world, stream, reader);
-}
+void world_accept(struct world *world, handle stream, const struct stream_reader *reader);
 
 // An empty message is a sign of life: it restarts the other side's idle timeout, and not this side's.
 // A message may have slices of a borrowed block (base/block.h). The world keeps no reference to that block once the
 // stream has closed.
-static inline enum send_result world_send(struct world *world, handle stream, struct payload *message)
-{
-    return world->ops->send(world, stream, message);
-}
+enum send_result world_send(struct world *world, handle stream, struct payload *message);
 
 // Adds credit, usually a message's size once it has been used. Without credit the sender comes to a halt.
-static inline void world_grant(struct world *world, handle stream, size_t credit_bytes)
-{
-    world->ops->grant(world, stream, credit_bytes);
-}
+void world_grant(struct world *world, handle stream, size_t credit_bytes);
 
 // The stream's next messages are delivered as consecutive slices of `place`, until that is full: a socket is read
 // straight into it. A shadow, or a message that does not fit what is left, ends this and is delivered as usual. The
 // stream takes a reference of its own, and may write there until it has closed. An earlier place must be full.
-static inline void world_receive_into(struct world *world, handle stream, struct slice place)
-{
-    world->ops->receive_into(world, stream, place);
-}
+void world_receive_into(struct world *world, handle stream, struct slice place);
 
 // No more messages from this side. The callee's finish ends the whole stream, so it waits for `ended` first.
-static inline void world_finish(struct world *world, handle stream)
-{
-    world->ops->finish(world, stream);
-}
+void world_finish(struct world *world, handle stream);
 
-static inline void world_compute(struct world *world, struct job *job)
-{
-    world->ops->compute(world, job);
-}
+void world_compute(struct world *world, struct job *job);
 
 // Opaque bytes that help another peer to dial that one; empty if nothing is known. Valid until the next callback.
-static inline struct span world_address_hint(struct world *world, const struct peer_id *peer)
-{
-    return world->ops->address_hint(world, peer);
-}
+struct span world_address_hint(struct world *world, const struct peer_id *peer);
 
 // The hint is hearsay: it is tried after what the peer itself has said, and a connection proves who answers.
-static inline void world_learn_address(struct world *world, const struct peer_id *peer, struct span hint)
-{
-    world->ops->learn_address(world, peer, hint);
-}
+void world_learn_address(struct world *world, const struct peer_id *peer, struct span hint);

@@ -1,6 +1,6 @@
 // The simulated world, as the runner sees it.
 #pragma once
 
-#include "scenarios/stage.h"
+#include "scenarios/runner/run_env.h"
 
 extern const struct backend SIM_BACKEND;

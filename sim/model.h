@@ -3,7 +3,7 @@
 
 #include "base/table.h"
 #include "net/core/channel.h"
-#include "scenarios/stage.h"
+#include "scenarios/runner/run_env.h"
 #include "sim/solver.h"
 
 // Of a TCP segment.

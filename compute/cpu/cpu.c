@@ -3,7 +3,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "compute/cpu/packed_product.h"
-#include "compute/cpu/team.h"
+#include "compute/cpu/thread_pool.h"
 #include "compute/host_memory.h"
 
 #include <dlfcn.h>

@@ -2,7 +2,7 @@
 // the host fills or empties one pinned buffer while the engine works on the others, and a buffer is touched again only
 // after its event.
 #include "base/block_pool.h"
-#include "compute/cuda/lane.h"
+#include "compute/cuda/queue.h"
 
 #include <string.h>
 

@@ -2,8 +2,8 @@
 // undefined what happens if memory is freed while another process has it open, so shared memory has a lease.
 #pragma once
 
-#include "compute/cuda/lane.h"
 #include "compute/cuda/lease.h"
+#include "compute/cuda/queue.h"
 
 // How long an allocation without room, or a GPU that closes, waits for other processes to close what was released.
 #define IMPORTER_PATIENCE_S 2

@@ -3,7 +3,6 @@
 
 #include "compute/cuda/host_pool.h"
 #include "compute/cuda/memory.h"
-#include "net/transfer/transport.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -73,12 +72,6 @@ DEFINE_OPERATION(delta)
 DEFINE_OPERATION(pack_halves)
 DEFINE_OPERATION(flag_non_finite)
 
-static struct tensor_transport *open_transport(struct device *device, int kind, struct error *error)
-{
-    return kind == TRANSPORT_NCCL ? cuda_nccl_open(cuda_device_of(device), error)
-                                  : cuda_ipc_open(cuda_device_of(device));
-}
-
 static const struct device_ops OPS = {
     .close = close_device,
     .allocate = cuda_allocate,
@@ -102,7 +95,6 @@ static const struct device_ops OPS = {
     .pack_halves = pack_halves,
     .flag_non_finite = flag_non_finite,
     .finish = cuda_finish,
-    .open_transport = open_transport,
     .holds = cuda_holds,
     .upload_slice = cuda_upload_slice,
     .download_slice = cuda_download_slice,

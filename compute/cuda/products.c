@@ -1,5 +1,5 @@
 // Matrix products through cuBLAS. It is column-major, and so sees every matrix transposed: output^T = right^T left^T.
-#include "compute/cuda/lane.h"
+#include "compute/cuda/queue.h"
 
 #include <limits.h>
 

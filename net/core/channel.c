@@ -327,7 +327,7 @@ static struct channel *find_sender(struct world *world, handle id, enum handler_
     return is_live(channel) && channel->kind == kind && !channel->finished ? channel : NULL;
 }
 
-handle channel_call(struct world *world, const struct call *call)
+handle world_call(struct world *world, const struct call *call)
 {
     struct channel *channel = create(peer_of(world), call->to, call->name, HANDLER_CALL);
     channel->done = call->done;
@@ -346,7 +346,7 @@ static void send_last(struct channel *channel, enum frame_kind kind, struct payl
     operation_wake(&channel->operation);
 }
 
-void channel_refuse(struct world *world, handle request, const char *reason)
+void world_refuse(struct world *world, handle request, const char *reason)
 {
     struct channel *channel = find_sender(world, request, HANDLER_CALL);
     channel = channel ? channel : find_sender(world, request, HANDLER_STREAM);
@@ -354,7 +354,7 @@ void channel_refuse(struct world *world, handle request, const char *reason)
         send_last(channel, FRAME_ERROR, payload_copy_of(span_of_text(reason)));
 }
 
-void channel_reply(struct world *world, handle request, struct payload *reply)
+void world_reply(struct world *world, handle request, struct payload *reply)
 {
     struct channel *channel = find_sender(world, request, HANDLER_CALL);
     if (channel && reply->size <= CALL_MAX_BYTES) {
@@ -362,7 +362,7 @@ void channel_reply(struct world *world, handle request, struct payload *reply)
         return;
     }
     payload_release(reply);
-    channel_refuse(world, request, "the reply is larger than the 4 MiB that a unary call carries");
+    world_refuse(world, request, "the reply is larger than the 4 MiB that a unary call carries");
 }
 
 static void set_reader(struct channel *channel, const struct stream_reader *reader)
@@ -371,7 +371,7 @@ static void set_reader(struct channel *channel, const struct stream_reader *read
     channel->credit_bytes = (int64_t)MIN(reader->credit_bytes, INT64_MAX / 2);
 }
 
-handle channel_open(struct world *world, const struct peer_id *to, const char *name, const struct stream_reader *reader)
+handle world_open(struct world *world, const struct peer_id *to, const char *name, const struct stream_reader *reader)
 {
     struct channel *channel = create(peer_of(world), to, name, HANDLER_STREAM);
     set_reader(channel, reader);
@@ -380,12 +380,12 @@ handle channel_open(struct world *world, const struct peer_id *to, const char *n
     return channel->operation.id;
 }
 
-void channel_accept(struct world *world, handle stream, const struct stream_reader *reader)
+void world_accept(struct world *world, handle stream, const struct stream_reader *reader)
 {
     set_reader(CONTAINER_OF(operation_find(world, stream), struct channel, operation), reader);
 }
 
-enum send_result channel_send(struct world *world, handle stream, struct payload *message)
+enum send_result world_send(struct world *world, handle stream, struct payload *message)
 {
     struct channel *channel = find_sender(world, stream, HANDLER_STREAM);
     if (!channel) {
@@ -400,7 +400,7 @@ enum send_result channel_send(struct world *world, handle stream, struct payload
     return is_live(channel) ? SEND_QUEUED : SEND_CLOSED;
 }
 
-void channel_receive_into(struct world *world, handle stream, struct slice place)
+void world_receive_into(struct world *world, handle stream, struct slice place)
 {
     struct channel *channel = find_channel(world, stream);
     if (!channel || place.size == 0)
@@ -414,7 +414,7 @@ void channel_receive_into(struct world *world, handle stream, struct slice place
         transport_of(channel)->receive_into(channel);
 }
 
-void channel_grant(struct world *world, handle stream, size_t credit_bytes)
+void world_grant(struct world *world, handle stream, size_t credit_bytes)
 {
     struct channel *channel = find_channel(world, stream);
     if (!channel)
@@ -426,7 +426,7 @@ void channel_grant(struct world *world, handle stream, size_t credit_bytes)
     channel->credit_bytes = MIN(channel->credit_bytes + (int64_t)MIN(credit_bytes, INT64_MAX / 2), INT64_MAX / 2);
 }
 
-void channel_finish(struct world *world, handle stream)
+void world_finish(struct world *world, handle stream)
 {
     struct channel *channel = find_sender(world, stream, HANDLER_STREAM);
     if (!channel)

@@ -17,15 +17,3 @@ static inline void operation_wake(struct operation *operation)
 {
     agenda_soon(&operation->peer->hub->agenda, &operation->task);
 }
-
-// Parts of the world's table that live in channel.c.
-handle channel_call(struct world *world, const struct call *call);
-void channel_reply(struct world *world, handle request, struct payload *reply);
-void channel_refuse(struct world *world, handle request, const char *reason);
-handle channel_open(struct world *world, const struct peer_id *to, const char *name,
-                    const struct stream_reader *reader);
-void channel_accept(struct world *world, handle stream, const struct stream_reader *reader);
-enum send_result channel_send(struct world *world, handle stream, struct payload *message);
-void channel_grant(struct world *world, handle stream, size_t credit_bytes);
-void channel_receive_into(struct world *world, handle stream, struct slice place);
-void channel_finish(struct world *world, handle stream);

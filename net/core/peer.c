@@ -23,17 +23,17 @@ void hub_free(struct hub *hub)
     handles_free(&hub->handles);
 }
 
-static int64_t read_now_ns(struct world *world)
+int64_t world_now_ns(struct world *world)
 {
     return agenda_now_ns(&peer_of(world)->hub->agenda);
 }
 
-static double read_unix_time_s(struct world *world)
+double world_unix_time_s(struct world *world)
 {
     return peer_of(world)->transport->unix_time_s(peer_of(world));
 }
 
-static struct random open_random(struct world *world, const char *purpose)
+struct random world_random(struct world *world, const char *purpose)
 {
     return random_stream(peer_of(world)->seed, purpose, 0);
 }
@@ -48,7 +48,7 @@ static void complete_timer(struct task *task)
     free(timer);
 }
 
-static handle start_timer(struct world *world, int64_t delay_ns, timer_fn *done, void *context)
+handle world_after(struct world *world, int64_t delay_ns, timer_fn *done, void *context)
 {
     struct peer *peer = peer_of(world);
     struct timer *timer = allocate(sizeof *timer);
@@ -72,7 +72,7 @@ static void complete_job(struct task *task)
     free(job);
 }
 
-static void start_job(struct world *world, struct job *job)
+void world_compute(struct world *world, struct job *job)
 {
     struct job_operation *started = NEW(struct job_operation);
     started->job = job;
@@ -101,14 +101,14 @@ static void abort_operation(struct operation *operation, enum failure failure)
         operation_wake(operation);
 }
 
-static void cancel_operation(struct world *world, handle id)
+void world_cancel(struct world *world, handle id)
 {
     struct operation *operation = operation_find(world, id);
     if (operation)
         abort_operation(operation, FAILURE_CANCELLED);
 }
 
-static bool is_pending(struct world *world, handle id)
+bool world_is_pending(struct world *world, handle id)
 {
     const struct operation *operation = operation_find(world, id);
     return operation && !operation->failure;
@@ -124,7 +124,7 @@ const struct handler *peer_find_handler(const struct peer *peer, struct span nam
     return NULL;
 }
 
-static void serve(struct world *world, const char *name, enum handler_kind kind, handler_fn *run, void *context)
+void world_serve(struct world *world, const char *name, enum handler_kind kind, handler_fn *run, void *context)
 {
     struct peer *peer = peer_of(world);
     const struct handler *old = peer_find_handler(peer, span_of_text(name));
@@ -134,37 +134,15 @@ static void serve(struct world *world, const char *name, enum handler_kind kind,
         *ARRAY_APPEND(peer->handlers) = (struct handler){name, kind, run, context};
 }
 
-static struct span address_hint(struct world *world, const struct peer_id *other)
+struct span world_address_hint(struct world *world, const struct peer_id *other)
 {
     return peer_of(world)->transport->address_hint(peer_of(world), other);
 }
 
-static void learn_address(struct world *world, const struct peer_id *other, struct span hint)
+void world_learn_address(struct world *world, const struct peer_id *other, struct span hint)
 {
     peer_of(world)->transport->learn_address(peer_of(world), other, hint);
 }
-
-static const struct world_ops WORLD_OPS = {
-    .now_ns = read_now_ns,
-    .unix_time_s = read_unix_time_s,
-    .random = open_random,
-    .after = start_timer,
-    .cancel = cancel_operation,
-    .is_pending = is_pending,
-    .serve = serve,
-    .call = channel_call,
-    .reply = channel_reply,
-    .refuse = channel_refuse,
-    .open = channel_open,
-    .accept = channel_accept,
-    .send = channel_send,
-    .grant = channel_grant,
-    .receive_into = channel_receive_into,
-    .finish = channel_finish,
-    .compute = start_job,
-    .address_hint = address_hint,
-    .learn_address = learn_address,
-};
 
 static void finish_stopping(struct task *task)
 {
@@ -179,7 +157,6 @@ static void finish_stopping(struct task *task)
 void peer_init(struct peer *peer, struct hub *hub, const struct transport *transport, uint64_t seed)
 {
     *peer = (struct peer){
-        .world.ops = &WORLD_OPS,
         .hub = hub,
         .transport = transport,
         .seed = seed,

@@ -2,7 +2,7 @@
 // world.h, and leaves to a `struct transport` how bytes travel and where jobs run.
 #pragma once
 
-#include "base/agenda.h"
+#include "base/scheduler.h"
 #include "net/world.h"
 
 struct channel;

@@ -1,8 +1,8 @@
 #include "net/real/admission.h"
 
-#include "net/real/address_book.h"
-#include "net/real/connection.h"
-#include "net/real/stream.h"
+#include "net/real/addresses/address_book.h"
+#include "net/real/libp2p/connection.h"
+#include "net/real/libp2p/stream.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 // Whom a real peer talks to, and how much it holds for them. docs/limits.md states the limits.
 #pragma once
 
-#include "net/real/peer_list.h"
+#include "net/real/addresses/peer_list.h"
 
 struct connection;
 struct real_peer;

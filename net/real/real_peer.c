@@ -1,14 +1,14 @@
 #include "net/real/real_peer.h"
 
 #include "base/machine.h"
-#include "net/real/address_book.h"
-#include "net/real/connection.h"
-#include "net/real/dialer.h"
-#include "net/real/identify.h"
-#include "net/real/kademlia.h"
-#include "net/real/listener.h"
-#include "net/real/stream.h"
-#include "net/real/workers.h"
+#include "net/real/addresses/address_book.h"
+#include "net/real/libp2p/connection.h"
+#include "net/real/libp2p/dialer.h"
+#include "net/real/libp2p/identify.h"
+#include "net/real/libp2p/kademlia.h"
+#include "net/real/libp2p/listener.h"
+#include "net/real/libp2p/stream.h"
+#include "net/real/loop/workers.h"
 
 #include <openssl/rand.h>
 #include <stdlib.h>

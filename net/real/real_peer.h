@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/table.h"
+#include "net/real/addresses/multiaddr.h"
+#include "net/real/addresses/resolver.h"
 #include "net/real/admission.h"
-#include "net/real/loop.h"
-#include "net/real/multiaddr.h"
-#include "net/real/noise.h"
-#include "net/real/resolver.h"
+#include "net/real/libp2p/noise.h"
+#include "net/real/loop/loop.h"
 
 struct real_peer_options {
     struct span listen;        // an address list; empty for a peer that only dials

@@ -1,6 +1,6 @@
 #include "base/text.h"
 #include "scenarios/loader/sections.h"
-#include "scenarios/workload.h"
+#include "scenarios/workloads/workload.h"
 
 static bool find_metric(const struct workload *workload, struct expectation *expectation, const struct setting *setting,
                         struct error *error)

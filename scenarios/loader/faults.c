@@ -1,6 +1,6 @@
 #include "base/text.h"
 #include "scenarios/loader/sections.h"
-#include "scenarios/workload.h"
+#include "scenarios/workloads/workload.h"
 
 #include <strings.h>
 

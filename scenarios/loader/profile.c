@@ -1,5 +1,5 @@
+#include "scenarios/loader/presets.h"
 #include "scenarios/loader/sections.h"
-#include "scenarios/presets.h"
 
 #define P struct host_profile
 #define RATE_FIELD(key, member) QUANTITY_FIELD(key, P, member, UNIT_BITS_PER_S), .least = 1e3, .endless = true

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "scenarios/loader/fields.h"
-#include "scenarios/scenario.h"
+#include "scenarios/loader/scenario.h"
 
 // [network], [[hosts]], [[links]] and the profiles. The number of peers must be known.
 bool topology_read(struct scenario *scenario, const struct setting *root, struct error *error);

@@ -1,7 +1,7 @@
 // Makes a scenario's faults happen.
 #pragma once
 
-#include "scenarios/scenario.h"
+#include "scenarios/loader/scenario.h"
 
 struct fault_engine;
 struct run;

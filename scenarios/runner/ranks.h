@@ -2,8 +2,8 @@
 // faults and reports the run. A note from one rank arrives after every note that its sender had heard or sent before.
 #pragma once
 
-#include "base/agenda.h"
 #include "base/samples.h"
+#include "base/scheduler.h"
 
 #include <jansson.h>
 

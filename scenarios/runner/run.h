@@ -2,12 +2,12 @@
 #pragma once
 
 #include "base/samples.h"
-#include "scenarios/runner/cast.h"
 #include "scenarios/runner/progress.h"
 #include "scenarios/runner/ranks.h"
+#include "scenarios/runner/run_env.h"
+#include "scenarios/runner/run_peers.h"
 #include "scenarios/runner/series.h"
-#include "scenarios/stage.h"
-#include "scenarios/workload.h"
+#include "scenarios/workloads/workload.h"
 
 #include <signal.h>
 

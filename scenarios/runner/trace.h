@@ -3,7 +3,7 @@
 #pragma once
 
 #include "net/peer_id.h"
-#include "scenarios/scenario.h"
+#include "scenarios/loader/scenario.h"
 
 struct run;
 struct trace;

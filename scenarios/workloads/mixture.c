@@ -1,5 +1,5 @@
 // Servers share a grid of experts, and trainers fit a task through it. The servers come first among the peers.
-#include "net/moe/herald.h"
+#include "net/moe/announcer.h"
 #include "net/moe/server.h"
 #include "scenarios/runner/run.h"
 #include "scenarios/workloads/trainer.h"

@@ -66,7 +66,7 @@ static uint64_t run_once(const struct scenario *scenario, struct verdict *verdic
     struct error error;
     struct run run;
     struct stage *stage = SIM_BACKEND.open(scenario, &(struct stage_options){0}, &error);
-    seam_check_begin(stage);
+    seam_check_begin();
     json_t *outcome = run_perform(&run, scenario, stage, &(struct run_options){.quiet = true});
     const char *failure = json_text_at(outcome, "error");
     uint64_t fingerprint = hash_bytes(0, span_of_text(json_text_at(outcome, "fingerprint")));

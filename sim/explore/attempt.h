@@ -2,7 +2,7 @@
 #pragma once
 
 #include "net/marks.h"
-#include "scenarios/scenario.h"
+#include "scenarios/loader/scenario.h"
 #include "sim/explore/invariants.h"
 
 #include <sys/types.h>

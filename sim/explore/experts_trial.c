@@ -4,8 +4,8 @@
 // 0, shows the steps: it is the sum of all gradients. Each request's gradient is one digit of it, in base 4, so the
 // weights themselves tell how often each update was applied.
 #include "compute/expert_state.h"
+#include "net/moe/announcer.h"
 #include "net/moe/client.h"
-#include "net/moe/herald.h"
 #include "net/moe/server.h"
 #include "sim/explore/trial.h"
 

@@ -1,5 +1,7 @@
 #include "sim/explore/seam_check.h"
 
+#include "base/arena.h"
+#include "net/world.h"
 #include "sim/explore/invariants.h"
 
 // Kept to the end, so that a second completion finds it.
@@ -20,14 +22,23 @@ struct watched_job {
 };
 
 static struct {
-    const struct stage_ops *plain_stage;
-    const struct world_ops *plain;
-    struct stage_ops stage_ops;
-    struct world_ops ops;
+    bool is_on;
     struct arena arena;
     size_t pending;
     bool is_in_call;
 } seam;
+
+// With --wrap=NAME, the linker sends every call of NAME to __wrap_NAME, and __real_NAME to the function itself.
+#define INTERCEPT(name)                                                                                                \
+    __typeof__(name) checked_##name __asm__("__wrap_" #name);                                                          \
+    __typeof__(name) plain_##name __asm__("__real_" #name)
+
+INTERCEPT(world_after);
+INTERCEPT(world_cancel);
+INTERCEPT(world_call);
+INTERCEPT(world_open);
+INTERCEPT(world_accept);
+INTERCEPT(world_compute);
 
 #define IN_CALL(statement) (seam.is_in_call = true, (statement), seam.is_in_call = false)
 
@@ -57,17 +68,23 @@ static void on_time(void *context, enum failure failure)
         watched->on_time(watched->context, failure);
 }
 
-static handle start_timer(struct world *world, int64_t delay_ns, timer_fn *done, void *context)
+handle checked_world_after(struct world *world, int64_t delay_ns, timer_fn *done, void *context)
 {
+    if (!seam.is_on)
+        return plain_world_after(world, delay_ns, done, context);
     struct watched *watched = watch((struct watched){"a timer", .on_time = done, .context = context});
     handle timer;
-    IN_CALL(timer = seam.plain->after(world, delay_ns, on_time, watched));
+    IN_CALL(timer = plain_world_after(world, delay_ns, on_time, watched));
     return timer;
 }
 
-static void cancel(struct world *world, handle operation)
+void checked_world_cancel(struct world *world, handle operation)
 {
-    IN_CALL(seam.plain->cancel(world, operation));
+    if (!seam.is_on) {
+        plain_world_cancel(world, operation);
+        return;
+    }
+    IN_CALL(plain_world_cancel(world, operation));
 }
 
 static void on_reply(void *context, struct outcome outcome, struct payload *reply)
@@ -77,13 +94,15 @@ static void on_reply(void *context, struct outcome outcome, struct payload *repl
         watched->on_reply(watched->context, outcome, reply);
 }
 
-static handle start_call(struct world *world, const struct call *call)
+handle checked_world_call(struct world *world, const struct call *call)
 {
+    if (!seam.is_on)
+        return plain_world_call(world, call);
     struct call watched = *call;
     watched.done = on_reply;
     watched.context = watch((struct watched){call->name, .on_reply = call->done, .context = call->context});
     handle operation;
-    IN_CALL(operation = seam.plain->call(world, &watched));
+    IN_CALL(operation = plain_world_call(world, &watched));
     return operation;
 }
 
@@ -123,19 +142,25 @@ static struct stream_reader watch_reader(const char *name, struct stream_reader 
     return reader;
 }
 
-static handle open_stream(struct world *world, const struct peer_id *to, const char *name,
+handle checked_world_open(struct world *world, const struct peer_id *to, const char *name,
                           const struct stream_reader *reader)
 {
+    if (!seam.is_on)
+        return plain_world_open(world, to, name, reader);
     struct stream_reader watched = watch_reader(name, *reader);
     handle stream;
-    IN_CALL(stream = seam.plain->open(world, to, name, &watched));
+    IN_CALL(stream = plain_world_open(world, to, name, &watched));
     return stream;
 }
 
-static void accept_stream(struct world *world, handle stream, const struct stream_reader *reader)
+void checked_world_accept(struct world *world, handle stream, const struct stream_reader *reader)
 {
+    if (!seam.is_on) {
+        plain_world_accept(world, stream, reader);
+        return;
+    }
     struct stream_reader watched = watch_reader("a stream that came in", *reader);
-    IN_CALL(seam.plain->accept(world, stream, &watched));
+    IN_CALL(plain_world_accept(world, stream, &watched));
 }
 
 static void run_job(struct job *job, struct lane *lane)
@@ -152,38 +177,24 @@ static void on_job_done(struct job *job, enum failure failure)
         plain->done(plain, failure);
 }
 
-static void start_job(struct world *world, struct job *job)
+void checked_world_compute(struct world *world, struct job *job)
 {
+    if (!seam.is_on) {
+        plain_world_compute(world, job);
+        return;
+    }
     struct watched_job *watched = ARENA_ARRAY(&seam.arena, struct watched_job, 1);
     *watched = (struct watched_job){*job, {"a job", .context = job}};
     watched->job.run = run_job;
     watched->job.done = on_job_done;
     seam.pending++;
-    IN_CALL(seam.plain->compute(world, &watched->job));
+    IN_CALL(plain_world_compute(world, &watched->job));
 }
 
-static struct world *start_peer(struct stage *stage, uint32_t peer, bool listens, struct error *error)
+void seam_check_begin(void)
 {
-    struct world *world = seam.plain_stage->start(stage, peer, listens, error);
-    seam.plain = world->ops;
-    seam.ops = *world->ops;
-    seam.ops.after = start_timer;
-    seam.ops.cancel = cancel;
-    seam.ops.call = start_call;
-    seam.ops.open = open_stream;
-    seam.ops.accept = accept_stream;
-    seam.ops.compute = start_job;
-    world->ops = &seam.ops;
-    return world;
-}
-
-void seam_check_begin(struct stage *stage)
-{
+    seam.is_on = true;
     seam.pending = 0;
-    seam.plain_stage = stage->ops;
-    seam.stage_ops = *stage->ops;
-    seam.stage_ops.start = start_peer;
-    stage->ops = &seam.stage_ops;
 }
 
 void seam_check_end(void)
@@ -191,4 +202,5 @@ void seam_check_end(void)
     if (seam.pending)
         violate(NULL, INVARIANT_COMPLETES_ONCE, "%zu timers, calls, streams or jobs never completed", seam.pending);
     arena_free(&seam.arena);
+    seam.is_on = false;
 }

@@ -1,10 +1,9 @@
-// Stands between every peer and its world, and holds both to world.h: each timer, call, stream and job completes once,
-// and never inside the call that started it.
+// Holds both sides of net/world.h to its contract: each timer, call, stream and job completes once, and never inside
+// the call that started it. The linker routes those calls through here (see CMakeLists.txt), so programs that do not
+// simulate pay nothing for the check.
 #pragma once
 
-#include "scenarios/stage.h"
-
-// For all peers that the stage starts from now on.
-void seam_check_begin(struct stage *stage);
-// After all peers have stopped.
+// Call it before the first peer starts.
+void seam_check_begin(void);
+// Call it after all peers have stopped. It reports what never completed.
 void seam_check_end(void);

@@ -2,7 +2,7 @@
 
 #include "base/machine.h"
 #include "base/text.h"
-#include "scenarios/command/child.h"
+#include "scenarios/runner/child.h"
 
 #include <stdio.h>
 #include <stdlib.h>

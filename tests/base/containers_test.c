@@ -1,8 +1,8 @@
 // Seeded random operations, against plain arrays.
-#include "base/agenda.h"
 #include "base/exact_math.h"
 #include "base/random.h"
 #include "base/rope.h"
+#include "base/scheduler.h"
 #include "base/table.h"
 
 #include <criterion/criterion.h>

@@ -59,7 +59,7 @@ BUGS = [
         "    }\n"
         "    dispatch(batcher); // first",
     ),
-    Bug("never_declared_again", "net/moe/herald.c", "herald->period_ns, declare", "INT64_MAX, declare"),
+    Bug("never_declared_again", "net/moe/announcer.c", "herald->period_ns, declare", "INT64_MAX, declare"),
     Bug(
         "part_counted_twice",
         "net/averaging/reducer.c",

@@ -1,7 +1,8 @@
 // Who may free memory that is shared through CUDA IPC, and when. This process exports a tensor, and a child imports it.
 // The emulation aborts a process that frees memory which another has open.
-#include "compute/choose/choose.h"
+#include "compute/cpu/device_open.h"
 #include "compute/cuda/module.h"
+#include "net/real/transports/transports.h"
 #include "net/transfer/region.h"
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/shell.h"
@@ -32,7 +33,8 @@ static void open_end(void)
     objects_before = emulation->live_objects;
     region =
         (struct region){TENSOR_BYTES, .on_device = true, .device_memory = device_allocate(gpu, TENSOR_BYTES, &error)};
-    passage = (struct passage){gpu->ops->open_transport(gpu, TRANSPORT_CUDA_IPC, &error), &region};
+    struct transport_site site = {gpu, .on_one_machine = true};
+    passage = (struct passage){tensor_transport_open(TRANSPORT_CUDA_IPC, &site, &error), &region};
     cr_assert(passage.transport->ops->invite(&passage, &invitation, &error));
 }
 

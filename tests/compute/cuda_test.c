@@ -1,5 +1,5 @@
 // The CUDA back end on the emulated GPU. None of this says that it has run on hardware, or how fast.
-#include "compute/choose/choose.h"
+#include "compute/cpu/device_open.h"
 #include "compute/expert_state.h"
 #include "tests/devices/suite.h"
 #include "tests/support/emulated_gpu.h"

@@ -1,7 +1,7 @@
 // device-check: runs the suite on one device, or times it.
 #include "base/arguments.h"
 #include "base/log.h"
-#include "compute/choose/choose.h"
+#include "compute/cpu/device_open.h"
 #include "tests/devices/suite.h"
 #include "tests/devices/timings.h"
 

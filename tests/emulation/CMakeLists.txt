@@ -1,6 +1,8 @@
 # The CUDA module's own sources, built for the host against the stand-ins of this folder. It needs no toolkit.
 set(cuda_dir ${PROJECT_SOURCE_DIR}/compute/cuda)
-file(GLOB module_sources CONFIGURE_DEPENDS ${cuda_dir}/*.c)
+set(transports_dir ${PROJECT_SOURCE_DIR}/net/real/transports/cuda)
+file(GLOB module_sources CONFIGURE_DEPENDS ${cuda_dir}/*.c ${transports_dir}/*.c)
+set(entry_sources ${cuda_dir}/module.c ${transports_dir}/module.c)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda_dir}/*.cu)
 file(GLOB runtime_sources CONFIGURE_DEPENDS *.c)
 
@@ -26,13 +28,13 @@ add_custom_target(emulated_modules)
 
 # build/emulated/NAME.so. What a source of its own defines takes the place of the archive's.
 function(emulated_module name archive)
-  add_library(emulated_${name} MODULE ${cuda_dir}/module.c ${ARGN})
+  add_library(emulated_${name} MODULE ${entry_sources} ${ARGN})
   target_link_libraries(emulated_${name} ${archive})
   set_target_properties(emulated_${name} PROPERTIES OUTPUT_NAME ${name} LINKER_LANGUAGE CXX)
   add_dependencies(emulated_modules emulated_${name})
 endfunction()
 
-list(REMOVE_ITEM module_sources ${cuda_dir}/module.c)
+list(REMOVE_ITEM module_sources ${entry_sources})
 add_library(emulation STATIC ${module_sources} ${runtime_sources} ${helpers})
 target_link_libraries(emulation Threads::Threads m ${CMAKE_DL_LIBS})
 emulated_module(cuda emulation)

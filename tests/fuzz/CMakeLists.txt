@@ -1,7 +1,7 @@
 # Every build compiles the targets. Only one with clang's coverage for libFuzzer, as ./run fuzz makes it, links them.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(apiary_fuzz_targets OBJECT ${sources})
-target_link_libraries(apiary_fuzz_targets apiary_real_program)
+target_link_libraries(apiary_fuzz_targets apiary_cli_real)
 target_compile_options(apiary_fuzz_targets PRIVATE -O1)
 target_compile_definitions(apiary_fuzz_targets PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 if(APIARY_SANITIZE MATCHES fuzzer-no-link)

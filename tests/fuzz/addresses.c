@@ -1,8 +1,8 @@
 // Multiaddrs, peer ids and keys, as bytes from a peer and as text from a user. What is accepted must read back the
 // same.
-#include "net/real/address_text.h"
-#include "net/real/identity.h"
-#include "net/real/peer_list.h"
+#include "net/real/addresses/address_text.h"
+#include "net/real/addresses/peer_list.h"
+#include "net/real/libp2p/identity.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 // A whole real peer, behind a socket pair and without encryption: the upgrade, yamux, streams in both directions,
 // identify and Kademlia.
-#include "net/real/connection.h"
-#include "net/real/kademlia.h"
-#include "net/real/stream.h"
+#include "net/real/libp2p/connection.h"
+#include "net/real/libp2p/kademlia.h"
+#include "net/real/libp2p/stream.h"
 #include "net/wire/libp2p.pb-c.h"
 #include "net/wire/proto.h"
 #include "tests/fuzz/fuzz.h"

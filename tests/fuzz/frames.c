@@ -1,6 +1,6 @@
 // The parsers that take a stream's bytes as they come. Each must find the same, however the bytes are cut into reads.
-#include "net/real/framing.h"
-#include "net/real/multistream.h"
+#include "net/real/libp2p/framing.h"
+#include "net/real/libp2p/multistream.h"
 #include "tests/fuzz/fuzz.h"
 
 static const uint8_t CALL_ID[CALL_ID_BYTES] = "an id of 16 byte";

@@ -1,5 +1,5 @@
 // The Noise handshake and its records. A fuzzer cannot forge a tag, so two of the modes do the sealing for it.
-#include "net/real/noise.h"
+#include "net/real/libp2p/noise.h"
 #include "tests/fuzz/fuzz.h"
 
 enum mode {

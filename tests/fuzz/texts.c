@@ -1,8 +1,8 @@
 // What users write: quantities, tables and scenarios.
 #include "base/csv.h"
 #include "base/text.h"
-#include "scenarios/presets.h"
-#include "scenarios/scenario.h"
+#include "scenarios/loader/presets.h"
+#include "scenarios/loader/scenario.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <math.h>

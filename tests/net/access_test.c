@@ -1,5 +1,5 @@
 // Who may reach a live peer.
-#include "net/real/peer_list.h"
+#include "net/real/addresses/peer_list.h"
 #include "tests/support/shell.h"
 
 TestSuite(access, .init = shell_enter, .fini = shell_leave);

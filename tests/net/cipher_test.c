@@ -1,6 +1,6 @@
 // The choice of a cipher in the Noise handshake, its keys, and records.
 #include "base/random.h"
-#include "net/real/noise.h"
+#include "net/real/libp2p/noise.h"
 
 #include <criterion/criterion.h>
 

@@ -1,6 +1,6 @@
 // Connections on several I/O threads. One loop has the sender and another the receiver, and the test turns both.
 #include "base/machine.h"
-#include "net/real/connection.h"
+#include "net/real/libp2p/connection.h"
 #include "tests/support/playground.h"
 
 #include <event2/event.h>

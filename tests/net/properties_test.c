@@ -1,6 +1,6 @@
 // Seeded random operations on the routing table, the storage and the division of work, against plain models.
-#include "base/agenda.h"
 #include "base/handles.h"
+#include "base/scheduler.h"
 #include "net/averaging/shares.h"
 #include "net/dht/messages.h"
 #include "net/dht/routing.h"

@@ -21,13 +21,13 @@ static const char *forbidden_symbols(const char *library)
 
 Test(seam, protocols_refer_to_no_socket_clock_thread_or_device)
 {
-    cr_assert_str_eq(forbidden_symbols("libapiary_protocols.a"), "");
-    cr_assert_str_eq(forbidden_symbols("libapiary_wire.a"), "");
+    cr_assert_str_eq(forbidden_symbols("libapiary_net.a"), "");
+    cr_assert_str_eq(forbidden_symbols("libapiary_net_wire.a"), "");
 }
 
 Test(seam, the_check_sees_them_in_the_real_world)
 {
-    const char *symbols = forbidden_symbols("libapiary_real.a");
+    const char *symbols = forbidden_symbols("libapiary_net_real.a");
     expect_contains(symbols, "socket\n");
     expect_contains(symbols, "event_add\n");
     expect_contains(symbols, "pthread_");
@@ -37,7 +37,7 @@ Test(seam, the_check_sees_them_in_the_real_world)
 Test(seam, protocols_have_no_variables_of_their_own)
 {
     cr_assert_str_eq(
-        shell_output("objdump --syms " BINARY_DIR "/libapiary_protocols.a >symbols && "
+        shell_output("objdump --syms " BINARY_DIR "/libapiary_net.a >symbols && "
                      "{ grep -E ' O \\.(bss|data|data\\.rel|data\\.rel\\.local)\\s' symbols | grep -v asan || true; }"),
         "");
 }

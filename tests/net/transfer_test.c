@@ -1,7 +1,7 @@
 // Offers, fetches and pools in both worlds, and the transports of the real one.
+#include "net/real/loop/workers.h"
 #include "net/real/real_peer.h"
 #include "net/real/transports/transports.h"
-#include "net/real/workers.h"
 #include "net/transfer/transfer.h"
 #include "scenarios/workloads/transfer_pattern.h"
 #include "tests/support/emulated_gpu.h"

@@ -2,8 +2,8 @@
 #include "net/dht/messages.h"
 #include "net/moe/directory.h"
 #include "net/moe/messages.h"
-#include "net/real/framing.h"
-#include "net/real/multiaddr.h"
+#include "net/real/addresses/multiaddr.h"
+#include "net/real/libp2p/framing.h"
 #include "net/wire/pack_json.h"
 #include "tests/support/vectors.h"
 

@@ -8,7 +8,7 @@ add_library(race_runner OBJECT EXCLUDE_FROM_ALL runner.c)
 target_include_directories(race_runner BEFORE PUBLIC .)
 add_executable(apiary_races EXCLUDE_FROM_ALL ${sources})
 set_target_properties(apiary_races PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # or lint would read each test twice
-target_link_libraries(apiary_races race_runner apiary_sim apiary_real_program apiary_device_suite)
+target_link_libraries(apiary_races race_runner apiary_sim apiary_cli_real apiary_device_suite)
 target_compile_options(race_runner PUBLIC -Wno-missing-prototypes -Wno-format-nonliteral -Wno-sign-compare)
 target_compile_definitions(apiary_races PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BINARY_DIR="${PROJECT_BINARY_DIR}"
   SANITIZED=1)

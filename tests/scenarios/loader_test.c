@@ -1,7 +1,7 @@
 #include "base/text.h"
+#include "scenarios/loader/presets.h"
 #include "scenarios/loader/sections.h"
-#include "scenarios/presets.h"
-#include "scenarios/workload.h"
+#include "scenarios/workloads/workload.h"
 #include "tests/support/shell.h"
 
 TestSuite(loader, .init = shell_enter, .fini = shell_leave);

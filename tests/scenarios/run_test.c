@@ -1,6 +1,6 @@
 // Whole runs, in this process.
 #include "base/text.h"
-#include "scenarios/presets.h"
+#include "scenarios/loader/presets.h"
 #include "scenarios/workloads/reply_check.h"
 #include "tests/support/playground.h"
 #include "tests/support/shell.h"

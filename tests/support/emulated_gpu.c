@@ -1,6 +1,6 @@
 #include "tests/support/emulated_gpu.h"
 
-#include "compute/choose/choose.h"
+#include "compute/cpu/device_open.h"
 #include "compute/cuda/module.h"
 
 #include <dlfcn.h>

@@ -2,7 +2,7 @@
 
 #include "base/arena.h"
 #include "base/thread.h"
-#include "net/real/multiaddr.h"
+#include "net/real/addresses/multiaddr.h"
 #include "tests/support/vectors.h"
 
 #include <arpa/nameser.h>

@@ -1,7 +1,7 @@
 // Peers of either world, for a test to drive by hand. Criterion gives each test a process, so there is just one.
 #pragma once
 
-#include "net/real/program/backend.h"
+#include "cli/real/run/backend.h"
 #include "scenarios/runner/run.h"
 #include "sim/backend.h"
 

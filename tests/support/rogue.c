@@ -1,6 +1,6 @@
 #include "tests/support/rogue.h"
 
-#include "net/real/multistream.h"
+#include "net/real/libp2p/multistream.h"
 
 #include <criterion/criterion.h>
 #include <netinet/in.h>

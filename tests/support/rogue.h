@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/list.h"
-#include "net/real/noise.h"
+#include "net/real/libp2p/noise.h"
 
 enum {
     ROGUE_SYN = 1,

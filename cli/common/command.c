@@ -1,0 +1,109 @@
+#include "cli/common/command.h"
+
+#include "base/grid.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/common/plan_executor.h"
+#include "results/version.h"
+#include "scenarios/loader/presets.h"
+#include "scenarios/runner/trace.h"
+#include "scenarios/workloads/workload.h"
+
+static const char FLAGS_HELP[] =
+    "  --scenario FILE      a scenario file, or else the built-in one of that name\n"
+    "  --preset NAME        a built-in scenario; --list names them\n"
+    "  --seed N             default 1\n"
+    "  --PARAMETER VALUE    any parameter of the workload, such as --num_peers 64\n"
+    "  --set KEY=VALUE      any other key, such as network.rtt=50ms\n"
+    "  --repeat N           N runs, with consecutive seeds\n"
+    "  --sweep KEY=A,B,C    a run for each value; several sweeps make a grid\n"
+    "  --jobs N             runs at a time (sim only; default: one for each core)\n"
+    "  --shard I/N          only every Nth run, from the Ith (from 0); default: the Slurm array's index\n"
+    "  --best METRIC        what the best row of a sweep is chosen by\n"
+    "  --fresh              do not take up an unfinished sweep\n"
+    "  --label TEXT         a name for these runs, for `results compare`\n"
+    "  --db FILE            default $APIARY_DB, else results.db\n"
+    "  --json               one line of JSON for each run, and nothing else on standard output\n"
+    "  --trace FILE         a timeline for Perfetto; --trace_peers 0,5-9 chooses its peers\n";
+
+static const char RANKS_HELP[] =
+    "  --rendezvous H:PORT  under srun, mpirun or torchrun: where rank 0 waits; default $MASTER_ADDR:$MASTER_PORT\n"
+    "  --rank_timeout TIME  for a rank to arrive, and of its silence; default 60 s\n";
+
+static void print_parameters(const struct workload *workload)
+{
+    struct grid grid = {.columns = 1};
+    printf("\nParameters of the %s workload, and their defaults:\n", workload->name);
+    for (const struct field *field = workload->params; field->name; field++)
+        if (field->type != FIELD_OTHER)
+            grid_add(&grid, "--%s%s%s", field->name, field->fallback ? " " : "",
+                     field->fallback ? field->fallback : "");
+    grid_print(&grid, stdout, "  ");
+}
+
+static void print_help(const struct backend *backend, const char *usage, const struct command_options *options)
+{
+    struct scenario scenario = {0};
+    struct error ignored;
+    printf("%s%s%s", usage, backend->takes_ranks ? RANKS_HELP : "", FLAGS_HELP);
+    if (options->preset || options->scenario_path)
+        scenario_load(&scenario, &(struct scenario_source){options->preset, options->scenario_path}, &ignored);
+    if (scenario.workload)
+        print_parameters(scenario.workload);
+    else
+        printf("\nAfter --preset or --scenario, --help lists that workload's parameters.\n");
+    scenario_free(&scenario);
+    printf("\nExit status: 0 done; 1 a run failed or missed an expectation; 2 bad input; 130 interrupted.\n");
+}
+
+// The first line of each file is a comment that says what it is.
+static void list_presets(void)
+{
+    struct grid grid = {.columns = 2};
+    for (const struct preset *preset = PRESETS; preset->name; preset++) {
+        const char *line = preset->text + strspn(preset->text, "# ");
+        grid_add(&grid, "%s", preset->name);
+        grid_add(&grid, "%.*s", (int)strcspn(line, "\n"), line);
+    }
+    grid_print(&grid, stdout, "");
+}
+
+static int carry_out(const struct backend *backend, const struct command_options *options, char **arguments)
+{
+    struct error error;
+    struct plan plan;
+    sqlite3 *database = NULL;
+    bool is_lead = options->stage.launch.rank == 0;
+    if (options->jobs > 1 && !backend->runs_in_parallel)
+        log_note("--jobs has no effect here: real runs side by side would slow each other");
+    bool ready =
+        plan_make(&plan, options, backend, arguments, &error) &&
+        (!options->trace_path ||
+         trace_create_file(&plan.points[0].scenario, options->trace_path, options->trace_peers, &error)) &&
+        (!is_lead || (database = database_open(database_path(options->database_path), DATABASE_WRITE, &error)));
+    int status = !ready    ? log_exit(EXIT_BAD_INPUT, &error)
+                 : is_lead ? campaign_run(&plan, database)
+                           : campaign_follow(&plan);
+    sqlite3_close(database);
+    plan_free(&plan);
+    return status;
+}
+
+int command_main(const struct backend *backend, const char *usage, char **arguments)
+{
+    struct command_options options;
+    struct error error;
+    int status = EXIT_DONE;
+    if (!command_options_parse(&options, backend, arguments, &error))
+        status = log_exit(EXIT_BAD_INPUT, &error);
+    else if (options.help)
+        print_help(backend, usage, &options);
+    else if (options.version)
+        printf("Apiary %s (%s)\n", APIARY_VERSION, APIARY_COMMIT);
+    else if (options.list)
+        list_presets();
+    else
+        status = carry_out(backend, &options, arguments);
+    command_options_free(&options);
+    return status;
+}

@@ -1,0 +1,30 @@
+// The flags of a run, which `sim` and `real` share.
+#pragma once
+
+#include "cli/common/shard.h"
+#include "scenarios/runner/run_env.h"
+
+struct sweep_axis {
+    const char *key, *flag;
+    ARRAY(const char *) values;
+};
+
+struct command_options {
+    const char *scenario_path, *preset, *database_path, *label, *best, *trace_path, *trace_peers;
+    const char *rendezvous, *shard_flag;
+    struct shard shard;
+    ARRAY(struct override) overrides;
+    ARRAY(struct sweep_axis) axes;
+    double repeat, jobs; // `jobs` is 0 unless given
+    bool json, list, help, version, fresh;
+    struct stage_options stage;
+    struct arena arena;
+};
+
+// "a|b|c"
+extern const char COMMAND_FLAGS[];
+
+// `arguments` end with NULL and must outlive the options. Call command_options_free after a failure too.
+bool command_options_parse(struct command_options *options, const struct backend *backend, char **arguments,
+                           struct error *error);
+void command_options_free(struct command_options *options);

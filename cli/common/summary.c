@@ -1,0 +1,168 @@
+#include "cli/common/summary.h"
+
+#include "base/grid.h"
+#include "base/json.h"
+#include "base/samples.h"
+#include "results/meaning.h"
+#include "scenarios/workloads/workload.h"
+
+#define SWEEP_METRICS_MAX 5
+
+static void add_failures(struct grid *grid, const json_t *record)
+{
+    struct buffer text = {0};
+    const char *name;
+    json_t *value;
+    json_object_foreach (json_object_get(record, "metrics"), name, value)
+        if (strncmp(name, "failures_", strlen("failures_")) == 0 && json_number_value(value) > 0)
+            buffer_print(&text, "%s%s %s", text.size ? ", " : "", record_format_metric(record, name).text,
+                         name + strlen("failures_"));
+    if (text.size) {
+        grid_add(grid, "failed calls");
+        grid_add(grid, "%s", buffer_text(&text));
+    }
+    buffer_free(&text);
+}
+
+void summary_print_run(const json_t *record, const struct workload *workload, FILE *output)
+{
+    const json_t *id = json_object_get(record, "run_id");
+    if (json_is_integer(id))
+        fprintf(output, "run %lld: ", json_integer_value(id));
+    fprintf(output, "%s %s, seed %lld: %s\n", json_text_at(record, "backend"), json_text_at(record, "scenario"),
+            json_integer_value(json_object_get(record, "seed")), json_text_at(record, "status"));
+    if (json_text_at(record, "table"))
+        fprintf(output, "%s\n", json_text_at(record, "table"));
+    struct grid grid = {.columns = 2};
+    const struct metric_spec *lists[] = {workload->metrics, COMMON_METRICS};
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        for (const struct metric_spec *metric = lists[i]; metric->name; metric++) {
+            if (metric->headline && *record_format_metric(record, metric->name).text) {
+                grid_add(&grid, "%s", metric->name);
+                grid_add(&grid, "%s", record_format_metric(record, metric->name).text);
+            }
+        }
+    }
+    add_failures(&grid, record);
+    if (json_text_at(record, "bottleneck")) {
+        bool is_tight =
+            json_number_value(json_object_get(json_object_get(record, "metrics"), "bottleneck_share")) >= 0.5;
+        grid_add(&grid, "bottleneck");
+        grid_add(&grid, "%s%s, full %s of the time", is_tight ? "" : "waiting, mostly; the busiest was ",
+                 json_text_at(record, "bottleneck"), record_format_metric(record, "bottleneck_share").text);
+    }
+    static const char *const DETAILS[] = {"device", "precision", "security", "fingerprint"};
+    for (size_t i = 0; i < COUNT_OF(DETAILS); i++) {
+        if (json_text_at(record, DETAILS[i])) {
+            grid_add(&grid, "%s", DETAILS[i]);
+            grid_add(&grid, "%s", json_text_at(record, DETAILS[i]));
+        }
+    }
+    grid_print(&grid, output, "  ");
+}
+
+static bool is_ok(const json_t *outcome)
+{
+    return outcome && strcmp(json_text_at(outcome, "status"), "ok") == 0;
+}
+
+// Those of the point's runs that this shard makes.
+static size_t count_due(const struct plan *plan, size_t point)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < plan->repeat; i++)
+        count += shard_has(plan->options->shard, point * plan->repeat + i);
+    return count;
+}
+
+static size_t count_ok(const struct plan *plan, json_t *const *outcomes, size_t point)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < plan->repeat; i++)
+        count += is_ok(outcomes[point * plan->repeat + i]);
+    return count;
+}
+
+// Of the point's runs that ended well; NAN if there are none.
+static double quantile_at(const struct plan *plan, json_t *const *outcomes, size_t point, const char *metric,
+                          double quantile)
+{
+    struct samples samples = {0};
+    for (size_t run = point * plan->repeat; run < (point + 1) * plan->repeat; run++) {
+        const json_t *value = json_object_get(json_object_get(outcomes[run], "metrics"), metric);
+        if (is_ok(outcomes[run]) && value)
+            samples_add(&samples, json_number_value(value));
+    }
+    double result = samples.values.count == 0 ? NAN
+                    : quantile == 0.5         ? samples_median(&samples)
+                                              : samples_quantile(&samples, quantile);
+    samples_free(&samples);
+    return result;
+}
+
+// A point at which a run failed cannot be the best. The number of points if there is none.
+static size_t find_best(const struct plan *plan, json_t *const *outcomes, const char *metric, int direction)
+{
+    size_t best = plan->point_count;
+    double best_score = -INFINITY;
+    for (size_t point = 0; point < plan->point_count && plan->point_count > 1; point++) {
+        double score = direction * quantile_at(plan, outcomes, point, metric, 0.5);
+        if (count_ok(plan, outcomes, point) == count_due(plan, point) && score > best_score) {
+            best = point;
+            best_score = score;
+        }
+    }
+    return best;
+}
+
+static size_t choose_columns(const struct plan *plan, const struct metric_spec *columns[SWEEP_METRICS_MAX])
+{
+    const struct workload *workload = plan->points[0].scenario.workload;
+    size_t count = 0;
+    columns[count++] =
+        workload_metric(workload, plan->options->best ? plan->options->best : workload_main_metric(workload->name));
+    for (const struct metric_spec *metric = workload->metrics; metric->name && count < SWEEP_METRICS_MAX; metric++)
+        if (metric->headline && metric != columns[0] && metric_direction(metric->name) != 0)
+            columns[count++] = metric;
+    return count;
+}
+
+void summary_print_sweep(const struct plan *plan, json_t *const *outcomes, FILE *output)
+{
+    const struct metric_spec *columns[SWEEP_METRICS_MAX];
+    size_t column_count = choose_columns(plan, columns), axis_count = plan->options->axes.count;
+    int direction = metric_direction(columns[0]->name) < 0 ? -1 : 1;
+    size_t best = find_best(plan, outcomes, columns[0]->name, direction);
+    struct grid grid = {.columns = 2 + axis_count + column_count};
+    grid_add(&grid, "%s", "");
+    for (size_t i = 0; i < axis_count; i++)
+        grid_add(&grid, "%s", plan->options->axes.items[i].key);
+    grid_add(&grid, "ok");
+    for (size_t i = 0; i < column_count; i++)
+        grid_add(&grid, "%s", columns[i]->name);
+    for (size_t point = 0; point < plan->point_count; point++) {
+        if (count_due(plan, point) == 0)
+            continue;
+        grid_add(&grid, "%s", point == best ? "*" : "");
+        for (size_t i = 0; i < axis_count; i++)
+            grid_add(&grid, "%s", plan->points[point].overrides.items[plan->options->overrides.count + i].value);
+        grid_add(&grid, "%zu/%zu", count_ok(plan, outcomes, point), count_due(plan, point));
+        for (size_t i = 0; i < column_count; i++) {
+            double median = quantile_at(plan, outcomes, point, columns[i]->name, 0.5);
+            if (isnan(median))
+                grid_add(&grid, "-");
+            else if (i > 0 || plan->repeat == 1)
+                grid_add(&grid, "%s", unit_format(columns[i]->unit, median).text);
+            else
+                grid_add(&grid, "%s (%s to %s)", unit_format(columns[i]->unit, median).text,
+                         unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 0)).text,
+                         unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 1)).text);
+        }
+    }
+    grid_print(&grid, output, "");
+    if (plan->repeat > 1)
+        fprintf(output, "Medians of the runs that ended well.\n");
+    if (best < plan->point_count)
+        fprintf(output, "* best: the %s %s (--best names another metric)\n", direction > 0 ? "highest" : "lowest",
+                columns[0]->name);
+}

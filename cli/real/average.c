@@ -1,0 +1,194 @@
+// `real average`: averages a model file with the other peers of a prefix.
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/text.h"
+#include "cli/real/field_flags.h"
+#include "cli/real/library_peer.h"
+#include "cli/real/model_file.h"
+#include "cli/real/subcommands.h"
+#include "net/averaging/averager.h"
+#include "net/wire/pack.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const char USAGE[] =
+    "Averages the float32, float16 and bfloat16 tensors of a safetensors file with those of other peers, and writes "
+    "the\n"
+    "result to another file. Without --initial_peers it starts a swarm, and prints the address to join.\n"
+    "\n"
+    "  real average --tensors mine.safetensors --out mean.safetensors --target_group_size 2 --initial_peers ...\n"
+    "\n";
+
+struct average_command {
+    const char *tensors, *out, *prefix, *initial_group_bits, *connections_per_peer;
+    uint64_t target_group_size, min_group_size, num_rounds;
+    double weight, bandwidth, min_matchmaking_time_s, timeout_s;
+    int compression;
+    bool allow_partial;
+
+    struct guest guest;
+    struct model_file model;
+    apiary_averager *averager;
+    struct buffer names; // what it gathers
+};
+
+#define C struct average_command
+static const struct field FIELDS[] = {
+    {TYPED_FIELD("tensors", FIELD_TEXT, C, tensors), .help = "the file to average; it is never changed"},
+    {TYPED_FIELD("out", FIELD_TEXT, C, out), .help = "the file to write, whole or not at all"},
+    {TYPED_FIELD("prefix", FIELD_TEXT, C, prefix), .fallback = "average", .help = "peers with the same one meet"},
+    {QUANTITY_FIELD("weight", C, weight, UNIT_NUMBER), .fallback = "1", .most = 1e29, .help = "of this peer's values"},
+    {COUNT_FIELD("target_group_size", C, target_group_size), .least = 2, .most = GROUP_MEMBERS_MAX,
+     .help = "begin as soon as so many have met"},
+    {COUNT_FIELD("min_group_size", C, min_group_size), .fallback = "2", .least = 2, .most = GROUP_MEMBERS_MAX,
+     .help = "never begin with fewer"},
+    {QUANTITY_FIELD("min_matchmaking_time", C, min_matchmaking_time_s, UNIT_SECONDS), .fallback = "15 s", .least = 1e-3,
+     .most = 1e7, .help = "how long to wait for more"},
+    {QUANTITY_FIELD("timeout", C, timeout_s, UNIT_SECONDS), .fallback = "10 min", .least = 1e-3,
+     .help = "for finding a group"},
+    {TYPED_FIELD("compression", FIELD_CHOICE, C, compression), .choices = CODEC_NAMES, .fallback = "none"},
+    {TYPED_FIELD("connections_per_peer", FIELD_TEXT, C, connections_per_peer), .fallback = "auto"},
+    {QUANTITY_FIELD("bandwidth", C, bandwidth, UNIT_NUMBER), .least = 1e-9, .help = "in any unit that all peers use"},
+    {COUNT_FIELD("num_rounds", C, num_rounds), .fallback = "1", .least = 1,
+     .help = "for more peers than one group holds"},
+    {TYPED_FIELD("initial_group_bits", FIELD_TEXT, C, initial_group_bits), .help = "where on the grid to start"},
+    {TYPED_FIELD("allow_partial", FIELD_BOOL, C, allow_partial), .fallback = "false",
+     .help = "write the result even if a member was lost"},
+    {0},
+};
+#undef C
+
+// Before the others' time is spent.
+static bool check_files(const struct average_command *command, struct error *error)
+{
+    struct stat in, out;
+    if (!command->tensors || !command->out)
+        return FAIL(error, "--tensors and --out are needed; --help has an example");
+    bool exists = stat(command->out, &out) == 0;
+    if (exists && stat(command->tensors, &in) == 0 && in.st_dev == out.st_dev && in.st_ino == out.st_ino)
+        return FAIL(error, "--out is the same file as --tensors, which is never changed");
+    if (exists && !S_ISREG(out.st_mode))
+        return FAIL(error, "--out: %s is not a file", command->out);
+    char *path = duplicate_text(command->out);
+    bool is_writable = access(dirname(path), W_OK | X_OK) == 0 ||
+                       FAIL(error, "--out: cannot write %s: %s", command->out, strerror(errno));
+    free(path);
+    return is_writable;
+}
+
+static bool create_averager(struct average_command *command, struct error *error)
+{
+    unsigned connections;
+    if (!averager_parse_connections(command->connections_per_peer, &connections, error))
+        return FAIL_WITHIN(error, "--connections_per_peer");
+    apiary_error cause;
+    apiary_averager_options options = {
+        .size = sizeof options,
+        .prefix = command->prefix,
+        .target_group_size = command->target_group_size == UNSET_COUNT ? 0 : command->target_group_size,
+        .min_group_size = command->min_group_size,
+        .initial_group_bits = command->initial_group_bits,
+        .compression = arena_text(&command->model.arena, text_choice_at(CODEC_NAMES, command->compression)),
+        .connections_per_peer = connections,
+        .bandwidth = isnan(command->bandwidth) ? 0 : command->bandwidth,
+        .min_matchmaking_time_s = command->min_matchmaking_time_s,
+        .withholds_state = true,
+        .tags_rounds = command->num_rounds > 1,
+    };
+    command->averager = apiary_averager_create(command->guest.peer, &options, command->model.tensors.items,
+                                               command->model.tensors.count, &cause);
+    return command->averager || FAIL(error, "%s", cause.message);
+}
+
+// The protocol compares only shapes. Members that gather something else, as stock ones do, are taken on trust.
+static bool names_agree(const struct average_command *command, size_t *member_count)
+{
+    const apiary_member *member;
+    for (*member_count = 0; (member = apiary_member_at(command->guest.task, *member_count)); ++*member_count) {
+        if (member->gather.size == command->names.size && memcmp(member->gather.data, command->names.data, 2) == 0 &&
+            memcmp(member->gather.data, command->names.data, command->names.size) != 0) {
+            log_error("the tensors of %s have the same shapes but other names, so nothing is written", member->id);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool take_step(struct average_command *command)
+{
+    apiary_step_options options = {
+        sizeof options, {command->names.data, command->names.size}, .timeout_s = command->timeout_s};
+    int64_t started_ns = machine_monotonic_ns();
+    log_note("looking for a group under the prefix %s, for up to %s", command->prefix,
+             unit_format(UNIT_SECONDS, command->timeout_s).text);
+    apiary_status status = guest_await(&command->guest, apiary_step(command->averager, command->weight, &options));
+    const char *cause = apiary_message(command->guest.task);
+    size_t member_count;
+    if (status == APIARY_PENDING || !names_agree(command, &member_count))
+        return false;
+    if (status == APIARY_DONE)
+        log_note("averaged in a group of %zu, after %s", member_count,
+                 unit_format(UNIT_SECONDS, to_seconds(machine_monotonic_ns() - started_ns)).text);
+    else if (status != APIARY_PARTIAL)
+        log_error("nothing was averaged: %s", cause);
+    else if (command->allow_partial)
+        log_warning("the average is partial: %s", cause);
+    else
+        log_error("the average is partial, and only --allow_partial writes that: %s", cause);
+    return status == APIARY_DONE || (status == APIARY_PARTIAL && command->allow_partial);
+}
+
+static int average(struct average_command *command)
+{
+    struct error error;
+    if (!check_files(command, &error) || !model_file_read(&command->model, command->tensors, &error) ||
+        !guest_start(&command->guest, &error))
+        return log_exit(EXIT_BAD_INPUT, &error);
+    if (!guest_join(&command->guest))
+        return EXIT_FAILED;
+    if (!create_averager(command, &error))
+        return log_exit(EXIT_BAD_INPUT, &error);
+    apiary_peer_info info = guest_describe(&command->guest);
+    peer_announce(&info, false);
+    pack_binary(&command->names, span_of(command->model.names_digest, sizeof command->model.names_digest));
+    for (uint64_t round = 0; round < command->num_rounds; round++)
+        if (!take_step(command))
+            return EXIT_FAILED;
+    if (!model_file_write(&command->model, command->out, &error))
+        return log_exit(EXIT_FAILED, &error);
+    log_note("wrote %s: %zu tensors averaged, %zu kept as they were", command->out, command->model.tensors.count,
+             command->model.file.tensors.count - command->model.tensors.count);
+    return EXIT_DONE;
+}
+
+static int perform(struct average_command *command, struct arguments arguments)
+{
+    struct error error;
+    fields_unset(FIELDS, command);
+    bool valid = fields_read(FIELDS, NULL, command, &error);
+    while (valid && arguments_next(&arguments)) {
+        if (arguments_is_help(&arguments)) {
+            printf("%s", USAGE);
+            field_flags_print(FIELDS);
+            printf("\n%s", PEER_FLAGS_HELP);
+            return EXIT_DONE;
+        }
+        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->guest.flags, &arguments, &error)
+                                            : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
+    }
+    return valid ? average(command) : log_exit(EXIT_BAD_INPUT, &error);
+}
+
+int average_main(char **arguments)
+{
+    struct average_command command = {0};
+    int status = guest_leave(&command.guest, perform(&command, (struct arguments){.rest = arguments}));
+    model_file_free(&command.model);
+    buffer_free(&command.names);
+    return status;
+}

@@ -1,0 +1,78 @@
+// `real dht`: a long-lived member of a swarm, in place of hivemind-dht.
+#include "base/log.h"
+#include "cli/real/library_peer.h"
+#include "cli/real/subcommands.h"
+
+#include <stdio.h>
+
+static const char USAGE[] =
+    "Runs a peer of hivemind's DHT until SIGINT or SIGTERM. Without --initial_peers it starts a swarm.\n"
+    "Once it has joined, it prints \"ready\" and its addresses on standard output.\n"
+    "\n"
+    "  real dht --host_maddrs /ip4/0.0.0.0/tcp/31337 --identity_path peer.id\n"
+    "  real dht get --help\n"
+    "  real dht put --help\n"
+    "  real dht id --help\n"
+    "\n"
+    "  --refresh_period TIME        between status lines (30 s)\n";
+
+struct dht_peer {
+    struct guest guest;
+    double status_period_s;
+    size_t reported_refusals;
+};
+
+static void print_status(struct dht_peer *peer)
+{
+    apiary_peer_info info = guest_describe(&peer->guest);
+    peer_report_refusals(&info, &peer->reported_refusals);
+    log_note("%s: %zu nodes known, %zu silent; %zu connections; %zu keys in %s, %zu cached",
+             info.is_client ? "client" : "serving", info.known_peers, info.silent_peers, info.connections,
+             info.stored_keys, unit_format(UNIT_BYTES, (double)info.stored_bytes).text, info.cached_keys);
+}
+
+static bool read_flag(struct dht_peer *peer, struct arguments *arguments, struct error *error)
+{
+    if (peer_flags_take(arguments))
+        return peer_flags_read(&peer->guest.flags, arguments, error);
+    if (arguments_is(arguments, "refresh_period"))
+        return arguments_quantity(arguments, UNIT_SECONDS, 0.01, 1e9, &peer->status_period_s, error);
+    return arguments_reject(arguments, PEER_FLAGS "|refresh_period", error);
+}
+
+static int serve(struct dht_peer *peer, struct arguments arguments)
+{
+    struct peer_flags *flags = &peer->guest.flags;
+    struct error error;
+    // A bootstrap node must outwait the others of its list after a power cut.
+    flags->options.join_timeout_s = 600;
+    while (arguments_next(&arguments)) {
+        if (arguments_is_help(&arguments)) {
+            printf("%s%s\nIt listens on loopback by default, and tries its initial peers for 10 minutes.\n", USAGE,
+                   PEER_FLAGS_HELP);
+            return EXIT_DONE;
+        }
+        if (!read_flag(peer, &arguments, &error))
+            return log_exit(EXIT_BAD_INPUT, &error);
+    }
+    if (!guest_start(&peer->guest, &error))
+        return log_exit(EXIT_BAD_INPUT, &error);
+    if (flags->initial_peers.size)
+        log_note("joining, for up to %s", unit_format(UNIT_SECONDS, flags->options.join_timeout_s).text);
+    if (!guest_join(&peer->guest))
+        return peer->guest.signal ? EXIT_DONE : EXIT_FAILED;
+    apiary_peer_info info = guest_describe(&peer->guest);
+    peer_announce(&info, false);
+    do
+        print_status(peer);
+    while (guest_pause(&peer->guest, peer->status_period_s));
+    return EXIT_DONE;
+}
+
+int dht_peer_main(char **arguments)
+{
+    struct dht_peer peer = {.status_period_s = 30};
+    int status = serve(&peer, (struct arguments){.rest = arguments});
+    guest_leave(&peer.guest, status); // a signal is how it is meant to end
+    return status;
+}

@@ -1,0 +1,92 @@
+#include "cli/real/model_file.h"
+
+#include "compute/half.h"
+#include "compute/parts.h"
+
+#include <stdlib.h>
+
+static bool is_averaged(const struct tensor *tensor)
+{
+    return tensor->dtype <= DTYPE_BFLOAT16 && tensor_count(tensor) > 0;
+}
+
+static float *floats_of(const struct payload *values)
+{
+    return (float *)(void *)(values->slices->block->data + values->slices->offset);
+}
+
+// A float32 tensor is averaged where it was read to, if it is aligned there.
+static bool add_tensor(struct model_file *model, const struct tensor *tensor, struct error *error)
+{
+    struct payload *values = tensor_decode(tensor, error);
+    if (!values)
+        return false;
+    if ((uintptr_t)slice_span(values->slices).data % sizeof(float)) {
+        payload_release(values);
+        values = payload_copy_of(slice_span(tensor->data->slices));
+    }
+    int64_t *shape = ARENA_ARRAY(&model->arena, int64_t, tensor->rank);
+    for (unsigned axis = 0; axis < tensor->rank; axis++)
+        shape[axis] = tensor->shape[axis];
+    *ARRAY_APPEND(model->values) = values;
+    *ARRAY_APPEND(model->tensors) = (apiary_tensor){floats_of(values), shape, tensor->rank};
+    return floats_are_finite(floats_of(values), tensor_count(tensor)) || FAIL(error, "it holds a NaN or an infinity");
+}
+
+bool model_file_read(struct model_file *model, const char *path, struct error *error)
+{
+    struct buffer names = {0};
+    bool valid = tensor_file_read(&model->file, path, error);
+    for (size_t i = 0; valid && i < model->file.tensors.count; i++) {
+        const struct named_tensor *each = &model->file.tensors.items[i];
+        if (each->tensor.dtype == DTYPE_FLOAT64)
+            valid = FAIL(error, "it is float64, which averaging would round to float32");
+        else if (is_averaged(&each->tensor))
+            valid = add_tensor(model, &each->tensor, error);
+        if (!valid)
+            error_prefix(error, "%s: %s", path, each->name);
+        buffer_print(&names, "%s\n", each->name);
+    }
+    digest_sha1(model->names_digest, buffer_span(&names));
+    buffer_free(&names);
+    return valid && (model->tensors.count || FAIL(error, "%s has no float32, float16 or bfloat16 values", path));
+}
+
+// To the nearest, and to the even one of two. The values are finite, and within the type's range.
+static void bfloats_from_floats(uint8_t *bfloats, const float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        memcpy(bfloats + 2 * i, &(uint16_t){(uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16)}, 2);
+    }
+}
+
+bool model_file_write(struct model_file *model, const char *path, struct error *error)
+{
+    struct payload **values = model->values.items;
+    for (size_t i = 0; i < model->file.tensors.count; i++) {
+        struct tensor *tensor = &model->file.tensors.items[i].tensor;
+        if (!is_averaged(tensor))
+            continue;
+        uint8_t *bytes = NULL;
+        payload_release(tensor->data);
+        tensor->data =
+            tensor->dtype == DTYPE_FLOAT32 ? payload_retain(*values) : payload_allocate(tensor_bytes(tensor), &bytes);
+        if (bytes)
+            (tensor->dtype == DTYPE_FLOAT16 ? halves_from_floats : bfloats_from_floats)(bytes, floats_of(*values),
+                                                                                        tensor_count(tensor));
+        values++;
+    }
+    return tensor_file_write(&model->file, path, error);
+}
+
+void model_file_free(struct model_file *model)
+{
+    for (size_t i = 0; i < model->values.count; i++)
+        payload_release(model->values.items[i]);
+    tensor_file_free(&model->file);
+    free(model->values.items);
+    free(model->tensors.items);
+    arena_free(&model->arena);
+}

@@ -1,0 +1,468 @@
+#include "cli/real/run/backend.h"
+
+#include "base/digest.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/text.h"
+#include "cli/real/run/rank_mesh.h"
+#include "compute/cpu/device_open.h"
+#include "net/real/addresses/address_text.h"
+#include "net/real/addresses/multiaddr.h"
+#include "net/real/real_peer.h"
+#include "net/real/transports/transports.h"
+#include "results/version.h"
+#include "scenarios/runner/faults.h"
+#include "scenarios/runner/run.h"
+
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define POLL_NS (50 * NS_PER_MS)
+// Keys, listeners and buffers, beyond what the protocols hold.
+#define BYTES_PER_PEER 40e3
+// A little slower than a core with AVX2, for telling whether a run will be long.
+#define FLOPS_PER_CORE 50e9
+
+// It outlasts the peer, so that others can still try to reach one that has crashed.
+struct seat {
+    struct real_peer *peer;
+    struct peer_id id;
+    struct buffer addresses;
+};
+
+struct real_stage {
+    struct stage stage;
+    const struct scenario *scenario;
+    struct run *run; // once it is performed
+    struct loop *loop;
+    struct device *device;
+    bool has_own_gpu;  // another than that of the other process on this machine
+    struct star *star; // NULL in a run of one process
+    struct seat *seats;
+    bool allow_plaintext;
+    struct task poll;
+    int64_t measuring_since_ns, thread_times_before_ns[IO_THREADS_MAX];
+};
+
+static struct real_stage *real_stage_of(struct stage *stage)
+{
+    return CONTAINER_OF(stage, struct real_stage, stage);
+}
+
+// A peer that does not listen is of no use to others.
+static void publish_seat(struct real_stage *real, uint32_t peer)
+{
+    struct buffer text = {0};
+    struct multiaddr address;
+    struct span addresses = buffer_span(&real->seats[peer].addresses);
+    if (!real->star || !address_list_next(&addresses, &address))
+        return;
+    multiaddr_print(&text, &address, &real->seats[peer].id);
+    json_t *note = json_pack("{s:I, s:s}", "seat", (json_int_t)peer, "address", buffer_text(&text));
+    star_send(real->star, ALL_OTHER_RANKS, note);
+    json_decref(note);
+    buffer_free(&text);
+}
+
+static struct world *start(struct stage *stage, uint32_t peer, bool listens, struct error *error)
+{
+    struct real_stage *real = real_stage_of(stage);
+    struct seat *seat = &real->seats[peer];
+    seat->addresses.size = 0;
+    struct multiaddr address;
+    if (!address_of_host(&address, stage->host, 0, error))
+        return NULL;
+    if (listens)
+        address_list_add(&seat->addresses, &address, 1);
+    struct real_peer_options options = {.listen = buffer_span(&seat->addresses),
+                                        .allow_plaintext = real->allow_plaintext};
+    if (!(seat->peer = real_peer_create(real->loop, &options, error)))
+        return NULL;
+    seat->id = seat->peer->identity.id;
+    seat->addresses.size = 0;
+    buffer_append(&seat->addresses, buffer_span(&seat->peer->addresses));
+    publish_seat(real, peer);
+    return &seat->peer->core.world;
+}
+
+static void stop(struct stage *stage, uint32_t peer, stopped_fn *stopped, void *context)
+{
+    struct seat *seat = &real_stage_of(stage)->seats[peer];
+    real_peer_stop(seat->peer, stopped, context);
+    seat->peer = NULL;
+}
+
+static struct peer_id introduce(struct stage *stage, uint32_t peer, uint32_t other)
+{
+    const struct seat *seats = real_stage_of(stage)->seats;
+    real_peer_introduce(seats[peer].peer, &seats[other].id, buffer_span(&seats[other].addresses));
+    return seats[other].id;
+}
+
+static bool is_reachable(struct stage *stage, uint32_t peer)
+{
+    return real_stage_of(stage)->seats[peer].addresses.size > 0;
+}
+
+// Of two processes on one machine, the second knows whether they share a GPU.
+static struct tensor_transport *open_transport(struct stage *stage, enum tensor_transport_kind kind,
+                                               struct error *error)
+{
+    struct real_stage *real = real_stage_of(stage);
+    struct transport_site site = {real->device, stage->on_one_machine,
+                                  stage->is_forked && stage->rank > 0 && !real->has_own_gpu};
+    return tensor_transport_open(kind, &site, error);
+}
+
+static void on_heard(void *context, uint32_t from_rank, const json_t *note)
+{
+    struct real_stage *real = context;
+    const char *text = json_text_at(note, "address");
+    uint32_t peer;
+    struct multiaddr address;
+    struct error error;
+    if (!text || !note_peer(real->run, note, "seat", &peer)) {
+        run_hear(real->run, from_rank, note);
+    } else if (multiaddr_parse(&address, &real->seats[peer].id, text, &error)) {
+        real->seats[peer].addresses.size = 0;
+        address_list_add(&real->seats[peer].addresses, &address, 1);
+    }
+    if (real->run->over)
+        loop_exit(real->loop);
+}
+
+static void on_rank_lost(void *context, uint32_t rank, const char *cause)
+{
+    struct real_stage *real = context;
+    run_lose_rank(real->run, rank, cause);
+    if (real->run->over)
+        loop_exit(real->loop);
+}
+
+static void send_note(struct stage *stage, uint32_t rank, const json_t *note)
+{
+    if (real_stage_of(stage)->star)
+        star_send(real_stage_of(stage)->star, rank, note);
+}
+
+static void poll_run(struct task *task)
+{
+    struct real_stage *real = CONTAINER_OF(task, struct real_stage, poll);
+    run_poll(real->run);
+    if (real->star)
+        star_keep_watch(real->star);
+    if (real->run->over)
+        loop_exit(real->loop);
+    else
+        agenda_after(&real->loop->hub.agenda, task, POLL_NS);
+}
+
+static void warn_of_what_is_not_applied(const struct scenario *scenario, struct run *run)
+{
+    struct buffer list = {0};
+    buffer_append(&list, buffer_span(&scenario->model_keys));
+    for (const struct fault_spec *fault = scenario->faults.items;
+         fault < scenario->faults.items + scenario->faults.count; fault++) {
+        struct span kind = text_choice_at(FAULT_KINDS, fault->kind);
+        if (!fault_works_anywhere(fault))
+            buffer_print(&list, "%sthe %.*s at %s", list.size ? ", " : "", (int)kind.size, kind.data, fault->origin);
+    }
+    if (list.size)
+        run_warn(run, "not applied, since real cannot shape a network or its hosts: %s", buffer_text(&list));
+    buffer_free(&list);
+}
+
+static void perform(struct stage *stage, struct run *run)
+{
+    struct real_stage *real = real_stage_of(stage);
+    if (!real->run && stage->rank == 0)
+        warn_of_what_is_not_applied(real->scenario, run);
+    real->run = run;
+    agenda_soon(&real->loop->hub.agenda, &real->poll);
+    loop_run(real->loop);
+    agenda_cancel(&real->loop->hub.agenda, &real->poll);
+}
+
+static void start_measuring(struct stage *stage)
+{
+    struct real_stage *real = real_stage_of(stage);
+    real->measuring_since_ns = machine_monotonic_ns();
+    for (unsigned i = 0; i < real->loop->io.thread_count; i++)
+        real->thread_times_before_ns[i] = io_pool_thread_time_ns(&real->loop->io, i);
+}
+
+static void offer_io_thread(struct real_stage *real, struct run *run, unsigned index)
+{
+    const struct stage *stage = &real->stage;
+    double share =
+        ratio_of((double)(io_pool_thread_time_ns(&real->loop->io, index) - real->thread_times_before_ns[index]),
+                 (double)(machine_monotonic_ns() - real->measuring_since_ns));
+    const char *which = real->loop->io.thread_count == 1 ? "the" : index == 0 ? "the first" : "an";
+    if (stage->on_one_machine)
+        run_offer_bottleneck(run, share, "%s I/O thread %s", which,
+                             !stage->is_forked  ? "that all peers share"
+                             : stage->rank == 0 ? "of the clients"
+                                                : "of peer 0");
+    else
+        run_offer_bottleneck(run, share, "%s I/O thread of rank %u", which, stage->rank);
+}
+
+static void report_ranks(struct real_stage *real, struct run *run)
+{
+    struct buffer machines = {0};
+    star_describe_machines(real->star, &machines);
+    run_set_detail(run, "machine", buffer_text(&machines));
+    run_set_metric(run, "ranks", real->stage.rank_count);
+    buffer_free(&machines);
+}
+
+static void report(struct stage *stage, struct run *run)
+{
+    struct real_stage *real = real_stage_of(stage);
+    for (unsigned i = 0; i < real->loop->io.thread_count; i++)
+        offer_io_thread(real, run, i);
+    if (!stage->on_one_machine && stage->rank == 0)
+        report_ranks(real, run);
+    run_set_detail(run, "security", real->allow_plaintext ? "none" : "noise");
+    if (real->device) {
+        struct buffer names = {0}, precision = {0};
+        device_describe(real->device, &names);
+        buffer_append(&precision, text_choice_at(PRECISION_NAMES, (int)real->device->precision));
+        run_set_detail(run, "device", buffer_text(&names));
+        run_set_detail(run, "precision", buffer_text(&precision));
+        buffer_free(&names);
+        buffer_free(&precision);
+        run_set_metric(run, "device_memory_bytes", (double)device_peak_bytes(real->device));
+    }
+    if (!run->over && !real->star)
+        agenda_soon(&real->loop->hub.agenda, &real->poll);
+}
+
+static void leave(struct stage *stage)
+{
+    struct real_stage *real = real_stage_of(stage);
+    if (real->star)
+        star_close(real->star);
+    real->star = NULL;
+}
+
+static void close_stage(struct stage *stage)
+{
+    struct real_stage *real = real_stage_of(stage);
+    leave(stage);
+    if (real->loop)
+        loop_destroy(real->loop);
+    if (real->device)
+        device_close(real->device);
+    for (uint32_t peer = 0; peer < real->scenario->peer_count; peer++)
+        buffer_free(&real->seats[peer].addresses);
+    free(real->seats);
+    free(real);
+}
+
+static const struct stage_ops STAGE_OPS = {
+    .start = start,
+    .stop = stop,
+    .introduce = introduce,
+    .is_reachable = is_reachable,
+    .open_transport = open_transport,
+    .perform = perform,
+    .start_measuring = start_measuring,
+    .report = report,
+    .leave = leave,
+    .close = close_stage,
+    .send_note = send_note,
+};
+
+bool security_parse(const char *text, bool *allow_plaintext, struct error *error)
+{
+    int choice;
+    if (!text_choose("noise|none", text, &choice, error))
+        return FAIL_WITHIN(error, "--security");
+    *allow_plaintext = choice == 1;
+    return true;
+}
+
+static bool read_options(const struct stage_options *options, struct device_choice *choice, bool *allow_plaintext,
+                         struct error *error)
+{
+    if (!device_choice_parse(choice, options->device ? options->device : "auto", error))
+        return FAIL_WITHIN(error, "--device");
+    return device_choice_set_precision(choice, options->precision, error) &&
+           security_parse(options->security ? options->security : "noise", allow_plaintext, error);
+}
+
+// For the second of two processes that want a GPU each: the second of those that are named, or else of the machine's.
+static struct device *open_second_gpu(struct device_choice choice)
+{
+    struct error ignored;
+    if (choice.kind == CHOOSE_CPU || choice.index_count == 1)
+        return NULL;
+    choice.kind = CHOOSE_CUDA;
+    choice.indices[0] = choice.index_count ? choice.indices[1] : 1;
+    choice.index_count = 1;
+    return device_open(choice, &ignored);
+}
+
+static bool open_device(struct real_stage *real, struct device_choice choice, struct error *error)
+{
+    struct demand demand = real->scenario->workload->demand(real->scenario->params);
+    bool is_second = demand.device_per_peer && real->stage.is_forked && real->stage.rank > 0;
+    real->has_own_gpu = is_second && (real->device = open_second_gpu(choice));
+    if (demand.device_per_peer)
+        choice.index_count = MIN(choice.index_count, 1);
+    error->message[0] = '\0';
+    if (!real->device && !(real->device = device_open(choice, error)))
+        return false;
+    if (choice.kind == CHOOSE_AUTO && !is_second)
+        log_note("device: %s, since %s", real->device->name, error->message);
+    double expected_s = demand.flops / (FLOPS_PER_CORE * machine_cores());
+    if (!real->device->is_gpu && expected_s > 60 && demand.to_shorten)
+        log_note("this may take about %.0f minutes here; %s, and Ctrl-C keeps what has been measured",
+                 ceil(expected_s / 60), demand.to_shorten);
+    return true;
+}
+
+// Ranks may share a run only if they would all do the same.
+static struct star *meet(struct real_stage *real, const struct launch *launch, struct error *error)
+{
+    struct buffer text = {0};
+    uint8_t digest[SHA256_BYTES];
+    buffer_print(&text, "%s %s %d\n", APIARY_VERSION, APIARY_COMMIT, real->allow_plaintext);
+    scenario_write(real->scenario, &text);
+    digest_sha256(digest, buffer_span(&text), (struct span){0});
+    text.size = 0;
+    for (size_t i = 0; i < sizeof digest; i++)
+        buffer_print(&text, "%02x", digest[i]);
+    struct star *star = star_meet(&real->stage, launch, buffer_text(&text), error);
+    buffer_free(&text);
+    real->stage.opened_ns = machine_monotonic_ns();
+    return star;
+}
+
+static bool find_other_processes(struct real_stage *real, const struct launch *launch, struct error *error)
+{
+    if (launch->rank_count > 1)
+        return (real->star = meet(real, launch, error)) != NULL;
+    return !real->scenario->workload->first_peer_apart || (real->star = star_fork(&real->stage, error)) != NULL;
+}
+
+static void tell_lead_of_failure(struct real_stage *real, struct error *error)
+{
+    if (!real->stage.is_forked)
+        error_prefix(error, "rank %u", real->stage.rank);
+    json_t *note = json_pack("{s:{}, s:{s:o}}", "metrics", "details", "error", json_text(error->message));
+    star_send(real->star, 0, note);
+    json_decref(note);
+    if (real->stage.is_forked)
+        _exit(EXIT_FAILED);
+}
+
+static unsigned count_io_threads(const struct scenario *scenario, bool hosts_peer_apart)
+{
+    unsigned wanted = scenario->io_threads == UNSET_COUNT ? IO_THREADS_AUTO : (unsigned)scenario->io_threads;
+    return io_threads_resolve_within(wanted,
+                                     hosts_peer_apart ? stage_first_peer_io_threads_max(scenario) : IO_THREADS_MAX);
+}
+
+static struct stage *open_stage(const struct scenario *scenario, const struct stage_options *options,
+                                struct error *error)
+{
+    static const struct star_events EVENTS = {on_heard, on_rank_lost};
+    struct real_stage *real = NEW(struct real_stage);
+    struct stage *stage = &real->stage;
+    *real = (struct real_stage){.stage = {.ops = &STAGE_OPS,
+                                          .rank_count = 1,
+                                          .on_one_machine = true,
+                                          .host = "127.0.0.1",
+                                          .opened_ns = machine_monotonic_ns()},
+                                .scenario = scenario,
+                                .seats = NEW_ARRAY(struct seat, scenario->peer_count),
+                                .poll.run = poll_run};
+    struct device_choice choice = {0};
+    bool opened = read_options(options, &choice, &real->allow_plaintext, error) &&
+                  find_other_processes(real, &options->launch, error);
+    bool hosts_peer_apart = scenario->workload->first_peer_apart && stage_rank_of(stage, scenario, 0) == stage->rank;
+    bool needs_device = hosts_peer_apart || scenario->workload->needs_bytes ||
+                        (scenario->workload->takes_named_gpu && choice.kind == CHOOSE_CUDA) ||
+                        scenario->workload->demand(scenario->params).device_per_peer;
+    opened = opened && (!needs_device || open_device(real, choice, error)) &&
+             (real->loop = loop_create(real->device, count_io_threads(scenario, hosts_peer_apart), error));
+    if (!opened && stage->rank > 0)
+        tell_lead_of_failure(real, error);
+    if (!opened) {
+        close_stage(stage);
+        return NULL;
+    }
+    stage->hub = &real->loop->hub;
+    stage->gpu = real->device && real->device->is_gpu ? real->device : NULL;
+    stage->precision = choice.precision;
+    stage->io_threads = stage->first_peer_io_threads = real->loop->io_thread_count;
+    if (real->star)
+        star_listen(real->star, real->loop->events, &EVENTS, real);
+    start_measuring(stage);
+    return stage;
+}
+
+static bool try_out(struct device_choice choice, unsigned transports, bool on_one_machine, struct error *error)
+{
+    struct transport_site site = {device_open(choice, error), on_one_machine};
+    site.on_one_device = on_one_machine && transports & 1U << TRANSPORT_NCCL && !open_second_gpu(choice);
+    for (enum tensor_transport_kind kind = TRANSPORT_TCP + 1; site.device && kind < TRANSPORT_COUNT; kind++)
+        if (transports & 1U << kind && !tensor_transport_open(kind, &site, error))
+            return stage_refuse_transport(kind, error);
+    return site.device != NULL;
+}
+
+// In a process of its own, since CUDA does not work after a fork from one that has used it.
+static bool probe_device(struct device_choice choice, unsigned transports, bool on_one_machine, struct error *error)
+{
+    struct partner prober;
+    if (!partner_fork(&prober, error))
+        return false;
+    if (!prober.child) {
+        if (try_out(choice, transports, on_one_machine, error))
+            error->message[0] = '\0';
+        _exit(write(prober.socket, error, sizeof *error) < 0);
+    }
+    if (read(prober.socket, error, sizeof *error) != sizeof *error)
+        error_set(error, "the process that opened the device has died");
+    partner_close(&prober);
+    return !error->message[0];
+}
+
+static double memory_bytes(const struct scenario *scenario)
+{
+    struct demand demand = scenario->workload->demand(scenario->params);
+    return demand.state_bytes + demand.tensor_bytes + BYTES_PER_PEER * scenario->peer_count;
+}
+
+static bool check(const struct scenario *scenario, const struct stage_options *options, struct error *error)
+{
+    struct device_choice choice;
+    bool allow_plaintext;
+    uint32_t ranks = MAX(options->launch.rank_count, 1);
+    if (ranks > scenario->peer_count)
+        return FAIL(error, "there are %u ranks for %u peers; start no more ranks than peers", ranks,
+                    scenario->peer_count);
+    // Only the rank of a peer that is apart needs the GPU.
+    unsigned transports = scenario->workload->demand(scenario->params).transports & ~(1U << TRANSPORT_TCP);
+    bool may_use_device = !scenario->workload->first_peer_apart || options->launch.rank + 1 == ranks;
+    if (!read_options(options, &choice, &allow_plaintext, error) ||
+        (((choice.kind == CHOOSE_CUDA && may_use_device) || transports) &&
+         !probe_device(choice, transports, ranks == 1, error)) ||
+        !stage_check_memory(scenario, memory_bytes(scenario) / ranks, "make it smaller, or run it in sim", error))
+        return false;
+    // A listener for each peer, and room for connections.
+    size_t allowed = machine_raise_descriptor_limit(),
+           needed = 3 * (size_t)scenario->peer_count / ranks / 2 + ranks + 128;
+    return needed <= allowed || FAIL(error,
+                                     "%u peers need at least %zu open files, and the hard limit is %zu; raise it with "
+                                     "ulimit -Hn, or run it in sim",
+                                     scenario->peer_count, needed, allowed);
+}
+
+const struct backend REAL_BACKEND = {
+    .name = "real", .takes_ranks = true, .check = check, .memory_bytes = memory_bytes, .open = open_stage};

@@ -1,0 +1,269 @@
+// `real server`: serves and trains experts for a live swarm.
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/real/server/checkpoints.h"
+#include "cli/real/server/prometheus.h"
+#include "cli/real/server/saver.h"
+#include "cli/real/server/uid_choice.h"
+#include "cli/real/subcommands.h"
+#include "net/moe/announcer.h"
+
+#include <unistd.h>
+
+#define DRAIN_LIMIT_NS (60 * NS_PER_S)
+#define DRAIN_POLL_NS (20 * NS_PER_MS)
+
+struct server_command {
+    struct member member;
+    struct server_settings settings;
+    struct device *device;
+    struct uid_choice choice;
+    struct expert_server *server;
+    struct herald herald;
+    struct saver saver;
+    struct prometheus metrics;
+    struct batch_counts last_reported;
+    size_t reported_refusals;
+    int folder_lock;
+    enum {
+        STARTING,
+        SERVING,
+        DRAINING,
+        SAVING_LAST
+    } state;
+    bool announced;
+    int64_t drain_deadline_ns;
+};
+
+static void after(struct server_command *command, double delay_s, timer_fn *then)
+{
+    world_after(member_world(&command->member), to_ns(delay_s), then, command);
+}
+
+static void report_throughput(void *context, enum failure failure)
+{
+    struct server_command *command = context;
+    if (failure)
+        return;
+    struct server_status status = expert_server_status(command->server);
+    const struct batch_counts *now = &status.counts, *before = &command->last_reported;
+    double interval_s = command->settings.stats_report_interval_s;
+    double forward = (double)(now->rows[FORWARD] - before->rows[FORWARD]),
+           backward = (double)(now->rows[BACKWARD] - before->rows[BACKWARD]);
+    uint64_t batches =
+        now->batches[FORWARD] + now->batches[BACKWARD] - before->batches[FORWARD] - before->batches[BACKWARD];
+    log_note("%s samples/s forward and %s backward, in batches of %s; the device is %.0f%% busy; %zu requests in hand",
+             unit_format(UNIT_NUMBER, forward / interval_s).text, unit_format(UNIT_NUMBER, backward / interval_s).text,
+             unit_format(UNIT_NUMBER, (forward + backward) / (double)MAX(batches, 1)).text,
+             MIN(100 * to_seconds(now->busy_ns - before->busy_ns) / interval_s, 100), status.requests);
+    command->last_reported = *now;
+    apiary_peer_info info = swarm_peer_describe(&command->member.self);
+    peer_report_refusals(&info, &command->reported_refusals);
+    after(command, interval_s, report_throughput);
+}
+
+static void write_metrics(struct prometheus *endpoint, struct buffer *text)
+{
+    struct server_command *command = CONTAINER_OF(endpoint, struct server_command, metrics);
+    struct server_status status =
+        command->server ? expert_server_status(command->server) : (struct server_status){.refusals = 0};
+    prometheus_add(text, "apiary_experts", "Experts that are served.",
+                   command->state == SERVING ? (double)command->choice.uids.count : 0);
+    prometheus_add(text, "apiary_forward_samples_total", "Samples through a forward pass.",
+                   (double)status.counts.rows[FORWARD]);
+    prometheus_add(text, "apiary_backward_samples_total", "Samples through a backward pass.",
+                   (double)status.counts.rows[BACKWARD]);
+    prometheus_add(text, "apiary_forward_batches_total", "Forward batches.", (double)status.counts.batches[FORWARD]);
+    prometheus_add(text, "apiary_backward_batches_total", "Backward batches.", (double)status.counts.batches[BACKWARD]);
+    prometheus_add(text, "apiary_refused_requests_total", "Requests answered with an error.", (double)status.refusals);
+    prometheus_add(text, "apiary_requests", "Requests in hand.", (double)status.requests);
+    prometheus_add(text, "apiary_held_bytes", "Their size.", (double)status.held_bytes);
+    prometheus_add(text, "apiary_device_busy_seconds_total", "Time with a batch on the device.",
+                   to_seconds(status.counts.busy_ns));
+    prometheus_add(text, "apiary_device_peak_bytes", "The most device memory in use so far.",
+                   (double)device_peak_bytes(command->device));
+    prometheus_add(text, "apiary_checkpoints_total", "Checkpoints written.", (double)command->saver.saves);
+    prometheus_add(text, "apiary_failed_checkpoints_total", "Checkpoints that could not be written.",
+                   (double)command->saver.failures);
+    prometheus_add(text, "apiary_io_threads", "The most I/O threads that it uses.",
+                   command->member.self.loop->io_thread_count);
+    prometheus_add(text, "apiary_dht_nodes", "Nodes in the routing table.",
+                   (double)dht_status(command->member.self.dht).nodes);
+}
+
+static void save_periodically(void *context, enum failure failure)
+{
+    struct server_command *command = context;
+    if (failure || command->state != SERVING)
+        return;
+    saver_run(&command->saver);
+    after(command, command->settings.update_period_s, save_periodically);
+}
+
+static void on_saver_idle(struct saver *saver)
+{
+    struct server_command *command = CONTAINER_OF(saver, struct server_command, saver);
+    if (command->state == SAVING_LAST)
+        member_stop(&command->member, saver->pass_failed ? EXIT_FAILED : EXIT_DONE);
+}
+
+static void drain(void *context, enum failure failure)
+{
+    struct server_command *command = context;
+    size_t requests = expert_server_status(command->server).requests;
+    if (failure)
+        return;
+    if (requests && world_now_ns(member_world(&command->member)) < command->drain_deadline_ns) {
+        after(command, to_seconds(DRAIN_POLL_NS), drain);
+        return;
+    }
+    if (requests)
+        log_warning("%zu requests did not finish in time", requests);
+    command->state = SAVING_LAST;
+    if (command->settings.checkpoint_dir)
+        saver_run(&command->saver);
+    else
+        on_saver_idle(&command->saver);
+}
+
+// A second signal stops the waiting, but not the saving.
+static void on_signal(struct member *member)
+{
+    struct server_command *command = CONTAINER_OF(member, struct server_command, member);
+    if (command->state == STARTING)
+        member_stop(member, EXIT_DONE);
+    command->drain_deadline_ns = command->state == SERVING ? world_now_ns(member_world(member)) + DRAIN_LIMIT_NS : 0;
+    if (command->state != SERVING)
+        return;
+    log_note("stopping, after %zu requests that are in hand", expert_server_status(command->server).requests);
+    command->state = DRAINING;
+    command->herald.is_silenced = true;
+    expert_server_drain(command->server);
+    drain(command, FAILURE_NONE);
+}
+
+static void on_declared(struct herald *herald, const char *problem)
+{
+    struct server_command *command = CONTAINER_OF(herald, struct server_command, herald);
+    if (command->state != SERVING)
+        return;
+    if (problem)
+        log_warning("not all experts could be declared: %s", problem);
+    if (!command->announced)
+        member_announce(&command->member);
+    command->announced = true;
+}
+
+static void fail_to_start(struct server_command *command, const char *error)
+{
+    if (command->member.self.peer)
+        log_error("%s", error);
+    member_stop(&command->member, EXIT_FAILED);
+}
+
+static void on_experts_ready(void *context, const char *error)
+{
+    struct server_command *command = context;
+    const struct server_settings *settings = &command->settings;
+    const char *const *uids = command->choice.uids.items;
+    size_t count = command->choice.uids.count;
+    if (error) {
+        fail_to_start(command, error);
+        return;
+    }
+    struct buffer names = {0};
+    for (size_t i = 0; i < MIN(count, 16); i++)
+        buffer_print(&names, "%s%s", i ? ", " : "", uids[i]);
+    buffer_print(&names, "%s on ", count > 16 ? " and more" : "");
+    device_describe(command->device, &names);
+    struct span precision = text_choice_at(PRECISION_NAMES, (int)command->device->precision);
+    log_note("serving %s, in %.*s", buffer_text(&names), (int)precision.size, precision.data);
+    buffer_free(&names);
+    command->state = SERVING;
+    command->saver =
+        (struct saver){member_world(&command->member), command->server, settings->checkpoint_dir, uids, count,
+                       settings->keep_checkpoints,     on_saver_idle};
+    command->herald = (struct herald){command->member.self.dht, uids,       count, to_ns(settings->update_period_s),
+                                      settings->expiration_s,   on_declared};
+    after(command, settings->stats_report_interval_s, report_throughput);
+    if (settings->checkpoint_dir)
+        save_periodically(command, FAILURE_NONE);
+    if (settings->no_network)
+        on_declared(&command->herald, NULL);
+    else
+        herald_start(&command->herald);
+}
+
+static bool restore(void *context, size_t index, struct expert *expert, struct lane *lane, struct error *error)
+{
+    const struct server_command *command = context;
+    return checkpoints_restore(command->settings.checkpoint_dir, command->settings.weights,
+                               command->choice.uids.items[index], expert, lane, error);
+}
+
+static void on_uids_chosen(struct uid_choice *choice, const char *error)
+{
+    struct server_command *command = CONTAINER_OF(choice, struct server_command, choice);
+    if (error || !command->member.self.peer) {
+        fail_to_start(command, error);
+        return;
+    }
+    struct expert_server_options options = command->settings.options;
+    options.uids = choice->uids.items;
+    options.expert_count = choice->uids.count;
+    options.restore = restore;
+    command->server = expert_server_start(member_world(&command->member), &options, on_experts_ready, command);
+}
+
+static void on_joined(struct member *member)
+{
+    struct server_command *command = CONTAINER_OF(member, struct server_command, member);
+    command->choice = (struct uid_choice){&command->settings, member->self.dht, .done = on_uids_chosen};
+    uid_choice_start(&command->choice);
+}
+
+static bool open_all(struct server_command *command, struct error *error)
+{
+    const struct server_settings *settings = &command->settings;
+    if (settings->weights && access(settings->weights, R_OK) != 0)
+        return FAIL(error, "--weights: cannot read %s", settings->weights);
+    if (!(command->device = device_open(settings->device_choice, error)))
+        return false;
+    if (settings->device_choice.kind == CHOOSE_AUTO)
+        log_note("device: %s, since %s", command->device->name, error->message);
+    if (!member_open(&command->member, command->device, error) ||
+        (settings->checkpoint_dir && (command->folder_lock = checkpoints_lock(settings->checkpoint_dir, error)) < 0))
+        return false;
+    if (settings->metrics_port == UNSET_COUNT)
+        return true;
+    if (!prometheus_open(&command->metrics, command->member.self.loop->events, settings->metrics_host,
+                         (unsigned)settings->metrics_port, error))
+        return false;
+    log_note("metrics at http://%s:%u/metrics", settings->metrics_host, command->metrics.port);
+    return true;
+}
+
+int server_main(char **arguments)
+{
+    struct server_command command = {.metrics.write = write_metrics, .folder_lock = -1};
+    struct error error;
+    int status = EXIT_DONE;
+    command.member.on_signal = on_signal;
+    if (!server_settings_read(&command.settings, &command.member, arguments, &error) ||
+        (!command.settings.help && !open_all(&command, &error)))
+        status = log_exit(EXIT_BAD_INPUT, &error);
+    else if (command.settings.help)
+        server_settings_print_help();
+    else
+        status = member_run(&command.member, on_joined);
+    prometheus_close(&command.metrics);
+    expert_server_free(command.server);
+    member_close(&command.member);
+    device_close(command.device);
+    if (command.folder_lock >= 0)
+        close(command.folder_lock);
+    saver_free(&command.saver);
+    uid_choice_free(&command.choice);
+    server_settings_free(&command.settings);
+    return status;
+}

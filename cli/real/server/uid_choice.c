@@ -1,0 +1,167 @@
+#include "cli/real/server/uid_choice.h"
+
+#include "cli/real/server/checkpoints.h"
+#include "net/moe/directory.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define DRAWS_PER_EXPERT 10
+#define DRAWS_MIN 1000
+
+// Takes "[first:end]" off the front.
+static bool take_range(const char **pattern, uint64_t *first, uint64_t *end)
+{
+    char *rest;
+    if (**pattern != '[')
+        return false;
+    *first = strtoull(*pattern + 1, &rest, 10);
+    if (*rest != ':')
+        return false;
+    *end = strtoull(rest + 1, &rest, 10);
+    if (*rest != ']' || *end <= *first)
+        return false;
+    *pattern = rest + 1;
+    return true;
+}
+
+// Without `random` it takes the last of each range. Gives how many uids the pattern has.
+static double instantiate(const char *pattern, struct random *random, struct buffer *uid)
+{
+    double choices = 1;
+    for (uint64_t first, end; *pattern;) {
+        if (!take_range(&pattern, &first, &end)) {
+            buffer_append_byte(uid, (uint8_t)*pattern++);
+            continue;
+        }
+        buffer_print(uid, "%" PRIu64, random ? first + random_below(random, end - first) : end - 1);
+        choices *= (double)(end - first);
+    }
+    return choices;
+}
+
+static const char *prefix_of(const struct server_settings *settings)
+{
+    return settings->expert_prefix ? settings->expert_prefix : "expert";
+}
+
+static bool follows_rule(const struct server_settings *settings, const char *uid)
+{
+    const char *pattern = settings->expert_pattern;
+    size_t length = strlen(prefix_of(settings));
+    if (!pattern)
+        return strncmp(uid, prefix_of(settings), length) == 0 && uid[length] == '.' && !strchr(uid + length + 1, '.');
+    for (uint64_t first, end; *pattern;) {
+        char *rest;
+        if (take_range(&pattern, &first, &end)) {
+            uint64_t number = strtoull(uid, &rest, 10);
+            if (rest == uid || number < first || number >= end)
+                return false;
+            uid = rest;
+        } else if (*pattern++ != *uid++) {
+            return false;
+        }
+    }
+    return !*uid;
+}
+
+bool uid_rule_check(const struct server_settings *settings, struct error *error)
+{
+    struct buffer uid = {0};
+    double choices = INFINITY;
+    if (settings->expert_pattern)
+        choices = instantiate(settings->expert_pattern, NULL, &uid);
+    else
+        buffer_print(&uid, "%s.0", prefix_of(settings));
+    bool valid =
+        (expert_uid_is_valid(buffer_text(&uid)) && !strchr(buffer_text(&uid), '/')) ||
+        FAIL(error,
+             "\"%s\" is no uid; that is a word, and then numbers after dots, which a pattern may give as [first:end]",
+             buffer_text(&uid));
+    buffer_free(&uid);
+    return valid && (choices >= (double)settings->num_experts ||
+                     FAIL(error, "--expert_pattern gives %.0f uids, and --num_experts is %" PRIu64, choices,
+                          settings->num_experts));
+}
+
+static bool is_complete(const struct uid_choice *choice)
+{
+    return choice->uids.count >= choice->settings->num_experts;
+}
+
+// NULL if it has been tried before.
+static const char *note_tried(struct uid_choice *choice, const char *uid)
+{
+    if (json_object_get(choice->tried, uid))
+        return NULL;
+    json_object_set_new(choice->tried, uid, json_true());
+    return arena_print(&choice->arena, "%s", uid);
+}
+
+static void reuse(void *context, const char *uid)
+{
+    struct uid_choice *choice = context;
+    if (!is_complete(choice) && expert_uid_is_valid(uid) && follows_rule(choice->settings, uid))
+        *ARRAY_APPEND(choice->uids) = note_tried(choice, uid);
+}
+
+static void draw_candidates(struct uid_choice *choice);
+
+static void on_found(void *context, const struct peer_id *servers, size_t count)
+{
+    struct uid_choice *choice = context;
+    const struct peer_id *self = &dht_world(choice->dht)->self;
+    for (size_t i = 0; i < count; i++)
+        if (servers[i].size == 0 || peer_id_equal(&servers[i], self))
+            *ARRAY_APPEND(choice->uids) = choice->candidates.items[i];
+    draw_candidates(choice);
+}
+
+static void draw_candidates(struct uid_choice *choice)
+{
+    const struct server_settings *settings = choice->settings;
+    struct buffer uid = {0};
+    choice->candidates.count = 0;
+    for (; choice->uids.count + choice->candidates.count < settings->num_experts &&
+           choice->draws < DRAWS_MIN + DRAWS_PER_EXPERT * settings->num_experts;
+         choice->draws++) {
+        uid.size = 0;
+        if (settings->expert_pattern)
+            instantiate(settings->expert_pattern, &choice->random, &uid);
+        else
+            buffer_print(&uid, "%s.%" PRIu64, prefix_of(settings), choice->draws);
+        const char *candidate = note_tried(choice, buffer_text(&uid));
+        if (candidate)
+            *ARRAY_APPEND(choice->candidates) = candidate;
+    }
+    buffer_free(&uid);
+    if (choice->candidates.count)
+        experts_find(choice->dht, choice->candidates.items, choice->candidates.count, on_found, choice);
+    else
+        choice->done(choice,
+                     is_complete(choice)
+                         ? NULL
+                         : "too few of the uids that were drawn are free in this swarm; widen --expert_pattern");
+}
+
+void uid_choice_start(struct uid_choice *choice)
+{
+    const struct server_settings *settings = choice->settings;
+    choice->tried = json_object();
+    choice->random = world_random(dht_world(choice->dht), "uids");
+    for (size_t i = 0; i < settings->expert_uids.count; i++)
+        *ARRAY_APPEND(choice->uids) = settings->expert_uids.items[i];
+    for (uint64_t number = settings->expert_offset; number != UNSET_COUNT && !is_complete(choice); number++)
+        *ARRAY_APPEND(choice->uids) = arena_print(&choice->arena, "%s.%" PRIu64, prefix_of(settings), number);
+    if (settings->checkpoint_dir)
+        checkpoints_list(settings->checkpoint_dir, reuse, choice);
+    draw_candidates(choice);
+}
+
+void uid_choice_free(struct uid_choice *choice)
+{
+    free(choice->uids.items);
+    free(choice->candidates.items);
+    json_decref(choice->tried);
+    arena_free(&choice->arena);
+}

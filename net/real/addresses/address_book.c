@@ -1,0 +1,93 @@
+#include "net/real/addresses/address_book.h"
+
+#include <stdlib.h>
+
+// Above what a routing table holds in a swarm of millions.
+#define REMOTES_MAX 8192
+#define EVICTION_TRIES 8
+
+static bool has_id(const void *remote, const void *id)
+{
+    return peer_id_equal(&((const struct remote *)remote)->id, id);
+}
+
+struct remote *address_book_find(struct real_peer *peer, const struct peer_id *id)
+{
+    return table_find(&peer->remotes, peer_id_hash(peer->table_seed, id), has_id, id);
+}
+
+static void free_remote(struct remote *remote)
+{
+    buffer_free(&remote->addresses);
+    buffer_free(&remote->hearsay);
+    free(remote);
+}
+
+static void forget_oldest(struct real_peer *peer)
+{
+    for (int i = 0; i < EVICTION_TRIES && peer->remotes.count >= REMOTES_MAX; i++) {
+        struct remote *oldest = LIST_POP(&peer->remotes_by_age, struct remote, by_age);
+        if (oldest->users || oldest->introduced || !list_is_empty(&oldest->connections)) {
+            list_append(&peer->remotes_by_age, &oldest->by_age);
+        } else {
+            table_remove(&peer->remotes, peer_id_hash(peer->table_seed, &oldest->id), oldest);
+            free_remote(oldest);
+        }
+    }
+}
+
+struct remote *address_book_get(struct real_peer *peer, const struct peer_id *id)
+{
+    struct remote *remote = address_book_find(peer, id);
+    if (!remote) {
+        forget_oldest(peer);
+        remote = NEW(struct remote);
+        remote->id = *id;
+        list_init(&remote->connections);
+        table_add(&peer->remotes, peer_id_hash(peer->table_seed, id), remote);
+    }
+    list_move_to_end(&peer->remotes_by_age, &remote->by_age);
+    return remote;
+}
+
+void address_book_free(struct real_peer *peer)
+{
+    TABLE_EACH (remote, &peer->remotes, struct remote)
+        free_remote(remote);
+    table_free(&peer->remotes);
+}
+
+// Puts `front` before the list's own addresses, and drops the oldest of those if that makes too many.
+static void prepend(struct buffer *list, struct span front)
+{
+    if (front.size <= list->size && span_equal(front, span_of(list->data, front.size)))
+        return;
+    struct buffer merged = {0};
+    address_list_merge(&merged, front, ADDRESS_LIST_MAX);
+    address_list_merge(&merged, buffer_span(list), ADDRESS_LIST_MAX);
+    buffer_free(list);
+    *list = merged;
+}
+
+void remote_hear(struct remote *remote, struct span addresses)
+{
+    if (span_equal(addresses, remote_best_addresses(remote)))
+        return;
+    if (remote->introduced)
+        address_list_merge(&remote->hearsay, addresses, ADDRESS_LIST_MAX);
+    else
+        prepend(&remote->hearsay, addresses);
+}
+
+void remote_confirm(struct remote *remote, const struct multiaddr *address)
+{
+    struct buffer front = {0};
+    address_list_add(&front, address, 1);
+    prepend(&remote->addresses, buffer_span(&front));
+    buffer_free(&front);
+}
+
+struct span remote_best_addresses(const struct remote *remote)
+{
+    return buffer_span(remote->addresses.size ? &remote->addresses : &remote->hearsay);
+}

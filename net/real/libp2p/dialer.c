@@ -1,0 +1,221 @@
+#include "net/real/libp2p/dialer.h"
+
+#include "net/real/addresses/resolver.h"
+#include "net/real/libp2p/connection.h"
+#include "net/real/libp2p/kademlia.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+// An address that swallows packets must not use up the caller's time, so the next is tried beside it.
+#define STAGGER_NS (250 * NS_PER_MS)
+#define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
+#define CANDIDATES_MAX (4 * ADDRESS_LIST_MAX)
+
+struct dial {
+    struct real_peer *peer;
+    struct remote *remote;
+    struct list in_peer;
+    struct list streams, attempts;
+    struct task task;
+    struct buffer candidates; // an address list
+    size_t tried_bytes;       // of that list
+    unsigned connection_number;
+    unsigned searches; // for addresses, through DNS or Kademlia; they refer to the dial until they end
+    bool may_search, over;
+    struct error failure;
+};
+
+static struct agenda *agenda_of(const struct dial *dial)
+{
+    return &dial->peer->loop->hub.agenda;
+}
+
+static void free_dial(struct dial *dial)
+{
+    agenda_cancel(agenda_of(dial), &dial->task);
+    list_remove(&dial->in_peer);
+    dial->remote->users--;
+    buffer_free(&dial->candidates);
+    free(dial);
+}
+
+// Its task then frees it.
+static void end(struct dial *dial)
+{
+    dial->over = true;
+    if (dial->remote->dial == dial)
+        dial->remote->dial = NULL;
+    for (struct connection *loser; (loser = LIST_POP(&dial->attempts, struct connection, in_remote_or_dial));) {
+        loser->dial = NULL;
+        connection_fail(loser, "no longer needed");
+    }
+    agenda_soon(agenda_of(dial), &dial->task);
+}
+
+void dial_succeeded(struct dial *dial, struct connection *connection)
+{
+    struct multiaddr address;
+    multiaddr_from_socket(&address, &connection->address.any);
+    remote_confirm(dial->remote, &address);
+    dial->remote->last_dial_failed = false;
+    dial->remote->answered_as = connection->remote->id;
+    for (struct stream *stream; (stream = LIST_POP(&dial->streams, struct stream, in_dial));)
+        stream_start(stream, connection);
+    end(dial);
+}
+
+static void note_failure(struct dial *dial, const struct multiaddr *address, const char *fault)
+{
+    struct buffer text = {0};
+    multiaddr_print(&text, address, NULL);
+    error_set(&dial->failure, "cannot connect to %s: %s", buffer_text(&text), fault);
+    buffer_free(&text);
+    agenda_soon(agenda_of(dial), &dial->task);
+}
+
+void dial_attempt_failed(struct dial *dial, const union socket_address *address, const char *fault)
+{
+    struct multiaddr failed;
+    multiaddr_from_socket(&failed, &address->any);
+    note_failure(dial, &failed, fault);
+}
+
+static void on_searched(void *context)
+{
+    struct dial *dial = context;
+    dial->searches--;
+    agenda_soon(agenda_of(dial), &dial->task);
+}
+
+static void on_resolved(void *context, const struct multiaddr *name, struct span addresses, const char *fault)
+{
+    struct dial *dial = context;
+    address_list_merge(&dial->candidates, addresses, CANDIDATES_MAX);
+    if (fault)
+        note_failure(dial, name, fault);
+    on_searched(dial);
+}
+
+// False if every candidate has been tried.
+static bool try_next(struct dial *dial)
+{
+    struct multiaddr address;
+    struct span untried = span_from(buffer_span(&dial->candidates), dial->tried_bytes);
+    if (!address_list_next(&untried, &address))
+        return false;
+    agenda_after(agenda_of(dial), &dial->task, STAGGER_NS);
+    struct connection *attempt = NULL;
+    if (multiaddr_is_name(&address)) {
+        dial->searches++;
+        resolver_start(dial->peer, &address, on_resolved, dial);
+    } else if ((attempt = connection_dial(dial->peer, &address, &dial->remote->id))) {
+        attempt->dial = dial;
+        attempt->number = dial->connection_number;
+        list_append(&dial->attempts, &attempt->in_remote_or_dial);
+    } else if (is_out_of_descriptors(errno)) {
+        // The streams' own deadlines bound this wait.
+        agenda_after(agenda_of(dial), &dial->task, connections_evict_one(dial->peer->loop) ? 0 : EXHAUSTED_PAUSE_NS);
+        return true;
+    } else {
+        note_failure(dial, &address, strerror(errno));
+    }
+    dial->tried_bytes = dial->candidates.size - untried.size;
+    return true;
+}
+
+static void give_up(struct dial *dial)
+{
+    dial->remote->last_dial_failed = true;
+    for (struct stream *stream; (stream = LIST_POP(&dial->streams, struct stream, in_dial));)
+        stream_fail(stream, FAILURE_UNREACHABLE, dial->failure.message);
+    end(dial);
+}
+
+static void advance(struct task *task)
+{
+    struct dial *dial = CONTAINER_OF(task, struct dial, task);
+    struct remote *remote = dial->remote;
+    if (dial->over) {
+        if (dial->searches == 0)
+            free_dial(dial);
+        return;
+    }
+    if (dial->peer->core.stopping || (list_is_empty(&dial->streams) && list_is_empty(&dial->attempts))) {
+        give_up(dial);
+        return;
+    }
+    address_list_merge(&dial->candidates, buffer_span(&remote->addresses), CANDIDATES_MAX);
+    address_list_merge(&dial->candidates, buffer_span(&remote->hearsay), CANDIDATES_MAX);
+    if (try_next(dial) || !list_is_empty(&dial->attempts) || dial->searches || remote->identifying)
+        return;
+    // A peer whose address fails has most likely died, and that should be cheap to learn. If it is wanted again, it
+    // may have moved.
+    if (dial->may_search && (dial->candidates.size == 0 || remote->last_dial_failed)) {
+        dial->may_search = false;
+        dial->searches++;
+        kademlia_find(dial->peer, &remote->id, on_searched, dial);
+    } else {
+        give_up(dial);
+    }
+}
+
+static struct dial *start_dial(struct real_peer *peer, struct remote *remote)
+{
+    struct dial *dial = NEW(struct dial);
+    dial->peer = peer;
+    dial->remote = remote;
+    dial->task.run = advance;
+    list_init(&dial->streams);
+    list_init(&dial->attempts);
+    error_set(&dial->failure, "no address is known for %s", peer_id_to_text(&remote->id).text);
+    remote->users++;
+    list_append(&peer->dials, &dial->in_peer);
+    agenda_soon(agenda_of(dial), &dial->task);
+    return dial;
+}
+
+static struct connection *newest_usable(struct remote *remote, unsigned number)
+{
+    struct connection *newest = NULL;
+    LIST_EACH (connection, &remote->connections, struct connection, in_remote_or_dial)
+        if (connection->number == number && !connection->fault && yamux_can_open(&connection->yamux))
+            newest = connection;
+    return newest;
+}
+
+void dialer_connect(struct real_peer *peer, struct stream *stream)
+{
+    const struct channel *channel = stream->channel;
+    struct remote *remote = address_book_get(peer, &channel->remote);
+    struct connection *connection =
+        channel->fresh_connection ? NULL : newest_usable(remote, channel->reader.connection);
+    if (connection) {
+        stream_start(stream, connection);
+        return;
+    }
+    struct dial *dial = remote->dial;
+    if (channel->fresh_connection || channel->reader.connection) {
+        dial = start_dial(peer, remote);
+        dial->connection_number = channel->reader.connection;
+    } else {
+        if (!dial)
+            dial = remote->dial = start_dial(peer, remote);
+        // Kademlia's own requests never set off another search.
+        dial->may_search |= channel->name[0] != '/' && list_is_empty(&dial->streams);
+    }
+    list_append(&dial->streams, &stream->in_dial);
+}
+
+void dialer_identified(struct real_peer *peer, struct remote *remote)
+{
+    LIST_EACH (dial, &peer->dials, struct dial, in_peer)
+        if (dial->remote == remote)
+            agenda_soon(agenda_of(dial), &dial->task);
+}
+
+void dials_abandon(struct real_peer *peer)
+{
+    LIST_EACH (dial, &peer->dials, struct dial, in_peer)
+        free_dial(dial);
+}

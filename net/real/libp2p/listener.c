@@ -1,0 +1,126 @@
+#include "net/real/libp2p/listener.h"
+
+#include "net/real/libp2p/connection.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define ACCEPTS_PER_TURN 16
+#define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
+
+struct listener {
+    struct real_peer *peer;
+    struct list in_peer;
+    int descriptor;
+    struct event *readable;
+    struct task resume;
+};
+
+static void resume(struct task *task)
+{
+    event_add(CONTAINER_OF(task, struct listener, resume)->readable, NULL);
+}
+
+static void on_readable(evutil_socket_t descriptor, short what, void *context)
+{
+    (void)what;
+    struct listener *listener = context;
+    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+        union socket_address from = {0};
+        socklen_t size = sizeof from;
+        int accepted = accept4(descriptor, &from.any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (accepted >= 0) {
+            connection_accept(listener->peer, accepted, &from);
+            continue;
+        }
+        // Linux reports a lack of descriptors even when nobody waits, which is known only at first.
+        if (i == 0 && is_out_of_descriptors(errno) && !admission_evict_one(listener->peer)) {
+            // The connection stays in the kernel's queue, and would wake the loop without end.
+            event_del(listener->readable);
+            agenda_after(&listener->peer->loop->hub.agenda, &listener->resume, EXHAUSTED_PAUSE_NS);
+        }
+        return;
+    }
+}
+
+static void announce_interfaces(struct real_peer *peer, const struct multiaddr *wildcard)
+{
+    struct ifaddrs *interfaces;
+    if (getifaddrs(&interfaces) != 0)
+        return;
+    for (int loopback = 0; loopback < 2; loopback++) {
+        for (const struct ifaddrs *each = interfaces; each; each = each->ifa_next) {
+            struct multiaddr address;
+            if (!each->ifa_addr || !(each->ifa_flags & IFF_UP) || !multiaddr_from_socket(&address, each->ifa_addr))
+                continue;
+            bool link_local = address.kind == HOST_IP6 && address.host[0] == 0xfe && (address.host[1] & 0xc0) == 0x80;
+            address.port = wildcard->port;
+            if (address.kind == wildcard->kind && !link_local && multiaddr_is_loopback(&address) == loopback)
+                address_list_add(&peer->addresses, &address, 2 * ADDRESS_LIST_MAX);
+        }
+    }
+    freeifaddrs(interfaces);
+}
+
+// Gives the descriptor, or -1 with errno set.
+static int open_socket(struct multiaddr *address)
+{
+    union socket_address bound;
+    socklen_t size = multiaddr_to_socket(address, &bound);
+    int on = 1, descriptor = socket(bound.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (descriptor < 0)
+        return -1;
+    setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (address->kind == HOST_IP6)
+        setsockopt(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, &on, sizeof on);
+    if (bind(descriptor, &bound.any, size) == 0 && listen(descriptor, SOMAXCONN) == 0 &&
+        getsockname(descriptor, &bound.any, &size) == 0 && multiaddr_from_socket(address, &bound.any))
+        return descriptor;
+    int cause = errno;
+    close(descriptor);
+    errno = cause;
+    return -1;
+}
+
+bool listener_open(struct real_peer *peer, const struct multiaddr *address, struct error *error)
+{
+    struct multiaddr bound = *address;
+    connections_make_room(peer->loop);
+    int descriptor = multiaddr_is_name(address) ? -1 : open_socket(&bound);
+    if (descriptor < 0) {
+        const char *cause = multiaddr_is_name(address) ? "give an IP address, not a name" : strerror(errno);
+        struct buffer text = {0};
+        multiaddr_print(&text, address, NULL);
+        error_set(error, "cannot listen on %s: %s", buffer_text(&text), cause);
+        buffer_free(&text);
+        return false;
+    }
+    struct listener *listener = NEW(struct listener);
+    listener->peer = peer;
+    listener->descriptor = descriptor;
+    listener->resume.run = resume;
+    listener->readable = event_new(peer->loop->events, descriptor, EV_READ | EV_PERSIST, on_readable, listener);
+    event_add(listener->readable, NULL);
+    list_append(&peer->listeners, &listener->in_peer);
+    peer->loop->descriptor_count++;
+    if (multiaddr_is_wildcard(&bound))
+        announce_interfaces(peer, &bound);
+    else
+        address_list_add(&peer->addresses, &bound, 2 * ADDRESS_LIST_MAX);
+    return true;
+}
+
+void listeners_close(struct real_peer *peer)
+{
+    for (struct listener *listener; (listener = LIST_POP(&peer->listeners, struct listener, in_peer));) {
+        agenda_cancel(&peer->loop->hub.agenda, &listener->resume);
+        event_free(listener->readable);
+        close(listener->descriptor);
+        peer->loop->descriptor_count--;
+        free(listener);
+    }
+}

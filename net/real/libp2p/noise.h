@@ -1,0 +1,50 @@
+// The Noise XX handshake with libp2p's payload, which ties the static key to a peer id.
+//
+// An Apiary peer's payload also lists its ciphers with their speeds, and both sides then choose the same one for the
+// records. Payloads are encrypted and hashed into the handshake, so it fails if anybody on the path changes a list. A
+// peer that sends no list gets ChaCha20-Poly1305, as libp2p specifies.
+#pragma once
+
+#include "base/digest.h"
+#include "net/real/libp2p/identity.h"
+#include "net/real/libp2p/records.h"
+
+#define X25519_KEY_BYTES 32
+#define YAMUX_PROTOCOL "/yamux/1.0.0"
+
+struct x25519_pair {
+    EVP_PKEY *secret;
+    uint8_t public_key[X25519_KEY_BYTES];
+};
+
+// One for all of a peer's connections, which saves a key and a signature on each.
+struct noise_credentials {
+    struct x25519_pair static_key;
+    struct buffer payload;
+    struct cipher_speeds speeds; // as the payload states them
+};
+
+struct noise {
+    const struct noise_credentials *credentials;
+    bool initiator;
+    int messages_done; // of three
+    uint8_t hash[SHA256_BYTES], chaining_key[SHA256_BYTES];
+    struct cipher cipher;
+    struct x25519_pair ephemeral;
+    uint8_t remote_ephemeral[X25519_KEY_BYTES], remote_static[X25519_KEY_BYTES];
+    struct peer_id remote; // proven, once the other side's payload has been read
+    bool remote_offers_yamux;
+    struct cipher_speeds remote_speeds;
+};
+
+bool noise_credentials_init(struct noise_credentials *credentials, const struct identity *identity,
+                            const struct cipher_speeds *speeds);
+void noise_credentials_free(struct noise_credentials *credentials);
+
+void noise_init(struct noise *noise, const struct noise_credentials *credentials, bool initiator);
+// The two sides take turns, the initiator first. Messages go without their length.
+bool noise_write(struct noise *noise, struct buffer *message);
+bool noise_read(struct noise *noise, struct span message);
+// After the third message.
+bool noise_split(struct noise *noise, struct cipher *sending, struct cipher *receiving);
+void noise_free(struct noise *noise);

@@ -1,0 +1,159 @@
+#include "net/real/loop/loop.h"
+
+#include "base/machine.h"
+#include "net/real/loop/workers.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <stdlib.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+// A chain of ready tasks must not keep the sockets waiting.
+#define TASKS_PER_TURN 4096
+// Left for files, the device and the C library.
+#define SPARE_DESCRIPTORS 64
+#define DESCRIPTORS_MAX 16384
+#define DESCRIPTORS_PER_IO_THREAD 2
+
+static void on_alarm(evutil_socket_t descriptor, short what, void *context)
+{
+    (void)descriptor;
+    (void)what;
+    ((struct loop *)context)->alarm_ns = NEVER_NS;
+}
+
+// libevent's own timers are 4 ms coarse, and its precise ones cost a system call in every turn. This timer is precise,
+// and is set only when the next task has become earlier.
+static bool open_alarm(struct loop *loop, struct error *error)
+{
+    int descriptor = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
+    if (descriptor < 0)
+        return FAIL(error, "cannot create a timer: %s", strerror(errno));
+    loop->alarm = event_new(loop->events, descriptor, EV_READ | EV_PERSIST | EV_ET, on_alarm, loop);
+    loop->alarm_ns = NEVER_NS;
+    event_add(loop->alarm, NULL);
+    return true;
+}
+
+static bool open_events(struct loop *loop, struct error *error)
+{
+    struct event_config *config = event_config_new();
+    if (config) {
+        event_config_set_flag(config,
+                              EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_NO_CACHE_TIME | EVENT_BASE_FLAG_IGNORE_ENV);
+        event_config_require_features(config, EV_FEATURE_ET);
+        loop->events = event_base_new_with_config(config);
+        event_config_free(config);
+    }
+    return loop->events ? open_alarm(loop, error) : FAIL(error, "libevent cannot create an event loop");
+}
+
+static void close_events(struct loop *loop)
+{
+    if (loop->alarm) {
+        int descriptor = event_get_fd(loop->alarm);
+        event_free(loop->alarm);
+        close(descriptor);
+    }
+    if (loop->events)
+        event_base_free(loop->events);
+}
+
+// Under a low limit on descriptors, the threads take a quarter of them at most.
+static bool open_io(struct loop *loop, struct error *error)
+{
+    size_t allowed = (size_t)sysconf(_SC_OPEN_MAX), usable = allowed - MIN(allowed / 2, SPARE_DESCRIPTORS);
+    size_t other_threads = MIN(loop->io_thread_count - 1, usable / 4 / DESCRIPTORS_PER_IO_THREAD);
+    loop->io_thread_count = 1 + (unsigned)other_threads;
+    loop->descriptor_limit = MIN(usable - other_threads * DESCRIPTORS_PER_IO_THREAD, DESCRIPTORS_MAX);
+    return io_pool_open(&loop->io, loop->events, loop->io_thread_count, error);
+}
+
+struct loop *loop_create(struct device *device, unsigned io_threads, struct error *error)
+{
+    if (!io_threads_check(io_threads, error))
+        return NULL;
+    struct loop *loop = NEW(struct loop);
+    loop->io_thread_count = io_threads_resolve(io_threads);
+    if (!open_events(loop, error) || !open_io(loop, error)) {
+        close_events(loop);
+        free(loop);
+        return NULL;
+    }
+    hub_init(&loop->hub, machine_monotonic_ns);
+    io_balance_init(&loop->balance, &loop->io, &loop->hub.agenda);
+    loop->workers = workers_create(&io_pool_loop_thread(&loop->io)->mailbox, device);
+    loop->device_lanes = device ? device->lanes : 1;
+    io_pool_read_into(&loop->io, device ? device->host_pool : NULL);
+    list_init(&loop->flushes);
+    list_init(&loop->idle_connections);
+    return loop;
+}
+
+void loop_destroy(struct loop *loop)
+{
+    workers_destroy(loop->workers);
+    io_pool_close(&loop->io);
+    close_events(loop);
+    hub_free(&loop->hub);
+    free(loop);
+}
+
+void loop_flush_later(struct loop *loop, struct task *task)
+{
+    if (list_is_linked(&task->ready))
+        return;
+    agenda_cancel(&loop->hub.agenda, task);
+    list_append(&loop->flushes, &task->ready);
+}
+
+// A flush that asks for another gets it in the next turn.
+static void run_flushes(struct loop *loop)
+{
+    struct task end = {0};
+    list_append(&loop->flushes, &end.ready);
+    for (struct task *task; (task = LIST_POP(&loop->flushes, struct task, ready)) != &end;)
+        task->run(task);
+}
+
+static void run_tasks(struct loop *loop)
+{
+    int64_t now_ns = agenda_now_ns(&loop->hub.agenda);
+    for (int i = 0; i < TASKS_PER_TURN && agenda_step(&loop->hub.agenda, now_ns); i++)
+        continue;
+}
+
+static void wait_for_events(struct loop *loop)
+{
+    int64_t next_ns = agenda_next_ns(&loop->hub.agenda), delay_ns = next_ns - agenda_now_ns(&loop->hub.agenda);
+    if (delay_ns <= 0 || !list_is_empty(&loop->flushes)) {
+        event_base_loop(loop->events, EVLOOP_ONCE | EVLOOP_NONBLOCK);
+        return;
+    }
+    // An alarm that rings early costs one idle turn, which is less than moving it for every call.
+    if (next_ns < loop->alarm_ns) {
+        struct itimerspec time = {.it_value = {next_ns / NS_PER_S, next_ns % NS_PER_S}};
+        timerfd_settime(event_get_fd(loop->alarm), TFD_TIMER_ABSTIME, &time, NULL);
+        loop->alarm_ns = next_ns;
+    }
+    event_base_loop(loop->events, EVLOOP_ONCE);
+}
+
+void loop_run(struct loop *loop)
+{
+    for (;;) {
+        run_tasks(loop);
+        run_flushes(loop);
+        run_tasks(loop); // those that the writes completed
+        if (loop->exiting)
+            break;
+        wait_for_events(loop);
+    }
+    loop->exiting = false;
+}
+
+void loop_exit(struct loop *loop)
+{
+    loop->exiting = true;
+}

@@ -1,9 +1,0 @@
-// The real world, as the runner sees it: a run's peers on this machine's loopback interface.
-#pragma once
-
-#include "scenarios/stage.h"
-
-extern const struct backend REAL_BACKEND;
-
-// The value of --security.
-bool security_parse(const char *text, bool *allow_plaintext, struct error *error);

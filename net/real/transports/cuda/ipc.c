@@ -1,0 +1,89 @@
+// cuda_ipc: the receiver opens the sender's allocation in its own process, and copies from GPU to GPU.
+#include "compute/cuda/memory.h"
+#include "net/real/transports/cuda/module.h"
+#include "net/transfer/region.h"
+
+#include <stdlib.h>
+
+// A receiver's invitation. Apiary 0.1 takes no leases: its invitation is empty, and its answer is a handle followed by
+// a count of frees, after a change of which the receiver closes what it has open.
+static const char TAKES_LEASES[] = "lease";
+#define UNLEASED_ANSWER_BYTES (sizeof(cudaIpcMemHandle_t) + sizeof(uint64_t))
+
+struct ipc {
+    struct tensor_transport transport;
+    struct cuda_device *gpu;
+};
+
+static struct cuda_device *gpu_of(struct tensor_transport *transport)
+{
+    return CONTAINER_OF(transport, struct ipc, transport)->gpu;
+}
+
+static bool provide(struct tensor_transport *transport, struct region *region, struct error *error)
+{
+    if (!region->on_device)
+        return FAIL(error, "cuda_ipc cannot move a tensor that is in the host's memory");
+    return cuda_export(gpu_of(transport), region->device_memory, error) ||
+           FAIL_WITHIN(error, "CUDA cannot share the tensor");
+}
+
+static bool invite(struct passage *passage, struct transport_note *note, struct error *error)
+{
+    (void)error;
+    passage->state = NEW(struct shared_memory);
+    return transport_note_append(note, TAKES_LEASES, sizeof TAKES_LEASES);
+}
+
+static bool answer(struct passage *passage, struct span invitation, struct transport_note *note, struct error *error)
+{
+    (void)error;
+    bool takes_lease = span_equal(invitation, span_of(TAKES_LEASES, sizeof TAKES_LEASES));
+    struct shared_memory shared =
+        cuda_describe_export(gpu_of(passage->transport), passage->region->device_memory, takes_lease);
+    if (!takes_lease)
+        shared.lease = (struct lease_address){0};
+    return transport_note_append(note, &shared, takes_lease ? sizeof shared : UNLEASED_ANSWER_BYTES);
+}
+
+static bool attach(struct passage *passage, struct span answered, struct error *error)
+{
+    bool has_lease = answered.size == sizeof(struct shared_memory);
+    if (!has_lease && answered.size != UNLEASED_ANSWER_BYTES)
+        return FAIL(error, "the sender's answer is malformed");
+    memcpy(passage->state, answered.data, has_lease ? answered.size : sizeof(cudaIpcMemHandle_t));
+    return true;
+}
+
+static bool receive(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error)
+{
+    const uint8_t *source;
+    struct import *import = import_acquire(cuda_lane_of(lane), passage->state, &source);
+    if (import)
+        cuda_copy(lane, passage->region->device_memory + offset, source + offset, size);
+    bool succeeded = cuda_finish(lane, error);
+    if (import)
+        import_release(import);
+    return succeeded;
+}
+
+static void detach(struct passage *passage)
+{
+    free(passage->state);
+}
+
+static void close_transport(struct tensor_transport *transport)
+{
+    imports_close_all(gpu_of(transport));
+    free(CONTAINER_OF(transport, struct ipc, transport));
+}
+
+struct tensor_transport *cuda_ipc_open(struct cuda_device *gpu)
+{
+    static const struct tensor_transport_ops OPS = {close_transport,  provide,          .invite = invite,
+                                                    .answer = answer, .attach = attach, .receive = receive,
+                                                    .detach = detach};
+    struct ipc *ipc = NEW(struct ipc);
+    *ipc = (struct ipc){{&OPS, "cuda_ipc", .takes_device = true, .is_serial = true}, gpu};
+    return &ipc->transport;
+}

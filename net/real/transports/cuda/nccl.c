@@ -1,0 +1,244 @@
+// nccl: a communicator of two for each peer and direction, on which a tensor is one send and one receive. It is set up
+// not to block, so that a job can give up on a dead peer.
+#include "compute/cuda/queue.h"
+#include "net/real/transports/cuda/module.h"
+
+#if !__has_include(<nccl.h>)
+
+struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *error)
+{
+    (void)gpu;
+    error_set(error, "this build has no NCCL, since nccl.h was not found when it was made");
+    return NULL;
+}
+
+#else
+
+#include "net/real/transports/cuda/nccl_library.h"
+#include "net/transfer/region.h"
+#include "net/transfer/sessions.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+// A wait looks this often without a pause, and then sleeps between its looks.
+#define EAGER_LOOKS 200
+#define SLEEP_NS 50000
+// A sender may hear of the end on the stream before its own GPU is done: about half a second.
+#define GRACE_LOOKS 5000
+
+enum {
+    RECEIVER_RANK,
+    SENDER_RANK,
+    RANK_COUNT
+};
+
+struct nccl {
+    struct tensor_transport transport;
+    struct cuda_device *gpu;
+    struct sessions sessions;
+    const struct nccl_library *library;
+};
+
+struct nccl_session {
+    struct session common;
+    struct cuda_device *gpu;
+    const struct nccl_library *library;
+    struct cleanup_task destruction; // which may run after the transport has closed
+    ncclUniqueId id;                 // the receiver makes it
+    pthread_mutex_t lock;            // held by the job that uses the communicator
+    ncclComm_t communicator;
+};
+
+struct message {
+    struct nccl_session *session;
+    bool succeeded;
+};
+
+static struct nccl *nccl_of(struct tensor_transport *transport)
+{
+    return CONTAINER_OF(transport, struct nccl, transport);
+}
+
+// It also ends the kernels that wait for the other side.
+static void abort_communicator(struct nccl_session *session)
+{
+    atomic_store(&session->common.is_broken, true);
+    if (session->communicator && cudaSetDevice(session->gpu->index) == cudaSuccess)
+        session->library->ncclCommAbort(session->communicator);
+    session->communicator = NULL;
+}
+
+static void destroy_session(struct cleanup_task *task)
+{
+    struct nccl_session *session = CONTAINER_OF(task, struct nccl_session, destruction);
+    abort_communicator(session);
+    pthread_mutex_destroy(&session->lock);
+    free(session);
+}
+
+// Aborting frees NCCL's buffers on the GPU, which the peer's thread must not wait for.
+static void destroy_session_later(struct session *common)
+{
+    struct nccl_session *session = CONTAINER_OF(common, struct nccl_session, common);
+    session->destruction = (struct cleanup_task){destroy_session, .frees_memory = true};
+    cleanup_submit(session->gpu->cleanup, &session->destruction);
+}
+
+static struct nccl_session *find_session(const struct passage *passage, bool sends)
+{
+    struct session *common = sessions_find(&nccl_of(passage->transport)->sessions, &passage->remote, sends);
+    return common ? CONTAINER_OF(common, struct nccl_session, common) : NULL;
+}
+
+static struct nccl_session *add_session(const struct passage *passage, bool sends, const void *id)
+{
+    struct nccl *nccl = nccl_of(passage->transport);
+    struct nccl_session *session = NEW(struct nccl_session);
+    session->gpu = nccl->gpu;
+    session->library = nccl->library;
+    memcpy(&session->id, id, sizeof session->id);
+    pthread_mutex_init(&session->lock, NULL);
+    sessions_add(&nccl->sessions, &session->common, &passage->remote, sends);
+    return session;
+}
+
+// Either note is the communicator's id.
+static bool begin_message(struct passage *passage, struct nccl_session *session, struct transport_note *note)
+{
+    session_retain(&session->common);
+    passage->state = duplicate(&(struct message){session}, sizeof(struct message));
+    return transport_note_append(note, &session->id, sizeof session->id);
+}
+
+static bool invite(struct passage *passage, struct transport_note *note, struct error *error)
+{
+    const struct nccl_library *nccl = nccl_of(passage->transport)->library;
+    struct nccl_session *session = find_session(passage, false);
+    ncclUniqueId id;
+    ncclResult_t result = session ? ncclSuccess : nccl->ncclGetUniqueId(&id);
+    if (result != ncclSuccess)
+        return FAIL(error, "NCCL failed to start: %s", nccl->ncclGetErrorString(result));
+    return begin_message(passage, session ? session : add_session(passage, false, &id), note);
+}
+
+static bool is_id_of(const struct nccl_session *session, struct span note)
+{
+    return session && span_equal(note, span_of(&session->id, sizeof session->id));
+}
+
+static bool answer(struct passage *passage, struct span invitation, struct transport_note *note, struct error *error)
+{
+    if (invitation.size != sizeof(ncclUniqueId))
+        return FAIL(error, "the invitation has no NCCL id");
+    struct nccl_session *session = find_session(passage, true);
+    return begin_message(passage, is_id_of(session, invitation) ? session : add_session(passage, true, invitation.data),
+                         note);
+}
+
+static bool attach(struct passage *passage, struct span answered, struct error *error)
+{
+    return is_id_of(((struct message *)passage->state)->session, answered) ||
+           FAIL(error, "the sender's answer is malformed");
+}
+
+// Until NCCL has done what `result` began, and the lane's stream is empty. The lane keeps a failure.
+static bool await(struct passage *passage, struct cuda_lane *lane, ncclResult_t result, const char *action)
+{
+    struct nccl_session *session = ((struct message *)passage->state)->session;
+    const struct nccl_library *nccl = session->library;
+    for (size_t looks = 0, unwanted_looks = 0; result == ncclSuccess || result == ncclInProgress; looks++) {
+        ncclResult_t asked = nccl->ncclCommGetAsyncError(session->communicator, &result);
+        result = asked == ncclSuccess ? result : asked;
+        cudaError_t status = result == ncclSuccess ? cudaStreamQuery(lane->stream) : cudaErrorNotReady;
+        if (status != cudaErrorNotReady)
+            return cuda_check(lane, status, action);
+        cudaGetLastError(); // cuBLAS would take it for its own
+        if (atomic_load(&passage->has_ended) && ++unwanted_looks > GRACE_LOOKS)
+            return cuda_note(lane, false, action, "the other peer has gone");
+        if (looks >= EAGER_LOOKS)
+            nanosleep(&(struct timespec){.tv_nsec = SLEEP_NS}, NULL);
+    }
+    return cuda_note(lane, false, action, nccl->ncclGetErrorString(result));
+}
+
+static bool connect_ends(struct passage *passage, struct nccl_session *session, struct cuda_lane *lane)
+{
+    if (session->communicator)
+        return true;
+    if (atomic_load(&session->common.is_broken))
+        return cuda_note(lane, false, "connect through NCCL", "an earlier transfer broke the connection");
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    int rank = session->common.sends ? SENDER_RANK : RECEIVER_RANK;
+    return await(
+        passage, lane,
+        session->library->ncclCommInitRankConfig(&session->communicator, RANK_COUNT, session->id, rank, &config),
+        "connect through NCCL");
+}
+
+static bool exchange(struct passage *passage, struct nccl_session *session, struct cuda_lane *lane)
+{
+    const struct nccl_library *nccl = session->library;
+    void *bytes = passage->region->device_memory;
+    size_t size = passage->region->size;
+    if (session->common.sends)
+        return await(passage, lane,
+                     nccl->ncclSend(bytes, size, ncclInt8, RECEIVER_RANK, session->communicator, lane->stream),
+                     "send through NCCL");
+    return await(passage, lane, nccl->ncclRecv(bytes, size, ncclInt8, SENDER_RANK, session->communicator, lane->stream),
+                 "receive through NCCL");
+}
+
+static bool move(struct passage *passage, struct lane *common, struct error *error)
+{
+    struct message *message = passage->state;
+    struct nccl_session *session = message->session;
+    struct cuda_lane *lane = cuda_lane_of(common);
+    pthread_mutex_lock(&session->lock);
+    if (!cuda_lane_ready(lane) || !connect_ends(passage, session, lane) || !exchange(passage, session, lane))
+        abort_communicator(session);
+    pthread_mutex_unlock(&session->lock);
+    return message->succeeded = cuda_finish(common, error);
+}
+
+static bool receive(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error)
+{
+    (void)offset;
+    (void)size;
+    return move(passage, lane, error);
+}
+
+// Sends and receives match by their order, so after one that was left out the communicator is of no use.
+static void detach(struct passage *passage)
+{
+    struct message *message = passage->state;
+    if (!message->succeeded)
+        atomic_store(&message->session->common.is_broken, true);
+    session_release(&message->session->common);
+    free(message);
+}
+
+static void close_transport(struct tensor_transport *transport)
+{
+    sessions_clear(&nccl_of(transport)->sessions);
+    free(nccl_of(transport));
+}
+
+struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *error)
+{
+    static const struct tensor_transport_ops OPS = {close_transport,  .invite = invite, .answer = answer,
+                                                    .attach = attach, .send = move,     .receive = receive,
+                                                    .detach = detach};
+    const struct nccl_library *library = nccl_load(error);
+    if (!library)
+        return NULL;
+    struct nccl *nccl = NEW(struct nccl);
+    nccl->transport = (struct tensor_transport){&OPS, "nccl", .takes_device = true, .is_serial = true};
+    nccl->gpu = gpu;
+    nccl->library = library;
+    sessions_init(&nccl->sessions, destroy_session_later);
+    return &nccl->transport;
+}
+
+#endif

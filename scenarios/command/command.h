@@ -1,7 +1,0 @@
-// `sim` or `real` with a scenario or a preset.
-#pragma once
-
-#include "scenarios/stage.h"
-
-// `arguments` are those after the program's name. `usage` opens the help. Gives the exit status.
-int command_main(const struct backend *backend, const char *usage, char **arguments);

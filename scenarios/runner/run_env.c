@@ -1,0 +1,38 @@
+#include "scenarios/runner/run_env.h"
+
+#include "base/io_threads.h"
+#include "base/machine.h"
+#include "base/text.h"
+#include "scenarios/workloads/workload.h"
+
+uint32_t stage_rank_of(const struct stage *stage, const struct scenario *scenario, uint32_t peer)
+{
+    if (!stage_is_spread(stage))
+        return 0;
+    if (!scenario->workload->first_peer_apart)
+        return peer % stage->rank_count;
+    return peer == 0 ? stage->rank_count - 1 : (peer - 1) % (stage->rank_count - 1);
+}
+
+uint64_t stage_first_peer_io_threads_max(const struct scenario *scenario)
+{
+    uint64_t bound = scenario->workload->demand(scenario->params).first_peer_io_threads_max;
+    return bound ? bound : IO_THREADS_MAX;
+}
+
+bool stage_check_memory(const struct scenario *scenario, double needed_bytes, const char *advice, struct error *error)
+{
+    struct demand demand = scenario->workload->demand(scenario->params);
+    double available_bytes = (double)(demand.touches_all ? machine_free_memory_bytes() : machine_memory_bytes());
+    return needed_bytes <= available_bytes ||
+           FAIL(error, "%s needs about %s of memory for its %s peers, and this machine has %s%s; %s", scenario->name,
+                unit_format(UNIT_BYTES, needed_bytes).text, unit_format(UNIT_COUNT, scenario->peer_count).text,
+                unit_format(UNIT_BYTES, available_bytes).text, demand.touches_all ? " free" : "",
+                demand.to_shrink ? demand.to_shrink : advice);
+}
+
+bool stage_refuse_transport(enum tensor_transport_kind kind, struct error *error)
+{
+    struct span name = text_choice_at(TENSOR_TRANSPORT_NAMES, kind);
+    return FAIL_WITHIN(error, "%.*s cannot run here", (int)name.size, name.data);
+}

@@ -1,0 +1,112 @@
+"""Runs the comparisons of docs/accuracy.md, and writes their tables and plot."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from validate.consensus import compare_consensus
+from validate.machine import compare_connections, compare_local, compare_shaped
+from validate.network import NetworkError
+from validate.plot import write_plot
+from validate.programs import Runner
+from validate.published import compare_published, fit_profile
+from validate.section import Point, Section
+from validate.tables import TableError
+
+ROOT = Path(__file__).resolve().parents[2]
+NEEDS = {
+    "published": ("hivemind_averaging_rounds.csv", "gcp_single_stream.csv"),
+    "consensus": ("moshpit_iterations.csv",),
+}
+COMPARISONS: dict[str, Callable[[Runner, argparse.Namespace], Section]] = {
+    "local": lambda runner, options: compare_local(runner, options.output, options.rounds),
+    "shaped": lambda runner, options: compare_shaped(runner, options.output, options.rounds),
+    "connections": lambda runner, options: compare_connections(runner, options.output, options.rounds),
+    "published": lambda runner, options: compare_published(runner, options.data),
+    "consensus": lambda runner, options: compare_consensus(runner, options.data, options.rounds),
+}
+
+
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "./run validate",
+        description="Compares the simulator with real and with published runs. Exits with 1 if a target is missed.",
+        epilog="Example: ./run validate local published --data ~/tables",
+    )
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(COMPARISONS)}; default: all that can run")
+    parser.add_argument("--data", type=Path, help="the folder with the published tables that docs/accuracy.md names")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each case (3)")
+    parser.add_argument("--output", type=Path, default=ROOT / "build/validation", help="a folder (build/validation)")
+    parser.add_argument("--write_docs", action="store_true", help="put the folder's tables and plot into docs/")
+    parser.add_argument("--fit", action="store_true", help="only fit the constants of hivemind-t4, and print them")
+    options = parser.parse_args()
+    if set(options.names) - set(COMPARISONS) or options.rounds < 1:
+        parser.error(f"the comparisons are {', '.join(COMPARISONS)}, and there is at least one round")
+    if not options.names and not options.data and not options.fit:
+        print(f"Without --data, these are skipped: {', '.join(NEEDS)}.", file=sys.stderr)
+    options.names = (
+        ["published"]
+        if options.fit
+        else options.names or [name for name in COMPARISONS if options.data or name not in NEEDS]
+    )
+    for name in options.names:
+        for table in NEEDS.get(name, ()):
+            if not options.data or not (options.data / table).is_file():
+                parser.error(f"{name} needs --data FOLDER, with {table} in it")
+    return options
+
+
+def load_sections(folder: Path) -> dict[str, Section]:
+    """Also those of earlier commands, so that the comparisons can be run one at a time."""
+    sections = {}
+    for name in COMPARISONS:
+        if (folder / f"{name}.json").exists():
+            fields = json.loads((folder / f"{name}.json").read_text())
+            points = {series: [Point(**point) for point in each] for series, each in fields["points"].items()}
+            sections[name] = Section(**fields | {"points": points})
+    return sections
+
+
+def write_report(folder: Path, into_docs: bool) -> None:
+    sections = load_sections(folder)
+    page = (ROOT / "docs/accuracy.md").read_text()
+    for name, section in sections.items():
+        place = re.search(f"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
+        assert place, f"docs/accuracy.md has no place for {name}"
+        page = f"{page[: place.start(1)]}{section.markdown()}\n{page[place.end(1) :]}"
+    points = {series: each for section in sections.values() for series, each in section.points.items()}
+    tables = (f"## {name}\n\n{section.markdown()}\n\n" for name, section in sections.items())
+    (folder / "accuracy.md").write_text("".join(tables) + "![errors](accuracy.svg)\n")
+    write_plot(points, folder / "accuracy.svg")
+    if into_docs:
+        (ROOT / "docs/accuracy.md").write_text(page)
+        write_plot(points, ROOT / "docs/accuracy.svg")
+    print(f"The tables, the plot and the runs are in {folder}.", file=sys.stderr)
+
+
+def main() -> int:
+    options = read_options()
+    options.output.mkdir(parents=True, exist_ok=True)
+    runner = Runner(options.output / "runs.db")
+    if options.fit:
+        print(fit_profile(runner, options.data))
+        return 0
+    missed = False
+    for name in options.names:
+        section = COMPARISONS[name](runner, options)
+        (options.output / f"{name}.json").write_text(json.dumps(asdict(section)))
+        print(f"## {name}\n\n{section.markdown()}\n", flush=True)
+        missed |= section.missed
+    write_report(options.output, options.write_docs)
+    return int(missed)
+
+
+try:
+    sys.exit(main())
+except (TableError, NetworkError, OSError) as error:
+    print(f"error: {error}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, TableError) else 1)
