@@ -13,7 +13,7 @@ struct peer_gpu {
 };
 
 void peer_gpu_init(struct peer_gpu *gpu);
-// Once no lane is open.
+// Once no queue is open.
 void peer_gpu_free(struct peer_gpu *gpu);
 // Gives the device of that name, which holds all the tensors, or NULL for the host's memory.
 bool peer_gpu_choose(struct peer_gpu *gpu, const char *name, const apiary_tensor *tensors, size_t count,

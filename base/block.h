@@ -15,7 +15,7 @@ struct block {
     bool is_borrowed; // see block_borrow
     // For a mapping. The kernel may send straight from its pages, and read them after all references of the sender have
     // gone. So its owner writes to it again only once the receiver has confirmed what was sent.
-    bool may_lend;
+    bool allows_zero_copy;
     size_t capacity;
     struct block *slab;  // the larger block that it is cut from, or NULL
     uint8_t *data;       // NULL in a shadow, which has a length and no bytes

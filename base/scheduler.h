@@ -8,14 +8,14 @@
 struct task;
 typedef void task_fn(struct task *task);
 
-// Embedded in its owner. A task is on the agenda once at most, and is off it when `run` is called.
+// Embedded in its owner. A task is on the scheduler once at most, and is off it when `run` is called.
 struct task {
     task_fn *run;
     struct heap_node timed;
     struct list ready;
 };
 
-struct agenda {
+struct scheduler {
     // Timeouts and other distant tasks are many, and most never run. Kept apart, they do not deepen the busy heap.
     struct heap near, far;
     struct list ready;
@@ -23,25 +23,25 @@ struct agenda {
     int64_t (*read_clock_ns)(void); // NULL where time is simulated
 };
 
-void agenda_init(struct agenda *agenda, int64_t (*read_clock_ns)(void));
-void agenda_free(struct agenda *agenda);
+void scheduler_init(struct scheduler *scheduler, int64_t (*read_clock_ns)(void));
+void scheduler_free(struct scheduler *scheduler);
 
 // Runs the task after those that are ready already. A task that is ready keeps its place.
-void agenda_soon(struct agenda *agenda, struct task *task);
+void scheduler_soon(struct scheduler *scheduler, struct task *task);
 // Schedules or reschedules. Tasks of one time run in the order in which they were scheduled.
-void agenda_at(struct agenda *agenda, struct task *task, int64_t time_ns);
-void agenda_cancel(struct agenda *agenda, struct task *task);
+void scheduler_at(struct scheduler *scheduler, struct task *task, int64_t time_ns);
+void scheduler_cancel(struct scheduler *scheduler, struct task *task);
 
 // Runs the oldest ready task, else the earliest one due by `until_ns`. False if there was none.
-bool agenda_step(struct agenda *agenda, int64_t until_ns);
+bool scheduler_step(struct scheduler *scheduler, int64_t until_ns);
 // When the next task is due: now if one is ready, NEVER_NS if there is none.
-int64_t agenda_next_ns(const struct agenda *agenda);
+int64_t scheduler_next_ns(const struct scheduler *scheduler);
 
-static inline int64_t agenda_now_ns(struct agenda *agenda)
+static inline int64_t scheduler_now_ns(struct scheduler *scheduler)
 {
-    if (agenda->read_clock_ns)
-        agenda->now_ns = agenda->read_clock_ns();
-    return agenda->now_ns;
+    if (scheduler->read_clock_ns)
+        scheduler->now_ns = scheduler->read_clock_ns();
+    return scheduler->now_ns;
 }
 
 // Saturates, so that a delay of NEVER_NS stays never.
@@ -50,9 +50,9 @@ static inline int64_t time_after(int64_t time_ns, int64_t delay_ns)
     return delay_ns > NEVER_NS - time_ns ? NEVER_NS : time_ns + delay_ns;
 }
 
-static inline void agenda_after(struct agenda *agenda, struct task *task, int64_t delay_ns)
+static inline void scheduler_after(struct scheduler *scheduler, struct task *task, int64_t delay_ns)
 {
-    agenda_at(agenda, task, time_after(agenda_now_ns(agenda), delay_ns));
+    scheduler_at(scheduler, task, time_after(scheduler_now_ns(scheduler), delay_ns));
 }
 
 static inline bool task_is_scheduled(const struct task *task)

@@ -39,12 +39,12 @@ VECTORIZED static double sum_about(const float *values, size_t count, double cen
     double sums[SUM_LANES] = {0}, total = 0;
     size_t i = 0;
     for (; i + SUM_LANES <= count; i += SUM_LANES)
-        for (size_t lane = 0; lane < SUM_LANES; lane++)
-            sums[lane] += (values[i + lane] - centre) * (squares ? values[i + lane] - centre : 1);
+        for (size_t queue = 0; queue < SUM_LANES; queue++)
+            sums[queue] += (values[i + queue] - centre) * (squares ? values[i + queue] - centre : 1);
     for (; i < count; i++)
         total += (values[i] - centre) * (squares ? values[i] - centre : 1);
-    for (size_t lane = 0; lane < SUM_LANES; lane++)
-        total += sums[lane];
+    for (size_t queue = 0; queue < SUM_LANES; queue++)
+        total += sums[queue];
     return total;
 }
 

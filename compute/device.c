@@ -44,60 +44,60 @@ size_t device_peak_bytes(const struct device *device)
     return device ? __atomic_load_n(&device->peak_bytes, __ATOMIC_RELAXED) + device_peak_bytes(device->next) : 0;
 }
 
-struct lane *lane_open(struct device *device)
+struct device_queue *device_queue_open(struct device *device)
 {
-    struct lane *lane = device->ops->open_lane(device);
-    *lane = (struct lane){.device = device};
-    return lane;
+    struct device_queue *queue = device->ops->open_queue(device);
+    *queue = (struct device_queue){.device = device};
+    return queue;
 }
 
-void lane_close(struct lane *lane)
+void device_queue_close(struct device_queue *queue)
 {
-    device_release(lane->device, lane->workspace, lane->workspace_bytes);
-    lane->device->ops->close_lane(lane);
+    device_release(queue->device, queue->workspace, queue->workspace_bytes);
+    queue->device->ops->close_queue(queue);
 }
 
-void *lane_workspace(struct lane *lane, size_t bytes, struct error *error)
+void *device_queue_workspace(struct device_queue *queue, size_t bytes, struct error *error)
 {
-    if (bytes <= lane->workspace_bytes)
-        return lane->workspace;
-    device_release(lane->device, lane->workspace, lane->workspace_bytes);
-    // More than is asked for, so that creeping batch sizes settle: on a GPU, freeing waits for all lanes.
-    size_t ample_bytes = lane->workspace_bytes + lane->workspace_bytes / 4;
+    if (bytes <= queue->workspace_bytes)
+        return queue->workspace;
+    device_release(queue->device, queue->workspace, queue->workspace_bytes);
+    // More than is asked for, so that creeping batch sizes settle: on a GPU, freeing waits for all queues.
+    size_t ample_bytes = queue->workspace_bytes + queue->workspace_bytes / 4;
     struct error ignored;
-    lane->workspace = ample_bytes > bytes ? device_allocate(lane->device, ample_bytes, &ignored) : NULL;
-    if (lane->workspace)
+    queue->workspace = ample_bytes > bytes ? device_allocate(queue->device, ample_bytes, &ignored) : NULL;
+    if (queue->workspace)
         bytes = ample_bytes;
     else
-        lane->workspace = device_allocate(lane->device, bytes, error);
-    lane->workspace_bytes = lane->workspace ? bytes : 0;
-    return lane->workspace;
+        queue->workspace = device_allocate(queue->device, bytes, error);
+    queue->workspace_bytes = queue->workspace ? bytes : 0;
+    return queue->workspace;
 }
 
-void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload)
+void device_queue_upload_payload(struct device_queue *queue, void *destination, const struct payload *payload)
 {
-    const struct device_ops *ops = lane->device->ops;
+    const struct device_ops *ops = queue->device->ops;
     uint8_t *next = destination;
     for (uint32_t i = 0; i < payload->slice_count; next += payload->slices[i++].size) {
         if (ops->upload_slice)
-            ops->upload_slice(lane, next, payload->slices[i]);
+            ops->upload_slice(queue, next, payload->slices[i]);
         else
-            ops->upload(lane, next, slice_span(&payload->slices[i]).data, payload->slices[i].size);
+            ops->upload(queue, next, slice_span(&payload->slices[i]).data, payload->slices[i].size);
     }
 }
 
-void lane_download_slice(struct lane *lane, struct slice host, const void *source)
+void device_queue_download_slice(struct device_queue *queue, struct slice host, const void *source)
 {
-    const struct device_ops *ops = lane->device->ops;
+    const struct device_ops *ops = queue->device->ops;
     if (ops->download_slice)
-        ops->download_slice(lane, host, source);
+        ops->download_slice(queue, host, source);
     else
-        ops->download(lane, host.block->data + host.offset, source, host.size);
+        ops->download(queue, host.block->data + host.offset, source, host.size);
 }
 
-struct payload *lane_allocate_payload(const struct lane *lane, size_t size, uint8_t **bytes)
+struct payload *device_queue_allocate_payload(const struct device_queue *queue, size_t size, uint8_t **bytes)
 {
-    struct block *block = block_allocate_in(lane ? lane->device->host_pool : NULL, size);
+    struct block *block = block_allocate_in(queue ? queue->device->host_pool : NULL, size);
     *bytes = block->data;
     return payload_of_block(block, size);
 }

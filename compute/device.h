@@ -1,8 +1,8 @@
 // One interface to everything that computes: the plain reference, the tuned CPU path and the CUDA module.
 //
-// Work is queued on a lane and may run later; only `finish` says that it is done, and whether it went well. After a
-// failure, the rest of a lane's work up to `finish` does nothing. A lane belongs to one thread, and lanes run side by
-// side, so that one's copies overlap another's arithmetic. Pointers are in the device's memory unless named `host`.
+// Work is queued on a queue and may run later; only `finish` says that it is done, and whether it went well. After a
+// failure, the rest of a queue's work up to `finish` does nothing. A queue belongs to one thread, and queues run side
+// by side, so that one's copies overlap another's arithmetic. Pointers are in the device's memory unless named `host`.
 #pragma once
 
 #include "base/error.h"
@@ -26,7 +26,7 @@ enum precision {
 struct device;
 
 // A back end embeds this at the start of its own.
-struct lane {
+struct device_queue {
     struct device *device;
     void *workspace;
     size_t workspace_bytes;
@@ -38,42 +38,42 @@ struct device_ops {
     void *(*allocate)(struct device *device, size_t bytes, struct error *cause);
     // It never waits for the device, so an event loop may call it.
     void (*release)(struct device *device, void *memory);
-    // A lane that could not be set up says so in `finish`.
-    struct lane *(*open_lane)(struct device *device);
-    void (*close_lane)(struct lane *lane);
+    // A queue that could not be set up says so in `finish`.
+    struct device_queue *(*open_queue)(struct device *device);
+    void (*close_queue)(struct device_queue *queue);
     // Successive copies for adjacent device addresses may become one, so `finish` between two allocations that are not
     // from `allocate`. `host` may be reused at once.
-    void (*upload)(struct lane *lane, void *destination, const void *host, size_t bytes);
+    void (*upload)(struct device_queue *queue, void *destination, const void *host, size_t bytes);
     // `host` must stay valid until `finish`, and holds the result only then.
-    void (*download)(struct lane *lane, void *host, const void *source, size_t bytes);
+    void (*download)(struct device_queue *queue, void *host, const void *source, size_t bytes);
     // Within the device, between ranges that do not overlap.
-    void (*copy)(struct lane *lane, void *destination, const void *source, size_t bytes);
-    void (*multiply)(struct lane *lane, const struct product *product);
-    void (*map)(struct lane *lane, const struct map *operation);
-    void (*layer_norm)(struct lane *lane, const struct layer_norm *operation);
-    void (*layer_norm_backward)(struct lane *lane, const struct layer_norm_backward *operation);
-    void (*softmax)(struct lane *lane, const struct softmax *operation);
-    void (*softmax_backward)(struct lane *lane, const struct softmax_backward *operation);
-    void (*column_sums)(struct lane *lane, const struct column_sums *operation);
-    void (*square_sum)(struct lane *lane, const struct square_sum *operation);
-    void (*update)(struct lane *lane, const struct update *operation);
-    void (*accumulate)(struct lane *lane, const struct accumulate *operation);
-    void (*delta)(struct lane *lane, const struct delta *operation);
-    void (*pack_halves)(struct lane *lane, const struct pack_halves *operation);
-    void (*flag_non_finite)(struct lane *lane, const struct flag_non_finite *operation);
-    bool (*finish)(struct lane *lane, struct error *error);
+    void (*copy)(struct device_queue *queue, void *destination, const void *source, size_t bytes);
+    void (*multiply)(struct device_queue *queue, const struct product *product);
+    void (*map)(struct device_queue *queue, const struct map *operation);
+    void (*layer_norm)(struct device_queue *queue, const struct layer_norm *operation);
+    void (*layer_norm_backward)(struct device_queue *queue, const struct layer_norm_backward *operation);
+    void (*softmax)(struct device_queue *queue, const struct softmax *operation);
+    void (*softmax_backward)(struct device_queue *queue, const struct softmax_backward *operation);
+    void (*column_sums)(struct device_queue *queue, const struct column_sums *operation);
+    void (*square_sum)(struct device_queue *queue, const struct square_sum *operation);
+    void (*update)(struct device_queue *queue, const struct update *operation);
+    void (*accumulate)(struct device_queue *queue, const struct accumulate *operation);
+    void (*delta)(struct device_queue *queue, const struct delta *operation);
+    void (*pack_halves)(struct device_queue *queue, const struct pack_halves *operation);
+    void (*flag_non_finite)(struct device_queue *queue, const struct flag_non_finite *operation);
+    bool (*finish)(struct device_queue *queue, struct error *error);
     // Only for a GPU: whether that byte, which somebody else has allocated, is in its memory.
     bool (*holds)(struct device *device, const void *address);
     // For a device with a `host_pool`: as `upload` and `download`, but a long slice of that pool moves without a copy
-    // on the host. The lane keeps the block until `finish`, and an upload's bytes must not change until then.
-    void (*upload_slice)(struct lane *lane, void *destination, struct slice host);
-    void (*download_slice)(struct lane *lane, struct slice host, const void *source);
+    // on the host. The queue keeps the block until `finish`, and an upload's bytes must not change until then.
+    void (*upload_slice)(struct device_queue *queue, void *destination, struct slice host);
+    void (*download_slice)(struct device_queue *queue, struct slice host, const void *source);
 };
 
 struct device {
     const struct device_ops *ops;
     char name[160];
-    unsigned lanes;                // how many keep it busy
+    unsigned queues;               // how many keep it busy
     size_t block_rows;             // a larger batch goes through in blocks of about this many
     size_t used_bytes, peak_bytes; // through device_allocate; accessed atomically
     bool is_gpu;                   // then the host cannot follow its pointers
@@ -98,12 +98,12 @@ void device_release(struct device *device, void *memory, size_t bytes);
 // With those that follow it.
 size_t device_peak_bytes(const struct device *device);
 
-struct lane *lane_open(struct device *device);
-void lane_close(struct lane *lane);
+struct device_queue *device_queue_open(struct device *device);
+void device_queue_close(struct device_queue *queue);
 // Scratch memory that is kept between jobs and only ever grows. Ask for it while nothing is queued.
-void *lane_workspace(struct lane *lane, size_t bytes, struct error *error);
+void *device_queue_workspace(struct device_queue *queue, size_t bytes, struct error *error);
 // These two take the shortest way that the memory allows. A download's slice holds the result after `finish`.
-void lane_upload_payload(struct lane *lane, void *destination, const struct payload *payload);
-void lane_download_slice(struct lane *lane, struct slice host, const void *source);
-// For the result of a download: one slice, in the device's pinned memory if there is any. `lane` may be NULL.
-struct payload *lane_allocate_payload(const struct lane *lane, size_t size, uint8_t **bytes);
+void device_queue_upload_payload(struct device_queue *queue, void *destination, const struct payload *payload);
+void device_queue_download_slice(struct device_queue *queue, struct slice host, const void *source);
+// For the result of a download: one slice, in the device's pinned memory if there is any. `queue` may be NULL.
+struct payload *device_queue_allocate_payload(const struct device_queue *queue, size_t size, uint8_t **bytes);

@@ -12,58 +12,58 @@ static bool note_failure(const struct part *part, const struct error *error)
     return false;
 }
 
-static uint8_t *workspace_for(const struct part *part, struct lane *lane, size_t bytes)
+static uint8_t *workspace_for(const struct part *part, struct device_queue *queue, size_t bytes)
 {
     struct error error;
-    uint8_t *workspace = lane_workspace(lane, MAX(bytes, ALIGNMENT_BYTES), &error);
+    uint8_t *workspace = device_queue_workspace(queue, MAX(bytes, ALIGNMENT_BYTES), &error);
     if (!workspace)
         note_failure(part, &error);
     return workspace;
 }
 
-static bool finish(const struct part *part, struct lane *lane)
+static bool finish(const struct part *part, struct device_queue *queue)
 {
     struct error error;
-    return lane->device->ops->finish(lane, &error) || note_failure(part, &error);
+    return queue->device->ops->finish(queue, &error) || note_failure(part, &error);
 }
 
 // One kernel for all the parts of a tensor.
-bool device_parts_are_finite(const struct part *parts, size_t count, struct lane *lane)
+bool device_parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue)
 {
-    uint32_t flag = 0, *on_device = (uint32_t *)(void *)workspace_for(parts, lane, sizeof flag);
+    uint32_t flag = 0, *on_device = (uint32_t *)(void *)workspace_for(parts, queue, sizeof flag);
     if (!on_device)
         return false;
-    lane->device->ops->upload(lane, on_device, &flag, sizeof flag);
+    queue->device->ops->upload(queue, on_device, &flag, sizeof flag);
     for (const struct part *first = parts, *end = parts; first < parts + count; first = end) {
         size_t values = 0;
         for (; end < parts + count && end->tensor == first->tensor; end++)
             values += end->count;
-        lane->device->ops->flag_non_finite(lane, &(struct flag_non_finite){on_device, part_values(first), values});
+        queue->device->ops->flag_non_finite(queue, &(struct flag_non_finite){on_device, part_values(first), values});
     }
-    lane->device->ops->download(lane, &flag, on_device, sizeof flag);
-    return finish(parts, lane) && !flag;
+    queue->device->ops->download(queue, &flag, on_device, sizeof flag);
+    return finish(parts, queue) && !flag;
 }
 
-bool device_part_fetch(const struct part *part, struct lane *lane, struct slice host, bool as_halves)
+bool device_part_fetch(const struct part *part, struct device_queue *queue, struct slice host, bool as_halves)
 {
-    void *encoded = as_halves ? (void *)workspace_for(part, lane, host.size) : part_values(part);
+    void *encoded = as_halves ? (void *)workspace_for(part, queue, host.size) : part_values(part);
     if (as_halves && !encoded)
         return false;
     if (as_halves)
-        lane->device->ops->pack_halves(lane, &(struct pack_halves){encoded, part_values(part), part->count});
-    lane_download_slice(lane, host, encoded);
-    return finish(part, lane);
+        queue->device->ops->pack_halves(queue, &(struct pack_halves){encoded, part_values(part), part->count});
+    device_queue_download_slice(queue, host, encoded);
+    return finish(part, queue);
 }
 
-bool device_part_add(const struct part *part, struct lane *lane, const struct source *delta, float factor)
+bool device_part_add(const struct part *part, struct device_queue *queue, const struct source *delta, float factor)
 {
-    uint8_t *values = workspace_for(part, lane, delta->data->size);
+    uint8_t *values = workspace_for(part, queue, delta->data->size);
     if (!values)
         return false;
-    lane_upload_payload(lane, values, delta->data);
-    lane->device->ops->accumulate(lane,
-                                  &(struct accumulate){part_values(part), values, part->count, factor, delta->is_half});
-    return finish(part, lane);
+    device_queue_upload_payload(queue, values, delta->data);
+    queue->device->ops->accumulate(
+        queue, &(struct accumulate){part_values(part), values, part->count, factor, delta->is_half});
+    return finish(part, queue);
 }
 
 static size_t room_for(const struct term *term)
@@ -72,14 +72,14 @@ static size_t room_for(const struct term *term)
 }
 
 // The workspace holds the mean, and then the others' values, which become their deltas.
-bool device_part_reduce(const struct part *part, struct lane *lane, const struct term *terms, size_t count, bool moves,
-                        float factor)
+bool device_part_reduce(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
+                        bool moves, float factor)
 {
-    const struct device_ops *ops = lane->device->ops;
+    const struct device_ops *ops = queue->device->ops;
     size_t mean_bytes = round_up(part->bytes.size, ALIGNMENT_BYTES), bytes = mean_bytes;
     for (size_t i = 0; i < count; i++)
         bytes += room_for(&terms[i]);
-    uint8_t *workspace = workspace_for(part, lane, bytes);
+    uint8_t *workspace = workspace_for(part, queue, bytes);
     if (!workspace)
         return false;
     float *mean = (float *)(void *)workspace;
@@ -87,20 +87,20 @@ bool device_part_reduce(const struct part *part, struct lane *lane, const struct
     bool is_first = true;
     for (const struct term *term = terms; term < terms + count; values += room_for(term++)) {
         if (term->delta)
-            lane_upload_payload(lane, values, term->source.data);
+            device_queue_upload_payload(queue, values, term->source.data);
         if (term->source.data)
-            ops->accumulate(lane, &(struct accumulate){mean, term->delta ? (void *)values : part_values(part),
-                                                       part->count, term->share, term->source.is_half, is_first});
+            ops->accumulate(queue, &(struct accumulate){mean, term->delta ? (void *)values : part_values(part),
+                                                        part->count, term->share, term->source.is_half, is_first});
         is_first &= !term->source.data;
     }
     values = workspace + mean_bytes;
     for (const struct term *term = terms; term < terms + count; values += room_for(term++)) {
         if (term->delta) {
-            ops->delta(lane, &(struct delta){values, mean, part->count, 0, moves, term->source.is_half});
-            lane_download_slice(lane, term->delta->slices[0], values);
+            ops->delta(queue, &(struct delta){values, mean, part->count, 0, moves, term->source.is_half});
+            device_queue_download_slice(queue, term->delta->slices[0], values);
         } else if (term->source.data) {
-            ops->delta(lane, &(struct delta){part_values(part), mean, part->count, 1, moves ? factor : 0});
+            ops->delta(queue, &(struct delta){part_values(part), mean, part->count, 1, moves ? factor : 0});
         }
     }
-    return finish(part, lane);
+    return finish(part, queue);
 }

@@ -4,10 +4,10 @@
 
 #include "compute/terms.h"
 
-bool device_parts_are_finite(const struct part *parts, size_t count, struct lane *lane);
+bool device_parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue);
 // As floats, or as halves.
-bool device_part_fetch(const struct part *part, struct lane *lane, struct slice host, bool as_halves);
-bool device_part_add(const struct part *part, struct lane *lane, const struct source *delta, float factor);
+bool device_part_fetch(const struct part *part, struct device_queue *queue, struct slice host, bool as_halves);
+bool device_part_add(const struct part *part, struct device_queue *queue, const struct source *delta, float factor);
 // Fills the terms' deltas, and moves the part by `factor` times its own. Unless it `moves`, all are 0.
-bool device_part_reduce(const struct part *part, struct lane *lane, const struct term *terms, size_t count, bool moves,
-                        float factor);
+bool device_part_reduce(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
+                        bool moves, float factor);

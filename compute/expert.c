@@ -106,7 +106,7 @@ bool expert_accepts(const struct expert_spec *spec, enum direction direction, co
     return (samples > 0 && positions > 0) || FAIL(error, "the batch is empty");
 }
 
-static void initialize(struct lane *lane, const struct expert_spec *spec, float *weights, size_t index)
+static void initialize(struct device_queue *queue, const struct expert_spec *spec, float *weights, size_t index)
 {
     const struct parameter *parameter = &class_of(spec)->parameters[index];
     struct random random = random_stream(spec->seed, "weights", index);
@@ -120,20 +120,20 @@ static void initialize(struct lane *lane, const struct expert_spec *spec, float 
             random_floats(&random, piece, step, (float)(1 / sqrt(fan_in)));
         for (size_t i = 0; fan_in == 0 && i < step; i++)
             piece[i] = parameter->constant;
-        lane->device->ops->upload(lane, weights + parameter_offset(spec, index) + done, piece, step * sizeof(float));
+        queue->device->ops->upload(queue, weights + parameter_offset(spec, index) + done, piece, step * sizeof(float));
     }
 }
 
-struct expert *expert_create(struct lane *lane, const struct expert_spec *spec, struct error *error)
+struct expert *expert_create(struct device_queue *queue, const struct expert_spec *spec, struct error *error)
 {
     struct expert *expert = NEW(struct expert);
-    *expert = (struct expert){.spec = spec_as_computed(spec), .device = lane->device};
+    *expert = (struct expert){.spec = spec_as_computed(spec), .device = queue->device};
     if (class_of(spec)->parameter_count == 0)
         return expert;
-    expert->weights = device_allocate(lane->device, expert_parameter_bytes(&expert->spec), error);
+    expert->weights = device_allocate(queue->device, expert_parameter_bytes(&expert->spec), error);
     for (size_t i = 0; expert->weights && i < class_of(spec)->parameter_count; i++)
-        initialize(lane, &expert->spec, expert->weights, i);
-    if (expert->weights && lane->device->ops->finish(lane, error))
+        initialize(queue, &expert->spec, expert->weights, i);
+    if (expert->weights && queue->device->ops->finish(queue, error))
         return expert;
     expert_destroy(expert);
     return NULL;

@@ -88,13 +88,13 @@ bool expert_accepts(const struct expert_spec *spec, enum direction direction, co
 // False for a damaged one, which is neither run nor saved.
 bool expert_is_whole(const struct expert *expert, struct error *error);
 
-// The functions with a lane block until the device is done, so they belong in jobs.
-struct expert *expert_create(struct lane *lane, const struct expert_spec *spec, struct error *error);
+// The functions with a queue block until the device is done, so they belong in jobs.
+struct expert *expert_create(struct device_queue *queue, const struct expert_spec *spec, struct error *error);
 void expert_destroy(struct expert *expert);
 // Backward also takes one step of the optimizer with the sum of all gradients, unless they are not finite. Several
-// lanes may run one expert forward at once, but backward needs it alone. `batch_number` varies the dropout.
-bool expert_run(struct expert *expert, struct lane *lane, enum direction direction, struct expert_task *const *tasks,
-                size_t count, uint64_t batch_number, struct error *error);
+// queues may run one expert forward at once, but backward needs it alone. `batch_number` varies the dropout.
+bool expert_run(struct expert *expert, struct device_queue *queue, enum direction direction,
+                struct expert_task *const *tasks, size_t count, uint64_t batch_number, struct error *error);
 
 // How far a lower precision may move a result of the order of 1: several times the rounding of an operand.
 static inline double precision_tolerance(enum precision precision)

@@ -16,7 +16,7 @@ struct entry {
 
 struct batch {
     struct expert *expert;
-    struct lane *lane;
+    struct device_queue *queue;
     enum direction direction;
     uint64_t dropout_seed;
     ARRAY(struct entry) entries;
@@ -63,7 +63,7 @@ static void admit(struct batch *batch, struct expert_task *task)
     for (size_t i = 0; i < task->inputs.count && !task->fault; i++)
         entry.inputs[i] = decode(batch, task, i);
     if (!task->fault &&
-        !(entry.result = block_try_allocate_in(batch->lane->device->host_pool, result_bytes(batch, &entry))))
+        !(entry.result = block_try_allocate_in(batch->queue->device->host_pool, result_bytes(batch, &entry))))
         task->fault = "the host has no memory for the output";
     if (task->fault)
         release_entry(&entry);
@@ -74,7 +74,7 @@ static void admit(struct batch *batch, struct expert_task *task)
 // How many samples the block that starts here takes. Sequences of different lengths cannot share one.
 static size_t count_block(const struct batch *batch, struct cursor start)
 {
-    size_t most = block_samples(batch->lane->device->block_rows, start.entry->positions), count = 0;
+    size_t most = block_samples(batch->queue->device->block_rows, start.entry->positions), count = 0;
     for (const struct entry *entry = start.entry;
          entry < batch->entries.items + batch->entries.count && entry->positions == start.entry->positions; entry++)
         count += entry->samples;
@@ -92,11 +92,11 @@ static size_t advance(struct cursor *cursor, size_t most)
     return count;
 }
 
-static void upload_range(struct lane *lane, float *destination, const struct payload *payload, size_t first,
+static void upload_range(struct device_queue *queue, float *destination, const struct payload *payload, size_t first,
                          size_t count)
 {
     struct payload *part = payload_part(payload, first * sizeof(float), count * sizeof(float));
-    lane_upload_payload(lane, destination, part);
+    device_queue_upload_payload(queue, destination, part);
     payload_release(part);
 }
 
@@ -106,7 +106,7 @@ static void upload_input(struct pass *pass, struct cursor cursor, size_t index, 
     for (size_t done = 0, count; destination && done < pass->samples; done += count) {
         struct cursor here = cursor;
         count = advance(&cursor, pass->samples - done);
-        upload_range(pass->lane, destination + done * sample_floats, here.entry->inputs[index],
+        upload_range(pass->queue, destination + done * sample_floats, here.entry->inputs[index],
                      here.sample * sample_floats, count * sample_floats);
     }
 }
@@ -124,9 +124,9 @@ static void queue_block(struct pass *pass, struct cursor *cursor)
         struct cursor here = *cursor;
         count = advance(cursor, pass->samples - done);
         size_t sample_bytes = sample_floats * sizeof(float);
-        lane_download_slice(pass->lane,
-                            (struct slice){here.entry->result, here.sample * sample_bytes, count * sample_bytes},
-                            result + done * sample_floats);
+        device_queue_download_slice(
+            pass->queue, (struct slice){here.entry->result, here.sample * sample_bytes, count * sample_bytes},
+            result + done * sample_floats);
     }
 }
 
@@ -150,22 +150,22 @@ static bool compute(struct batch *batch, struct error *error)
     bool learns = spec_learns(spec, batch->direction);
     size_t gradient_floats = learns ? expert_parameter_bytes(spec) / sizeof(float) : 0;
     size_t fixed_floats = gradient_floats + (learns ? optimizer_scratch_floats(spec) : 0);
-    float *workspace = lane_workspace(batch->lane, fixed_floats * sizeof(float) + scratch_bytes(batch), error);
+    float *workspace = device_queue_workspace(batch->queue, fixed_floats * sizeof(float) + scratch_bytes(batch), error);
     if (!workspace)
         return false;
     struct cursor cursor = {batch->entries.items};
     for (uint64_t block = 0; cursor.entry < batch->entries.items + batch->entries.count; block++) {
         struct pass pass = block_lay_out(spec, batch->direction, count_block(batch, cursor), cursor.entry->positions,
                                          workspace + fixed_floats);
-        pass.lane = batch->lane;
+        pass.queue = batch->queue;
         pass.weights = batch->expert->weights;
         pass.weight_gradients = learns ? workspace : NULL;
         pass.accumulates = block > 0;
         pass.dropout_seed = (uint32_t)hash_combine(batch->dropout_seed, block);
         queue_block(&pass, &cursor);
     }
-    return learns ? optimizer_step(batch->expert, batch->lane, workspace, workspace + gradient_floats, error)
-                  : batch->lane->device->ops->finish(batch->lane, error);
+    return learns ? optimizer_step(batch->expert, batch->queue, workspace, workspace + gradient_floats, error)
+                  : batch->queue->device->ops->finish(batch->queue, error);
 }
 
 // A mask has no gradient; hivemind answers with zeros of its type.
@@ -220,10 +220,10 @@ bool expert_is_whole(const struct expert *expert, struct error *error)
                 expert->device->name);
 }
 
-bool expert_run(struct expert *expert, struct lane *lane, enum direction direction, struct expert_task *const *tasks,
-                size_t count, uint64_t batch_number, struct error *error)
+bool expert_run(struct expert *expert, struct device_queue *queue, enum direction direction,
+                struct expert_task *const *tasks, size_t count, uint64_t batch_number, struct error *error)
 {
-    struct batch batch = {expert, lane, direction, hash_combine(expert->spec.seed, batch_number)};
+    struct batch batch = {expert, queue, direction, hash_combine(expert->spec.seed, batch_number)};
     for (size_t i = 0; i < count; i++) {
         tasks[i]->outputs.count = 0;
         tasks[i]->fault = NULL;

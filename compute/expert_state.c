@@ -38,7 +38,8 @@ static size_t place_count(const struct expert *expert)
     return class_of(&expert->spec)->parameter_count * (expert->moments ? COUNT_OF(PREFIXES) : 1);
 }
 
-bool expert_export(const struct expert *expert, struct lane *lane, struct tensor_file *file, struct error *error)
+bool expert_export(const struct expert *expert, struct device_queue *queue, struct tensor_file *file,
+                   struct error *error)
 {
     if (!expert_is_whole(expert, error))
         return false;
@@ -55,15 +56,15 @@ bool expert_export(const struct expert *expert, struct lane *lane, struct tensor
         has_room = block != NULL;
         if (!block)
             break;
-        lane->device->ops->download(lane, block->data, place.memory, size);
+        queue->device->ops->download(queue, block->data, place.memory, size);
         place.shape.data = payload_of_block(block, size);
         tensor_file_add(file, place.name, place.shape);
     }
-    return lane->device->ops->finish(lane, error) &&
+    return queue->device->ops->finish(queue, error) &&
            (has_room || FAIL(error, "the host has no memory for a copy of the expert"));
 }
 
-static bool import_one(struct lane *lane, const struct tensor_file *file, const struct place *place,
+static bool import_one(struct device_queue *queue, const struct tensor_file *file, const struct place *place,
                        struct error *error)
 {
     const struct tensor *tensor = tensor_file_find(file, place->name);
@@ -74,8 +75,8 @@ static bool import_one(struct lane *lane, const struct tensor_file *file, const 
                     tensor_describe(&place->shape).text);
     struct payload *values = tensor_decode(tensor, error);
     if (values)
-        lane_upload_payload(lane, place->memory, values);
-    bool imported = values && lane->device->ops->finish(lane, error);
+        device_queue_upload_payload(queue, place->memory, values);
+    bool imported = values && queue->device->ops->finish(queue, error);
     payload_release(values);
     return imported;
 }
@@ -85,7 +86,8 @@ static uint64_t number_in_metadata(const struct tensor_file *file, const char *k
     return json_text_at(file->metadata, key) ? strtoull(json_text_at(file->metadata, key), NULL, 10) : 0;
 }
 
-bool expert_import(struct expert *expert, struct lane *lane, const struct tensor_file *file, struct error *error)
+bool expert_import(struct expert *expert, struct device_queue *queue, const struct tensor_file *file,
+                   struct error *error)
 {
     size_t parameters = class_of(&expert->spec)->parameter_count;
     if (number_in_metadata(file, "apiary_format") > EXPERT_STATE_FORMAT)
@@ -94,11 +96,11 @@ bool expert_import(struct expert *expert, struct lane *lane, const struct tensor
     for (size_t i = 0; i < file->tensors.count; i++)
         has_moments |= strncmp(file->tensors.items[i].name, PREFIXES[1], strlen(PREFIXES[1])) == 0;
     if (has_moments && parameters && expert->spec.optimizer.kind == OPTIMIZER_ADAM && !expert->moments &&
-        !(expert->moments = device_allocate(lane->device, 2 * expert_parameter_bytes(&expert->spec), error)))
+        !(expert->moments = device_allocate(queue->device, 2 * expert_parameter_bytes(&expert->spec), error)))
         return false;
     for (size_t i = 0; parameters && i < place_count(expert); i++) {
         struct place place = place_of(expert, i / parameters, i % parameters);
-        if (!import_one(lane, file, &place, error))
+        if (!import_one(queue, file, &place, error))
             return false;
     }
     // Adam's corrections go by the count of steps, and are right only with the moments that it belongs to.

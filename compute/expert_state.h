@@ -8,6 +8,8 @@
 #define EXPERT_STATE_FORMAT 1
 
 // Into an empty file, which is to be freed after a failure too.
-bool expert_export(const struct expert *expert, struct lane *lane, struct tensor_file *file, struct error *error);
+bool expert_export(const struct expert *expert, struct device_queue *queue, struct tensor_file *file,
+                   struct error *error);
 // The weights may be of any floating-point type. The optimizer's state may be missing.
-bool expert_import(struct expert *expert, struct lane *lane, const struct tensor_file *file, struct error *error);
+bool expert_import(struct expert *expert, struct device_queue *queue, const struct tensor_file *file,
+                   struct error *error);

@@ -20,15 +20,15 @@ void host_release(struct device *device, void *memory)
     free(memory);
 }
 
-void host_copy(struct lane *lane, void *destination, const void *source, size_t bytes)
+void host_copy(struct device_queue *queue, void *destination, const void *source, size_t bytes)
 {
-    (void)lane;
+    (void)queue;
     memcpy(destination, source, bytes);
 }
 
-void host_close_lane(struct lane *lane)
+void host_close_queue(struct device_queue *queue)
 {
-    free(lane);
+    free(queue);
 }
 
 static float value_at(const void *values, bool are_halves, size_t index)
@@ -40,17 +40,17 @@ static float value_at(const void *values, bool are_halves, size_t index)
     return value;
 }
 
-void host_accumulate(struct lane *lane, const struct accumulate *operation)
+void host_accumulate(struct device_queue *queue, const struct accumulate *operation)
 {
-    (void)lane;
+    (void)queue;
     for (size_t i = 0; i < operation->count; i++)
         operation->sums[i] = (operation->is_first ? 0 : operation->sums[i]) +
                              operation->factor * value_at(operation->values, operation->are_halves, i);
 }
 
-void host_delta(struct lane *lane, const struct delta *operation)
+void host_delta(struct device_queue *queue, const struct delta *operation)
 {
-    (void)lane;
+    (void)queue;
     for (size_t i = 0; i < operation->count; i++) {
         float value = value_at(operation->values, operation->are_halves, i);
         value = operation->kept * value + operation->factor * (operation->mean[i] - value);
@@ -61,15 +61,15 @@ void host_delta(struct lane *lane, const struct delta *operation)
     }
 }
 
-void host_pack_halves(struct lane *lane, const struct pack_halves *operation)
+void host_pack_halves(struct device_queue *queue, const struct pack_halves *operation)
 {
-    (void)lane;
+    (void)queue;
     halves_from_floats((uint8_t *)operation->halves, operation->values, operation->count);
 }
 
-void host_flag_non_finite(struct lane *lane, const struct flag_non_finite *operation)
+void host_flag_non_finite(struct device_queue *queue, const struct flag_non_finite *operation)
 {
-    (void)lane;
+    (void)queue;
     for (size_t i = 0; i < operation->count; i++)
         if (!isfinite(operation->values[i]))
             *operation->flag = 1;

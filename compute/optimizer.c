@@ -34,18 +34,18 @@ size_t optimizer_scratch_floats(const struct expert_spec *spec)
     return class_of(spec)->parameter_count * SQUARE_SUM_PARTS;
 }
 
-static bool measure_norm(const struct expert *expert, struct lane *lane, const float *gradients, float *scratch,
-                         double *norm, struct error *error)
+static bool measure_norm(const struct expert *expert, struct device_queue *queue, const float *gradients,
+                         float *scratch, double *norm, struct error *error)
 {
     const struct expert_spec *spec = &expert->spec;
     size_t count = optimizer_scratch_floats(spec);
     float *parts = NEW_ARRAY(float, count);
     for (size_t i = 0; i < class_of(spec)->parameter_count; i++)
-        lane->device->ops->square_sum(lane, &(struct square_sum){scratch + i * SQUARE_SUM_PARTS,
-                                                                 gradients + parameter_offset(spec, i),
-                                                                 parameter_floats(spec, i)});
-    lane->device->ops->download(lane, parts, scratch, count * sizeof *parts);
-    bool measured = lane->device->ops->finish(lane, error);
+        queue->device->ops->square_sum(queue, &(struct square_sum){scratch + i * SQUARE_SUM_PARTS,
+                                                                   gradients + parameter_offset(spec, i),
+                                                                   parameter_floats(spec, i)});
+    queue->device->ops->download(queue, parts, scratch, count * sizeof *parts);
+    bool measured = queue->device->ops->finish(queue, error);
     double squares = 0;
     for (size_t i = 0; i < count; i++)
         squares += parts[i];
@@ -54,12 +54,12 @@ static bool measure_norm(const struct expert *expert, struct lane *lane, const f
     return measured;
 }
 
-bool optimizer_step(struct expert *expert, struct lane *lane, const float *gradients, float *scratch,
+bool optimizer_step(struct expert *expert, struct device_queue *queue, const float *gradients, float *scratch,
                     struct error *error)
 {
     const struct expert_spec *spec = &expert->spec;
     double norm;
-    if (!measure_norm(expert, lane, gradients, scratch, &norm, error))
+    if (!measure_norm(expert, queue, gradients, scratch, &norm, error))
         return false;
     // One caller's NaN must not ruin the expert for all.
     if (!isfinite(norm)) {
@@ -72,7 +72,7 @@ bool optimizer_step(struct expert *expert, struct lane *lane, const float *gradi
     if (spec->optimizer.clip_norm > 0)
         update.gradient_scale = (float)MIN(1, spec->optimizer.clip_norm / (norm + 1e-6));
     if (spec->optimizer.kind == OPTIMIZER_ADAM && !expert->moments &&
-        !(expert->moments = device_allocate(lane->device, 2 * bytes, error)))
+        !(expert->moments = device_allocate(queue->device, 2 * bytes, error)))
         return false;
     for (size_t i = 0; i < class_of(spec)->parameter_count; i++) {
         size_t offset = parameter_offset(spec, i);
@@ -83,9 +83,9 @@ bool optimizer_step(struct expert *expert, struct lane *lane, const float *gradi
             update.first_moments = expert->moments + offset;
             update.second_moments = update.first_moments + bytes / sizeof(float);
         }
-        lane->device->ops->update(lane, &update);
+        queue->device->ops->update(queue, &update);
     }
     expert->steps++;
-    expert->is_damaged = !lane->device->ops->finish(lane, error);
+    expert->is_damaged = !queue->device->ops->finish(queue, error);
     return !expert->is_damaged;
 }

@@ -7,6 +7,6 @@
 struct update optimizer_update_at(const struct optimizer_spec *optimizer, uint64_t step);
 // The device memory that optimizer_step needs besides the gradients.
 size_t optimizer_scratch_floats(const struct expert_spec *spec);
-// `gradients` are laid out as the weights. It finishes the lane.
-bool optimizer_step(struct expert *expert, struct lane *lane, const float *gradients, float *scratch,
+// `gradients` are laid out as the weights. It finishes the queue.
+bool optimizer_step(struct expert *expert, struct device_queue *queue, const float *gradients, float *scratch,
                     struct error *error);

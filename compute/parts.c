@@ -7,10 +7,10 @@
 
 #include <stdlib.h>
 
-bool parts_are_finite(const struct part *parts, size_t count, struct lane *lane)
+bool parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue)
 {
     if (count && parts->device)
-        return device_parts_are_finite(parts, count, lane);
+        return device_parts_are_finite(parts, count, queue);
     bool holds = true;
     for (size_t i = 0; i < count; i++)
         holds &= floats_are_finite(part_values(&parts[i]), part_value_count(&parts[i]));
@@ -22,25 +22,25 @@ static size_t bytes_in(const struct part *parts, size_t count)
     return parts[count - 1].bytes.offset + parts[count - 1].bytes.size - parts->bytes.offset;
 }
 
-bool parts_read(const struct part *parts, size_t count, struct lane *lane, void *host, struct error *error)
+bool parts_read(const struct part *parts, size_t count, struct device_queue *queue, void *host, struct error *error)
 {
     if (!parts->device) {
         memcpy(host, part_values(parts), bytes_in(parts, count));
         return true;
     }
-    lane->device->ops->download(lane, host, part_values(parts), bytes_in(parts, count));
-    return lane->device->ops->finish(lane, error);
+    queue->device->ops->download(queue, host, part_values(parts), bytes_in(parts, count));
+    return queue->device->ops->finish(queue, error);
 }
 
-bool parts_write(const struct part *parts, size_t count, struct lane *lane, const struct payload *values,
+bool parts_write(const struct part *parts, size_t count, struct device_queue *queue, const struct payload *values,
                  struct error *error)
 {
     if (!parts->device) {
         payload_read(values, 0, part_values(parts), bytes_in(parts, count));
         return true;
     }
-    lane_upload_payload(lane, part_values(parts), values);
-    return lane->device->ops->finish(lane, error);
+    device_queue_upload_payload(queue, part_values(parts), values);
+    return queue->device->ops->finish(queue, error);
 }
 
 // Without data unless the tensor fits the part. The caller releases the data.
@@ -76,12 +76,12 @@ static struct tensor encode(const struct part *part, const float *values, enum c
 }
 
 // The codecs other than float16 look at the values as a whole, and run on the host.
-static struct tensor encode_from_device(const struct part *part, struct lane *lane, enum codec codec)
+static struct tensor encode_from_device(const struct part *part, struct device_queue *queue, enum codec codec)
 {
     bool as_halves = codec == CODEC_FLOAT16;
     uint8_t *bytes;
-    struct payload *fetched = lane_allocate_payload(lane, part->bytes.size / (as_halves ? 2 : 1), &bytes);
-    bool is_fetched = device_part_fetch(part, lane, fetched->slices[0], as_halves);
+    struct payload *fetched = device_queue_allocate_payload(queue, part->bytes.size / (as_halves ? 2 : 1), &bytes);
+    bool is_fetched = device_part_fetch(part, queue, fetched->slices[0], as_halves);
     if (is_fetched && (as_halves || codec == CODEC_NONE))
         return (struct tensor){DTYPE_FLOAT32, 1, {(uint32_t)part->count}, fetched, codec};
     struct tensor encoded = is_fetched ? encode(part, (const float *)(void *)bytes, codec) : (struct tensor){0};
@@ -89,9 +89,9 @@ static struct tensor encode_from_device(const struct part *part, struct lane *la
     return encoded;
 }
 
-struct tensor part_encode(const struct part *part, struct lane *lane, enum codec codec)
+struct tensor part_encode(const struct part *part, struct device_queue *queue, enum codec codec)
 {
-    return part->device ? encode_from_device(part, lane, codec) : encode(part, part_values(part), codec);
+    return part->device ? encode_from_device(part, queue, codec) : encode(part, part_values(part), codec);
 }
 
 struct tensor part_borrow(const struct part *part)
@@ -102,11 +102,11 @@ struct tensor part_borrow(const struct part *part)
         DTYPE_FLOAT32, 1, {(uint32_t)part->count}, payload_of_block(block_borrow(part_values(part)), part->bytes.size)};
 }
 
-bool part_add(const struct part *part, struct lane *lane, const struct tensor *delta, float factor)
+bool part_add(const struct part *part, struct device_queue *queue, const struct tensor *delta, float factor)
 {
     struct source source = open_source(part, delta);
     bool is_added = source.data && (part->device ? source_is_finite(&source, part_value_count(part)) &&
-                                                       device_part_add(part, lane, &source, factor)
+                                                       device_part_add(part, queue, &source, factor)
                                                  : host_part_add(part, &source, factor));
     payload_release(source.data);
     return is_added;
@@ -118,12 +118,13 @@ static struct source source_of(const struct part *part, const struct contributio
                                 : open_source(part, &contribution->tensor);
 }
 
-static struct term open_term(const struct part *part, const struct lane *lane, const struct contribution *contribution)
+static struct term open_term(const struct part *part, const struct device_queue *queue,
+                             const struct contribution *contribution)
 {
     struct term term = {source_of(part, contribution)};
     if (term.source.data && !contribution->is_own)
-        term.delta =
-            lane_allocate_payload(lane, part_value_count(part) * source_value_bytes(&term.source), &term.delta_bytes);
+        term.delta = device_queue_allocate_payload(queue, part_value_count(part) * source_value_bytes(&term.source),
+                                                   &term.delta_bytes);
     return term;
 }
 
@@ -159,7 +160,7 @@ static bool set_shares(struct term *terms, const struct contribution *contributi
 }
 
 // Looks at each term before it counts.
-static void reduce_finite_terms(const struct part *part, struct lane *lane, struct term *terms,
+static void reduce_finite_terms(const struct part *part, struct device_queue *queue, struct term *terms,
                                 const struct contribution *contributions, size_t count, float factor)
 {
     for (size_t i = 0; i < count; i++)
@@ -168,20 +169,20 @@ static void reduce_finite_terms(const struct part *part, struct lane *lane, stru
     bool moves = set_shares(terms, contributions, count);
     if (!part->device)
         host_part_reduce(part, terms, count, moves, factor, false);
-    else if (!device_part_reduce(part, lane, terms, count, moves, factor))
+    else if (!device_part_reduce(part, queue, terms, count, moves, factor))
         for (size_t i = 0; i < count; i++)
             leave_out(&terms[i]);
 }
 
-void part_reduce(const struct part *part, struct lane *lane, struct contribution *contributions, size_t count,
+void part_reduce(const struct part *part, struct device_queue *queue, struct contribution *contributions, size_t count,
                  float factor)
 {
     struct term *terms = NEW_ARRAY(struct term, count);
     for (size_t i = 0; i < count; i++)
-        terms[i] = open_term(part, lane, &contributions[i]);
+        terms[i] = open_term(part, queue, &contributions[i]);
     // All terms are finite as a rule, so the host tries that first.
     if (part->device || !host_part_reduce(part, terms, count, set_shares(terms, contributions, count), factor, true))
-        reduce_finite_terms(part, lane, terms, contributions, count, factor);
+        reduce_finite_terms(part, queue, terms, contributions, count, factor);
     for (size_t i = 0; i < count; i++)
         close_term(part, &terms[i], &contributions[i]);
     free(terms);

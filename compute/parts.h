@@ -1,10 +1,10 @@
-// The arithmetic of averaging, on parts of float32 tensors, in a fixed order. It belongs in jobs. `lane` is NULL
-// for parts in the host's memory, and else a lane of the device that holds them.
+// The arithmetic of averaging, on parts of float32 tensors, in a fixed order. It belongs in jobs. `queue` is NULL
+// for parts in the host's memory, and else a queue of the device that holds them.
 #pragma once
 
 #include "compute/tensor.h"
 
-struct lane;
+struct device_queue;
 
 // Shared by the parts that are in a device's memory, for their jobs to leave the device's first failure in. Read it
 // when none of them is running.
@@ -35,18 +35,18 @@ static inline size_t part_value_count(const struct part *part)
 
 bool floats_are_finite(const float *values, size_t count);
 // False also after a device's failure, here and below.
-bool parts_are_finite(const struct part *parts, size_t count, struct lane *lane);
+bool parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue);
 // These copy consecutive parts of one tensor, and leave `device` alone. `values` has their size.
-bool parts_read(const struct part *parts, size_t count, struct lane *lane, void *host, struct error *error);
-bool parts_write(const struct part *parts, size_t count, struct lane *lane, const struct payload *values,
+bool parts_read(const struct part *parts, size_t count, struct device_queue *queue, void *host, struct error *error);
+bool parts_write(const struct part *parts, size_t count, struct device_queue *queue, const struct payload *values,
                  struct error *error);
 // As a tensor of one axis, in memory of its own; without data after a device's failure.
-struct tensor part_encode(const struct part *part, struct lane *lane, enum codec codec);
+struct tensor part_encode(const struct part *part, struct device_queue *queue, enum codec codec);
 // What part_encode gives without a codec, for a part on the host, but in a borrowed block over the part's own values.
 // It copies nothing, and so needs no job.
 struct tensor part_borrow(const struct part *part);
 // Adds factor times the delta. False, with nothing changed, unless that is finite and of the part's size.
-bool part_add(const struct part *part, struct lane *lane, const struct tensor *delta, float factor);
+bool part_add(const struct part *part, struct device_queue *queue, const struct tensor *delta, float factor);
 
 struct contribution {
     struct tensor tensor; // no data for a member that has none. It becomes the delta, in the same codec
@@ -57,7 +57,7 @@ struct contribution {
 
 // The weighted mean, summed in the order given. With a total weight of 0, every delta is 0. After a device's
 // failure, all others count as bad.
-void part_reduce(const struct part *part, struct lane *lane, struct contribution *contributions, size_t count,
+void part_reduce(const struct part *part, struct device_queue *queue, struct contribution *contributions, size_t count,
                  float factor);
 
 // These two are for parts on the host, and move less memory than deltas do.

@@ -42,9 +42,9 @@ static void multiply_one(const struct product *product, const size_t batch[2])
     }
 }
 
-static void multiply(struct lane *lane, const struct product *product)
+static void multiply(struct device_queue *queue, const struct product *product)
 {
-    (void)lane;
+    (void)queue;
     for (size_t outer = 0; outer < product->batches[0]; outer++)
         for (size_t inner = 0; inner < product->batches[1]; inner++)
             multiply_one(product, (size_t[]){outer, inner});
@@ -72,16 +72,16 @@ static double map_one(const struct map *map, size_t position)
     }
 }
 
-static void map(struct lane *lane, const struct map *map)
+static void map(struct device_queue *queue, const struct map *map)
 {
-    (void)lane;
+    (void)queue;
     for (size_t i = 0; i < map->count; i++)
         map->output[i] = (float)map_one(map, i);
 }
 
-static void layer_norm(struct lane *lane, const struct layer_norm *norm)
+static void layer_norm(struct device_queue *queue, const struct layer_norm *norm)
 {
-    (void)lane;
+    (void)queue;
     for (size_t row = 0; row < norm->rows; row++) {
         float *values = norm->values + row * norm->width;
         double sum = 0, squares = 0;
@@ -103,9 +103,9 @@ static void layer_norm(struct lane *lane, const struct layer_norm *norm)
     }
 }
 
-static void layer_norm_backward(struct lane *lane, const struct layer_norm_backward *norm)
+static void layer_norm_backward(struct device_queue *queue, const struct layer_norm_backward *norm)
 {
-    (void)lane;
+    (void)queue;
     for (size_t row = 0; row < norm->rows; row++) {
         float *gradient = norm->gradient + row * norm->width;
         const float *normalized = norm->normalized + row * norm->width;
@@ -121,9 +121,9 @@ static void layer_norm_backward(struct lane *lane, const struct layer_norm_backw
     }
 }
 
-static void softmax(struct lane *lane, const struct softmax *softmax)
+static void softmax(struct device_queue *queue, const struct softmax *softmax)
 {
-    (void)lane;
+    (void)queue;
     for (size_t row = 0; row < softmax->rows; row++) {
         float *values = softmax->values + row * softmax->width;
         const float *hidden = softmax->hidden + row / softmax->rows_per_mask * softmax->width;
@@ -137,9 +137,9 @@ static void softmax(struct lane *lane, const struct softmax *softmax)
     }
 }
 
-static void softmax_backward(struct lane *lane, const struct softmax_backward *softmax)
+static void softmax_backward(struct device_queue *queue, const struct softmax_backward *softmax)
 {
-    (void)lane;
+    (void)queue;
     for (size_t row = 0; row < softmax->rows; row++) {
         float *gradient = softmax->gradient + row * softmax->width;
         const float *probabilities = softmax->probabilities + row * softmax->width;
@@ -151,9 +151,9 @@ static void softmax_backward(struct lane *lane, const struct softmax_backward *s
     }
 }
 
-static void column_sums(struct lane *lane, const struct column_sums *sums)
+static void column_sums(struct device_queue *queue, const struct column_sums *sums)
 {
-    (void)lane;
+    (void)queue;
     for (size_t column = 0; column < sums->width; column++) {
         double sum = sums->accumulates ? sums->sums[column] : 0;
         for (size_t i = column; i < sums->rows * sums->width; i += sums->width)
@@ -162,9 +162,9 @@ static void column_sums(struct lane *lane, const struct column_sums *sums)
     }
 }
 
-static void square_sum(struct lane *lane, const struct square_sum *squares)
+static void square_sum(struct device_queue *queue, const struct square_sum *squares)
 {
-    (void)lane;
+    (void)queue;
     double sum = 0;
     for (size_t i = 0; i < squares->count; i++)
         sum += (double)squares->values[i] * squares->values[i];
@@ -188,23 +188,23 @@ void reference_update(const struct update *update)
     }
 }
 
-static void update(struct lane *lane, const struct update *update)
+static void update(struct device_queue *queue, const struct update *update)
 {
-    (void)lane;
+    (void)queue;
     reference_update(update);
 }
 
-static bool finish(struct lane *lane, struct error *error)
+static bool finish(struct device_queue *queue, struct error *error)
 {
-    (void)lane;
+    (void)queue;
     (void)error;
     return true;
 }
 
-static struct lane *open_lane(struct device *device)
+static struct device_queue *open_queue(struct device *device)
 {
     (void)device;
-    return NEW(struct lane);
+    return NEW(struct device_queue);
 }
 
 static void close_device(struct device *device)
@@ -218,8 +218,8 @@ struct device *reference_device_open(void)
         .close = close_device,
         .allocate = host_allocate,
         .release = host_release,
-        .open_lane = open_lane,
-        .close_lane = host_close_lane,
+        .open_queue = open_queue,
+        .close_queue = host_close_queue,
         .upload = host_copy,
         .download = host_copy,
         .copy = host_copy,
@@ -239,6 +239,6 @@ struct device *reference_device_open(void)
         .finish = finish,
     };
     struct device *device = NEW(struct device);
-    *device = (struct device){.ops = &OPS, .name = "the reference kernels", .lanes = 1, .block_rows = HOST_BLOCK_ROWS};
+    *device = (struct device){.ops = &OPS, .name = "the reference kernels", .queues = 1, .block_rows = HOST_BLOCK_ROWS};
     return device;
 }

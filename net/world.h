@@ -78,12 +78,12 @@ struct request {
 
 typedef void handler_fn(void *context, const struct request *request);
 
-struct lane;
+struct device_queue;
 
 // Work that looks inside payloads. The caller owns the job, and leaves what it touches alone until `done`.
 struct job {
-    // On any thread. `lane` is the device's queue (compute/device.h), or NULL for a job on the host.
-    void (*run)(struct job *job, struct lane *lane);
+    // On any thread. `queue` is the device's queue (compute/device.h), or NULL for a job on the host.
+    void (*run)(struct job *job, struct device_queue *queue);
     // `failure` is none after `run`, and stopped if the peer stopped first; then `run` may or may not have happened.
     void (*done)(struct job *job, enum failure failure);
     const char *name; // for traces
@@ -99,7 +99,7 @@ struct job {
 
 struct world {
     struct peer_id self;
-    unsigned device_lanes; // how many device jobs it takes to keep the device busy
+    unsigned device_queues; // how many device jobs it takes to keep the device busy
 };
 
 // A monotonic clock, for durations.

@@ -22,14 +22,15 @@
 #define REAL_BYTES_MAX_BYTES (256.0 * MIB)
 #define EVENTS_PER_POLL 4096
 
-static struct simulation *simulation_of_stage(struct stage *stage)
+static struct simulation *simulation_of_env(struct run_env *env)
 {
-    return CONTAINER_OF(stage, struct simulation, stage);
+    return CONTAINER_OF(env, struct simulation, env);
 }
 
 static double unix_time_s(struct peer *peer)
 {
-    return EPOCH_UNIX_TIME_S + to_seconds(peer->hub->agenda.now_ns) + host_of(peer)->group->clock_offset_s;
+    return EPOCH_UNIX_TIME_S + to_seconds(peer->thread_context->scheduler.now_ns) +
+           host_of(peer)->group->clock_offset_s;
 }
 
 // An id is all that a simulated dial needs. The hint has the size of one IPv4 address, so that messages have theirs.
@@ -48,7 +49,7 @@ static void learn_address(struct peer *peer, const struct peer_id *other, struct
     (void)hint;
 }
 
-static const struct transport TRANSPORT = {
+static const struct world_backend WORLD_BACKEND = {
     .open = exchange_open,
     .send = exchange_send,
     .resume = exchange_resume,
@@ -61,35 +62,35 @@ static const struct transport TRANSPORT = {
     .learn_address = learn_address,
 };
 
-static struct world *start(struct stage *stage, uint32_t peer, bool listens, struct error *error)
+static struct world *start(struct run_env *env, uint32_t peer, bool listens, struct error *error)
 {
     (void)error;
-    struct simulation *simulation = simulation_of_stage(stage);
+    struct simulation *simulation = simulation_of_env(env);
     struct host *host = &simulation->hosts[peer];
-    peer_init(&host->peer, &simulation->hub, &TRANSPORT,
+    peer_init(&host->peer, &simulation->thread_context, &WORLD_BACKEND,
               hash_combine(hash_combine(simulation->seed, peer), host->lives++));
     host->serial = ++simulation->last_serial;
     host->listens = listens;
     host->peer.world.self = host_id(host, host->serial);
-    host->peer.world.device_lanes = (unsigned)MAX(host->group->profile.devices, 1);
+    host->peer.world.device_queues = (unsigned)MAX(host->group->profile.devices, 1);
     witness(host, host->peer.seed);
     return &host->peer.world;
 }
 
-static void freeze(struct stage *stage, uint32_t peer, bool frozen)
+static void freeze(struct run_env *env, uint32_t peer, bool frozen)
 {
-    struct host *host = &simulation_of_stage(stage)->hosts[peer];
+    struct host *host = &simulation_of_env(env)->hosts[peer];
     host->frozen = frozen;
     peer_pause(&host->peer, frozen);
     pipes_reconsider(host);
     witness(host, frozen);
 }
 
-static void stop(struct stage *stage, uint32_t peer, stopped_fn *stopped, void *context)
+static void stop(struct run_env *env, uint32_t peer, stopped_fn *stopped, void *context)
 {
-    struct host *host = &simulation_of_stage(stage)->hosts[peer];
+    struct host *host = &simulation_of_env(env)->hosts[peer];
     host->serial = 0;
-    freeze(stage, peer, false);
+    freeze(env, peer, false);
     peer_stop(&host->peer, stopped, context);
     dial_forget_host(host);
 }
@@ -102,17 +103,17 @@ static void set_speed(struct host *host, double slowdown)
     host->downlink.bytes_per_s = host->group->downlink_bits_per_s / 8 / slowdown;
 }
 
-static void slow(struct stage *stage, uint32_t peer, double factor)
+static void slow(struct run_env *env, uint32_t peer, double factor)
 {
-    struct host *host = &simulation_of_stage(stage)->hosts[peer];
+    struct host *host = &simulation_of_env(env)->hosts[peer];
     set_speed(host, factor);
     pipes_update_caps(host);
     pipes_reconsider(host);
 }
 
-static void set_cut(struct stage *stage, struct cut *cut, bool active)
+static void set_cut(struct run_env *env, struct cut *cut, bool active)
 {
-    struct simulation *simulation = simulation_of_stage(stage);
+    struct simulation *simulation = simulation_of_env(env);
     if (active)
         list_append(&simulation->cuts, &cut->link);
     else
@@ -123,66 +124,66 @@ static void set_cut(struct stage *stage, struct cut *cut, bool active)
             pipes_reconsider(&simulation->hosts[peer]);
 }
 
-static struct peer_id introduce(struct stage *stage, uint32_t peer, uint32_t other)
+static struct peer_id introduce(struct run_env *env, uint32_t peer, uint32_t other)
 {
     (void)peer;
-    return simulation_of_stage(stage)->hosts[other].peer.world.self;
+    return simulation_of_env(env)->hosts[other].peer.world.self;
 }
 
-static bool is_reachable(struct stage *stage, uint32_t peer)
+static bool is_reachable(struct run_env *env, uint32_t peer)
 {
-    return host_is_reachable(&simulation_of_stage(stage)->hosts[peer]);
+    return host_is_reachable(&simulation_of_env(env)->hosts[peer]);
 }
 
-static struct tensor_transport *open_transport(struct stage *stage, enum tensor_transport_kind kind,
+static struct tensor_transport *open_transport(struct run_env *env, enum tensor_transport_kind kind,
                                                struct error *error)
 {
-    (void)stage;
+    (void)env;
     (void)kind;
     error_set(error, "the simulator has a model of tcp only");
     return NULL;
 }
 
-static bool is_busy(struct stage *stage)
+static bool is_busy(struct run_env *env)
 {
-    return simulation_of_stage(stage)->moving_flows > 0 || simulation_of_stage(stage)->running_jobs > 0;
+    return simulation_of_env(env)->moving_flows > 0 || simulation_of_env(env)->running_jobs > 0;
 }
 
-static void perform(struct stage *stage, struct run *run)
+static void perform(struct run_env *env, struct run *run)
 {
-    struct simulation *simulation = simulation_of_stage(stage);
+    struct simulation *simulation = simulation_of_env(env);
     while (!run->over) {
         travel_look_ahead(simulation);
-        if (!agenda_step(&simulation->hub.agenda, NEVER_NS - 1)) {
+        if (!scheduler_step(&simulation->thread_context.scheduler, NEVER_NS - 1)) {
             run_fail(run, "the run cannot go on: nothing more will happen in the 290 years that the clock holds");
             return;
         }
         // With real bytes, a single job may take long.
-        if (++simulation->events % EVENTS_PER_POLL == 0 || (simulation->running_jobs && !stage->shadow_payloads))
+        if (++simulation->events % EVENTS_PER_POLL == 0 || (simulation->running_jobs && !env->shadow_payloads))
             run_poll(run);
     }
 }
 
-static void start_measuring(struct stage *stage)
+static void start_measuring(struct run_env *env)
 {
-    bottleneck_start_measuring(simulation_of_stage(stage));
+    bottleneck_start_measuring(simulation_of_env(env));
 }
 
-static void report(struct stage *stage, struct run *run)
+static void report(struct run_env *env, struct run *run)
 {
-    struct simulation *simulation = simulation_of_stage(stage);
+    struct simulation *simulation = simulation_of_env(env);
     char fingerprint[17];
     snprintf(fingerprint, sizeof fingerprint, "%016" PRIx64, simulation->fingerprint);
     run_set_detail(run, "fingerprint", fingerprint);
-    run_set_detail(run, "payload", stage->shadow_payloads ? "shadow" : "bytes");
-    run_set_metric(run, "sim_time_s", to_seconds(simulation->hub.agenda.now_ns));
+    run_set_detail(run, "payload", env->shadow_payloads ? "shadow" : "bytes");
+    run_set_metric(run, "sim_time_s", to_seconds(simulation->thread_context.scheduler.now_ns));
     run_set_metric(run, "events", (double)simulation->events);
     bottleneck_report(simulation, run);
 }
 
-static void close_simulation(struct stage *stage)
+static void close_simulation(struct run_env *env)
 {
-    struct simulation *simulation = simulation_of_stage(stage);
+    struct simulation *simulation = simulation_of_env(env);
     travel_drop_all(simulation);
     pipes_free(simulation);
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {
@@ -196,16 +197,16 @@ static void close_simulation(struct stage *stage)
     if (simulation->cores)
         free(simulation->cores->bulk);
     free(simulation->cores);
-    lane_close(simulation->lane);
+    device_queue_close(simulation->queue);
     device_close(simulation->device);
-    hub_free(&simulation->hub);
+    thread_context_free(&simulation->thread_context);
     free(simulation->links);
     free(simulation->routes);
     free(simulation->hosts);
     free(simulation);
 }
 
-static const struct stage_ops STAGE_OPS = {
+static const struct run_env_ops ENV_OPS = {
     .start = start,
     .stop = stop,
     .introduce = introduce,
@@ -250,19 +251,19 @@ static void place_hosts(struct simulation *simulation, uint64_t first_peer_io_th
     simulation->hosts = NEW_ARRAY(struct host, simulation->host_count);
     for (uint32_t peer = 0; peer < simulation->host_count; peer++) {
         struct host *host = &simulation->hosts[peer];
-        host->peer.hub = &simulation->hub;
+        host->peer.thread_context = &simulation->thread_context;
         host->process = host;
         host->group = topology_group_of(simulation->topology, peer);
         host->noise = random_stream(simulation->seed, "network", peer);
         host->io_threads =
             count_io_threads(&host->group->profile, peer == 0 ? first_peer_io_threads_max : IO_THREADS_MAX);
-        simulation->stage.io_threads = MAX(simulation->stage.io_threads, host->io_threads);
+        simulation->env.io_threads = MAX(simulation->env.io_threads, host->io_threads);
         set_speed(host, 1);
         list_init(&host->dials);
         list_init(&host->pipes_out);
         list_init(&host->pipes_in);
     }
-    simulation->stage.first_peer_io_threads = simulation->hosts[0].io_threads;
+    simulation->env.first_peer_io_threads = simulation->hosts[0].io_threads;
 }
 
 static bool takes_shadows(const struct scenario *scenario)
@@ -274,35 +275,35 @@ static bool takes_shadows(const struct scenario *scenario)
            demand.moved_bytes > 4 * REAL_BYTES_MAX_BYTES;
 }
 
-static struct stage *open_simulation(const struct scenario *scenario, const struct stage_options *options,
-                                     struct error *error)
+static struct run_env *open_simulation(const struct scenario *scenario, const struct run_env_options *options,
+                                       struct error *error)
 {
     (void)options;
     (void)error;
     struct simulation *simulation = NEW(struct simulation);
     *simulation = (struct simulation){
-        .stage = {.ops = &STAGE_OPS,
-                  .hub = &simulation->hub,
-                  .rank_count = 1,
-                  .on_one_machine = true,
-                  .shadow_payloads = takes_shadows(scenario)},
+        .env = {.ops = &ENV_OPS,
+                .thread_context = &simulation->thread_context,
+                .rank_count = 1,
+                .on_one_machine = true,
+                .shadow_payloads = takes_shadows(scenario)},
         .topology = &scenario->topology,
         .seed = scenario->seed,
         .host_count = scenario->peer_count,
         .root = scenario->workload->root_is_last ? scenario->peer_count - 1 : 0,
         .device = reference_device_open(),
     };
-    simulation->lane = lane_open(simulation->device);
-    hub_init(&simulation->hub, NULL);
+    simulation->queue = device_queue_open(simulation->device);
+    thread_context_init(&simulation->thread_context, NULL);
     list_init(&simulation->cuts);
     list_init(&simulation->held);
     list_init(&simulation->frames);
     pipes_init(simulation);
     lay_routes(simulation);
-    place_hosts(simulation, stage_first_peer_io_threads_max(scenario));
+    place_hosts(simulation, run_env_first_peer_io_threads_max(scenario));
     if (scenario->colocated)
         cores_colocate(simulation, scenario->workload->first_peer_apart);
-    return &simulation->stage;
+    return &simulation->env;
 }
 
 static double memory_bytes(const struct scenario *scenario)
@@ -311,7 +312,7 @@ static double memory_bytes(const struct scenario *scenario)
     return demand.state_bytes + (takes_shadows(scenario) ? 0 : demand.tensor_bytes);
 }
 
-static bool check(const struct scenario *scenario, const struct stage_options *options, struct error *error)
+static bool check(const struct scenario *scenario, const struct run_env_options *options, struct error *error)
 {
     if (options->device || options->precision || options->security)
         return FAIL(error, "%s belongs to `real`; a simulated host takes its speed from its profile",
@@ -323,17 +324,17 @@ static bool check(const struct scenario *scenario, const struct stage_options *o
                     scenario->workload->name);
     for (enum tensor_transport_kind kind = TRANSPORT_TCP + 1; kind < TRANSPORT_COUNT; kind++)
         if (scenario->workload->demand(scenario->params).transports & 1U << kind && !open_transport(NULL, kind, error))
-            return stage_refuse_transport(kind, error);
+            return run_env_refuse_transport(kind, error);
     for (size_t i = 0; scenario->colocated && i < scenario->faults.count; i++)
         if (scenario->faults.items[i].kind == FAULT_SLOW)
             return FAIL(error, "%s: colocated peers share one machine, so none can be slowed alone",
                         scenario->faults.items[i].origin);
     bool has_tensors = !takes_shadows(scenario) && scenario->workload->demand(scenario->params).tensor_bytes > GIB;
-    return stage_check_memory(scenario, memory_bytes(scenario),
-                              has_tensors ? "set payload = \"shadow\"" : "make the swarm smaller", error);
+    return run_env_check_memory(scenario, memory_bytes(scenario),
+                                has_tensors ? "set payload = \"shadow\"" : "make the swarm smaller", error);
 }
 
-const struct backend SIM_BACKEND = {
+const struct run_backend SIM_BACKEND = {
     .name = "sim",
     .runs_in_parallel = true,
     .check = check,

@@ -3,4 +3,4 @@
 
 #include "scenarios/runner/run_env.h"
 
-extern const struct backend SIM_BACKEND;
+extern const struct run_backend SIM_BACKEND;

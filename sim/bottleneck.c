@@ -14,7 +14,7 @@ static void restart_count(struct resource *resource, int64_t now_ns)
 
 void bottleneck_start_measuring(struct simulation *simulation)
 {
-    int64_t now_ns = simulation->measuring_since_ns = simulation->hub.agenda.now_ns;
+    int64_t now_ns = simulation->measuring_since_ns = simulation->thread_context.scheduler.now_ns;
     if (simulation->cores)
         restart_count(simulation->cores, now_ns);
     for (size_t i = 0; i < simulation->topology->links.count; i++)
@@ -30,7 +30,7 @@ void bottleneck_start_measuring(struct simulation *simulation)
 
 static double busy_share(const struct simulation *simulation, struct resource *resource)
 {
-    int64_t now_ns = simulation->hub.agenda.now_ns;
+    int64_t now_ns = simulation->thread_context.scheduler.now_ns;
     resource_settle(resource, now_ns);
     return ratio_of((double)resource->busy_ns, (double)(now_ns - simulation->measuring_since_ns));
 }
@@ -53,7 +53,7 @@ static void offer_io_threads(struct host *host, struct run *run, int64_t measure
 void bottleneck_report(struct simulation *simulation, struct run *run)
 {
     const struct topology *topology = simulation->topology;
-    int64_t measured_ns = simulation->hub.agenda.now_ns - simulation->measuring_since_ns;
+    int64_t measured_ns = simulation->thread_context.scheduler.now_ns - simulation->measuring_since_ns;
     if (simulation->cores)
         run_offer_bottleneck(run, busy_share(simulation, simulation->cores), "the cores that all peers share");
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {

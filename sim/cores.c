@@ -19,12 +19,12 @@ void cores_colocate(struct simulation *simulation, bool first_peer_apart)
 
 static void settle(struct core_work *work, double new_rate)
 {
-    struct agenda *agenda = &work->simulation->hub.agenda;
-    work->undone -= work->rate * to_seconds(agenda->now_ns - work->settled_ns);
-    work->settled_ns = agenda->now_ns;
+    struct scheduler *scheduler = &work->simulation->thread_context.scheduler;
+    work->undone -= work->rate * to_seconds(scheduler->now_ns - work->settled_ns);
+    work->settled_ns = scheduler->now_ns;
     work->rate = new_rate;
     if (new_rate > 0)
-        agenda_after(agenda, work->completion, to_ns(MAX(work->undone, 0) / new_rate));
+        scheduler_after(scheduler, work->completion, to_ns(MAX(work->undone, 0) / new_rate));
 }
 
 static void take_rate(struct flow *flow)

@@ -87,7 +87,7 @@ static void conclude(struct dial *dial, const char *failure)
         else
             exchange_connected(exchange);
     }
-    agenda_cancel(host_agenda(dial->from), &dial->task);
+    scheduler_cancel(host_scheduler(dial->from), &dial->task);
     list_remove(&dial->link);
     free(dial);
 }
@@ -112,7 +112,7 @@ static void on_handshake_done(struct task *task)
 
 static int64_t handshake_work_ns(struct host *host)
 {
-    int64_t now_ns = host_agenda(host)->now_ns;
+    int64_t now_ns = host_scheduler(host)->now_ns;
     return io_thread_work(host, host->group->profile.handshake_s, now_ns) - now_ns;
 }
 
@@ -120,24 +120,24 @@ static void send_syn(struct task *task)
 {
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
     struct host *from = dial->from, *to = dial->to;
-    struct agenda *agenda = host_agenda(from);
+    struct scheduler *scheduler = host_scheduler(from);
     const struct path_spec *path = &route_between(from, to)->path;
-    int64_t waited_ns = agenda->now_ns - dial->started_ns;
+    int64_t waited_ns = scheduler->now_ns - dial->started_ns;
     if (waited_ns > 0 && !dial->is_fresh && !is_gone(dial) && are_connected(from, to)) {
         conclude(dial, NULL);
     } else if (waited_ns >= DIAL_TIMEOUT_NS) {
         conclude(dial, "Connection timed out");
     } else if (!host_is_reachable(to) || to->frozen || is_cut_off(from, to) || is_cut_off(to, from) ||
                (path->loss > 0 && random_fraction(&from->noise) < path->loss)) {
-        agenda_after(agenda, task, waited_ns + NS_PER_S);
+        scheduler_after(scheduler, task, waited_ns + NS_PER_S);
     } else if (is_gone(dial) || !to->listens) {
         task->run = on_refused;
-        agenda_after(agenda, task, to_ns(path->rtt_s));
+        scheduler_after(scheduler, task, to_ns(path->rtt_s));
     } else {
         // One round trip for TCP, and one for Noise with the negotiation sent along.
         int64_t done_ns = time_after(to_ns(2 * path->rtt_s), handshake_work_ns(from));
         task->run = on_handshake_done;
-        agenda_after(agenda, task, time_after(done_ns, handshake_work_ns(to)));
+        scheduler_after(scheduler, task, time_after(done_ns, handshake_work_ns(to)));
     }
 }
 
@@ -161,7 +161,7 @@ void dial_connect(struct exchange *exchange, bool fresh_connection)
                           .to = to,
                           .to_serial = to_serial,
                           .is_fresh = fresh_connection,
-                          .started_ns = host_agenda(from)->now_ns};
+                          .started_ns = host_scheduler(from)->now_ns};
     list_init(&dial->exchanges);
     list_append(&dial->exchanges, &exchange->dialing);
     list_append(&from->dials, &dial->link);

@@ -58,7 +58,7 @@ static inline struct end *other_end(struct end *end)
     return end == &end->exchange->caller ? &end->exchange->callee : &end->exchange->caller;
 }
 
-// The parts of a `struct transport`.
+// The parts of a `struct world_backend`.
 void exchange_open(struct channel *channel);
 void exchange_send(struct channel *channel, enum frame_kind kind, struct payload *payload);
 void exchange_resume(struct channel *channel);

@@ -71,7 +71,7 @@ static task_fn complete;
 
 static void start_waiting(struct host *host, struct pool *pool)
 {
-    settle(pool, host_agenda(host)->now_ns);
+    settle(pool, host_scheduler(host)->now_ns);
     for (struct job_operation *job;
          pool->busy < pool->size && (job = LIST_POP(&pool->waiting, struct job_operation, queued));) {
         struct running_job *running = NEW(struct running_job);
@@ -85,7 +85,7 @@ static void start_waiting(struct host *host, struct pool *pool)
             cores_begin_work(simulation_of(host), running->work = NEW(struct core_work),
                              job->job->on_device ? profile->cores : 1, alone_s, &running->task);
         else
-            agenda_after(host_agenda(host), &running->task, to_ns(alone_s));
+            scheduler_after(host_scheduler(host), &running->task, to_ns(alone_s));
     }
 }
 
@@ -93,10 +93,10 @@ static void vacate(struct running_job *running)
 {
     struct host *host = host_of_job(running->job);
     struct pool *pool = pool_for(running->job);
-    settle(pool, host_agenda(host)->now_ns);
+    settle(pool, host_scheduler(host)->now_ns);
     pool->busy--;
     simulation_of(host)->running_jobs--;
-    agenda_cancel(host_agenda(host), &running->task);
+    scheduler_cancel(host_scheduler(host), &running->task);
     list_remove(&running->link);
     if (running->work)
         cores_end_work(running->work);
@@ -110,7 +110,7 @@ static void complete(struct task *task)
     struct running_job *running = CONTAINER_OF(task, struct running_job, task);
     struct job_operation *job = running->job;
     struct host *host = host_of_job(job);
-    job->job->run(job->job, job->job->on_device ? simulation_of(host)->lane : NULL);
+    job->job->run(job->job, job->job->on_device ? simulation_of(host)->queue : NULL);
     witness(host, hash_bytes(0, span_of_text(job->job->name)));
     vacate(running);
     job_finished(job);
@@ -121,7 +121,7 @@ void jobs_submit(struct job_operation *job)
     struct pool *pool = pool_for(job);
     struct host *host = host_of_job(job);
     if (!job->job->is_brief)
-        io_thread_work(host, host->group->profile.dispatch_s, host_agenda(host)->now_ns);
+        io_thread_work(host, host->group->profile.dispatch_s, host_scheduler(host)->now_ns);
     list_append(&pool->waiting, &job->queued);
     start_waiting(host, pool);
 }
@@ -145,7 +145,7 @@ void jobs_start_measuring(struct host *host)
 {
     if (!host->pools)
         return;
-    host->pools->cores.settled_ns = host->pools->devices.settled_ns = host_agenda(host)->now_ns;
+    host->pools->cores.settled_ns = host->pools->devices.settled_ns = host_scheduler(host)->now_ns;
     host->pools->cores.full_ns = host->pools->devices.full_ns = 0;
 }
 
@@ -155,7 +155,7 @@ void jobs_offer_bottlenecks(struct host *host, struct run *run, int64_t measured
         return;
     struct pool *pools[] = {&host->pools->cores, &host->pools->devices};
     for (size_t i = 0; i < COUNT_OF(pools); i++) {
-        settle(pools[i], host_agenda(host)->now_ns);
+        settle(pools[i], host_scheduler(host)->now_ns);
         run_offer_bottleneck(run, ratio_of((double)pools[i]->full_ns, (double)measured_ns), "the %s of peer %u",
                              i == 1 && host->group->profile.devices > 0 ? "device" : "cores", host_number(host));
     }

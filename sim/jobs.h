@@ -5,7 +5,7 @@
 
 struct run;
 
-// The parts of a `struct transport`.
+// The parts of a `struct world_backend`.
 void jobs_submit(struct job_operation *job);
 bool jobs_withdraw(struct job_operation *job);
 

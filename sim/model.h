@@ -56,8 +56,8 @@ struct host {
 };
 
 struct simulation {
-    struct stage stage;
-    struct hub hub;
+    struct run_env env;
+    struct thread_context thread_context;
     const struct topology *topology;
     uint64_t seed;
     struct host *hosts;
@@ -75,14 +75,14 @@ struct simulation {
     struct table pipes;
     uint32_t moving_flows, running_jobs;
     struct device *device;
-    struct lane *lane;
+    struct device_queue *queue;
     uint64_t fingerprint, events;
     int64_t measuring_since_ns;
 };
 
 static inline struct simulation *simulation_of(const struct host *host)
 {
-    return CONTAINER_OF(host->peer.hub, struct simulation, hub);
+    return CONTAINER_OF(host->peer.thread_context, struct simulation, thread_context);
 }
 
 static inline struct host *host_of(struct peer *peer)
@@ -105,9 +105,9 @@ static inline uint32_t host_number(const struct host *host)
     return (uint32_t)(host - simulation_of(host)->hosts);
 }
 
-static inline struct agenda *host_agenda(const struct host *host)
+static inline struct scheduler *host_scheduler(const struct host *host)
 {
-    return &host->peer.hub->agenda;
+    return &host->peer.thread_context->scheduler;
 }
 
 static inline const struct route *route_between(const struct host *from, const struct host *to)
@@ -145,6 +145,6 @@ static inline int64_t retransmission_timeout_ns(const struct path_spec *path)
 static inline void witness(const struct host *host, uint64_t what)
 {
     struct simulation *simulation = simulation_of(host);
-    uint64_t place = hash_combine((uint64_t)simulation->hub.agenda.now_ns, host_number(host));
+    uint64_t place = hash_combine((uint64_t)simulation->thread_context.scheduler.now_ns, host_number(host));
     simulation->fingerprint = hash_combine(simulation->fingerprint, place ^ what);
 }

@@ -60,14 +60,15 @@ static struct pipe *pipe_of(const struct frame *frame)
 
 void solve_soon(struct simulation *simulation)
 {
-    if (!task_is_scheduled(&simulation->solve) || simulation->hub.agenda.now_ns < simulation->solve_pause_ends_ns)
-        agenda_after(&simulation->hub.agenda, &simulation->solve, 0);
+    if (!task_is_scheduled(&simulation->solve) ||
+        simulation->thread_context.scheduler.now_ns < simulation->solve_pause_ends_ns)
+        scheduler_after(&simulation->thread_context.scheduler, &simulation->solve, 0);
     simulation->solve_pause_ends_ns = 0;
 }
 
 static void settle(struct pipe *pipe)
 {
-    int64_t now_ns = host_agenda(pipe->from)->now_ns;
+    int64_t now_ns = host_scheduler(pipe->from)->now_ns;
     struct frame *first = LIST_FIRST(&pipe->frames, struct frame, link);
     if (first)
         first->unsent_bytes -= pipe->bytes_per_s * to_seconds(now_ns - pipe->settled_ns);
@@ -80,10 +81,10 @@ static void schedule_completion(struct pipe *pipe)
 {
     struct frame *first = LIST_FIRST(&pipe->frames, struct frame, link);
     if (first && pipe->bytes_per_s > 0)
-        agenda_after(host_agenda(pipe->from), &pipe->completion,
-                     to_ns(MAX(first->unsent_bytes, 0) / pipe->bytes_per_s));
+        scheduler_after(host_scheduler(pipe->from), &pipe->completion,
+                        to_ns(MAX(first->unsent_bytes, 0) / pipe->bytes_per_s));
     else
-        agenda_cancel(host_agenda(pipe->from), &pipe->completion);
+        scheduler_cancel(host_scheduler(pipe->from), &pipe->completion);
 }
 
 static void set_rate(struct pipe *pipe, double bytes_per_s, enum limit held_by)
@@ -98,7 +99,8 @@ static void set_rate(struct pipe *pipe, double bytes_per_s, enum limit held_by)
     schedule_completion(pipe);
     // A window grows only while it is what holds the flow back (RFC 7661).
     if (held_by == LIMIT_SLOW_START && !task_is_scheduled(&pipe->growth))
-        agenda_after(host_agenda(pipe->from), &pipe->growth, to_ns(route_between(pipe->from, pipe->to)->path.rtt_s));
+        scheduler_after(host_scheduler(pipe->from), &pipe->growth,
+                        to_ns(route_between(pipe->from, pipe->to)->path.rtt_s));
 }
 
 // Other threads can take the cipher, but the socket calls for one direction of a connection stay on one thread. A host
@@ -143,12 +145,12 @@ static void take_rate(struct flow *flow)
 static void solve_for(struct pipe *pipe)
 {
     struct simulation *simulation = simulation_of(pipe->from);
-    if (simulation->hub.agenda.now_ns >= simulation->solve_pause_ends_ns) {
+    if (simulation->thread_context.scheduler.now_ns >= simulation->solve_pause_ends_ns) {
         solve_soon(simulation);
         return;
     }
     if (!task_is_scheduled(&simulation->solve))
-        agenda_at(&simulation->hub.agenda, &simulation->solve, simulation->solve_pause_ends_ns);
+        scheduler_at(&simulation->thread_context.scheduler, &simulation->solve, simulation->solve_pause_ends_ns);
     if (pipe->is_flowing) {
         solver_estimate(&pipe->flow);
         take_rate(&pipe->flow);
@@ -171,7 +173,7 @@ static void reconsider(struct pipe *pipe)
         return;
     }
     // An idle connection's window halves with each retransmission timeout (RFC 2861).
-    int64_t idle_ns = simulation->hub.agenda.now_ns - pipe->settled_ns;
+    int64_t idle_ns = simulation->thread_context.scheduler.now_ns - pipe->settled_ns;
     int64_t halvings = idle_ns / retransmission_timeout_ns(&route_between(pipe->from, pipe->to)->path);
     // A flow spreads its window over a round trip, where TCP sends it at the start; twice the window makes up for that.
     pipe->window_bytes = MAX(ldexp(pipe->window_bytes, -(int)MIN(halvings, 64)), 2 * INITIAL_WINDOW_BYTES);
@@ -235,8 +237,9 @@ static void solve(struct task *task)
         solver->flows.items[i]->rated(solver->flows.items[i]);
     for (size_t i = 0; i < solver->resources.count; i++)
         resource_settle(CONTAINER_OF(solver->resources.items[i], struct bulk_share, shared)->resource,
-                        simulation->hub.agenda.now_ns);
-    simulation->solve_pause_ends_ns = time_after(simulation->hub.agenda.now_ns, pause_after_solve_ns(solver));
+                        simulation->thread_context.scheduler.now_ns);
+    simulation->solve_pause_ends_ns =
+        time_after(simulation->thread_context.scheduler.now_ns, pause_after_solve_ns(solver));
 }
 
 void pipes_init(struct simulation *simulation)
@@ -336,7 +339,7 @@ int64_t pipe_backlog_ns(const struct frame *frame)
     if (!first || pipe->bytes_per_s <= 0)
         return 0;
     double unsent_bytes =
-        first->unsent_bytes - pipe->bytes_per_s * to_seconds(host_agenda(pipe->from)->now_ns - pipe->settled_ns);
+        first->unsent_bytes - pipe->bytes_per_s * to_seconds(host_scheduler(pipe->from)->now_ns - pipe->settled_ns);
     // In slow start the backlog is no more than the window.
     double backlog_bytes = MIN(MIN(unsent_bytes, pipe->window_bytes), SOCKET_BACKLOG_BYTES);
     return to_ns(MAX(backlog_bytes, 0) / pipe->bytes_per_s);

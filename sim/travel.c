@@ -36,7 +36,7 @@ static int64_t pass_link(struct simulation *simulation, struct resource *link, c
     if (!link || frame->is_bulk)
         return time_ns;
     int64_t duration_ns = to_ns(wire_bytes(frame) / link->bytes_per_s);
-    int64_t passed_ns = resource_occupy(link, simulation->hub.agenda.now_ns, duration_ns);
+    int64_t passed_ns = resource_occupy(link, simulation->thread_context.scheduler.now_ns, duration_ns);
     passed_ns = MAX(passed_ns, time_after(time_ns, duration_ns));
     if (!link->bulk || !link->bulk->shared.full)
         return passed_ns;
@@ -96,10 +96,11 @@ static void arrive(struct task *task)
         list_move_to_end(&simulation->held, &frame->link);
         return;
     }
-    int64_t time_ns = pass_link(simulation, &to->downlink, frame, simulation->hub.agenda.now_ns);
+    int64_t time_ns = pass_link(simulation, &to->downlink, frame, simulation->thread_context.scheduler.now_ns);
     time_ns = pass_processor(to, frame, time_ns);
     task->run = deliver;
-    agenda_at(&simulation->hub.agenda, task, keep_order(frame, &frame->from->last_delivery_ns, time_ns));
+    scheduler_at(&simulation->thread_context.scheduler, task,
+                 keep_order(frame, &frame->from->last_delivery_ns, time_ns));
 }
 
 void travel_begin(struct frame *frame)
@@ -107,7 +108,7 @@ void travel_begin(struct frame *frame)
     struct host *from = frame->from->host, *to = frame->to;
     struct simulation *simulation = simulation_of(from);
     const struct route *route = route_between(from, to);
-    int64_t time_ns = pass_processor(from, frame, simulation->hub.agenda.now_ns);
+    int64_t time_ns = pass_processor(from, frame, simulation->thread_context.scheduler.now_ns);
     if (!frame->is_bulk && !list_is_empty(&from->pipes_out))
         time_ns = time_after(time_ns, pipe_backlog_ns(frame));
     time_ns = pass_link(simulation, &from->uplink, frame, time_ns);
@@ -115,12 +116,13 @@ void travel_begin(struct frame *frame)
     time_ns = cross(from, &route->path, frame, time_ns);
     frame->task.run = arrive;
     list_append(&simulation->frames, &frame->link);
-    agenda_at(&simulation->hub.agenda, &frame->task, keep_order(frame, &frame->from->last_arrival_ns, time_ns));
+    scheduler_at(&simulation->thread_context.scheduler, &frame->task,
+                 keep_order(frame, &frame->from->last_arrival_ns, time_ns));
 }
 
 void travel_look_ahead(const struct simulation *simulation)
 {
-    const struct heap_entry *next = heap_first(&simulation->hub.agenda.near);
+    const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.near);
     const struct task *task = next ? CONTAINER_OF(next->node, struct task, timed) : NULL;
     if (!task || task->run != arrive)
         return;
@@ -145,7 +147,7 @@ void travel_drop_all(struct simulation *simulation)
     struct list *lists[] = {&simulation->frames, &simulation->held};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         for (struct frame *frame; (frame = LIST_POP(lists[i], struct frame, link));) {
-            agenda_cancel(&simulation->hub.agenda, &frame->task);
+            scheduler_cancel(&simulation->thread_context.scheduler, &frame->task);
             frame_free(frame);
         }
     }

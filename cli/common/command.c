@@ -41,7 +41,7 @@ static void print_parameters(const struct workload *workload)
     grid_print(&grid, stdout, "  ");
 }
 
-static void print_help(const struct backend *backend, const char *usage, const struct command_options *options)
+static void print_help(const struct run_backend *backend, const char *usage, const struct command_options *options)
 {
     struct scenario scenario = {0};
     struct error ignored;
@@ -68,12 +68,12 @@ static void list_presets(void)
     grid_print(&grid, stdout, "");
 }
 
-static int carry_out(const struct backend *backend, const struct command_options *options, char **arguments)
+static int carry_out(const struct run_backend *backend, const struct command_options *options, char **arguments)
 {
     struct error error;
     struct plan plan;
     sqlite3 *database = NULL;
-    bool is_lead = options->stage.launch.rank == 0;
+    bool is_lead = options->env.launch.rank == 0;
     if (options->jobs > 1 && !backend->runs_in_parallel)
         log_note("--jobs has no effect here: real runs side by side would slow each other");
     bool ready =
@@ -89,7 +89,7 @@ static int carry_out(const struct backend *backend, const struct command_options
     return status;
 }
 
-int command_main(const struct backend *backend, const char *usage, char **arguments)
+int command_main(const struct run_backend *backend, const char *usage, char **arguments)
 {
     struct command_options options;
     struct error error;

@@ -93,9 +93,9 @@ static bool read_flag(struct command_options *options, struct arguments *argumen
         {"trace_peers", &options->trace_peers},
         {"shard", &options->shard_flag},
         {"rendezvous", &options->rendezvous},
-        {"device", &options->stage.device},
-        {"precision", &options->stage.precision},
-        {"security", &options->stage.security},
+        {"device", &options->env.device},
+        {"precision", &options->env.precision},
+        {"security", &options->env.security},
     };
     bool ignored;
     const struct {
@@ -118,7 +118,7 @@ static bool read_flag(struct command_options *options, struct arguments *argumen
     if (arguments_is(arguments, "jobs"))
         return arguments_quantity(arguments, UNIT_COUNT, 1, 1024, &options->jobs, error);
     if (arguments_is(arguments, "rank_timeout"))
-        return arguments_quantity(arguments, UNIT_SECONDS, 0.5, 1e6, &options->stage.launch.timeout_s, error);
+        return arguments_quantity(arguments, UNIT_SECONDS, 0.5, 1e6, &options->env.launch.timeout_s, error);
     if (arguments_is(arguments, "set"))
         return read_assignment(options, arguments, ARRAY_APPEND(options->overrides), error);
     if (arguments_is(arguments, "sweep"))
@@ -129,9 +129,9 @@ static bool read_flag(struct command_options *options, struct arguments *argumen
     return read_parameter(options, arguments, error);
 }
 
-static bool read_cluster(struct command_options *options, const struct backend *backend, struct error *error)
+static bool read_cluster(struct command_options *options, const struct run_backend *backend, struct error *error)
 {
-    struct launch *launch = &options->stage.launch;
+    struct launch *launch = &options->env.launch;
     if (!backend->takes_ranks && options->rendezvous)
         return FAIL(error,
                     "--rendezvous belongs to `real`; a simulation runs in one process, and --shard divides a sweep");
@@ -147,10 +147,10 @@ static bool read_cluster(struct command_options *options, const struct backend *
            shard_choose(&options->shard, options->shard_flag, error);
 }
 
-bool command_options_parse(struct command_options *options, const struct backend *backend, char **argument_list,
+bool command_options_parse(struct command_options *options, const struct run_backend *backend, char **argument_list,
                            struct error *error)
 {
-    *options = (struct command_options){.repeat = 1, .stage.launch.timeout_s = 60};
+    *options = (struct command_options){.repeat = 1, .env.launch.timeout_s = 60};
     for (struct arguments arguments = {.rest = argument_list}; arguments_next(&arguments);)
         if (!read_flag(options, &arguments, error))
             return false;

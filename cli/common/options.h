@@ -17,7 +17,7 @@ struct command_options {
     ARRAY(struct sweep_axis) axes;
     double repeat, jobs; // `jobs` is 0 unless given
     bool json, list, help, version, fresh;
-    struct stage_options stage;
+    struct run_env_options env;
     struct arena arena;
 };
 
@@ -25,6 +25,6 @@ struct command_options {
 extern const char COMMAND_FLAGS[];
 
 // `arguments` end with NULL and must outlive the options. Call command_options_free after a failure too.
-bool command_options_parse(struct command_options *options, const struct backend *backend, char **arguments,
+bool command_options_parse(struct command_options *options, const struct run_backend *backend, char **arguments,
                            struct error *error);
 void command_options_free(struct command_options *options);

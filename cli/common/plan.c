@@ -48,7 +48,7 @@ static bool load_point(struct plan *plan, size_t index, const char *text, struct
     struct scenario_source source = {options->preset,        options->scenario_path, text,
                                      point->overrides.items, point->overrides.count, COMMAND_FLAGS};
     if (!scenario_load(&point->scenario, &source, error) ||
-        !plan->backend->check(&point->scenario, &options->stage, error))
+        !plan->backend->check(&point->scenario, &options->env, error))
         return false;
     plan->memory_bytes = MAX(plan->memory_bytes, plan->backend->memory_bytes(&point->scenario));
     if (!options->best || workload_metric(point->scenario.workload, options->best))
@@ -61,7 +61,7 @@ static bool load_point(struct plan *plan, size_t index, const char *text, struct
     return false;
 }
 
-bool plan_make(struct plan *plan, const struct command_options *options, const struct backend *backend,
+bool plan_make(struct plan *plan, const struct command_options *options, const struct run_backend *backend,
                char **arguments, struct error *error)
 {
     *plan = (struct plan){.options = options, .backend = backend, .repeat = (size_t)options->repeat};
@@ -182,8 +182,8 @@ void plan_digest(const struct plan *plan, struct buffer *text)
     const struct command_options *options = plan->options;
     struct buffer part = {0};
     uint8_t digest[SHA256_BYTES] = {0};
-    const char *words[] = {plan->backend->name,      APIARY_COMMIT,          options->label, options->stage.device,
-                           options->stage.precision, options->stage.security};
+    const char *words[] = {plan->backend->name, APIARY_COMMIT,          options->label,
+                           options->env.device, options->env.precision, options->env.security};
     for (size_t i = 0; i < COUNT_OF(words); i++)
         buffer_print(&part, "%s\n", words[i] ? words[i] : "");
     buffer_print(&part, "%zu %u/%u\n", plan->repeat, options->shard.index, options->shard.count);

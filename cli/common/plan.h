@@ -10,7 +10,7 @@ struct plan_point {
 
 struct plan {
     const struct command_options *options;
-    const struct backend *backend;
+    const struct run_backend *backend;
     struct plan_point *points; // the last axis changes fastest
     size_t point_count, repeat, run_count;
     double memory_bytes; // of the largest run
@@ -18,7 +18,7 @@ struct plan {
 };
 
 // Loads and checks every point, so that bad input stops the command before any run. Call plan_free after a failure too.
-bool plan_make(struct plan *plan, const struct command_options *options, const struct backend *backend,
+bool plan_make(struct plan *plan, const struct command_options *options, const struct run_backend *backend,
                char **arguments, struct error *error);
 // It borrows from the plan, and is not to be freed.
 struct scenario plan_scenario(const struct plan *plan, size_t run);

@@ -96,7 +96,7 @@ static void start_next(struct campaign *campaign, struct slot *slot)
     struct run_options options = options_of_run(plan, run);
     campaign->records[run] = plan_record(plan, run);
     slot->run = run;
-    if (child_start(&slot->child, plan->backend, &scenario, &plan->options->stage, &options, &error))
+    if (child_start(&slot->child, plan->backend, &scenario, &plan->options->env, &options, &error))
         campaign->running++;
     else
         add_outcome(campaign, run, json_pack("{s:s, s:o}", "status", "failed", "error", json_text(error.message)));
@@ -202,7 +202,7 @@ static void close_sweep(struct campaign *campaign)
     struct shard shard = campaign->plan->options->shard;
     if (campaign->incomplete)
         log_note("the sweep is incomplete%s",
-                 campaign->plan->options->stage.launch.rank_count > 1 ? "" : "; the same command takes it up again");
+                 campaign->plan->options->env.launch.rank_count > 1 ? "" : "; the same command takes it up again");
     if (shard.count > 1)
         log_note("this is shard %u/%u, with %zu of the %zu runs; `results merge` joins the shards' databases",
                  shard.index, shard.count, count_own_runs(campaign->plan), campaign->plan->run_count);
@@ -247,7 +247,7 @@ int campaign_follow(const struct plan *plan)
         struct scenario scenario = plan_scenario(plan, run);
         struct run_options options = options_of_run(plan, run);
         struct error error;
-        if (!child_start(&slot.child, plan->backend, &scenario, &plan->options->stage, &options, &error))
+        if (!child_start(&slot.child, plan->backend, &scenario, &plan->options->env, &options, &error))
             return log_exit(EXIT_FAILED, &error);
         json_t *outcome = NULL;
         for (; !outcome; pass_on_signal(&campaign))
@@ -255,7 +255,7 @@ int campaign_follow(const struct plan *plan)
                 outcome = child_read(&slot.child);
         bool is_cut_off = json_object_get(outcome, "lost_rank") || !json_object_get(outcome, "metrics");
         if (is_cut_off)
-            log_error("rank %u stops: %s", plan->options->stage.launch.rank, json_text_at(outcome, "error"));
+            log_error("rank %u stops: %s", plan->options->env.launch.rank, json_text_at(outcome, "error"));
         json_decref(outcome);
         if (is_cut_off && !caught_signal)
             return EXIT_FAILED;

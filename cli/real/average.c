@@ -31,7 +31,7 @@ struct average_command {
     int compression;
     bool allow_partial;
 
-    struct guest guest;
+    struct library_peer library_peer;
     struct model_file model;
     apiary_averager *averager;
     struct buffer names; // what it gathers
@@ -100,7 +100,7 @@ static bool create_averager(struct average_command *command, struct error *error
         .withholds_state = true,
         .tags_rounds = command->num_rounds > 1,
     };
-    command->averager = apiary_averager_create(command->guest.peer, &options, command->model.tensors.items,
+    command->averager = apiary_averager_create(command->library_peer.peer, &options, command->model.tensors.items,
                                                command->model.tensors.count, &cause);
     return command->averager || FAIL(error, "%s", cause.message);
 }
@@ -109,7 +109,7 @@ static bool create_averager(struct average_command *command, struct error *error
 static bool names_agree(const struct average_command *command, size_t *member_count)
 {
     const apiary_member *member;
-    for (*member_count = 0; (member = apiary_member_at(command->guest.task, *member_count)); ++*member_count) {
+    for (*member_count = 0; (member = apiary_member_at(command->library_peer.task, *member_count)); ++*member_count) {
         if (member->gather.size == command->names.size && memcmp(member->gather.data, command->names.data, 2) == 0 &&
             memcmp(member->gather.data, command->names.data, command->names.size) != 0) {
             log_error("the tensors of %s have the same shapes but other names, so nothing is written", member->id);
@@ -126,8 +126,9 @@ static bool take_step(struct average_command *command)
     int64_t started_ns = machine_monotonic_ns();
     log_note("looking for a group under the prefix %s, for up to %s", command->prefix,
              unit_format(UNIT_SECONDS, command->timeout_s).text);
-    apiary_status status = guest_await(&command->guest, apiary_step(command->averager, command->weight, &options));
-    const char *cause = apiary_message(command->guest.task);
+    apiary_status status =
+        library_peer_await(&command->library_peer, apiary_step(command->averager, command->weight, &options));
+    const char *cause = apiary_message(command->library_peer.task);
     size_t member_count;
     if (status == APIARY_PENDING || !names_agree(command, &member_count))
         return false;
@@ -147,13 +148,13 @@ static int average(struct average_command *command)
 {
     struct error error;
     if (!check_files(command, &error) || !model_file_read(&command->model, command->tensors, &error) ||
-        !guest_start(&command->guest, &error))
+        !library_peer_start(&command->library_peer, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
-    if (!guest_join(&command->guest))
+    if (!library_peer_join(&command->library_peer))
         return EXIT_FAILED;
     if (!create_averager(command, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
-    apiary_peer_info info = guest_describe(&command->guest);
+    apiary_peer_info info = library_peer_describe(&command->library_peer);
     peer_announce(&info, false);
     pack_binary(&command->names, span_of(command->model.names_digest, sizeof command->model.names_digest));
     for (uint64_t round = 0; round < command->num_rounds; round++)
@@ -178,7 +179,7 @@ static int perform(struct average_command *command, struct arguments arguments)
             printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
-        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->guest.flags, &arguments, &error)
+        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->library_peer.flags, &arguments, &error)
                                             : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
     }
     return valid ? average(command) : log_exit(EXIT_BAD_INPUT, &error);
@@ -187,7 +188,7 @@ static int perform(struct average_command *command, struct arguments arguments)
 int average_main(char **arguments)
 {
     struct average_command command = {0};
-    int status = guest_leave(&command.guest, perform(&command, (struct arguments){.rest = arguments}));
+    int status = library_peer_leave(&command.library_peer, perform(&command, (struct arguments){.rest = arguments}));
     model_file_free(&command.model);
     buffer_free(&command.names);
     return status;

@@ -17,14 +17,14 @@ static const char USAGE[] =
     "  --refresh_period TIME        between status lines (30 s)\n";
 
 struct dht_peer {
-    struct guest guest;
+    struct library_peer library_peer;
     double status_period_s;
     size_t reported_refusals;
 };
 
 static void print_status(struct dht_peer *peer)
 {
-    apiary_peer_info info = guest_describe(&peer->guest);
+    apiary_peer_info info = library_peer_describe(&peer->library_peer);
     peer_report_refusals(&info, &peer->reported_refusals);
     log_note("%s: %zu nodes known, %zu silent; %zu connections; %zu keys in %s, %zu cached",
              info.is_client ? "client" : "serving", info.known_peers, info.silent_peers, info.connections,
@@ -34,7 +34,7 @@ static void print_status(struct dht_peer *peer)
 static bool read_flag(struct dht_peer *peer, struct arguments *arguments, struct error *error)
 {
     if (peer_flags_take(arguments))
-        return peer_flags_read(&peer->guest.flags, arguments, error);
+        return peer_flags_read(&peer->library_peer.flags, arguments, error);
     if (arguments_is(arguments, "refresh_period"))
         return arguments_quantity(arguments, UNIT_SECONDS, 0.01, 1e9, &peer->status_period_s, error);
     return arguments_reject(arguments, PEER_FLAGS "|refresh_period", error);
@@ -42,7 +42,7 @@ static bool read_flag(struct dht_peer *peer, struct arguments *arguments, struct
 
 static int serve(struct dht_peer *peer, struct arguments arguments)
 {
-    struct peer_flags *flags = &peer->guest.flags;
+    struct peer_flags *flags = &peer->library_peer.flags;
     struct error error;
     // A bootstrap node must outwait the others of its list after a power cut.
     flags->options.join_timeout_s = 600;
@@ -55,17 +55,17 @@ static int serve(struct dht_peer *peer, struct arguments arguments)
         if (!read_flag(peer, &arguments, &error))
             return log_exit(EXIT_BAD_INPUT, &error);
     }
-    if (!guest_start(&peer->guest, &error))
+    if (!library_peer_start(&peer->library_peer, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
     if (flags->initial_peers.size)
         log_note("joining, for up to %s", unit_format(UNIT_SECONDS, flags->options.join_timeout_s).text);
-    if (!guest_join(&peer->guest))
-        return peer->guest.signal ? EXIT_DONE : EXIT_FAILED;
-    apiary_peer_info info = guest_describe(&peer->guest);
+    if (!library_peer_join(&peer->library_peer))
+        return peer->library_peer.signal ? EXIT_DONE : EXIT_FAILED;
+    apiary_peer_info info = library_peer_describe(&peer->library_peer);
     peer_announce(&info, false);
     do
         print_status(peer);
-    while (guest_pause(&peer->guest, peer->status_period_s));
+    while (library_peer_pause(&peer->library_peer, peer->status_period_s));
     return EXIT_DONE;
 }
 
@@ -73,6 +73,6 @@ int dht_peer_main(char **arguments)
 {
     struct dht_peer peer = {.status_period_s = 30};
     int status = serve(&peer, (struct arguments){.rest = arguments});
-    guest_leave(&peer.guest, status); // a signal is how it is meant to end
+    library_peer_leave(&peer.library_peer, status); // a signal is how it is meant to end
     return status;
 }

@@ -32,7 +32,7 @@ static const char PUT_USAGE[] =
     "  --sign                       sign it with --identity_path, so that nobody else can overwrite it\n";
 
 struct request_at_shell {
-    struct guest guest;
+    struct library_peer library_peer;
     bool is_put, is_text;
     const char *operands[2], *subkey;
     double lifetime_s;
@@ -67,12 +67,12 @@ static void print_value(const char *key, const apiary_task *found)
 
 static bool get(struct request_at_shell *request)
 {
-    struct guest *guest = &request->guest;
-    if (guest_await(guest, apiary_get(guest->peer, request->operands[0], true)) != APIARY_DONE)
+    struct library_peer *library_peer = &request->library_peer;
+    if (library_peer_await(library_peer, apiary_get(library_peer->peer, request->operands[0], true)) != APIARY_DONE)
         return false;
-    bool found = apiary_entry_at(guest->task, 0);
+    bool found = apiary_entry_at(library_peer->task, 0);
     if (found)
-        print_value(request->operands[0], guest->task);
+        print_value(request->operands[0], library_peer->task);
     else
         log_error("the swarm has no live value under \"%s\"", request->operands[0]);
     return found;
@@ -80,21 +80,21 @@ static bool get(struct request_at_shell *request)
 
 static bool put(struct request_at_shell *request)
 {
-    struct guest *guest = &request->guest;
+    struct library_peer *library_peer = &request->library_peer;
     struct buffer subkey = {0}, name = {0};
-    buffer_print(&name, "%s%s", request->subkey ? request->subkey : "", guest_describe(guest).owner);
-    if (guest->flags.options.signs_records)
+    buffer_print(&name, "%s%s", request->subkey ? request->subkey : "", library_peer_describe(library_peer).owner);
+    if (library_peer->flags.options.signs_records)
         pack_binary(&subkey, buffer_span(&name));
     else if (request->subkey)
         pack_text(&subkey, buffer_span(&name));
-    apiary_status status =
-        guest_await(guest, apiary_store(guest->peer, request->operands[0], (apiary_bytes){subkey.data, subkey.size},
-                                        (apiary_bytes){request->value.data, request->value.size},
-                                        machine_unix_time_s() + request->lifetime_s));
+    apiary_status status = library_peer_await(
+        library_peer, apiary_store(library_peer->peer, request->operands[0], (apiary_bytes){subkey.data, subkey.size},
+                                   (apiary_bytes){request->value.data, request->value.size},
+                                   machine_unix_time_s() + request->lifetime_s));
     if (status == APIARY_DONE)
         log_note("stored for %s", unit_format(UNIT_SECONDS, request->lifetime_s).text);
     else if (status != APIARY_PENDING)
-        log_error("not stored: %s", apiary_message(guest->task));
+        log_error("not stored: %s", apiary_message(library_peer->task));
     buffer_free(&subkey);
     buffer_free(&name);
     return status == APIARY_DONE;
@@ -108,15 +108,16 @@ static bool read_argument(struct request_at_shell *request, struct arguments *ar
         return true;
     }
     if (peer_flags_take(arguments))
-        return peer_flags_read(&request->guest.flags, arguments, error);
+        return peer_flags_read(&request->library_peer.flags, arguments, error);
     if (request->is_put && arguments_is(arguments, "subkey"))
         return arguments_text(arguments, &request->subkey, error);
     if (request->is_put && arguments_is(arguments, "lifetime"))
         return arguments_quantity(arguments, UNIT_SECONDS, 0, 1e12, &request->lifetime_s, error);
     if (request->is_put && (arguments_is(arguments, "text") || arguments_is(arguments, "sign")))
-        return arguments_switch(
-            arguments,
-            arguments_is(arguments, "text") ? &request->is_text : &request->guest.flags.options.signs_records, error);
+        return arguments_switch(arguments,
+                                arguments_is(arguments, "text") ? &request->is_text
+                                                                : &request->library_peer.flags.options.signs_records,
+                                error);
     return arguments_reject(arguments, request->is_put ? PEER_FLAGS "|" PUT_FLAGS : PEER_FLAGS, error);
 }
 
@@ -140,9 +141,9 @@ static bool prepare(struct request_at_shell *request, struct error *error)
     if (!request->operands[request->is_put])
         return FAIL(error, request->is_put ? "a key and a value are needed: real dht put KEY VALUE"
                                            : "a key is needed: real dht get KEY");
-    if (request->guest.flags.options.signs_records && !request->guest.flags.options.identity_path)
+    if (request->library_peer.flags.options.signs_records && !request->library_peer.flags.options.identity_path)
         return FAIL(error, "--sign needs --identity_path, or nobody could ever write that entry again");
-    return (!request->is_put || pack_value(request, error)) && guest_start(&request->guest, error);
+    return (!request->is_put || pack_value(request, error)) && library_peer_start(&request->library_peer, error);
 }
 
 static int perform(struct request_at_shell *request, struct arguments arguments)
@@ -158,14 +159,15 @@ static int perform(struct request_at_shell *request, struct arguments arguments)
     }
     if (!prepare(request, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
-    return guest_join(&request->guest) && (request->is_put ? put : get)(request) ? EXIT_DONE : EXIT_FAILED;
+    return library_peer_join(&request->library_peer) && (request->is_put ? put : get)(request) ? EXIT_DONE
+                                                                                               : EXIT_FAILED;
 }
 
 static int shell_main(char **arguments, bool is_put)
 {
     struct request_at_shell request = {
-        .guest.flags.options = {.client_mode = true, .join_timeout_s = 5}, .is_put = is_put, .lifetime_s = 300};
-    int status = guest_leave(&request.guest, perform(&request, (struct arguments){.rest = arguments}));
+        .library_peer.flags.options = {.client_mode = true, .join_timeout_s = 5}, .is_put = is_put, .lifetime_s = 300};
+    int status = library_peer_leave(&request.library_peer, perform(&request, (struct arguments){.rest = arguments}));
     buffer_free(&request.value);
     return status;
 }

@@ -4,20 +4,20 @@
 #include "cli/real/peer_flags.h"
 
 // All zeros is one that has not started.
-struct guest {
+struct library_peer {
     struct peer_flags flags;
     apiary_peer *peer;
     apiary_task *task; // the one that it waited for last
     int signal;        // that has come, or 0
 };
 
-bool guest_start(struct guest *guest, struct error *error);
+bool library_peer_start(struct library_peer *library_peer, struct error *error);
 // False, having said why, unless it has joined.
-bool guest_join(struct guest *guest);
+bool library_peer_join(struct library_peer *library_peer);
 // Takes the task. Gives APIARY_PENDING after a signal.
-apiary_status guest_await(struct guest *guest, apiary_task *task);
+apiary_status library_peer_await(struct library_peer *library_peer, apiary_task *task);
 // False after a signal.
-bool guest_pause(struct guest *guest, double duration_s);
-apiary_peer_info guest_describe(const struct guest *guest);
+bool library_peer_pause(struct library_peer *library_peer, double duration_s);
+apiary_peer_info library_peer_describe(const struct library_peer *library_peer);
 // Gives the exit status, which after a signal is the shell's for that.
-int guest_leave(struct guest *guest, int exit_status);
+int library_peer_leave(struct library_peer *library_peer, int exit_status);

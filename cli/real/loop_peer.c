@@ -9,68 +9,68 @@ static void on_signal(evutil_socket_t number, short what, void *context)
 {
     (void)number;
     (void)what;
-    struct member *member = context;
-    if (member->on_signal)
-        member->on_signal(member);
+    struct loop_peer *loop_peer = context;
+    if (loop_peer->on_signal)
+        loop_peer->on_signal(loop_peer);
     else
-        member_stop(member, member->status_on_signal);
+        loop_peer_stop(loop_peer, loop_peer->status_on_signal);
 }
 
-bool member_open(struct member *member, struct device *device, struct error *error)
+bool loop_peer_open(struct loop_peer *loop_peer, struct device *device, struct error *error)
 {
     static const int SIGNALS[] = {SIGINT, SIGTERM};
-    if (!peer_flags_finish(&member->flags, error) ||
-        !swarm_peer_open(&member->self, &member->flags.options, member->is_outside_dht, device, error))
+    if (!peer_flags_finish(&loop_peer->flags, error) ||
+        !swarm_peer_open(&loop_peer->self, &loop_peer->flags.options, loop_peer->is_outside_dht, device, error))
         return false;
     signal(SIGPIPE, SIG_IGN);
     for (size_t i = 0; i < COUNT_OF(SIGNALS); i++) {
-        member->signals[i] = evsignal_new(member->self.loop->events, SIGNALS[i], on_signal, member);
-        event_add(member->signals[i], NULL);
+        loop_peer->signals[i] = evsignal_new(loop_peer->self.loop->events, SIGNALS[i], on_signal, loop_peer);
+        event_add(loop_peer->signals[i], NULL);
     }
     return true;
 }
 
 static void on_joined(void *context, struct dht_joined joined)
 {
-    struct member *member = context;
-    if (!member->self.peer)
+    struct loop_peer *loop_peer = context;
+    if (!loop_peer->self.peer)
         return;
     if (joined.warning)
         log_warning("%s", joined.warning);
     if (!joined.error) {
-        member->joined(member);
+        loop_peer->joined(loop_peer);
         return;
     }
     log_error("cannot join the swarm: %s", joined.error);
-    member_stop(member, EXIT_FAILED);
+    loop_peer_stop(loop_peer, EXIT_FAILED);
 }
 
-int member_run(struct member *member, void (*joined)(struct member *member))
+int loop_peer_run(struct loop_peer *loop_peer, void (*joined)(struct loop_peer *loop_peer))
 {
-    member->joined = joined;
-    swarm_peer_join(&member->self, on_joined, member);
-    loop_run(member->self.loop);
-    return member->exit_status;
+    loop_peer->joined = joined;
+    swarm_peer_join(&loop_peer->self, on_joined, loop_peer);
+    loop_run(loop_peer->self.loop);
+    return loop_peer->exit_status;
 }
 
-void member_stop(struct member *member, int exit_status)
+void loop_peer_stop(struct loop_peer *loop_peer, int exit_status)
 {
-    if (member->self.peer)
-        member->exit_status = exit_status;
-    swarm_peer_stop(&member->self);
+    if (loop_peer->self.peer)
+        loop_peer->exit_status = exit_status;
+    swarm_peer_stop(&loop_peer->self);
 }
 
-void member_announce(struct member *member)
+void loop_peer_announce(struct loop_peer *loop_peer)
 {
-    apiary_peer_info info = swarm_peer_describe(&member->self);
-    peer_announce(&info, member->is_outside_dht);
+    apiary_peer_info info = swarm_peer_describe(&loop_peer->self);
+    peer_announce(&info, loop_peer->is_outside_dht);
 }
 
-void member_close(struct member *member)
+void loop_peer_close(struct loop_peer *loop_peer)
 {
-    for (size_t i = 0; i < COUNT_OF(member->signals); i++)
-        if (member->signals[i])
-            event_free(member->signals[i]);
-    swarm_peer_close(&member->self);
-    peer_flags_free(&member->flags);
+    for (size_t i = 0; i < COUNT_OF(loop_peer->signals); i++)
+        if (loop_peer->signals[i])
+            event_free(loop_peer->signals[i]);
+    swarm_peer_close(&loop_peer->self);
+    peer_flags_free(&loop_peer->flags);
 }

@@ -5,28 +5,28 @@
 #include "cli/real/peer_flags.h"
 
 // All zeros is one that has not been opened.
-struct member {
-    // Set by flags, or by the command before member_open.
+struct loop_peer {
+    // Set by flags, or by the command before loop_peer_open.
     struct peer_flags flags;
     bool is_outside_dht;
-    void (*on_signal)(struct member *member); // optional, in place of member_stop
+    void (*on_signal)(struct loop_peer *loop_peer); // optional, in place of loop_peer_stop
     int status_on_signal;
 
     struct swarm_peer self;
     struct event *signals[2];
-    void (*joined)(struct member *member);
+    void (*joined)(struct loop_peer *loop_peer);
     int exit_status;
 };
 
-// `device` may be NULL. Call member_close after a failure too.
-bool member_open(struct member *member, struct device *device, struct error *error);
-// Joins, calls `joined`, and returns after member_stop, SIGINT or SIGTERM, with the exit status.
-int member_run(struct member *member, void (*joined)(struct member *member));
-void member_stop(struct member *member, int exit_status);
-void member_announce(struct member *member);
-void member_close(struct member *member);
+// `device` may be NULL. Call loop_peer_close after a failure too.
+bool loop_peer_open(struct loop_peer *loop_peer, struct device *device, struct error *error);
+// Joins, calls `joined`, and returns after loop_peer_stop, SIGINT or SIGTERM, with the exit status.
+int loop_peer_run(struct loop_peer *loop_peer, void (*joined)(struct loop_peer *loop_peer));
+void loop_peer_stop(struct loop_peer *loop_peer, int exit_status);
+void loop_peer_announce(struct loop_peer *loop_peer);
+void loop_peer_close(struct loop_peer *loop_peer);
 
-static inline struct world *member_world(const struct member *member)
+static inline struct world *loop_peer_world(const struct loop_peer *loop_peer)
 {
-    return dht_world(member->self.dht);
+    return dht_world(loop_peer->self.dht);
 }

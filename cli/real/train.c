@@ -10,7 +10,7 @@
 #include <signal.h>
 
 struct train_command {
-    struct member member;
+    struct loop_peer loop_peer;
     const char *expert_prefix;
     uint64_t seed;
     struct trainer_params trainer;
@@ -32,7 +32,7 @@ static void on_done(void *context, const char *error)
         trainer_train(command->running, command->trainer.num_steps);
         return;
     }
-    if (error && command->member.self.peer)
+    if (error && command->loop_peer.self.peer)
         log_error("%s", error);
     json_t *line = json_pack("{s:o, s:o, s:I, s:I, s:I, s:I}", "initial_loss", json_plain_number(figures.initial_loss),
                              "final_loss", json_plain_number(figures.final_loss), "steps", (json_int_t)figures.steps,
@@ -40,15 +40,15 @@ static void on_done(void *context, const char *error)
                              (json_int_t)figures.counts.calls, "failed_calls", (json_int_t)figures.counts.failed_calls);
     record_print_json(line);
     json_decref(line);
-    member_stop(&command->member, error ? EXIT_FAILED : EXIT_DONE);
+    loop_peer_stop(&command->loop_peer, error ? EXIT_FAILED : EXIT_DONE);
 }
 
-static void on_joined(struct member *member)
+static void on_joined(struct loop_peer *loop_peer)
 {
     static const struct trainer_events EVENTS = {.done = on_done};
-    struct train_command *command = CONTAINER_OF(member, struct train_command, member);
-    command->running = trainer_create(member->self.dht, command->expert_prefix, &command->trainer, command->seed,
-                                      world_random(member_world(member), "batches").state, &EVENTS, command);
+    struct train_command *command = CONTAINER_OF(loop_peer, struct train_command, loop_peer);
+    command->running = trainer_create(loop_peer->self.dht, command->expert_prefix, &command->trainer, command->seed,
+                                      world_random(loop_peer_world(loop_peer), "batches").state, &EVENTS, command);
     trainer_measure(command->running);
 }
 
@@ -68,23 +68,23 @@ static int train(struct train_command *command, struct arguments arguments)
             printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
-        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->member.flags, &arguments, &error)
+        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->loop_peer.flags, &arguments, &error)
                                             : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
     }
     if (!valid || !trainer_params_prepare(&command->trainer, &faulty_key, &error) ||
-        !member_open(&command->member, NULL, &error))
+        !loop_peer_open(&command->loop_peer, NULL, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
-    return member_run(&command->member, on_joined);
+    return loop_peer_run(&command->loop_peer, on_joined);
 }
 
 int train_main(char **arguments)
 {
     struct train_command command = {0};
-    command.member.flags.options.client_mode = true;
-    command.member.status_on_signal = 128 + SIGINT;
+    command.loop_peer.flags.options.client_mode = true;
+    command.loop_peer.status_on_signal = 128 + SIGINT;
     int status = train(&command, (struct arguments){.rest = arguments});
     if (command.running)
         trainer_free(command.running);
-    member_close(&command.member);
+    loop_peer_close(&command.loop_peer);
     return status;
 }

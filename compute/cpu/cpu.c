@@ -24,34 +24,34 @@
 #define PIECE_MIN_FLOPS (2 * MIB)
 #define PIECE_MIN_FLOATS (64 * KIB)
 // The second batch fills the cores while the first copies, or waits for its last tile.
-#define LANES 2
+#define QUEUES 2
 
 struct cpu_device {
     struct device device;
-    struct team *team;
+    struct thread_pool *thread_pool;
     unsigned threads;
-    atomic_uint busy_lanes;
+    atomic_uint busy_queues;
     const struct row_kernels *kernels;
     void (*set_openmp_threads)(int count); // NULL if this oneDNN has no OpenMP
     pthread_mutex_t workspaces_lock;
     ARRAY(void *) idle_workspaces; // of packed products; as many as have run at once
 };
 
-struct cpu_lane {
-    struct lane lane;
+struct cpu_queue {
+    struct device_queue queue;
     bool is_busy;      // from its first operation until finish
     atomic_int status; // oneDNN's first complaint since the last finish
 };
 
 struct tiling {
-    struct cpu_lane *lane;
+    struct cpu_queue *queue;
     const struct product *product;
     size_t rows, columns; // of one tile
 };
 
-static struct cpu_device *cpu_of(const struct lane *lane)
+static struct cpu_device *cpu_of(const struct device_queue *queue)
 {
-    return CONTAINER_OF(lane->device, struct cpu_device, device);
+    return CONTAINER_OF(queue->device, struct cpu_device, device);
 }
 
 static size_t tiles_per_matrix(const struct tiling *tiling)
@@ -77,10 +77,10 @@ static float *corner(const struct product *product, const struct matrix *matrix,
            (matrix->transposed ? column * matrix->stride + row : row * matrix->stride + column);
 }
 
-static void multiply_with_onednn(struct cpu_lane *lane, const struct product *tile)
+static void multiply_with_onednn(struct cpu_queue *queue, const struct product *tile)
 {
-    const struct cpu_device *cpu = cpu_of(&lane->lane);
-    // The team is the only parallelism: OpenMP's threads would spin while they wait. The setting is per thread.
+    const struct cpu_device *cpu = cpu_of(&queue->queue);
+    // The thread_pool is the only parallelism: OpenMP's threads would spin while they wait. The setting is per thread.
     if (cpu->set_openmp_threads)
         cpu->set_openmp_threads(1);
     dnnl_status_t status =
@@ -89,7 +89,7 @@ static void multiply_with_onednn(struct cpu_lane *lane, const struct product *ti
                    (dnnl_dim_t)tile->left.stride, tile->right.data, (dnnl_dim_t)tile->right.stride,
                    tile->accumulates ? 1 : 0, tile->output.data, (dnnl_dim_t)tile->output.stride);
     if (status != dnnl_success)
-        atomic_store(&lane->status, (int)status);
+        atomic_store(&queue->status, (int)status);
     for (size_t i = 0; tile->bias && i < tile->rows; i++)
         cpu->kernels->bias_activation(tile->output.data + i * tile->output.stride, tile->bias, tile->activation,
                                       tile->columns);
@@ -134,32 +134,32 @@ static void run_tile(void *context, size_t index)
     tile.left.data = corner(product, &product->left, batch, row, 0);
     tile.right.data = corner(product, &product->right, batch, 0, column);
     tile.bias = product->bias ? product->bias + column : NULL;
-    if (!multiply_packed(cpu_of(&tiling->lane->lane), &tile))
-        multiply_with_onednn(tiling->lane, &tile);
+    if (!multiply_packed(cpu_of(&tiling->queue->queue), &tile))
+        multiply_with_onednn(tiling->queue, &tile);
 }
 
-// Lanes that are busy together divide the threads, so that neither cuts its work smaller than it must.
-static size_t threads_for(struct lane *lane)
+// Queues that are busy together divide the threads, so that neither cuts its work smaller than it must.
+static size_t threads_for(struct device_queue *queue)
 {
-    struct cpu_lane *own = CONTAINER_OF(lane, struct cpu_lane, lane);
+    struct cpu_queue *own = CONTAINER_OF(queue, struct cpu_queue, queue);
     if (!own->is_busy)
-        atomic_fetch_add(&cpu_of(lane)->busy_lanes, 1);
+        atomic_fetch_add(&cpu_of(queue)->busy_queues, 1);
     own->is_busy = true;
-    return divide_up(cpu_of(lane)->threads, atomic_load(&cpu_of(lane)->busy_lanes));
+    return divide_up(cpu_of(queue)->threads, atomic_load(&cpu_of(queue)->busy_queues));
 }
 
-static void multiply(struct lane *lane, const struct product *product)
+static void multiply(struct device_queue *queue, const struct product *product)
 {
-    struct tiling tiling = {CONTAINER_OF(lane, struct cpu_lane, lane), product,
+    struct tiling tiling = {CONTAINER_OF(queue, struct cpu_queue, queue), product,
                             even_share(product->rows, TILE_MAX_SIDE), even_share(product->columns, TILE_MAX_SIDE)};
-    size_t threads = threads_for(lane);
+    size_t threads = threads_for(queue);
     while (tile_count(&tiling) < threads && tiling.rows * tiling.columns * product->depth >= PIECE_MIN_FLOPS) {
         size_t *longer = tiling.rows > tiling.columns ? &tiling.rows : &tiling.columns;
         if (*longer < 2 * TILE_MIN_SIDE)
             break;
         *longer = round_up(*longer / 2, 16);
     }
-    team_run(cpu_of(lane)->team, tile_count(&tiling), run_tile, &tiling);
+    parallel_for(cpu_of(queue)->thread_pool, tile_count(&tiling), run_tile, &tiling);
 }
 
 struct bands {
@@ -175,57 +175,60 @@ static void run_band(void *context, size_t band)
 }
 
 // Shares out `total` rows or the like, each of which touches `floats` values.
-static void run_in_bands(struct lane *lane, range_fn *kernel, const void *operation, size_t total, size_t floats)
+static void run_in_bands(struct device_queue *queue, range_fn *kernel, const void *operation, size_t total,
+                         size_t floats)
 {
-    size_t each = MAX(divide_up(total, threads_for(lane)), divide_up(PIECE_MIN_FLOATS, MAX(floats, 1)));
-    team_run(cpu_of(lane)->team, divide_up(total, each), run_band, &(struct bands){kernel, operation, total, each});
+    size_t each = MAX(divide_up(total, threads_for(queue)), divide_up(PIECE_MIN_FLOATS, MAX(floats, 1)));
+    parallel_for(cpu_of(queue)->thread_pool, divide_up(total, each), run_band,
+                 &(struct bands){kernel, operation, total, each});
 }
 
-static void map(struct lane *lane, const struct map *map)
+static void map(struct device_queue *queue, const struct map *map)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->map, map, map->count, 1);
+    run_in_bands(queue, cpu_of(queue)->kernels->map, map, map->count, 1);
 }
 
-static void layer_norm(struct lane *lane, const struct layer_norm *norm)
+static void layer_norm(struct device_queue *queue, const struct layer_norm *norm)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->layer_norm, norm, norm->rows, norm->width);
+    run_in_bands(queue, cpu_of(queue)->kernels->layer_norm, norm, norm->rows, norm->width);
 }
 
-static void layer_norm_backward(struct lane *lane, const struct layer_norm_backward *norm)
+static void layer_norm_backward(struct device_queue *queue, const struct layer_norm_backward *norm)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->layer_norm_backward, norm, norm->rows, norm->width);
+    run_in_bands(queue, cpu_of(queue)->kernels->layer_norm_backward, norm, norm->rows, norm->width);
 }
 
-static void softmax(struct lane *lane, const struct softmax *softmax)
+static void softmax(struct device_queue *queue, const struct softmax *softmax)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->softmax, softmax, softmax->rows, softmax->width);
+    run_in_bands(queue, cpu_of(queue)->kernels->softmax, softmax, softmax->rows, softmax->width);
 }
 
-static void softmax_backward(struct lane *lane, const struct softmax_backward *softmax)
+static void softmax_backward(struct device_queue *queue, const struct softmax_backward *softmax)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->softmax_backward, softmax, softmax->rows, softmax->width);
+    run_in_bands(queue, cpu_of(queue)->kernels->softmax_backward, softmax, softmax->rows, softmax->width);
 }
 
-static void column_sums(struct lane *lane, const struct column_sums *sums)
+static void column_sums(struct device_queue *queue, const struct column_sums *sums)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->column_sums, sums, sums->width, sums->rows);
+    run_in_bands(queue, cpu_of(queue)->kernels->column_sums, sums, sums->width, sums->rows);
 }
 
-static void square_sum(struct lane *lane, const struct square_sum *squares)
+static void square_sum(struct device_queue *queue, const struct square_sum *squares)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->square_sum, squares, SQUARE_SUM_PARTS, squares->count / SQUARE_SUM_PARTS);
+    run_in_bands(queue, cpu_of(queue)->kernels->square_sum, squares, SQUARE_SUM_PARTS,
+                 squares->count / SQUARE_SUM_PARTS);
 }
 
-static void update(struct lane *lane, const struct update *update)
+static void update(struct device_queue *queue, const struct update *update)
 {
-    run_in_bands(lane, cpu_of(lane)->kernels->update, update, update->count, 1);
+    run_in_bands(queue, cpu_of(queue)->kernels->update, update, update->count, 1);
 }
 
-static bool finish(struct lane *lane, struct error *error)
+static bool finish(struct device_queue *queue, struct error *error)
 {
-    struct cpu_lane *own = CONTAINER_OF(lane, struct cpu_lane, lane);
+    struct cpu_queue *own = CONTAINER_OF(queue, struct cpu_queue, queue);
     if (own->is_busy)
-        atomic_fetch_sub(&cpu_of(lane)->busy_lanes, 1);
+        atomic_fetch_sub(&cpu_of(queue)->busy_queues, 1);
     own->is_busy = false;
     int status = atomic_exchange(&own->status, dnnl_success);
     if (status == dnnl_out_of_memory)
@@ -233,16 +236,16 @@ static bool finish(struct lane *lane, struct error *error)
     return status == dnnl_success || FAIL(error, "oneDNN's matrix product failed with status %d", status);
 }
 
-static struct lane *open_lane(struct device *device)
+static struct device_queue *open_queue(struct device *device)
 {
     (void)device;
-    return &NEW(struct cpu_lane)->lane;
+    return &NEW(struct cpu_queue)->queue;
 }
 
 static void close_device(struct device *device)
 {
     struct cpu_device *cpu = CONTAINER_OF(device, struct cpu_device, device);
-    team_destroy(cpu->team);
+    thread_pool_destroy(cpu->thread_pool);
     for (size_t i = 0; i < cpu->idle_workspaces.count; i++)
         free(cpu->idle_workspaces.items[i]);
     free(cpu->idle_workspaces.items);
@@ -256,8 +259,8 @@ struct device *cpu_device_open(unsigned threads, const struct row_kernels *kerne
         .close = close_device,
         .allocate = host_allocate,
         .release = host_release,
-        .open_lane = open_lane,
-        .close_lane = host_close_lane,
+        .open_queue = open_queue,
+        .close_queue = host_close_queue,
         .upload = host_copy,
         .download = host_copy,
         .copy = host_copy,
@@ -277,8 +280,8 @@ struct device *cpu_device_open(unsigned threads, const struct row_kernels *kerne
         .finish = finish,
     };
     struct cpu_device *cpu = NEW(struct cpu_device);
-    cpu->device = (struct device){.ops = &OPS, .lanes = LANES, .block_rows = HOST_BLOCK_ROWS};
-    cpu->team = team_create(threads);
+    cpu->device = (struct device){.ops = &OPS, .queues = QUEUES, .block_rows = HOST_BLOCK_ROWS};
+    cpu->thread_pool = thread_pool_create(threads);
     cpu->threads = threads;
     cpu->kernels = kernels;
     pthread_mutex_init(&cpu->workspaces_lock, NULL);

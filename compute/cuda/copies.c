@@ -6,128 +6,129 @@
 
 #include <string.h>
 
-static void settle(struct cuda_lane *lane, struct pinned_stage *stage)
+static void settle(struct cuda_queue *queue, struct staging_buffer *staging)
 {
-    if (stage->is_queued && cuda_check(lane, cudaEventSynchronize(stage->copied), "run its work")) {
-        const uint8_t *next = stage->pinned;
-        for (size_t i = 0; i < stage->deliveries.count; next += stage->deliveries.items[i++].bytes)
-            memcpy(stage->deliveries.items[i].host, next, stage->deliveries.items[i].bytes);
+    if (staging->is_queued && cuda_check(queue, cudaEventSynchronize(staging->copied), "run its work")) {
+        const uint8_t *next = staging->pinned;
+        for (size_t i = 0; i < staging->deliveries.count; next += staging->deliveries.items[i++].bytes)
+            memcpy(staging->deliveries.items[i].host, next, staging->deliveries.items[i].bytes);
     }
-    stage->is_queued = false;
-    stage->deliveries.count = 0;
-    stage->bytes = stage->run_bytes = 0;
+    staging->is_queued = false;
+    staging->deliveries.count = 0;
+    staging->bytes = staging->run_bytes = 0;
 }
 
-static struct pinned_stage *take_oldest(struct cuda_lane *lane)
+static struct staging_buffer *take_oldest(struct cuda_queue *queue)
 {
-    struct pinned_stage *stage = &lane->stages[lane->next_stage++ % STAGES];
-    settle(lane, stage);
-    return stage;
+    struct staging_buffer *staging = &queue->staging_buffers[queue->next_staging++ % STAGING_BUFFERS];
+    settle(queue, staging);
+    return staging;
 }
 
-void stages_settle(struct cuda_lane *lane)
+void staging_settle(struct cuda_queue *queue)
 {
-    for (size_t i = 0; i < STAGES; i++)
-        take_oldest(lane);
-    lane->filling = NULL;
+    for (size_t i = 0; i < STAGING_BUFFERS; i++)
+        take_oldest(queue);
+    queue->filling = NULL;
 }
 
-void stages_queue_gathered(struct cuda_lane *lane)
+void staging_queue_gathered(struct cuda_queue *queue)
 {
-    struct pinned_stage *stage = lane->filling;
-    if (!stage || !stage->run_bytes || lane->has_failed)
+    struct staging_buffer *staging = queue->filling;
+    if (!staging || !staging->run_bytes || queue->has_failed)
         return;
-    bool is_upload = stage->direction == cudaMemcpyHostToDevice;
-    uint8_t *pinned = stage->pinned + stage->bytes - stage->run_bytes;
-    stage->is_queued =
-        cuda_check(lane,
-                   cudaMemcpyAsync(is_upload ? stage->run_on_device : pinned, is_upload ? pinned : stage->run_on_device,
-                                   stage->run_bytes, stage->direction, lane->stream),
-                   "start a copy") &&
-        cuda_check(lane, cudaEventRecord(stage->copied, lane->stream), "record an event");
-    stage->run_bytes = 0;
+    bool is_upload = staging->direction == cudaMemcpyHostToDevice;
+    uint8_t *pinned = staging->pinned + staging->bytes - staging->run_bytes;
+    staging->is_queued = cuda_check(queue,
+                                    cudaMemcpyAsync(is_upload ? staging->run_on_device : pinned,
+                                                    is_upload ? pinned : staging->run_on_device, staging->run_bytes,
+                                                    staging->direction, queue->stream),
+                                    "start a copy") &&
+                         cuda_check(queue, cudaEventRecord(staging->copied, queue->stream), "record an event");
+    staging->run_bytes = 0;
 }
 
 // The stage in which a copy goes on at that address, with some room. NULL after a failure. A new run shares the stage
 // of the last, or the short slices between long ones would go round the ring and wait for the GPU.
-static struct pinned_stage *stage_for(struct cuda_lane *lane, enum cudaMemcpyKind direction, uint8_t *on_device)
+static struct staging_buffer *staging_for(struct cuda_queue *queue, enum cudaMemcpyKind direction, uint8_t *on_device)
 {
-    struct pinned_stage *stage = lane->filling;
-    bool has_room = stage && stage->direction == direction && stage->bytes < STAGE_BYTES;
-    if (has_room && stage->run_bytes && stage->run_on_device + stage->run_bytes == on_device)
-        return lane->has_failed ? NULL : stage;
-    if (!cuda_lane_ready(lane))
+    struct staging_buffer *staging = queue->filling;
+    bool has_room = staging && staging->direction == direction && staging->bytes < STAGING_BYTES;
+    if (has_room && staging->run_bytes && staging->run_on_device + staging->run_bytes == on_device)
+        return queue->has_failed ? NULL : staging;
+    if (!cuda_queue_ready(queue))
         return NULL;
     if (!has_room)
-        stage = lane->filling = take_oldest(lane);
-    stage->direction = direction;
-    stage->run_on_device = on_device;
-    return lane->has_failed ? NULL : stage;
+        staging = queue->filling = take_oldest(queue);
+    staging->direction = direction;
+    staging->run_on_device = on_device;
+    return queue->has_failed ? NULL : staging;
 }
 
-void cuda_upload(struct lane *common, void *destination, const void *host, size_t bytes)
+void cuda_upload(struct device_queue *common, void *destination, const void *host, size_t bytes)
 {
-    struct cuda_lane *lane = cuda_lane_of(common);
-    struct pinned_stage *stage;
+    struct cuda_queue *queue = cuda_queue_of(common);
+    struct staging_buffer *staging;
     for (size_t done = 0, step;
-         done < bytes && (stage = stage_for(lane, cudaMemcpyHostToDevice, (uint8_t *)destination + done));
+         done < bytes && (staging = staging_for(queue, cudaMemcpyHostToDevice, (uint8_t *)destination + done));
          done += step) {
-        step = MIN(bytes - done, STAGE_BYTES - stage->bytes);
-        memcpy(stage->pinned + stage->bytes, (const uint8_t *)host + done, step);
-        stage->bytes += step;
-        stage->run_bytes += step;
+        step = MIN(bytes - done, STAGING_BYTES - staging->bytes);
+        memcpy(staging->pinned + staging->bytes, (const uint8_t *)host + done, step);
+        staging->bytes += step;
+        staging->run_bytes += step;
     }
 }
 
-void cuda_download(struct lane *common, void *host, const void *source, size_t bytes)
+void cuda_download(struct device_queue *common, void *host, const void *source, size_t bytes)
 {
-    struct cuda_lane *lane = cuda_lane_of(common);
-    struct pinned_stage *stage;
+    struct cuda_queue *queue = cuda_queue_of(common);
+    struct staging_buffer *staging;
     for (size_t done = 0, step;
-         done < bytes && (stage = stage_for(lane, cudaMemcpyDeviceToHost, (uint8_t *)source + done)); done += step) {
-        step = MIN(bytes - done, STAGE_BYTES - stage->bytes);
-        *ARRAY_APPEND(stage->deliveries) = (struct delivery){(uint8_t *)host + done, step};
-        stage->bytes += step;
-        stage->run_bytes += step;
+         done < bytes && (staging = staging_for(queue, cudaMemcpyDeviceToHost, (uint8_t *)source + done));
+         done += step) {
+        step = MIN(bytes - done, STAGING_BYTES - staging->bytes);
+        *ARRAY_APPEND(staging->deliveries) = (struct delivery){(uint8_t *)host + done, step};
+        staging->bytes += step;
+        staging->run_bytes += step;
     }
 }
 
-static bool needs_staging(const struct lane *lane, struct slice host)
+static bool needs_staging(const struct device_queue *queue, struct slice host)
 {
-    return host.block->pool != lane->device->host_pool || host.size < BLOCK_POOL_MIN_BYTES;
+    return host.block->pool != queue->device->host_pool || host.size < BLOCK_POOL_MIN_BYTES;
 }
 
-static void copy_directly(struct cuda_lane *lane, void *destination, const void *source, struct slice host,
+static void copy_directly(struct cuda_queue *queue, void *destination, const void *source, struct slice host,
                           enum cudaMemcpyKind direction)
 {
-    if (!cuda_lane_ready(lane))
+    if (!cuda_queue_ready(queue))
         return;
-    *ARRAY_APPEND(lane->blocks_in_flight) = block_retain(host.block);
-    cuda_check(lane, cudaMemcpyAsync(destination, source, host.size, direction, lane->stream), "start a copy");
+    *ARRAY_APPEND(queue->blocks_in_flight) = block_retain(host.block);
+    cuda_check(queue, cudaMemcpyAsync(destination, source, host.size, direction, queue->stream), "start a copy");
 }
 
-void cuda_upload_slice(struct lane *common, void *destination, struct slice host)
+void cuda_upload_slice(struct device_queue *common, void *destination, struct slice host)
 {
     const uint8_t *bytes = slice_span(&host).data;
     if (needs_staging(common, host))
         cuda_upload(common, destination, bytes, host.size);
     else
-        copy_directly(cuda_lane_of(common), destination, bytes, host, cudaMemcpyHostToDevice);
+        copy_directly(cuda_queue_of(common), destination, bytes, host, cudaMemcpyHostToDevice);
 }
 
-void cuda_download_slice(struct lane *common, struct slice host, const void *source)
+void cuda_download_slice(struct device_queue *common, struct slice host, const void *source)
 {
     uint8_t *bytes = host.block->data + host.offset;
     if (needs_staging(common, host))
         cuda_download(common, bytes, source, host.size);
     else
-        copy_directly(cuda_lane_of(common), bytes, source, host, cudaMemcpyDeviceToHost);
+        copy_directly(cuda_queue_of(common), bytes, source, host, cudaMemcpyDeviceToHost);
 }
 
-void cuda_copy(struct lane *common, void *destination, const void *source, size_t bytes)
+void cuda_copy(struct device_queue *common, void *destination, const void *source, size_t bytes)
 {
-    struct cuda_lane *lane = cuda_lane_of(common);
-    if (cuda_lane_ready(lane) && bytes)
-        cuda_check(lane, cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToDevice, lane->stream),
+    struct cuda_queue *queue = cuda_queue_of(common);
+    if (cuda_queue_ready(queue) && bytes)
+        cuda_check(queue, cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToDevice, queue->stream),
                    "start a copy");
 }

@@ -93,19 +93,19 @@ static void keep_until_revoked(struct import *import)
 }
 
 // Without a lease, nothing would say when to close it, so it stays open for one copy only.
-static struct import *open_import(struct cuda_lane *lane, const struct shared_memory *shared)
+static struct import *open_import(struct cuda_queue *queue, const struct shared_memory *shared)
 {
     struct error error = {""};
     bool has_lease = shared->lease.process != 0;
     int descriptor = has_lease ? lease_take(&shared->lease, &error) : -1;
     if (has_lease && descriptor < 0) {
-        cuda_note(lane, false, "open the sender's memory", error.message);
+        cuda_note(queue, false, "open the sender's memory", error.message);
         return NULL;
     }
     struct import *import = NEW(struct import);
-    *import = (struct import){lane->gpu, *shared, .revocation = {on_revoked, true, descriptor}, .references = 1};
+    *import = (struct import){queue->gpu, *shared, .revocation = {on_revoked, true, descriptor}, .references = 1};
     void *memory;
-    if (!cuda_check(lane, cudaIpcOpenMemHandle(&memory, shared->handle, cudaIpcMemLazyEnablePeerAccess),
+    if (!cuda_check(queue, cudaIpcOpenMemHandle(&memory, shared->handle, cudaIpcMemLazyEnablePeerAccess),
                     "open the sender's memory, which must be another process's on a GPU that this one can reach")) {
         import_release(import);
         return NULL;
@@ -116,12 +116,12 @@ static struct import *open_import(struct cuda_lane *lane, const struct shared_me
     return import;
 }
 
-struct import *import_acquire(struct cuda_lane *lane, const struct shared_memory *shared, const uint8_t **memory)
+struct import *import_acquire(struct cuda_queue *queue, const struct shared_memory *shared, const uint8_t **memory)
 {
-    if (!cuda_lane_ready(lane))
+    if (!cuda_queue_ready(queue))
         return NULL;
-    struct import *import = retain_if_open(lane->gpu, shared);
-    if (import || (import = open_import(lane, shared)))
+    struct import *import = retain_if_open(queue->gpu, shared);
+    if (import || (import = open_import(queue, shared)))
         *memory = import->memory;
     return import;
 }

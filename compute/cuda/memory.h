@@ -25,9 +25,9 @@ struct shared_memory cuda_describe_export(struct cuda_device *gpu, const void *m
 
 // imports.c. Opening takes far longer than copying a small tensor, so memory stays open until its lease is revoked.
 struct import;
-// NULL after a failure, which the lane keeps. `*memory` is valid until import_release.
-struct import *import_acquire(struct cuda_lane *lane, const struct shared_memory *shared, const uint8_t **memory);
-// On a lane's thread, once its copies are done.
+// NULL after a failure, which the queue keeps. `*memory` is valid until import_release.
+struct import *import_acquire(struct cuda_queue *queue, const struct shared_memory *shared, const uint8_t **memory);
+// On a queue's thread, once its copies are done.
 void import_release(struct import *import);
 // Never waits. Each is closed once it is out of use.
 void imports_close_all(struct cuda_device *gpu);

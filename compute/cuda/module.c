@@ -8,55 +8,55 @@
 #include <stdlib.h>
 
 // One batch is uploaded, one computed and one downloaded, and one more covers the time between jobs.
-#define LANES 4
+#define QUEUES 4
 #define BLOCK_ROWS 16384
 // The first with tensor cores for TF32 and bfloat16.
 #define AMPERE_MAJOR 8
 
-static struct lane *open_lane(struct device *device)
+static struct device_queue *open_queue(struct device *device)
 {
     struct cuda_device *gpu = cuda_device_of(device);
     pthread_mutex_lock(&gpu->lock);
-    struct cuda_lane *lane = gpu->idle_lanes.count ? gpu->idle_lanes.items[--gpu->idle_lanes.count] : NULL;
+    struct cuda_queue *queue = gpu->idle_queues.count ? gpu->idle_queues.items[--gpu->idle_queues.count] : NULL;
     pthread_mutex_unlock(&gpu->lock);
-    return &(lane ? lane : cuda_lane_create(gpu))->lane;
+    return &(queue ? queue : cuda_queue_create(gpu))->queue;
 }
 
-static void close_lane(struct lane *common)
+static void close_queue(struct device_queue *common)
 {
-    struct cuda_lane *lane = cuda_lane_of(common);
-    struct cuda_device *gpu = lane->gpu;
-    if (lane->has_failed) {
-        cuda_lane_destroy(lane);
+    struct cuda_queue *queue = cuda_queue_of(common);
+    struct cuda_device *gpu = queue->gpu;
+    if (queue->has_failed) {
+        cuda_queue_destroy(queue);
         return;
     }
     pthread_mutex_lock(&gpu->lock);
-    *ARRAY_APPEND(gpu->idle_lanes) = lane;
+    *ARRAY_APPEND(gpu->idle_queues) = queue;
     pthread_mutex_unlock(&gpu->lock);
 }
 
 static void close_device(struct device *device)
 {
     struct cuda_device *gpu = cuda_device_of(device);
-    for (size_t i = 0; i < gpu->idle_lanes.count; i++)
-        cuda_lane_destroy(gpu->idle_lanes.items[i]);
+    for (size_t i = 0; i < gpu->idle_queues.count; i++)
+        cuda_queue_destroy(gpu->idle_queues.items[i]);
     imports_close_all(gpu);
     // What another process keeps open for longer stays allocated until this one ends.
     cleanup_await_frees(gpu->cleanup, IMPORTER_PATIENCE_S);
     cleanup_stop(gpu->cleanup);
     if (device->host_pool)
         host_pool_release();
-    free(gpu->idle_lanes.items);
+    free(gpu->idle_queues.items);
     pthread_mutex_destroy(&gpu->lock);
     free(gpu);
 }
 
 #define DEFINE_OPERATION(name)                                                                                         \
-    static void name(struct lane *common, const struct name *operation)                                                \
+    static void name(struct device_queue *common, const struct name *operation)                                        \
     {                                                                                                                  \
-        struct cuda_lane *lane = cuda_lane_of(common);                                                                 \
-        if (cuda_lane_ready(lane))                                                                                     \
-            cuda_check(lane, launch_##name(kernel_queue_of(lane), operation), "launch the kernel " #name);             \
+        struct cuda_queue *queue = cuda_queue_of(common);                                                              \
+        if (cuda_queue_ready(queue))                                                                                   \
+            cuda_check(queue, launch_##name(kernel_queue_of(queue), operation), "launch the kernel " #name);           \
     }
 
 DEFINE_OPERATION(map)
@@ -76,8 +76,8 @@ static const struct device_ops OPS = {
     .close = close_device,
     .allocate = cuda_allocate,
     .release = cuda_release,
-    .open_lane = open_lane,
-    .close_lane = close_lane,
+    .open_queue = open_queue,
+    .close_queue = close_queue,
     .upload = cuda_upload,
     .download = cuda_download,
     .copy = cuda_copy,
@@ -101,17 +101,18 @@ static const struct device_ops OPS = {
 };
 
 // A copy each way, cuBLAS and a kernel, so that a GPU for which this build has no code fails now and not in a request.
-static bool try_out(struct cuda_lane *lane, struct error *error)
+static bool try_out(struct cuda_queue *queue, struct error *error)
 {
-    float values[] = {2, 3, 1, 0}, *left = lane->kernel_scratch, *right = left + 1, *bias = left + 2,
+    float values[] = {2, 3, 1, 0}, *left = queue->kernel_scratch, *right = left + 1, *bias = left + 2,
           *output = left + 3;
-    if (lane->is_broken)
-        return cuda_finish(&lane->lane, error);
-    cuda_upload(&lane->lane, left, values, sizeof values);
-    cuda_multiply(&lane->lane, &(struct product){{output, 1}, {left, 1}, {right, 1}, 1, 1, 1, {1, 1}, 1, .bias = bias});
-    cuda_download(&lane->lane, values, output, sizeof *output);
-    return cuda_finish(&lane->lane, error) &&
-           (values[0] == 7 || FAIL(error, "cuda:%d gives %g for 2 * 3 + 1", lane->gpu->index, values[0]));
+    if (queue->is_broken)
+        return cuda_finish(&queue->queue, error);
+    cuda_upload(&queue->queue, left, values, sizeof values);
+    cuda_multiply(&queue->queue,
+                  &(struct product){{output, 1}, {left, 1}, {right, 1}, 1, 1, 1, {1, 1}, 1, .bias = bias});
+    cuda_download(&queue->queue, values, output, sizeof *output);
+    return cuda_finish(&queue->queue, error) &&
+           (values[0] == 7 || FAIL(error, "cuda:%d gives %g for 2 * 3 + 1", queue->gpu->index, values[0]));
 }
 
 static bool describe_failure(cudaError_t status, struct error *error)
@@ -138,12 +139,12 @@ static bool examine(int index, enum precision precision, struct cudaDeviceProp *
                 properties->name, properties->major, properties->minor);
 }
 
-static bool start_lanes(struct cuda_device *gpu, struct error *error)
+static bool start_queues(struct cuda_device *gpu, struct error *error)
 {
-    for (size_t i = 0; i < LANES; i++) {
-        struct cuda_lane *lane = cuda_lane_create(gpu);
-        *ARRAY_APPEND(gpu->idle_lanes) = lane;
-        if (!try_out(lane, error))
+    for (size_t i = 0; i < QUEUES; i++) {
+        struct cuda_queue *queue = cuda_queue_create(gpu);
+        *ARRAY_APPEND(gpu->idle_queues) = queue;
+        if (!try_out(queue, error))
             return false;
     }
     return true;
@@ -165,7 +166,7 @@ struct device *apiary_cuda_open(int interface_version, int index, enum precision
     struct cuda_device *gpu = NEW(struct cuda_device);
     *gpu = (struct cuda_device){.index = index, .cublas = cublas, .cleanup = cleanup};
     gpu->device = (struct device){.ops = &OPS,
-                                  .lanes = LANES,
+                                  .queues = QUEUES,
                                   .block_rows = BLOCK_ROWS,
                                   .is_gpu = true,
                                   .precision = precision,
@@ -174,7 +175,7 @@ struct device *apiary_cuda_open(int interface_version, int index, enum precision
     list_init(&gpu->exports);
     list_init(&gpu->imports);
     snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d (%.120s)", index, properties.name);
-    if (start_lanes(gpu, error) && (gpu->device.host_pool = host_pool_acquire(index, error)))
+    if (start_queues(gpu, error) && (gpu->device.host_pool = host_pool_acquire(index, error)))
         return &gpu->device;
     close_device(&gpu->device);
     return NULL;

@@ -13,7 +13,7 @@ static cublasOperation_t operation_on(const struct matrix *matrix)
 }
 
 // cuBLAS takes one axis of a batch. Along the first, the outputs do not interleave, which it might take for overlap.
-static cublasStatus_t multiply_along_first_axis(const struct cuda_lane *lane, const struct product *product,
+static cublasStatus_t multiply_along_first_axis(const struct cuda_queue *queue, const struct product *product,
                                                 size_t inner)
 {
     const struct matrix *output = &product->output, *left = &product->left, *right = &product->right;
@@ -21,15 +21,15 @@ static cublasStatus_t multiply_along_first_axis(const struct cuda_lane *lane, co
     float *c = output->data + inner * output->batch_strides[1];
     const float kept = product->accumulates ? 1 : 0; // with 0, cuBLAS does not read the output
     int m = (int)product->columns, n = (int)product->rows, k = (int)product->depth;
-    cublasComputeType_t type = COMPUTE_TYPES[lane->gpu->device.precision];
-    const struct blas_library *cublas = lane->gpu->cublas;
+    cublasComputeType_t type = COMPUTE_TYPES[queue->gpu->device.precision];
+    const struct blas_library *cublas = queue->gpu->cublas;
     // A single product has no strides, and the batched call is not documented to take 0 for one.
     if (product->batches[0] == 1)
-        return cublas->cublasGemmEx(lane->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a,
+        return cublas->cublasGemmEx(queue->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a,
                                     CUDA_R_32F, (int)right->stride, b, CUDA_R_32F, (int)left->stride, &kept, c,
                                     CUDA_R_32F, (int)output->stride, type, CUBLAS_GEMM_DEFAULT);
     return cublas->cublasGemmStridedBatchedEx(
-        lane->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a, CUDA_R_32F,
+        queue->blas, operation_on(right), operation_on(left), m, n, k, &product->scale, a, CUDA_R_32F,
         (int)right->stride, (long long)right->batch_strides[0], b, CUDA_R_32F, (int)left->stride,
         (long long)left->batch_strides[0], &kept, c, CUDA_R_32F, (int)output->stride,
         (long long)output->batch_strides[0], (int)product->batches[0], type, CUBLAS_GEMM_DEFAULT);
@@ -41,14 +41,14 @@ static bool fits_ints(const struct product *product)
             product->left.stride | product->right.stride) <= INT_MAX;
 }
 
-void cuda_multiply(struct lane *common, const struct product *product)
+void cuda_multiply(struct device_queue *common, const struct product *product)
 {
-    struct cuda_lane *lane = cuda_lane_of(common);
-    if (!cuda_lane_ready(lane) ||
-        !cuda_note(lane, fits_ints(product), "multiply matrices", "a side is longer than cuBLAS takes"))
+    struct cuda_queue *queue = cuda_queue_of(common);
+    if (!cuda_queue_ready(queue) ||
+        !cuda_note(queue, fits_ints(product), "multiply matrices", "a side is longer than cuBLAS takes"))
         return;
-    for (size_t inner = 0; inner < product->batches[1] && !lane->has_failed; inner++)
-        cuda_check_blas(lane, multiply_along_first_axis(lane, product, inner), "multiply matrices");
-    if (!lane->has_failed && product->bias)
-        cuda_check(lane, launch_bias_activation(kernel_queue_of(lane), product), "launch the kernel bias_activation");
+    for (size_t inner = 0; inner < product->batches[1] && !queue->has_failed; inner++)
+        cuda_check_blas(queue, multiply_along_first_axis(queue, product, inner), "multiply matrices");
+    if (!queue->has_failed && product->bias)
+        cuda_check(queue, launch_bias_activation(kernel_queue_of(queue), product), "launch the kernel bias_activation");
 }

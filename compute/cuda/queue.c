@@ -7,119 +7,121 @@
 // A thread that waits sleeps: the cores are needed for the network.
 #define EVENT_FLAGS (cudaEventBlockingSync | cudaEventDisableTiming)
 
-bool cuda_note(struct cuda_lane *lane, bool succeeded, const char *action, const char *cause)
+bool cuda_note(struct cuda_queue *queue, bool succeeded, const char *action, const char *cause)
 {
-    if (!succeeded && !lane->has_failed) {
-        lane->has_failed = true;
-        error_set(&lane->failure, "cuda:%d failed to %s: %s", lane->gpu->index, action, cause);
+    if (!succeeded && !queue->has_failed) {
+        queue->has_failed = true;
+        error_set(&queue->failure, "cuda:%d failed to %s: %s", queue->gpu->index, action, cause);
     }
-    return !lane->has_failed;
+    return !queue->has_failed;
 }
 
-bool cuda_check(struct cuda_lane *lane, cudaError_t status, const char *action)
+bool cuda_check(struct cuda_queue *queue, cudaError_t status, const char *action)
 {
-    return cuda_note(lane, status == cudaSuccess, action, cudaGetErrorString(status));
+    return cuda_note(queue, status == cudaSuccess, action, cudaGetErrorString(status));
 }
 
-bool cuda_check_blas(struct cuda_lane *lane, cublasStatus_t status, const char *action)
+bool cuda_check_blas(struct cuda_queue *queue, cublasStatus_t status, const char *action)
 {
-    return cuda_note(lane, status == CUBLAS_STATUS_SUCCESS, action, lane->gpu->cublas->cublasGetStatusString(status));
+    return cuda_note(queue, status == CUBLAS_STATUS_SUCCESS, action, queue->gpu->cublas->cublasGetStatusString(status));
 }
 
 // The choice belongs to the thread, which may have used another GPU in between.
-static bool select_gpu(struct cuda_lane *lane)
+static bool select_gpu(struct cuda_queue *queue)
 {
-    return cuda_check(lane, cudaSetDevice(lane->gpu->index), "become the current GPU");
+    return cuda_check(queue, cudaSetDevice(queue->gpu->index), "become the current GPU");
 }
 
 // Setting the stream resets the workspace, so it comes first.
-static bool start_blas(struct cuda_lane *lane)
+static bool start_blas(struct cuda_queue *queue)
 {
-    const struct blas_library *cublas = lane->gpu->cublas;
-    return cuda_check_blas(lane, cublas->cublasCreate(&lane->blas), "start cuBLAS") &&
-           cuda_check_blas(lane, cublas->cublasSetStream(lane->blas, lane->stream), "give cuBLAS its stream") &&
-           cuda_check(lane, cudaMalloc(&lane->blas_workspace, BLAS_WORKSPACE_BYTES), "allocate for cuBLAS") &&
-           cuda_check_blas(lane, cublas->cublasSetWorkspace(lane->blas, lane->blas_workspace, BLAS_WORKSPACE_BYTES),
+    const struct blas_library *cublas = queue->gpu->cublas;
+    return cuda_check_blas(queue, cublas->cublasCreate(&queue->blas), "start cuBLAS") &&
+           cuda_check_blas(queue, cublas->cublasSetStream(queue->blas, queue->stream), "give cuBLAS its stream") &&
+           cuda_check(queue, cudaMalloc(&queue->blas_workspace, BLAS_WORKSPACE_BYTES), "allocate for cuBLAS") &&
+           cuda_check_blas(queue, cublas->cublasSetWorkspace(queue->blas, queue->blas_workspace, BLAS_WORKSPACE_BYTES),
                            "give cuBLAS its workspace");
 }
 
-struct cuda_lane *cuda_lane_create(struct cuda_device *gpu)
+struct cuda_queue *cuda_queue_create(struct cuda_device *gpu)
 {
-    struct cuda_lane *lane = NEW(struct cuda_lane);
-    lane->gpu = gpu;
+    struct cuda_queue *queue = NEW(struct cuda_queue);
+    queue->gpu = gpu;
     bool is_ready =
-        select_gpu(lane) &&
-        cuda_check(lane, cudaStreamCreateWithFlags(&lane->stream, cudaStreamNonBlocking), "create a stream") &&
-        cuda_check(lane, cudaEventCreateWithFlags(&lane->drained, EVENT_FLAGS), "create an event") &&
-        cuda_check(lane, cudaMalloc((void **)&lane->kernel_scratch, KERNEL_SCRATCH_FLOATS * sizeof(float)),
+        select_gpu(queue) &&
+        cuda_check(queue, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking), "create a stream") &&
+        cuda_check(queue, cudaEventCreateWithFlags(&queue->drained, EVENT_FLAGS), "create an event") &&
+        cuda_check(queue, cudaMalloc((void **)&queue->kernel_scratch, KERNEL_SCRATCH_FLOATS * sizeof(float)),
                    "allocate scratch memory") &&
-        start_blas(lane);
-    for (struct pinned_stage *stage = lane->stages; is_ready && stage < lane->stages + STAGES; stage++)
-        is_ready = cuda_check(lane, cudaMallocHost((void **)&stage->pinned, STAGE_BYTES), "pin host memory") &&
-                   cuda_check(lane, cudaEventCreateWithFlags(&stage->copied, EVENT_FLAGS), "create an event");
-    lane->is_broken = !is_ready;
-    return lane;
+        start_blas(queue);
+    for (struct staging_buffer *staging = queue->staging_buffers;
+         is_ready && staging < queue->staging_buffers + STAGING_BUFFERS; staging++)
+        is_ready = cuda_check(queue, cudaMallocHost((void **)&staging->pinned, STAGING_BYTES), "pin host memory") &&
+                   cuda_check(queue, cudaEventCreateWithFlags(&staging->copied, EVENT_FLAGS), "create an event");
+    queue->is_broken = !is_ready;
+    return queue;
 }
 
-static void release_blocks(struct cuda_lane *lane)
+static void release_blocks(struct cuda_queue *queue)
 {
-    while (lane->blocks_in_flight.count > 0)
-        block_release(lane->blocks_in_flight.items[--lane->blocks_in_flight.count]);
+    while (queue->blocks_in_flight.count > 0)
+        block_release(queue->blocks_in_flight.items[--queue->blocks_in_flight.count]);
 }
 
 // Failures are noted, but nobody is left to tell.
 static void destroy(struct cleanup_task *task)
 {
-    struct cuda_lane *lane = CONTAINER_OF(task, struct cuda_lane, destruction);
-    for (struct pinned_stage *stage = lane->stages; stage < lane->stages + STAGES; stage++) {
-        if (stage->copied)
-            cuda_check(lane, cudaEventDestroy(stage->copied), "destroy an event");
-        if (stage->pinned)
-            cuda_check(lane, cudaFreeHost(stage->pinned), "unpin host memory");
-        free(stage->deliveries.items);
+    struct cuda_queue *queue = CONTAINER_OF(task, struct cuda_queue, destruction);
+    for (struct staging_buffer *staging = queue->staging_buffers; staging < queue->staging_buffers + STAGING_BUFFERS;
+         staging++) {
+        if (staging->copied)
+            cuda_check(queue, cudaEventDestroy(staging->copied), "destroy an event");
+        if (staging->pinned)
+            cuda_check(queue, cudaFreeHost(staging->pinned), "unpin host memory");
+        free(staging->deliveries.items);
     }
-    if (lane->blas)
-        cuda_check_blas(lane, lane->gpu->cublas->cublasDestroy(lane->blas), "stop cuBLAS");
-    cuda_check(lane, cudaFree(lane->blas_workspace), "free memory");
-    cuda_check(lane, cudaFree(lane->kernel_scratch), "free memory");
-    if (lane->drained)
-        cuda_check(lane, cudaEventDestroy(lane->drained), "destroy an event");
-    if (lane->stream)
-        cuda_check(lane, cudaStreamDestroy(lane->stream), "destroy a stream");
-    release_blocks(lane);
-    free(lane->blocks_in_flight.items);
-    free(lane);
+    if (queue->blas)
+        cuda_check_blas(queue, queue->gpu->cublas->cublasDestroy(queue->blas), "stop cuBLAS");
+    cuda_check(queue, cudaFree(queue->blas_workspace), "free memory");
+    cuda_check(queue, cudaFree(queue->kernel_scratch), "free memory");
+    if (queue->drained)
+        cuda_check(queue, cudaEventDestroy(queue->drained), "destroy an event");
+    if (queue->stream)
+        cuda_check(queue, cudaStreamDestroy(queue->stream), "destroy a stream");
+    release_blocks(queue);
+    free(queue->blocks_in_flight.items);
+    free(queue);
 }
 
-void cuda_lane_destroy(struct cuda_lane *lane)
+void cuda_queue_destroy(struct cuda_queue *queue)
 {
-    lane->destruction = (struct cleanup_task){destroy, .frees_memory = true};
-    cleanup_submit(lane->gpu->cleanup, &lane->destruction);
+    queue->destruction = (struct cleanup_task){destroy, .frees_memory = true};
+    cleanup_submit(queue->gpu->cleanup, &queue->destruction);
 }
 
-bool cuda_lane_ready(struct cuda_lane *lane)
+bool cuda_queue_ready(struct cuda_queue *queue)
 {
-    if (!lane->has_failed)
-        select_gpu(lane);
-    stages_queue_gathered(lane);
-    return !lane->has_failed;
+    if (!queue->has_failed)
+        select_gpu(queue);
+    staging_queue_gathered(queue);
+    return !queue->has_failed;
 }
 
-bool cuda_finish(struct lane *common, struct error *error)
+bool cuda_finish(struct device_queue *common, struct error *error)
 {
-    struct cuda_lane *lane = cuda_lane_of(common);
+    struct cuda_queue *queue = cuda_queue_of(common);
     bool is_recorded =
-        cuda_lane_ready(lane) && cuda_check(lane, cudaEventRecord(lane->drained, lane->stream), "record an event");
-    stages_settle(lane);
-    if (is_recorded && cuda_check(lane, cudaEventSynchronize(lane->drained), "run its work")) {
-        release_blocks(lane);
+        cuda_queue_ready(queue) && cuda_check(queue, cudaEventRecord(queue->drained, queue->stream), "record an event");
+    staging_settle(queue);
+    if (is_recorded && cuda_check(queue, cudaEventSynchronize(queue->drained), "run its work")) {
+        release_blocks(queue);
         return true;
     }
     // What was queued before the failure still uses the workspace, the pinned buffers and the blocks.
-    if (!lane->is_broken && cudaStreamSynchronize(lane->stream) == cudaSuccess)
-        release_blocks(lane);
+    if (!queue->is_broken && cudaStreamSynchronize(queue->stream) == cudaSuccess)
+        release_blocks(queue);
     cudaGetLastError(); // cuBLAS would take it for its own
-    *error = lane->failure;
-    lane->has_failed = lane->is_broken;
+    *error = queue->failure;
+    queue->has_failed = queue->is_broken;
     return false;
 }

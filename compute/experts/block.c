@@ -23,33 +23,33 @@ struct pass block_lay_out(const struct expert_spec *spec, enum direction directi
 }
 
 struct tally {
-    struct lane lane;
+    struct device_queue queue;
     struct expert_cost cost;
 };
 
-static void count_floats(struct lane *lane, size_t floats)
+static void count_floats(struct device_queue *queue, size_t floats)
 {
-    CONTAINER_OF(lane, struct tally, lane)->cost.traffic_bytes += (double)floats * sizeof(float);
+    CONTAINER_OF(queue, struct tally, queue)->cost.traffic_bytes += (double)floats * sizeof(float);
 }
 
-static void count_product(struct lane *lane, const struct product *product)
+static void count_product(struct device_queue *queue, const struct product *product)
 {
     size_t batches = product->batches[0] * product->batches[1];
-    CONTAINER_OF(lane, struct tally, lane)->cost.flops +=
+    CONTAINER_OF(queue, struct tally, queue)->cost.flops +=
         2 * (double)(batches * product->rows) * (double)product->columns * (double)product->depth;
-    count_floats(lane,
+    count_floats(queue,
                  batches * ((product->rows + product->columns) * product->depth + product->rows * product->columns));
 }
 
-static void count_map(struct lane *lane, const struct map *map)
+static void count_map(struct device_queue *queue, const struct map *map)
 {
-    count_floats(lane, 2 * map->count);
+    count_floats(queue, 2 * map->count);
 }
 
 #define DEFINE_COUNT(name, passes)                                                                                     \
-    static void count_##name(struct lane *lane, const struct name *operation)                                          \
+    static void count_##name(struct device_queue *queue, const struct name *operation)                                 \
     {                                                                                                                  \
-        count_floats(lane, (passes)*operation->rows * operation->width);                                               \
+        count_floats(queue, (passes)*operation->rows * operation->width);                                              \
     }
 
 DEFINE_COUNT(layer_norm, 3)
@@ -71,10 +71,10 @@ struct expert_cost block_cost(const struct expert_spec *spec, enum direction dir
     if (!class_of(spec)->run || samples == 0)
         return (struct expert_cost){0};
     struct device device = {.ops = &OPS};
-    struct tally tally = {.lane.device = &device};
+    struct tally tally = {.queue.device = &device};
     float *nowhere = allocate(sizeof(float)); // addresses are counted from it, and never followed
     struct pass pass = block_lay_out(spec, direction, samples, positions, nowhere);
-    pass.lane = &tally.lane;
+    pass.queue = &tally.queue;
     pass.weights = nowhere;
     pass.weight_gradients = spec_learns(spec, direction) ? nowhere : NULL;
     class_of(spec)->run(&pass);

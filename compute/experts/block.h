@@ -3,7 +3,7 @@
 
 #include "compute/experts/layers.h"
 
-// A pass with its input, mask and gradient in place at the start of `scratch`. The caller adds the lane and weights.
+// A pass with its input, mask and gradient in place at the start of `scratch`. The caller adds the queue and weights.
 struct pass block_lay_out(const struct expert_spec *spec, enum direction direction, size_t samples, size_t positions,
                           float *scratch);
 // By running the class on a device that only counts. `spec` is as computed.

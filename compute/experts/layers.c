@@ -46,7 +46,7 @@ static float *project(struct pass *pass, size_t index, float *input, const float
                               false,
                               bias,
                               activation};
-    pass->lane->device->ops->multiply(pass->lane, &product);
+    pass->queue->device->ops->multiply(pass->queue, &product);
     return product.output.data;
 }
 
@@ -70,36 +70,36 @@ float *linear_gelu(struct pass *pass, size_t index, float *input, float **before
 static void sum_columns(struct pass *pass, size_t index, const float *values, const float *factors)
 {
     if (pass->weight_gradients)
-        pass->lane->device->ops->column_sums(
-            pass->lane, &(struct column_sums){gradient_of(pass, index), values, factors, pass->rows,
-                                              outputs_of(pass, index), pass->accumulates});
+        pass->queue->device->ops->column_sums(
+            pass->queue, &(struct column_sums){gradient_of(pass, index), values, factors, pass->rows,
+                                               outputs_of(pass, index), pass->accumulates});
 }
 
 float *linear_backward(struct pass *pass, size_t index, float *input, float *gradient, float *onto)
 {
-    const struct device_ops *ops = pass->lane->device->ops;
+    const struct device_ops *ops = pass->queue->device->ops;
     size_t inputs = inputs_of(pass, index), outputs = outputs_of(pass, index);
     sum_columns(pass, index + 1, gradient, NULL);
     if (pass->weight_gradients)
-        ops->multiply(pass->lane, &(struct product){{gradient_of(pass, index), inputs},
-                                                    {gradient, outputs, true},
-                                                    {input, inputs},
-                                                    outputs,
-                                                    inputs,
-                                                    pass->rows,
-                                                    {1, 1},
-                                                    1,
-                                                    pass->accumulates});
+        ops->multiply(pass->queue, &(struct product){{gradient_of(pass, index), inputs},
+                                                     {gradient, outputs, true},
+                                                     {input, inputs},
+                                                     outputs,
+                                                     inputs,
+                                                     pass->rows,
+                                                     {1, 1},
+                                                     1,
+                                                     pass->accumulates});
     float *result = onto ? onto : pass_take(pass, pass->rows * inputs);
-    ops->multiply(pass->lane, &(struct product){{result, inputs},
-                                                {gradient, outputs},
-                                                {pass_parameter(pass, index), inputs},
-                                                pass->rows,
-                                                inputs,
-                                                outputs,
-                                                {1, 1},
-                                                1,
-                                                onto != NULL});
+    ops->multiply(pass->queue, &(struct product){{result, inputs},
+                                                 {gradient, outputs},
+                                                 {pass_parameter(pass, index), inputs},
+                                                 pass->rows,
+                                                 inputs,
+                                                 outputs,
+                                                 {1, 1},
+                                                 1,
+                                                 onto != NULL});
     return result;
 }
 
@@ -118,7 +118,7 @@ struct layer_norm normalize(struct pass *pass, size_t index, float *values, cons
                               outputs_of(pass, index)};
     if (pass->gradient)
         norm.output = pass_take(pass, norm.rows * norm.width);
-    pass->lane->device->ops->layer_norm(pass->lane, &norm);
+    pass->queue->device->ops->layer_norm(pass->queue, &norm);
     return norm;
 }
 
@@ -126,16 +126,16 @@ void normalize_backward(struct pass *pass, size_t index, const struct layer_norm
 {
     sum_columns(pass, index, gradient, norm->values);
     sum_columns(pass, index + 1, gradient, NULL);
-    pass->lane->device->ops->layer_norm_backward(
-        pass->lane, &(struct layer_norm_backward){gradient, norm->values, norm->inverse_deviations, norm->scale,
-                                                  norm->rows, norm->width});
+    pass->queue->device->ops->layer_norm_backward(
+        pass->queue, &(struct layer_norm_backward){gradient, norm->values, norm->inverse_deviations, norm->scale,
+                                                   norm->rows, norm->width});
 }
 
 float *apply(struct pass *pass, enum map_kind kind, float *output, const float *first, const float *second,
              size_t count, float factor)
 {
     struct map map = {kind, output ? output : pass_take(pass, count), first, second ? second : first, count, factor};
-    pass->lane->device->ops->map(pass->lane, &map);
+    pass->queue->device->ops->map(pass->queue, &map);
     return map.output;
 }
 
@@ -151,6 +151,6 @@ float *drop_out(struct pass *pass, unsigned site, float *output, float *values, 
                       (float)(1 / (1 - DROPOUT_RATE)),
                       (uint32_t)hash_combine(pass->dropout_seed, site),
                       (uint32_t)(DROPOUT_RATE * 0x1p32)};
-    pass->lane->device->ops->map(pass->lane, &map);
+    pass->queue->device->ops->map(pass->queue, &map);
     return map.output;
 }

@@ -5,7 +5,7 @@
 
 // One block of a batch on its way through an expert.
 struct pass {
-    struct lane *lane;
+    struct device_queue *queue;
     struct expert_spec spec;
     size_t samples, positions, rows; // rows = samples positions
     float *weights;

@@ -66,14 +66,15 @@ static void multiply_heads(struct pass *pass, struct matrix output, struct matri
                            bool gives_square, bool is_scaled)
 {
     size_t width = pass->spec.hidden / pass->spec.heads, positions = pass->positions;
-    pass->lane->device->ops->multiply(pass->lane, &(struct product){output,
-                                                                    left,
-                                                                    right,
-                                                                    positions,
-                                                                    gives_square ? positions : width,
-                                                                    gives_square ? width : positions,
-                                                                    {pass->samples, pass->spec.heads},
-                                                                    is_scaled ? (float)(1 / sqrt((double)width)) : 1});
+    pass->queue->device->ops->multiply(pass->queue,
+                                       &(struct product){output,
+                                                         left,
+                                                         right,
+                                                         positions,
+                                                         gives_square ? positions : width,
+                                                         gives_square ? width : positions,
+                                                         {pass->samples, pass->spec.heads},
+                                                         is_scaled ? (float)(1 / sqrt((double)width)) : 1});
 }
 
 static struct attention attend(struct pass *pass)
@@ -83,9 +84,9 @@ static struct attention attend(struct pass *pass)
     a.weights = pass_take(pass, a.weight_count);
     multiply_heads(pass, squares_of(pass, a.weights, false), heads_of(pass, a.projected, 3, QUERIES, false),
                    heads_of(pass, a.projected, 3, KEYS, true), true, true);
-    pass->lane->device->ops->softmax(pass->lane,
-                                     &(struct softmax){a.weights, pass->mask, pass->rows * pass->spec.heads,
-                                                       pass->positions, pass->spec.heads * pass->positions});
+    pass->queue->device->ops->softmax(pass->queue,
+                                      &(struct softmax){a.weights, pass->mask, pass->rows * pass->spec.heads,
+                                                        pass->positions, pass->spec.heads * pass->positions});
     a.dropped = drop_out(pass, DROP_WEIGHTS, pass->gradient ? NULL : a.weights, a.weights, a.weight_count);
     a.attended = pass_take(pass, pass->rows * pass->spec.hidden);
     multiply_heads(pass, heads_of(pass, a.attended, 1, 0, false), squares_of(pass, a.dropped, false),
@@ -104,8 +105,9 @@ static float *attend_backward(struct pass *pass, const struct attention *a, floa
     multiply_heads(pass, squares_of(pass, by_weights, false), gradient, heads_of(pass, a->projected, 3, VALUES, true),
                    true, false);
     drop_out(pass, DROP_WEIGHTS, by_weights, by_weights, a->weight_count);
-    pass->lane->device->ops->softmax_backward(
-        pass->lane, &(struct softmax_backward){by_weights, a->weights, pass->rows * pass->spec.heads, pass->positions});
+    pass->queue->device->ops->softmax_backward(
+        pass->queue,
+        &(struct softmax_backward){by_weights, a->weights, pass->rows * pass->spec.heads, pass->positions});
     multiply_heads(pass, heads_of(pass, by_projected, 3, QUERIES, false), squares_of(pass, by_weights, false),
                    heads_of(pass, a->projected, 3, KEYS, false), false, true);
     multiply_heads(pass, heads_of(pass, by_projected, 3, KEYS, false), squares_of(pass, by_weights, true),

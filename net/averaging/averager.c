@@ -210,10 +210,10 @@ static void on_found(struct averager *averager, struct group *group, const char 
         averager_hold(averager, reduce, averager);
 }
 
-static void check_values(struct job *job, struct lane *lane)
+static void check_values(struct job *job, struct device_queue *queue)
 {
     struct step *step = CONTAINER_OF(job, struct step, check);
-    step->is_finite = parts_are_finite(step->averager->parts.items, step->averager->parts.count, lane);
+    step->is_finite = parts_are_finite(step->averager->parts.items, step->averager->parts.count, queue);
 }
 
 static void on_checked(struct job *job, enum failure failure)

@@ -90,7 +90,7 @@ static void pump(void *context)
 }
 
 // A shadow tensor has one set of probes, and those of its first part stand for all.
-static void copy_state(struct job *job, struct lane *lane)
+static void copy_state(struct job *job, struct device_queue *queue)
 {
     struct donation *donation = CONTAINER_OF(job, struct donation, copy);
     const struct averager *averager = donation->averager;
@@ -105,7 +105,7 @@ static void copy_state(struct job *job, struct lane *lane)
             struct error ignored; // the peer's next step reports a lost device
             struct block *block = block_try_allocate(tensor_bytes(copy));
             size_t count = averager->first_parts[i + 1] - averager->first_parts[i];
-            copy->data = block && parts_read(parts, count, lane, block->data, &ignored)
+            copy->data = block && parts_read(parts, count, queue, block->data, &ignored)
                              ? payload_of_block(block, tensor_bytes(copy))
                              : NULL;
             if (!copy->data) {

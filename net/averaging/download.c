@@ -125,7 +125,7 @@ static bool decode(struct tensor *tensor, bool shadow)
     return is_finite;
 }
 
-static void adopt(struct job *job, struct lane *lane)
+static void adopt(struct job *job, struct device_queue *queue)
 {
     struct download *download = CONTAINER_OF(job, struct download, adoption);
     const struct averager *averager = download->averager;
@@ -138,7 +138,7 @@ static void adopt(struct job *job, struct lane *lane)
         size_t first = averager->first_parts[i], end = averager->first_parts[i + 1];
         // Every part of a shadow takes the one set of probes.
         for (size_t step = averager->shadow ? 1 : end - first; first < end; first += step)
-            download->is_adopted = parts_write(&averager->parts.items[first], step, lane, values, &download->error);
+            download->is_adopted = parts_write(&averager->parts.items[first], step, queue, values, &download->error);
     }
 }
 

@@ -120,13 +120,13 @@ static void answer(void *context)
         world_finish(world_of(reducer), inlet->stream);
 }
 
-static void reduce(struct job *job, struct lane *lane)
+static void reduce(struct job *job, struct device_queue *queue)
 {
     struct slot *slot = CONTAINER_OF(job, struct slot, job);
     slot->is_mean =
         slot->is_mean && part_reduce_to_mean(part_of(slot), slot->contributions, member_count(slot->reducer));
     if (!slot->is_mean)
-        part_reduce(part_of(slot), lane, slot->contributions, member_count(slot->reducer),
+        part_reduce(part_of(slot), queue, slot->contributions, member_count(slot->reducer),
                     slot->reducer->allreduce->averager->options.alpha);
 }
 

@@ -116,11 +116,11 @@ static struct lane_stream *emptiest_lane(const struct link *link)
     return !goes_to_apiary(link) || best->unanswered_bytes < limit_bytes ? best : NULL;
 }
 
-static void encode(struct job *job, struct lane *device_lane)
+static void encode(struct job *job, struct device_queue *queue)
 {
     struct link *link = CONTAINER_OF(job, struct link, encoding);
     link->encoded =
-        part_encode(&averager_of(link)->parts.items[link->next_part], device_lane, averager_of(link)->options.codec);
+        part_encode(&averager_of(link)->parts.items[link->next_part], queue, averager_of(link)->options.codec);
 }
 
 static void pump(struct link *link);
@@ -198,11 +198,11 @@ static void pump(struct link *link)
     }
 }
 
-static void add_delta(struct job *job, struct lane *device_lane)
+static void add_delta(struct job *job, struct device_queue *queue)
 {
     struct addition *addition = CONTAINER_OF(job, struct addition, job);
     addition->added = addition->is_mean ? part_replace(addition->part, &addition->delta)
-                                        : part_add(addition->part, device_lane, &addition->delta,
+                                        : part_add(addition->part, queue, &addition->delta,
                                                    averager_of(addition->link)->options.alpha);
 }
 

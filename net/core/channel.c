@@ -10,14 +10,14 @@
 #define INBOUND_IDLE_TIMEOUT_NS (60 * NS_PER_S)
 #define DETAIL_MAX_BYTES 512
 
-static const struct transport *transport_of(const struct channel *channel)
+static const struct world_backend *backend_of(const struct channel *channel)
 {
-    return channel->operation.peer->transport;
+    return channel->operation.peer->backend;
 }
 
-static struct hub *hub_of(const struct channel *channel)
+static struct thread_context *thread_context_of(const struct channel *channel)
 {
-    return channel->operation.peer->hub;
+    return channel->operation.peer->thread_context;
 }
 
 // libp2p's own protocols start with a slash. They lie below the seam, and so are neither counted nor traced.
@@ -54,7 +54,7 @@ void channel_progress(struct channel *channel)
 {
     // An outgoing call has one deadline, however it progresses.
     if (channel->inbound || channel->kind == HANDLER_STREAM)
-        channel->progress_ns = agenda_now_ns(&hub_of(channel)->agenda);
+        channel->progress_ns = scheduler_now_ns(&thread_context_of(channel)->scheduler);
 }
 
 void channel_fail(struct channel *channel, enum failure failure, const char *detail)
@@ -149,10 +149,10 @@ static void close_channel(struct channel *channel)
     struct outcome outcome = outcome_of(channel->operation.failure);
     outcome.detail = channel->detail ? channel->detail : outcome.detail;
     if (channel->wire)
-        transport_of(channel)->detach(channel, outcome.failure == FAILURE_NONE);
+        backend_of(channel)->detach(channel, outcome.failure == FAILURE_NONE);
     if (is_counted(channel)) {
         if (!channel->inbound)
-            hub_of(channel)->traffic.failures[outcome.failure]++;
+            thread_context_of(channel)->traffic.failures[outcome.failure]++;
         operation_report(&channel->operation, (struct activity){.name = channel->name,
                                                                 .remote = &channel->remote,
                                                                 .link_id = channel->link_id,
@@ -220,7 +220,7 @@ static void deliver(struct channel *channel)
             events->writable(context);
     }
     if (is_live(channel) && channel->wire && channel_wants_more(channel))
-        transport_of(channel)->resume(channel);
+        backend_of(channel)->resume(channel);
 }
 
 static bool is_complete(const struct channel *channel)
@@ -232,17 +232,17 @@ static bool is_complete(const struct channel *channel)
 // False once the deadline has passed.
 static bool await_deadline(struct channel *channel)
 {
-    struct agenda *agenda = &hub_of(channel)->agenda;
+    struct scheduler *scheduler = &thread_context_of(channel)->scheduler;
     if (!channel_awaits_remote(channel))
         return true;
-    if (time_after(channel->progress_ns, channel->reader.idle_timeout_ns) <= agenda_now_ns(agenda) && channel->wire &&
-        transport_of(channel)->is_moving && transport_of(channel)->is_moving(channel))
+    if (time_after(channel->progress_ns, channel->reader.idle_timeout_ns) <= scheduler_now_ns(scheduler) &&
+        channel->wire && backend_of(channel)->is_moving && backend_of(channel)->is_moving(channel))
         channel_progress(channel);
     int64_t deadline_ns = time_after(channel->progress_ns, channel->reader.idle_timeout_ns);
-    if (deadline_ns <= agenda->now_ns)
+    if (deadline_ns <= scheduler->now_ns)
         return false;
     if (!task_is_scheduled(&channel->operation.task))
-        agenda_at(agenda, &channel->operation.task, deadline_ns);
+        scheduler_at(scheduler, &channel->operation.task, deadline_ns);
     return true;
 }
 
@@ -286,9 +286,9 @@ static void start_outbound(struct channel *channel)
         channel_fail(channel, FAILURE_UNREACHABLE, "a peer cannot call itself");
     if (!is_live(channel))
         return;
-    agenda_at(&hub_of(channel)->agenda, &channel->operation.task,
-              time_after(channel->progress_ns, channel->reader.idle_timeout_ns));
-    transport_of(channel)->open(channel);
+    scheduler_at(&thread_context_of(channel)->scheduler, &channel->operation.task,
+                 time_after(channel->progress_ns, channel->reader.idle_timeout_ns));
+    backend_of(channel)->open(channel);
 }
 
 static void transmit(struct channel *channel, enum frame_kind kind, struct payload *payload)
@@ -301,8 +301,8 @@ static void transmit(struct channel *channel, enum frame_kind kind, struct paylo
         return;
     }
     if (payload && is_counted(channel)) {
-        hub_of(channel)->traffic.messages++;
-        hub_of(channel)->traffic.bytes_sent += size;
+        thread_context_of(channel)->traffic.messages++;
+        thread_context_of(channel)->traffic.bytes_sent += size;
     }
     if (channel->inbound && channel->unsent_bytes == 0 && (size > 0 || channel->kind == HANDLER_CALL)) {
         // The wait for the other side starts now, however long this side took.
@@ -310,7 +310,7 @@ static void transmit(struct channel *channel, enum frame_kind kind, struct paylo
         operation_wake(&channel->operation);
     }
     channel->unsent_bytes += frame_weight(payload);
-    transport_of(channel)->send(channel, kind, payload);
+    backend_of(channel)->send(channel, kind, payload);
 }
 
 static struct channel *find_channel(struct world *world, handle id)
@@ -410,8 +410,8 @@ void world_receive_into(struct world *world, handle stream, struct slice place)
     channel->place = place;
     for (size_t i = channel->inbox_next; i < channel->inbox.count; i++)
         channel->inbox.items[i] = put_in_place(channel, channel->inbox.items[i]);
-    if (channel->wire && transport_of(channel)->receive_into)
-        transport_of(channel)->receive_into(channel);
+    if (channel->wire && backend_of(channel)->receive_into)
+        backend_of(channel)->receive_into(channel);
 }
 
 void world_grant(struct world *world, handle stream, size_t credit_bytes)

@@ -1,5 +1,5 @@
-// One end of a call or stream. A transport reports what the network does through the functions here; they only take
-// note, and the peer's callbacks follow from the agenda.
+// One end of a call or stream. A backend reports what the network does through the functions here; they only take
+// note, and the peer's callbacks follow from the scheduler.
 #pragma once
 
 #include "net/core/peer.h"
@@ -11,13 +11,13 @@
 
 struct channel {
     struct operation operation;
-    void *wire; // the transport's half; the transport clears it if that goes first
+    void *wire; // the backend's half; the backend clears it if that goes first
     struct peer_id remote;
     const char *name;
     enum handler_kind kind;
     bool inbound;
     bool fresh_connection;
-    uint64_t link_id; // the transport gives both ends the same one
+    uint64_t link_id; // the backend gives both ends the same one
 
     bool announced;       // the handler has seen it
     bool finished;        // this side has sent all that it will
@@ -32,7 +32,7 @@ struct channel {
     struct payload *sole_message; // a call's request or reply
     ARRAY(struct payload *) inbox;
     size_t inbox_next;
-    struct slice place; // what is left of world_receive_into's; a transport may put the next message there itself
+    struct slice place; // what is left of world_receive_into's; a backend may put the next message there itself
     char *detail;
 };
 

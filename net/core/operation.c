@@ -5,8 +5,8 @@ void operation_begin(struct operation *operation, struct peer *peer, enum operat
     operation->task.run = run;
     operation->peer = peer;
     operation->kind = kind;
-    operation->id = handles_add(&peer->hub->handles, operation);
-    operation->started_ns = agenda_now_ns(&peer->hub->agenda);
+    operation->id = handles_add(&peer->thread_context->handles, operation);
+    operation->started_ns = scheduler_now_ns(&peer->thread_context->scheduler);
     list_append(&peer->operations, &operation->link);
     if (peer->stopping) {
         operation->failure = FAILURE_STOPPED;
@@ -24,27 +24,27 @@ bool operation_park(struct operation *operation)
 void operation_end(struct operation *operation)
 {
     struct peer *peer = operation->peer;
-    agenda_cancel(&peer->hub->agenda, &operation->task);
-    handles_remove(&peer->hub->handles, operation->id);
+    scheduler_cancel(&peer->thread_context->scheduler, &operation->task);
+    handles_remove(&peer->thread_context->handles, operation->id);
     list_remove(&operation->link);
     if (peer->stopping)
-        agenda_soon(&peer->hub->agenda, &peer->stop_task);
+        scheduler_soon(&peer->thread_context->scheduler, &peer->stop_task);
 }
 
 struct operation *operation_find(struct world *world, handle id)
 {
-    struct operation *operation = handles_get(&peer_of(world)->hub->handles, id);
+    struct operation *operation = handles_get(&peer_of(world)->thread_context->handles, id);
     return operation && operation->peer == peer_of(world) ? operation : NULL;
 }
 
 void operation_report(const struct operation *operation, struct activity activity)
 {
-    struct hub *hub = operation->peer->hub;
-    if (!hub->observe)
+    struct thread_context *thread_context = operation->peer->thread_context;
+    if (!thread_context->observe)
         return;
     activity.peer_number = operation->peer->number;
     activity.started_ns = operation->started_ns;
-    activity.ended_ns = agenda_now_ns(&hub->agenda);
+    activity.ended_ns = scheduler_now_ns(&thread_context->scheduler);
     activity.failure = operation->failure;
-    hub->observe(hub->observer_context, &activity);
+    thread_context->observe(thread_context->observer_context, &activity);
 }

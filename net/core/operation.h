@@ -15,5 +15,5 @@ void operation_report(const struct operation *operation, struct activity activit
 
 static inline void operation_wake(struct operation *operation)
 {
-    agenda_soon(&operation->peer->hub->agenda, &operation->task);
+    scheduler_soon(&operation->peer->thread_context->scheduler, &operation->task);
 }

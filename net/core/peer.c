@@ -11,26 +11,26 @@ struct timer {
     void *context;
 };
 
-void hub_init(struct hub *hub, int64_t (*read_clock_ns)(void))
+void thread_context_init(struct thread_context *thread_context, int64_t (*read_clock_ns)(void))
 {
-    *hub = (struct hub){0};
-    agenda_init(&hub->agenda, read_clock_ns);
+    *thread_context = (struct thread_context){0};
+    scheduler_init(&thread_context->scheduler, read_clock_ns);
 }
 
-void hub_free(struct hub *hub)
+void thread_context_free(struct thread_context *thread_context)
 {
-    agenda_free(&hub->agenda);
-    handles_free(&hub->handles);
+    scheduler_free(&thread_context->scheduler);
+    handles_free(&thread_context->handles);
 }
 
 int64_t world_now_ns(struct world *world)
 {
-    return agenda_now_ns(&peer_of(world)->hub->agenda);
+    return scheduler_now_ns(&peer_of(world)->thread_context->scheduler);
 }
 
 double world_unix_time_s(struct world *world)
 {
-    return peer_of(world)->transport->unix_time_s(peer_of(world));
+    return peer_of(world)->backend->unix_time_s(peer_of(world));
 }
 
 struct random world_random(struct world *world, const char *purpose)
@@ -57,7 +57,8 @@ handle world_after(struct world *world, int64_t delay_ns, timer_fn *done, void *
     if (delay_ns <= 0)
         operation_wake(&timer->operation);
     else if (!timer->operation.failure)
-        agenda_at(&peer->hub->agenda, &timer->operation.task, time_after(timer->operation.started_ns, delay_ns));
+        scheduler_at(&peer->thread_context->scheduler, &timer->operation.task,
+                     time_after(timer->operation.started_ns, delay_ns));
     return timer->operation.id;
 }
 
@@ -78,7 +79,7 @@ void world_compute(struct world *world, struct job *job)
     started->job = job;
     operation_begin(&started->operation, peer_of(world), OPERATION_JOB, complete_job);
     if (!started->operation.failure)
-        peer_of(world)->transport->submit(started);
+        peer_of(world)->backend->submit(started);
 }
 
 void job_finished(struct job_operation *job)
@@ -97,7 +98,7 @@ static void abort_operation(struct operation *operation, enum failure failure)
     operation->failure = failure;
     // A running job cannot be called back: it completes when its thread lets go of it.
     if (operation->kind == OPERATION_TIMER ||
-        operation->peer->transport->withdraw(CONTAINER_OF(operation, struct job_operation, operation)))
+        operation->peer->backend->withdraw(CONTAINER_OF(operation, struct job_operation, operation)))
         operation_wake(operation);
 }
 
@@ -136,12 +137,12 @@ void world_serve(struct world *world, const char *name, enum handler_kind kind, 
 
 struct span world_address_hint(struct world *world, const struct peer_id *other)
 {
-    return peer_of(world)->transport->address_hint(peer_of(world), other);
+    return peer_of(world)->backend->address_hint(peer_of(world), other);
 }
 
 void world_learn_address(struct world *world, const struct peer_id *other, struct span hint)
 {
-    peer_of(world)->transport->learn_address(peer_of(world), other, hint);
+    peer_of(world)->backend->learn_address(peer_of(world), other, hint);
 }
 
 static void finish_stopping(struct task *task)
@@ -154,11 +155,12 @@ static void finish_stopping(struct task *task)
     peer->stopped(peer->stopped_context);
 }
 
-void peer_init(struct peer *peer, struct hub *hub, const struct transport *transport, uint64_t seed)
+void peer_init(struct peer *peer, struct thread_context *thread_context, const struct world_backend *backend,
+               uint64_t seed)
 {
     *peer = (struct peer){
-        .hub = hub,
-        .transport = transport,
+        .thread_context = thread_context,
+        .backend = backend,
         .seed = seed,
         .stop_task.run = finish_stopping,
     };
@@ -170,7 +172,7 @@ void peer_pause(struct peer *peer, bool paused)
 {
     peer->paused = paused;
     for (struct task *task; !paused && (task = LIST_POP(&peer->parked, struct task, ready));)
-        agenda_soon(&peer->hub->agenda, task);
+        scheduler_soon(&peer->thread_context->scheduler, task);
 }
 
 void peer_stop(struct peer *peer, stopped_fn *stopped, void *context)
@@ -182,5 +184,5 @@ void peer_stop(struct peer *peer, stopped_fn *stopped, void *context)
     peer_pause(peer, false);
     LIST_EACH (operation, &peer->operations, struct operation, link)
         abort_operation(operation, FAILURE_STOPPED);
-    agenda_soon(&peer->hub->agenda, &peer->stop_task);
+    scheduler_soon(&peer->thread_context->scheduler, &peer->stop_task);
 }

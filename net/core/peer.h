@@ -1,5 +1,5 @@
 // The bookkeeping that both worlds share: handles, timers, handlers, jobs and stopping. It keeps the promises of
-// world.h, and leaves to a `struct transport` how bytes travel and where jobs run.
+// world.h, and leaves to a `struct world_backend` how bytes travel and where jobs run.
 #pragma once
 
 #include "base/scheduler.h"
@@ -27,7 +27,7 @@ struct operation {
 struct job_operation {
     struct operation operation;
     struct job *job;
-    struct list queued; // for the transport's use
+    struct list queued; // for the backend's use
 };
 
 enum frame_kind {
@@ -43,7 +43,7 @@ static inline size_t frame_weight(const struct payload *payload)
 }
 
 // None of these may call back into protocol code.
-struct transport {
+struct world_backend {
     // Sets channel->wire, or fails the channel.
     void (*open)(struct channel *channel);
     // Takes the payload, and reports its weight with channel_sent as it leaves.
@@ -83,8 +83,8 @@ struct activity {
 };
 
 // What the peers of one thread share.
-struct hub {
-    struct agenda agenda;
+struct thread_context {
+    struct scheduler scheduler;
     struct handles handles;
     struct traffic traffic;
     void (*observe)(void *context, const struct activity *activity); // optional
@@ -102,8 +102,8 @@ typedef void stopped_fn(void *context);
 
 struct peer {
     struct world world;
-    struct hub *hub;
-    const struct transport *transport;
+    struct thread_context *thread_context;
+    const struct world_backend *backend;
     struct list operations;
     ARRAY(struct handler) handlers;
     bool stopping, paused;
@@ -115,11 +115,12 @@ struct peer {
     void *stopped_context;
 };
 
-void hub_init(struct hub *hub, int64_t (*read_clock_ns)(void));
-void hub_free(struct hub *hub);
+void thread_context_init(struct thread_context *thread_context, int64_t (*read_clock_ns)(void));
+void thread_context_free(struct thread_context *thread_context);
 
-// The caller sets world.self, world.device_lanes and number.
-void peer_init(struct peer *peer, struct hub *hub, const struct transport *transport, uint64_t seed);
+// The caller sets world.self, world.device_queues and number.
+void peer_init(struct peer *peer, struct thread_context *thread_context, const struct world_backend *backend,
+               uint64_t seed);
 // Fails every operation, and any that their callbacks start, with FAILURE_STOPPED. Once none is left, `stopped` runs;
 // it may free the peer.
 void peer_stop(struct peer *peer, stopped_fn *stopped, void *context);

@@ -4,28 +4,29 @@ static timer_fn declare;
 
 static void on_declared(void *context, const enum dht_verdict *verdicts, size_t count)
 {
-    struct herald *herald = context;
+    struct announcer *announcer = context;
     const char *problem = NULL;
     // Another server's newer entry under a shared prefix is as it should be.
     for (size_t i = 0; i < count; i++)
         if (verdicts[i] != DHT_STORED && verdicts[i] != DHT_SUPERSEDED && verdicts[i] != DHT_REFUSED)
             problem = dht_verdict_text(verdicts[i]);
-    world_after(dht_world(herald->dht), herald->period_ns, declare, herald);
-    herald->declared(herald, problem);
+    world_after(dht_world(announcer->dht), announcer->period_ns, declare, announcer);
+    announcer->declared(announcer, problem);
 }
 
 static void declare(void *context, enum failure failure)
 {
-    struct herald *herald = context;
-    if (failure || herald->is_silenced)
+    struct announcer *announcer = context;
+    if (failure || announcer->is_stopped)
         return;
-    struct world *world = dht_world(herald->dht);
-    double lifetime_s = herald->lifetime_s > 0 ? herald->lifetime_s : MAX(2 * to_seconds(herald->period_ns), 3);
-    experts_declare(herald->dht, herald->uids, herald->count, &world->self, world_unix_time_s(world) + lifetime_s,
-                    on_declared, herald);
+    struct world *world = dht_world(announcer->dht);
+    double lifetime_s =
+        announcer->lifetime_s > 0 ? announcer->lifetime_s : MAX(2 * to_seconds(announcer->period_ns), 3);
+    experts_declare(announcer->dht, announcer->uids, announcer->count, &world->self,
+                    world_unix_time_s(world) + lifetime_s, on_declared, announcer);
 }
 
-void herald_start(struct herald *herald)
+void announcer_start(struct announcer *announcer)
 {
-    declare(herald, FAILURE_NONE);
+    declare(announcer, FAILURE_NONE);
 }

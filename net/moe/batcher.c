@@ -48,14 +48,14 @@ static struct batch_task *task_at(const struct batch *batch, size_t index)
     return CONTAINER_OF(batch->tasks.items[index], struct batch_task, work);
 }
 
-static void run_batch(struct job *job, struct lane *lane)
+static void run_batch(struct job *job, struct device_queue *device_queue)
 {
     struct batch *batch = CONTAINER_OF(job, struct batch, job);
     if (batch->kind == WORK_VISIT)
-        batch->succeeded = task_at(batch, 0)->visit(task_at(batch, 0), lane, &batch->error);
+        batch->succeeded = task_at(batch, 0)->visit(task_at(batch, 0), device_queue, &batch->error);
     else
-        batch->succeeded = expert_run(batch->owner->expert, lane, (enum direction)batch->kind, batch->tasks.items,
-                                      batch->tasks.count, batch->number, &batch->error);
+        batch->succeeded = expert_run(batch->owner->expert, device_queue, (enum direction)batch->kind,
+                                      batch->tasks.items, batch->tasks.count, batch->number, &batch->error);
 }
 
 static void await_callers(const struct batch *batch)
@@ -202,7 +202,7 @@ static void dispatch(struct batcher *batcher)
 {
     ARRAY(struct batch_queue *) passed_over = {0};
     batcher->rounds++;
-    while (batcher->running < batcher->world->device_lanes && heap_first(&batcher->queues)) {
+    while (batcher->running < batcher->world->device_queues && heap_first(&batcher->queues)) {
         struct batch_queue *queue = CONTAINER_OF(heap_first(&batcher->queues)->node, struct batch_queue, turn);
         struct batched_expert *owner = queue->owner;
         heap_remove(&batcher->queues, &queue->turn);

@@ -1,6 +1,6 @@
-// Merges waiting requests into batches. A batch closes only when the device has a free lane, so it keeps growing while
-// the device is busy. The queue whose oldest request has waited longest goes next, unless its expert is taken: a
-// backward batch changes the weights, and so has its expert alone.
+// Merges waiting requests into batches. A batch closes only when the device has a free device_queue, so it keeps
+// growing while the device is busy. The queue whose oldest request has waited longest goes next, unless its expert is
+// taken: a backward batch changes the weights, and so has its expert alone.
 //
 // The optimizer's step costs the same for one row as for hundreds. So a small backward batch waits for the callers
 // whose forward pass has just been answered, at most as long again as that took.
@@ -42,7 +42,8 @@ struct batched_expert {
 struct batch_task {
     struct expert_task work;
     handle request; // the task is dropped if this is no longer pending when its turn comes
-    bool (*visit)(struct batch_task *task, struct lane *lane, struct error *error); // in place of both, for a visit
+    bool (*visit)(struct batch_task *task, struct device_queue *device_queue,
+                  struct error *error); // in place of both, for a visit
     // Always comes, and may come before batcher_submit returns. `error` is NULL if `work` has its outputs.
     void (*done)(struct batch_task *task, const char *error);
     struct list in_queue;

@@ -95,7 +95,7 @@ static void on_job_done(struct job *job, enum failure failure)
         mixture->then(mixture);
 }
 
-static void compute(struct mixture *mixture, const char *name, void (*run)(struct job *job, struct lane *lane),
+static void compute(struct mixture *mixture, const char *name, void (*run)(struct job *job, struct device_queue *queue),
                     void (*then)(struct mixture *mixture))
 {
     double floats = (double)(mixture->rows * width_of(mixture));
@@ -132,9 +132,9 @@ static bool take_reply(struct mixture *mixture, const struct errand *errand)
     return valid;
 }
 
-static void combine(struct job *job, struct lane *lane)
+static void combine(struct job *job, struct device_queue *queue)
 {
-    (void)lane;
+    (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
     memset(mixture->answers, 0, mixture->rows * sizeof *mixture->answers);
     for (size_t i = 0; i < mixture->errands.count; i++) {
@@ -253,9 +253,9 @@ static void add_rows(struct mixture *mixture, struct errand *errand, bool weighs
     errand->request.items[errand->request.count++] = tensor;
 }
 
-static void pack_inputs(struct job *job, struct lane *lane)
+static void pack_inputs(struct job *job, struct device_queue *queue)
 {
-    (void)lane;
+    (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
     for (size_t i = 0; i < mixture->errands.count; i++)
         add_rows(mixture, mixture->errands.items[i], false);
@@ -309,9 +309,9 @@ static void on_searched(void *context, const struct found_expert *experts, const
     compute(mixture, "pack", pack_inputs, call_experts);
 }
 
-static void score(struct job *job, struct lane *lane)
+static void score(struct job *job, struct device_queue *queue)
 {
-    (void)lane;
+    (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
     gate_score(&mixture->gate, &mixture->pass, mixture->given, mixture->rows, mixture->trains);
 }
@@ -350,9 +350,9 @@ void mixture_forward(struct mixture *mixture, const float *inputs, size_t rows, 
     compute(mixture, "gate", score, search);
 }
 
-static void pack_gradients(struct job *job, struct lane *lane)
+static void pack_gradients(struct job *job, struct device_queue *queue)
 {
-    (void)lane;
+    (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
     gate_backward(&mixture->gate, &mixture->pass, mixture->given, mixture->balancing_weight, mixture->input_gradient);
     for (size_t i = 0; i < mixture->errands.count; i++)

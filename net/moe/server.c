@@ -57,7 +57,8 @@ struct expert_server {
 
     struct job creation;
     struct error creation_error;
-    bool (*restore)(void *context, size_t index, struct expert *expert, struct lane *lane, struct error *error);
+    bool (*restore)(void *context, size_t index, struct expert *expert, struct device_queue *queue,
+                    struct error *error);
     server_ready_fn *ready;
     void *ready_context;
 };
@@ -325,15 +326,15 @@ static void on_info(void *context, const struct request *request)
     tensor_reader_clear(&none);
 }
 
-static void create_experts(struct job *job, struct lane *lane)
+static void create_experts(struct job *job, struct device_queue *queue)
 {
     struct expert_server *server = CONTAINER_OF(job, struct expert_server, creation);
     for (struct served_expert *served = server->experts; served < server->experts + server->expert_count; served++) {
         struct expert_spec spec = server->spec;
         spec.seed = expert_seed(spec.seed, served->uid);
-        struct expert *expert = served->batched.expert = expert_create(lane, &spec, &server->creation_error);
+        struct expert *expert = served->batched.expert = expert_create(queue, &spec, &server->creation_error);
         if (!expert || (server->restore && !server->restore(server->ready_context, (size_t)(served - server->experts),
-                                                            expert, lane, &server->creation_error))) {
+                                                            expert, queue, &server->creation_error))) {
             error_prefix(&server->creation_error, "cannot create %s", served->uid);
             return;
         }
@@ -407,10 +408,10 @@ struct snapshot {
     void *context;
 };
 
-static bool take_snapshot(struct batch_task *task, struct lane *lane, struct error *error)
+static bool take_snapshot(struct batch_task *task, struct device_queue *queue, struct error *error)
 {
     struct snapshot *snapshot = CONTAINER_OF(task, struct snapshot, task);
-    return expert_export(snapshot->expert, lane, &snapshot->state, error);
+    return expert_export(snapshot->expert, queue, &snapshot->state, error);
 }
 
 static void on_snapshot_taken(struct batch_task *task, const char *error)

@@ -13,7 +13,8 @@ struct expert_server_options {
     // ones cannot be made to wait, and are refused at eight times either. 0 takes the default.
     size_t held_bytes_limit;
     // Optional. It runs within a job, for each expert that has just been made, with the context of `ready`.
-    bool (*restore)(void *context, size_t index, struct expert *expert, struct lane *lane, struct error *error);
+    bool (*restore)(void *context, size_t index, struct expert *expert, struct device_queue *queue,
+                    struct error *error);
 };
 
 struct server_status {

@@ -151,7 +151,7 @@ static bool has_stalled(struct connection *connection, int64_t since_ns)
 
 static bool evict_stalled(struct real_peer *peer)
 {
-    int64_t since_ns = agenda_now_ns(&peer->loop->hub.agenda) - STALLED_NS;
+    int64_t since_ns = scheduler_now_ns(&peer->loop->thread_context.scheduler) - STALLED_NS;
     LIST_EACH (connection, &peer->connections, struct connection, in_peer) {
         if (!connection->dialed && connection->users && !connection->fault && has_stalled(connection, since_ns)) {
             connection_refuse(connection, REFUSAL_STALLED, &connection->remote->id);
@@ -165,6 +165,7 @@ static bool evict_stalled(struct real_peer *peer)
 bool admission_evict_one(struct real_peer *peer)
 {
     const struct connection *idle = LIST_FIRST(&peer->loop->idle_connections, struct connection, in_idle);
-    bool is_long_idle = idle && idle->idle_since_ns < agenda_now_ns(&peer->loop->hub.agenda) - STALLED_NS;
+    bool is_long_idle =
+        idle && idle->idle_since_ns < scheduler_now_ns(&peer->loop->thread_context.scheduler) - STALLED_NS;
     return (!is_long_idle && evict_stalled(peer)) || connections_evict_one(peer->loop);
 }

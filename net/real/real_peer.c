@@ -46,7 +46,7 @@ static void learn_address(struct peer *core, const struct peer_id *other, struct
         remote_hear(address_book_get(real_peer_of(core), other), hint);
 }
 
-static const struct transport TRANSPORT = {
+static const struct world_backend WORLD_BACKEND = {
     .open = stream_open,
     .send = stream_send,
     .resume = stream_resume,
@@ -109,7 +109,7 @@ struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_opt
         return NULL;
     }
     struct real_peer *peer = NEW(struct real_peer);
-    peer_init(&peer->core, &loop->hub, &TRANSPORT, seeds[0]);
+    peer_init(&peer->core, &loop->thread_context, &WORLD_BACKEND, seeds[0]);
     peer->random.state = seeds[1];
     peer->table_seed = seeds[2];
     peer->loop = loop;
@@ -123,7 +123,7 @@ struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_opt
         return NULL;
     }
     peer->core.world.self = peer->identity.id;
-    peer->core.world.device_lanes = loop->device_lanes;
+    peer->core.world.device_queues = loop->device_queues;
     identify_serve(peer);
     if (peer->addresses.size)
         kademlia_serve(peer);

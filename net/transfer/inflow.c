@@ -30,13 +30,13 @@ static bool count_finished(struct flow *flow, size_t size)
     return false;
 }
 
-static bool upload(struct piece *piece, struct lane *lane)
+static bool upload(struct piece *piece, struct device_queue *queue)
 {
     const struct region *region = piece->flow->passage.region;
     if (region->is_shadow)
         return true;
-    lane_upload_payload(lane, region->device_memory + piece->offset, piece->bytes);
-    return lane->device->ops->finish(lane, &piece->error);
+    device_queue_upload_payload(queue, region->device_memory + piece->offset, piece->bytes);
+    return queue->device->ops->finish(queue, &piece->error);
 }
 
 static void on_uploaded(struct piece *piece)
@@ -70,10 +70,10 @@ static void take_chunk(struct flow *flow, struct payload *chunk)
     count_finished(flow, chunk->size);
 }
 
-static bool receive_beside(struct piece *piece, struct lane *lane)
+static bool receive_beside(struct piece *piece, struct device_queue *queue)
 {
     struct passage *passage = &piece->flow->passage;
-    return passage->transport->ops->receive(passage, piece->offset, piece->size, lane, &piece->error);
+    return passage->transport->ops->receive(passage, piece->offset, piece->size, queue, &piece->error);
 }
 
 static piece_done_fn on_received;

@@ -20,7 +20,7 @@ static void send_from_host(struct flow *flow)
     }
 }
 
-static bool download(struct piece *piece, struct lane *lane)
+static bool download(struct piece *piece, struct device_queue *queue)
 {
     const struct region *region = piece->flow->passage.region;
     if (region->is_shadow) {
@@ -28,9 +28,9 @@ static bool download(struct piece *piece, struct lane *lane)
         return true;
     }
     uint8_t *host;
-    piece->bytes = lane_allocate_payload(lane, piece->size, &host);
-    lane_download_slice(lane, piece->bytes->slices[0], region->device_memory + piece->offset);
-    return lane->device->ops->finish(lane, &piece->error);
+    piece->bytes = device_queue_allocate_payload(queue, piece->size, &host);
+    device_queue_download_slice(queue, piece->bytes->slices[0], region->device_memory + piece->offset);
+    return queue->device->ops->finish(queue, &piece->error);
 }
 
 static void on_downloaded(struct piece *piece)
@@ -67,9 +67,9 @@ void outflow_echo(struct flow *flow)
     flow_send_sign_of_life(flow);
 }
 
-static bool send_beside(struct piece *piece, struct lane *lane)
+static bool send_beside(struct piece *piece, struct device_queue *queue)
 {
-    return piece->flow->passage.transport->ops->send(&piece->flow->passage, lane, &piece->error);
+    return piece->flow->passage.transport->ops->send(&piece->flow->passage, queue, &piece->error);
 }
 
 static bool answer(struct flow *flow, struct span invitation, struct error *error)

@@ -64,10 +64,10 @@ void flow_end(struct flow *flow, bool confirmed)
     free_if_unused(flow);
 }
 
-static void run_piece(struct job *job, struct lane *lane)
+static void run_piece(struct job *job, struct device_queue *queue)
 {
     struct piece *piece = CONTAINER_OF(job, struct piece, job);
-    piece->succeeded = piece->run(piece, lane);
+    piece->succeeded = piece->run(piece, queue);
 }
 
 static void on_piece_done(struct job *job, enum failure failure)

@@ -19,7 +19,7 @@ struct flow {
 };
 
 struct piece;
-typedef bool piece_run_fn(struct piece *piece, struct lane *lane);
+typedef bool piece_run_fn(struct piece *piece, struct device_queue *queue);
 // After a success, and unless the flow is over.
 typedef void piece_done_fn(struct piece *piece);
 

@@ -67,7 +67,7 @@ static bool provide_host_memory(struct region *region, struct error *error)
         if (!region->block)
             return FAIL(error, "there is no memory for a tensor of %s",
                         unit_format(UNIT_BYTES, (double)region->size).text);
-        region->block->may_lend = region->block->is_mapping;
+        region->block->allows_zero_copy = region->block->is_mapping;
     }
     // Here, so that the faults do not fall to the thread that reads the sockets.
     for (size_t offset = 0; offset < region->size; offset += PAGE_BYTES)
@@ -75,16 +75,16 @@ static bool provide_host_memory(struct region *region, struct error *error)
     return true;
 }
 
-static bool provide(struct region *region, struct lane *lane, struct error *error)
+static bool provide(struct region *region, struct device_queue *queue, struct error *error)
 {
     struct tensor_transport *transport = region->transport;
     if (region->is_shadow)
         return true;
     if (region->on_device) {
-        if (!lane)
+        if (!queue)
             return FAIL(error, "this peer has no device");
-        region->device = lane->device;
-        if (!(region->device_memory = device_allocate(lane->device, region->size, error)))
+        region->device = queue->device;
+        if (!(region->device_memory = device_allocate(queue->device, region->size, error)))
             return false;
     }
     if (transport && transport->ops->provide && !transport->ops->provide(transport, region, error))
@@ -92,10 +92,10 @@ static bool provide(struct region *region, struct lane *lane, struct error *erro
     return region->on_device || provide_host_memory(region, error);
 }
 
-static void run_allocation(struct job *job, struct lane *lane)
+static void run_allocation(struct job *job, struct device_queue *queue)
 {
     struct claim *claim = CONTAINER_OF(job, struct claim, job);
-    claim->region->is_spoiled = !provide(claim->region, lane, &claim->error);
+    claim->region->is_spoiled = !provide(claim->region, queue, &claim->error);
 }
 
 static void serve(struct region_pool *pool);

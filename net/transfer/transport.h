@@ -19,7 +19,7 @@ enum tensor_transport_kind {
     TRANSPORT_COUNT,
 };
 
-struct lane;
+struct device_queue;
 struct region;
 struct tensor_transport;
 
@@ -49,11 +49,12 @@ struct tensor_transport_ops {
     bool (*invite)(struct passage *passage, struct transport_note *invitation, struct error *error);
     bool (*answer)(struct passage *passage, struct span invitation, struct transport_note *answer, struct error *error);
     bool (*attach)(struct passage *passage, struct span answer, struct error *error);
-    // In a job, where the sender has a part to play. It has a lane if the region is on a device.
-    bool (*send)(struct passage *passage, struct lane *lane, struct error *error);
+    // In a job, where the sender has a part to play. It has a queue if the region is on a device.
+    bool (*send)(struct passage *passage, struct device_queue *queue, struct error *error);
     // Likewise at the receiver. Without it the transport is a hand-over: `attach` maps the sender's memory as
     // region->block, and nothing moves.
-    bool (*receive)(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error);
+    bool (*receive)(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+                    struct error *error);
     // For a passage that has a state, once no job runs for it.
     void (*detach)(struct passage *passage);
 };

@@ -33,26 +33,27 @@ void child_catch_signals(void)
 }
 
 // It ends without taking the run apart: freeing a million peers takes long, and a running job cannot be called back.
-static _Noreturn void perform(int output, const struct backend *backend, const struct scenario *scenario,
-                              const struct stage_options *stage_options, const struct run_options *run_options)
+static _Noreturn void perform(int output, const struct run_backend *backend, const struct scenario *scenario,
+                              const struct run_env_options *run_env_options, const struct run_options *run_options)
 {
     struct error error;
     struct run run;
-    struct stage *stage = backend->open(scenario, stage_options, &error);
-    json_t *outcome = stage ? run_perform(&run, scenario, stage, run_options)
-                            : json_pack("{s:s, s:o}", "status", caught_signal ? "interrupted" : "failed", "error",
-                                        json_text(error.message));
-    if (!stage && stage_options->launch.rank_count > 1)
+    struct run_env *env = backend->open(scenario, run_env_options, &error);
+    json_t *outcome = env ? run_perform(&run, scenario, env, run_options)
+                          : json_pack("{s:s, s:o}", "status", caught_signal ? "interrupted" : "failed", "error",
+                                      json_text(error.message));
+    if (!env && run_env_options->launch.rank_count > 1)
         json_object_set_new(outcome, "lost_rank", json_true());
-    if (stage && stage->ops->leave)
-        stage->ops->leave(stage);
+    if (env && env->ops->leave)
+        env->ops->leave(env);
     struct buffer text = {0};
     json_append(&text, outcome);
-    _exit(stage && stage->is_forked && stage->rank > 0 ? 0 : !write_fully(output, buffer_span(&text)));
+    _exit(env && env->is_forked && env->rank > 0 ? 0 : !write_fully(output, buffer_span(&text)));
 }
 
-bool child_start(struct child *child, const struct backend *backend, const struct scenario *scenario,
-                 const struct stage_options *stage_options, const struct run_options *run_options, struct error *error)
+bool child_start(struct child *child, const struct run_backend *backend, const struct scenario *scenario,
+                 const struct run_env_options *run_env_options, const struct run_options *run_options,
+                 struct error *error)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
@@ -64,7 +65,7 @@ bool child_start(struct child *child, const struct backend *backend, const struc
         if (getppid() != parent)
             _exit(1);
         close(ends[0]);
-        perform(ends[1], backend, scenario, stage_options, run_options);
+        perform(ends[1], backend, scenario, run_env_options, run_options);
     }
     if (process < 0) {
         error_set(error, "cannot start a process: %s", strerror(errno));

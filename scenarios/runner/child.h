@@ -15,7 +15,8 @@ struct child {
 extern volatile sig_atomic_t caught_signal;
 void child_catch_signals(void);
 
-bool child_start(struct child *child, const struct backend *backend, const struct scenario *scenario,
-                 const struct stage_options *stage_options, const struct run_options *run_options, struct error *error);
+bool child_start(struct child *child, const struct run_backend *backend, const struct scenario *scenario,
+                 const struct run_env_options *run_env_options, const struct run_options *run_options,
+                 struct error *error);
 // Call it when `output` is readable. Gives the run's outcome once the process has ended, and NULL until then.
 json_t *child_read(struct child *child);

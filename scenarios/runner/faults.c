@@ -26,7 +26,7 @@ struct fault {
 
 struct fault_engine {
     struct run *run;
-    struct agenda *agenda;
+    struct scheduler *scheduler;
     struct fault *faults;
     size_t count;
     double *slowdowns; // by peer; NULL until a host is slowed
@@ -40,7 +40,7 @@ bool fault_works_anywhere(const struct fault_spec *spec)
 
 static bool applies(const struct fault *fault)
 {
-    return fault_works_anywhere(fault->spec) || fault->engine->run->stage->ops->freeze;
+    return fault_works_anywhere(fault->spec) || fault->engine->run->env->ops->freeze;
 }
 
 static void choose_victims(struct fault *fault)
@@ -54,8 +54,9 @@ static void choose_victims(struct fault *fault)
             continue;
         population++;
         // What befalls a host holds also for a peer that starts on it later.
-        bool exposed = spec->kind == FAULT_PARTITION || spec->kind == FAULT_SLOW ||
-                       (spec->kind == FAULT_CHURN ? run->actors[peer].state != ACTOR_UNBORN : cast_is_up(run, peer));
+        bool exposed =
+            spec->kind == FAULT_PARTITION || spec->kind == FAULT_SLOW ||
+            (spec->kind == FAULT_CHURN ? run->peers[peer].state != PEER_NOT_STARTED : run_peer_is_up(run, peer));
         if (exposed && !((drawn || !named) && run->scenario->workload->spares(run->scenario->params, peer)))
             *ARRAY_APPEND(fault->victims) = (struct victim){.fault = fault, .peer = peer};
     }
@@ -74,13 +75,13 @@ static void choose_victims(struct fault *fault)
 
 static void change_speed(struct fault_engine *engine, uint32_t peer, double factor, bool slower)
 {
-    struct stage *stage = engine->run->stage;
+    struct run_env *env = engine->run->env;
     if (!engine->slowdowns)
         engine->slowdowns = NEW_ARRAY(double, engine->run->scenario->peer_count);
     double *slowdown = &engine->slowdowns[peer];
     *slowdown = slower ? MAX(*slowdown, 1) * factor : MAX(*slowdown / factor, 1);
     trace_mark(engine->run->trace, peer, slower ? "slow" : "full speed");
-    stage->ops->slow(stage, peer, *slowdown);
+    env->ops->slow(env, peer, *slowdown);
 }
 
 static void strike(struct victim *victim, bool for_good)
@@ -88,16 +89,16 @@ static void strike(struct victim *victim, bool for_good)
     struct fault_engine *engine = victim->fault->engine;
     const struct fault_spec *spec = victim->fault->spec;
     victim->struck = true;
-    victim->life = engine->run->actors[victim->peer].lives;
+    victim->life = engine->run->peers[victim->peer].lives;
     engine->peers_struck++;
     if (spec->kind == FAULT_SLOW)
         change_speed(engine, victim->peer, spec->factor, true);
     else if (spec->kind == FAULT_PARTITION)
         trace_mark(engine->run->trace, victim->peer, "partition");
     else if (spec->kind == FAULT_FREEZE || spec->silent)
-        cast_freeze(engine->run, victim->peer, for_good);
+        run_peer_freeze(engine->run, victim->peer, for_good);
     else
-        cast_crash(engine->run, victim->peer, for_good);
+        run_peer_crash(engine->run, victim->peer, for_good);
 }
 
 static void release(struct victim *victim)
@@ -106,15 +107,15 @@ static void release(struct victim *victim)
     const struct fault_spec *spec = victim->fault->spec;
     victim->struck = false;
     if (spec->silent) // another machine takes the place of the one that vanished
-        cast_crash(engine->run, victim->peer, false);
+        run_peer_crash(engine->run, victim->peer, false);
     if (spec->kind == FAULT_SLOW)
         change_speed(engine, victim->peer, spec->factor, false);
     else if (spec->kind == FAULT_PARTITION)
         trace_mark(engine->run->trace, victim->peer, "healed");
     else if (spec->kind == FAULT_FREEZE)
-        cast_thaw(engine->run, victim->peer, victim->life);
+        run_peer_thaw(engine->run, victim->peer, victim->life);
     else
-        cast_revive(engine->run, victim->peer);
+        run_peer_revive(engine->run, victim->peer);
 }
 
 static void recover(struct task *task)
@@ -124,8 +125,8 @@ static void recover(struct task *task)
 
 static void await_departure(struct fault *fault)
 {
-    agenda_after(fault->engine->agenda, &fault->churn,
-                 to_ns(random_exponential(&fault->random, 1 / fault->spec->rate_per_s)));
+    scheduler_after(fault->engine->scheduler, &fault->churn,
+                    to_ns(random_exponential(&fault->random, 1 / fault->spec->rate_per_s)));
 }
 
 static void depart_at_random(struct task *task)
@@ -135,9 +136,9 @@ static void depart_at_random(struct task *task)
     await_departure(fault);
     for (size_t i = 0; i < fault->victims.count; i++) {
         struct victim *victim = &fault->victims.items[(first + i) % fault->victims.count];
-        if (!victim->struck && cast_is_alive(fault->engine->run, victim->peer)) {
+        if (!victim->struck && run_peer_is_alive(fault->engine->run, victim->peer)) {
             victim->recovery.run = recover;
-            agenda_after(fault->engine->agenda, &victim->recovery, to_ns(fault->spec->downtime_s));
+            scheduler_after(fault->engine->scheduler, &victim->recovery, to_ns(fault->spec->downtime_s));
             strike(victim, isinf(fault->spec->downtime_s));
             return;
         }
@@ -170,7 +171,7 @@ static void await_event(struct fault *fault)
     if (fault->next_event == spec->trace.count || fault->engine->run->finished)
         return;
     double elapsed_s = (spec->trace.items[fault->next_event].time_s - spec->trace.items[0].time_s) / spec->speedup;
-    agenda_at(fault->engine->agenda, &fault->churn, time_after(fault->started_ns, to_ns(elapsed_s)));
+    scheduler_at(fault->engine->scheduler, &fault->churn, time_after(fault->started_ns, to_ns(elapsed_s)));
 }
 
 static void follow_trace(struct task *task)
@@ -206,7 +207,7 @@ static void start_partition(struct fault *fault)
             !fault->spec->other_hosts || peer_set_has(&fault->spec->others, peer) ? CUT_OUTSIDE : CUT_SPARED;
     for (size_t i = 0; i < fault->victims.count; i++)
         fault->cut.sides[fault->victims.items[i].peer] = CUT_INSIDE;
-    run->stage->ops->cut(run->stage, &fault->cut, true);
+    run->env->ops->cut(run->env, &fault->cut, true);
 }
 
 static void start_fault(struct task *task)
@@ -221,7 +222,7 @@ static void start_fault(struct task *task)
         run_warn(run, "the fault of %s found no peer to strike", spec->origin);
         return;
     }
-    agenda_after(fault->engine->agenda, &fault->end, to_ns(spec->duration_s));
+    scheduler_after(fault->engine->scheduler, &fault->end, to_ns(spec->duration_s));
     if (spec->kind == FAULT_PARTITION)
         start_partition(fault);
     if (spec->trace.count)
@@ -236,9 +237,9 @@ static void end_fault(struct task *task)
 {
     struct fault *fault = CONTAINER_OF(task, struct fault, end);
     struct run *run = fault->engine->run;
-    agenda_cancel(fault->engine->agenda, &fault->churn);
+    scheduler_cancel(fault->engine->scheduler, &fault->churn);
     if (fault->spec->kind == FAULT_PARTITION)
-        run->stage->ops->cut(run->stage, &fault->cut, false);
+        run->env->ops->cut(run->env, &fault->cut, false);
     // Those who left at a rate come back in their own time.
     for (size_t i = 0; isnan(fault->spec->rate_per_s) && i < fault->victims.count && !run->finished; i++)
         if (fault->victims.items[i].struck)
@@ -248,8 +249,8 @@ static void end_fault(struct task *task)
 struct fault_engine *faults_create(struct run *run)
 {
     struct fault_engine *engine = NEW(struct fault_engine);
-    *engine =
-        (struct fault_engine){.run = run, .agenda = &run->stage->hub->agenda, .count = run->scenario->faults.count};
+    *engine = (struct fault_engine){
+        .run = run, .scheduler = &run->env->thread_context->scheduler, .count = run->scenario->faults.count};
     engine->faults = NEW_ARRAY(struct fault, engine->count);
     for (size_t i = 0; i < engine->count; i++) {
         const struct fault_spec *spec = &run->scenario->faults.items[i];
@@ -271,7 +272,7 @@ void faults_begin_phase(struct fault_engine *engine, int phase)
         fault->phase_started_ns = engine->run->phase_started_ns;
         // As the join phase begins there is nobody to strike yet.
         if (fault->spec->at_s > 0 || phase == 0)
-            agenda_after(engine->agenda, &fault->start, to_ns(fault->spec->at_s));
+            scheduler_after(engine->scheduler, &fault->start, to_ns(fault->spec->at_s));
         else
             start_fault(&fault->start);
     }
@@ -294,11 +295,11 @@ void faults_end(struct fault_engine *engine)
 {
     struct run *run = engine->run;
     for (struct fault *fault = engine->faults; fault < engine->faults + engine->count; fault++) {
-        agenda_cancel(engine->agenda, &fault->start);
-        agenda_cancel(engine->agenda, &fault->end);
-        agenda_cancel(engine->agenda, &fault->churn);
+        scheduler_cancel(engine->scheduler, &fault->start);
+        scheduler_cancel(engine->scheduler, &fault->end);
+        scheduler_cancel(engine->scheduler, &fault->churn);
         for (size_t i = 0; i < fault->victims.count; i++)
-            agenda_cancel(engine->agenda, &fault->victims.items[i].recovery);
+            scheduler_cancel(engine->scheduler, &fault->victims.items[i].recovery);
         if (!fault->started && applies(fault) && run->status == RUN_OK && run_is_lead(run))
             run_warn(run,
                      "the fault of %s never happened: the run ended %s after the start of its phase, and it was due "

@@ -12,24 +12,24 @@ struct pool_of_figures {
     bool is_taking; // else giving
 };
 
-static struct agenda *agenda_of(struct run *run)
+static struct scheduler *scheduler_of(struct run *run)
 {
-    return &run->stage->hub->agenda;
+    return &run->env->thread_context->scheduler;
 }
 
 void ranks_send(struct run *run, uint32_t rank, json_t *note)
 {
-    if (stage_is_spread(run->stage))
-        run->stage->ops->send_note(run->stage, rank, note);
+    if (run_env_is_spread(run->env))
+        run->env->ops->send_note(run->env, rank, note);
     json_decref(note);
 }
 
 static void tell(struct run *run, uint32_t rank, json_t *note)
 {
-    if (rank != run->stage->rank && stage_is_spread(run->stage))
+    if (rank != run->env->rank && run_env_is_spread(run->env))
         ranks_send(run, rank, json_pack("{s:O}", "workload", note));
     // A workload may tell from within `begin`, before it can hear.
-    if ((rank == run->stage->rank || rank == ALL_OTHER_RANKS) && !run->finished && run->state)
+    if ((rank == run->env->rank || rank == ALL_OTHER_RANKS) && !run->finished && run->state)
         run->scenario->workload->hear(run->state, note);
     json_decref(note);
 }
@@ -41,7 +41,7 @@ void run_tell_lead(struct run *run, json_t *note)
 
 void run_tell_host_of(struct run *run, uint32_t peer, json_t *note)
 {
-    tell(run, stage_rank_of(run->stage, run->scenario, peer), note);
+    tell(run, run_env_rank_of(run->env, run->scenario, peer), note);
 }
 
 void run_tell_all(struct run *run, json_t *note)
@@ -59,13 +59,13 @@ static void deliver_notes(struct task *task)
 
 void run_tell(struct run *run, json_t *note)
 {
-    if (stage_is_spread(run->stage)) {
-        ranks_send(run, run_is_local(run, 0) ? ALL_OTHER_RANKS : stage_rank_of(run->stage, run->scenario, 0),
+    if (run_env_is_spread(run->env)) {
+        ranks_send(run, run_is_local(run, 0) ? ALL_OTHER_RANKS : run_env_rank_of(run->env, run->scenario, 0),
                    json_pack("{s:o}", "workload", note));
         return;
     }
     json_array_append_new(run->ranks.inbox, note);
-    agenda_soon(agenda_of(run), &run->ranks.delivery);
+    scheduler_soon(scheduler_of(run), &run->ranks.delivery);
 }
 
 bool note_peer(const struct run *run, const json_t *note, const char *key, uint32_t *peer)
@@ -176,7 +176,7 @@ static void conclude_if_all_are_in(struct run *run)
     if (run->over)
         return;
     run->over = true;
-    agenda_cancel(agenda_of(run), &run->ranks.deadline);
+    scheduler_cancel(scheduler_of(run), &run->ranks.deadline);
     for (size_t rank = 1; rank < json_array_size(all); rank++)
         pool_figures(run, json_object_get(json_array_get(all, rank), "pooled"), true);
     report_workload(run);
@@ -187,7 +187,7 @@ static void conclude_if_all_are_in(struct run *run)
 static void give_up_on_figures(struct task *task)
 {
     struct run *run = CONTAINER_OF(task, struct run, ranks.deadline);
-    for (uint32_t rank = 1; rank < run->stage->rank_count; rank++) {
+    for (uint32_t rank = 1; rank < run->env->rank_count; rank++) {
         struct error cause;
         error_set(&cause, "rank %u does not hand in its figures", rank);
         run_lose_rank(run, rank, cause.message);
@@ -202,9 +202,9 @@ void ranks_conclude(struct run *run)
         return;
     }
     ranks_send(run, ALL_OTHER_RANKS, json_pack("{s:b}", "end", true));
-    if (stage_is_spread(run->stage))
-        agenda_after(agenda_of(run), &run->ranks.deadline,
-                     run->status == RUN_INTERRUPTED ? FIGURES_TIMEOUT_IF_INTERRUPTED_NS : FIGURES_TIMEOUT_NS);
+    if (run_env_is_spread(run->env))
+        scheduler_after(scheduler_of(run), &run->ranks.deadline,
+                        run->status == RUN_INTERRUPTED ? FIGURES_TIMEOUT_IF_INTERRUPTED_NS : FIGURES_TIMEOUT_NS);
     conclude_if_all_are_in(run);
 }
 
@@ -267,7 +267,7 @@ void run_hear(struct run *run, uint32_t from_rank, const json_t *note)
     else if (json_object_get(note, "advanced"))
         hear_progress(run, note);
     else if (json_object_get(note, "cast"))
-        cast_hear(run, note);
+        run_peer_hear(run, note);
     else if (json_object_get(note, "workload") && run->scenario->workload->hear)
         run->scenario->workload->hear(run->state, json_object_get(note, "workload"));
 }
@@ -278,13 +278,13 @@ void ranks_init(struct run *run)
                                 .deadline.run = give_up_on_figures,
                                 .inbox = json_array(),
                                 .figures = json_array()};
-    for (uint32_t rank = 0; rank < run->stage->rank_count; rank++)
+    for (uint32_t rank = 0; rank < run->env->rank_count; rank++)
         json_array_append_new(run->ranks.figures, json_null());
 }
 
 void ranks_free(struct run *run)
 {
-    agenda_cancel(agenda_of(run), &run->ranks.delivery);
+    scheduler_cancel(scheduler_of(run), &run->ranks.delivery);
     json_decref(run->ranks.inbox);
     json_decref(run->ranks.figures);
 }

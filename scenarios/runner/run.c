@@ -24,9 +24,9 @@
         va_end(arguments);                                                                                             \
     } while (0)
 
-static struct agenda *agenda_of(struct run *run)
+static struct scheduler *scheduler_of(struct run *run)
 {
-    return &run->stage->hub->agenda;
+    return &run->env->thread_context->scheduler;
 }
 
 void run_set_metric(struct run *run, const char *name, double value)
@@ -58,7 +58,7 @@ void run_set_latencies(struct run *run, const char *stem, struct samples *sample
 
 static void close_series(struct run *run)
 {
-    json_t *rates = series_rates(&run->series, to_seconds(run->phase_started_ns - run->stage->opened_ns));
+    json_t *rates = series_rates(&run->series, to_seconds(run->phase_started_ns - run->env->opened_ns));
     if (rates && run->progress.things) {
         char name[64];
         snprintf(name, sizeof name, "%.*s_%s_per_s", (int)run->progress.label.size, run->progress.label.data,
@@ -117,7 +117,7 @@ void run_fail(struct run *run, const char *format, ...)
 
 static void set_process_figures(struct run *run)
 {
-    const struct traffic *traffic = &run->stage->hub->traffic;
+    const struct traffic *traffic = &run->env->thread_context->traffic;
     run_set_metric(run, "messages", (double)traffic->messages);
     run_set_metric(run, "bytes_sent", (double)traffic->bytes_sent);
     for (enum failure failure = FAILURE_NONE + 1; failure < FAILURE_COUNT; failure++) {
@@ -126,7 +126,7 @@ static void set_process_figures(struct run *run)
         run_set_metric(run, name, (double)traffic->failures[failure]);
     }
     run_set_metric(run, "peers_struck", (double)faults_peers_struck(run->faults));
-    run_set_metric(run, "io_threads", run->stage->io_threads);
+    run_set_metric(run, "io_threads", run->env->io_threads);
     run_set_metric(run, "peak_rss_bytes", (double)machine_peak_rss_bytes());
 }
 
@@ -135,10 +135,10 @@ void run_finish(struct run *run)
     if (run->finished)
         return;
     run->finished = true;
-    agenda_cancel(agenda_of(run), &run->watchdog);
+    scheduler_cancel(scheduler_of(run), &run->watchdog);
     progress_hide(&run->progress);
     close_series(run);
-    run->stage->ops->report(run->stage, run);
+    run->env->ops->report(run->env, run);
     faults_end(run->faults);
     set_process_figures(run);
     trace_flush(run->trace);
@@ -151,7 +151,7 @@ void run_enter_phase(struct run *run, int phase)
     run->phase = phase;
     run->advanced_ns = run->phase_started_ns = run_now_ns(run);
     if (phase == 1)
-        run->stage->ops->start_measuring(run->stage);
+        run->env->ops->start_measuring(run->env);
     if (run_is_lead(run))
         faults_begin_phase(run->faults, phase);
 }
@@ -180,19 +180,19 @@ void run_rest(struct run *run, struct task *task, double duration_s)
     int64_t end_ns = time_after(run_now_ns(run), to_ns(duration_s));
     run->advanced_ns = MAX(run->advanced_ns, end_ns);
     if (duration_s > 0)
-        agenda_at(agenda_of(run), task, end_ns);
+        scheduler_at(scheduler_of(run), task, end_ns);
     else
-        agenda_soon(agenda_of(run), task);
+        scheduler_soon(scheduler_of(run), task);
 }
 
 static void watch_for_stall(struct task *task)
 {
     struct run *run = CONTAINER_OF(task, struct run, watchdog);
     int64_t patience_ns = to_ns(run->scenario->stall_timeout_s);
-    if ((run->stage->ops->is_busy && run->stage->ops->is_busy(run->stage)) || faults_will_revive(run->faults))
+    if ((run->env->ops->is_busy && run->env->ops->is_busy(run->env)) || faults_will_revive(run->faults))
         run_advance(run, 0);
     if (run_now_ns(run) < time_after(run->advanced_ns, patience_ns)) {
-        agenda_at(agenda_of(run), task, time_after(run->advanced_ns, patience_ns));
+        scheduler_at(scheduler_of(run), task, time_after(run->advanced_ns, patience_ns));
         return;
     }
     struct buffer waits = {0};
@@ -217,14 +217,14 @@ void run_poll(struct run *run)
     }
 }
 
-json_t *run_perform(struct run *run, const struct scenario *scenario, struct stage *stage,
+json_t *run_perform(struct run *run, const struct scenario *scenario, struct run_env *env,
                     const struct run_options *options)
 {
     *run = (struct run){
         .scenario = scenario,
-        .stage = stage,
+        .env = env,
         .options = *options,
-        .actors = NEW_ARRAY(struct actor, scenario->peer_count),
+        .peers = NEW_ARRAY(struct run_peer, scenario->peer_count),
         .wall_started_ns = machine_monotonic_ns(),
         .watchdog.run = watch_for_stall,
         .metrics = json_object(),
@@ -234,17 +234,17 @@ json_t *run_perform(struct run *run, const struct scenario *scenario, struct sta
     };
     ranks_init(run);
     run->options.progress_bar &= run_is_lead(run);
-    if (stage->is_forked && !run_is_lead(run))
+    if (env->is_forked && !run_is_lead(run))
         run->options.interrupted = NULL;
     if (run_is_lead(run))
-        agenda_after(agenda_of(run), &run->watchdog, to_ns(scenario->stall_timeout_s));
+        scheduler_after(scheduler_of(run), &run->watchdog, to_ns(scenario->stall_timeout_s));
     run->faults = faults_create(run);
     struct error error;
     if (options->trace_path && !(run->trace = trace_open(run, &error)))
         run_fail(run, "%s", error.message);
     else
         run->state = scenario->workload->begin(run);
-    stage->ops->perform(stage, run);
+    env->ops->perform(env, run);
     run_set_metric(run, "wall_time_s", to_seconds(machine_monotonic_ns() - run->wall_started_ns));
     if (!trace_close(run->trace, &error))
         run_fail(run, "%s", error.message);
@@ -254,21 +254,21 @@ json_t *run_perform(struct run *run, const struct scenario *scenario, struct sta
 
 void run_dismantle(struct run *run)
 {
-    agenda_cancel(agenda_of(run), &run->watchdog);
+    scheduler_cancel(scheduler_of(run), &run->watchdog);
     ranks_free(run);
     run->dismantling = true;
     run->over = run->living == 0;
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
-        cast_stop(run, peer);
-    run->stage->ops->perform(run->stage, run);
+        run_peer_stop(run, peer);
+    run->env->ops->perform(run->env, run);
     if (run->state)
         run->scenario->workload->end(run->state);
     faults_free(run->faults);
-    run->stage->ops->close(run->stage);
+    run->env->ops->close(run->env);
     json_decref(run->metrics);
     json_decref(run->details);
     json_decref(run->samples);
     json_decref(run->rates);
     buffer_free(&run->notes);
-    free(run->actors);
+    free(run->peers);
 }

@@ -26,10 +26,10 @@ enum run_status {
 
 struct run {
     const struct scenario *scenario;
-    struct stage *stage;
+    struct run_env *env;
     struct run_options options;
     void *state; // the workload's
-    struct actor *actors;
+    struct run_peer *peers;
     uint32_t living; // peers that have started and not yet stopped
     struct fault_engine *faults;
     struct trace *trace;
@@ -51,7 +51,7 @@ struct run {
 };
 
 // Runs to the end, and gives the result as `--json` prints it, with the rest that the database keeps.
-json_t *run_perform(struct run *run, const struct scenario *scenario, struct stage *stage,
+json_t *run_perform(struct run *run, const struct scenario *scenario, struct run_env *env,
                     const struct run_options *options);
 // Stops the peers, closes the stage and frees everything. A process that is about to exit may skip it.
 void run_dismantle(struct run *run);
@@ -84,18 +84,18 @@ PRINTF_LIKE(2) void run_fail(struct run *run, const char *format, ...);
 
 static inline int64_t run_now_ns(struct run *run)
 {
-    return agenda_now_ns(&run->stage->hub->agenda);
+    return scheduler_now_ns(&run->env->thread_context->scheduler);
 }
 
 // Whether the peer belongs to this process.
 static inline bool run_is_local(const struct run *run, uint32_t peer)
 {
-    return stage_rank_of(run->stage, run->scenario, peer) == run->stage->rank;
+    return run_env_rank_of(run->env, run->scenario, peer) == run->env->rank;
 }
 
 static inline bool run_is_lead(const struct run *run)
 {
-    return run->stage->rank == 0;
+    return run->env->rank == 0;
 }
 
 // 0 for nothing over nothing.

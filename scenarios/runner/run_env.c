@@ -5,22 +5,22 @@
 #include "base/text.h"
 #include "scenarios/workloads/workload.h"
 
-uint32_t stage_rank_of(const struct stage *stage, const struct scenario *scenario, uint32_t peer)
+uint32_t run_env_rank_of(const struct run_env *env, const struct scenario *scenario, uint32_t peer)
 {
-    if (!stage_is_spread(stage))
+    if (!run_env_is_spread(env))
         return 0;
     if (!scenario->workload->first_peer_apart)
-        return peer % stage->rank_count;
-    return peer == 0 ? stage->rank_count - 1 : (peer - 1) % (stage->rank_count - 1);
+        return peer % env->rank_count;
+    return peer == 0 ? env->rank_count - 1 : (peer - 1) % (env->rank_count - 1);
 }
 
-uint64_t stage_first_peer_io_threads_max(const struct scenario *scenario)
+uint64_t run_env_first_peer_io_threads_max(const struct scenario *scenario)
 {
     uint64_t bound = scenario->workload->demand(scenario->params).first_peer_io_threads_max;
     return bound ? bound : IO_THREADS_MAX;
 }
 
-bool stage_check_memory(const struct scenario *scenario, double needed_bytes, const char *advice, struct error *error)
+bool run_env_check_memory(const struct scenario *scenario, double needed_bytes, const char *advice, struct error *error)
 {
     struct demand demand = scenario->workload->demand(scenario->params);
     double available_bytes = (double)(demand.touches_all ? machine_free_memory_bytes() : machine_memory_bytes());
@@ -31,7 +31,7 @@ bool stage_check_memory(const struct scenario *scenario, double needed_bytes, co
                 demand.to_shrink ? demand.to_shrink : advice);
 }
 
-bool stage_refuse_transport(enum tensor_transport_kind kind, struct error *error)
+bool run_env_refuse_transport(enum tensor_transport_kind kind, struct error *error)
 {
     struct span name = text_choice_at(TENSOR_TRANSPORT_NAMES, kind);
     return FAIL_WITHIN(error, "%.*s cannot run here", (int)name.size, name.data);

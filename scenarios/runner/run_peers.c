@@ -14,21 +14,21 @@ enum news {
 // Whether a peer is up goes to all other processes, and what is to befall it to the one that hosts it.
 static void send_news(struct run *run, uint32_t peer, enum news news)
 {
-    if (stage_is_spread(run->stage))
-        ranks_send(run, news <= NEWS_DOWN ? ALL_OTHER_RANKS : stage_rank_of(run->stage, run->scenario, peer),
+    if (run_env_is_spread(run->env))
+        ranks_send(run, news <= NEWS_DOWN ? ALL_OTHER_RANKS : run_env_rank_of(run->env, run->scenario, peer),
                    json_pack("{s:i, s:I}", "cast", (int)news, "peer", (json_int_t)peer));
 }
 
-struct world *cast_start(struct run *run, uint32_t peer, bool listens)
+struct world *run_peer_start(struct run *run, uint32_t peer, bool listens)
 {
-    struct actor *actor = &run->actors[peer];
+    struct run_peer *run_peer = &run->peers[peer];
     struct error error;
-    struct world *world = run->stage->ops->start(run->stage, peer, listens, &error);
+    struct world *world = run->env->ops->start(run->env, peer, listens, &error);
     if (!world) {
         run_fail(run, "peer %u cannot start: %s", peer, error.message);
         return NULL;
     }
-    *actor = (struct actor){.run = run, .world = world, .state = ACTOR_UP, .lives = actor->lives + 1};
+    *run_peer = (struct run_peer){.run = run, .world = world, .state = PEER_UP, .lives = run_peer->lives + 1};
     peer_of(world)->number = peer;
     run->living++;
     send_news(run, peer, NEWS_UP);
@@ -38,8 +38,8 @@ struct world *cast_start(struct run *run, uint32_t peer, bool listens)
 
 static void come_back_if_due(struct run *run, uint32_t peer)
 {
-    struct actor *actor = &run->actors[peer];
-    if (actor->state != ACTOR_DOWN || !actor->comes_back || actor->crashes > 0 || run->finished)
+    struct run_peer *run_peer = &run->peers[peer];
+    if (run_peer->state != PEER_DOWN || !run_peer->comes_back || run_peer->crashes > 0 || run->finished)
         return;
     trace_mark(run->trace, peer, "restart");
     run->scenario->workload->peer_back(run->state, peer);
@@ -47,45 +47,45 @@ static void come_back_if_due(struct run *run, uint32_t peer)
 
 static void on_stopped(void *context)
 {
-    struct actor *actor = context;
-    struct run *run = actor->run;
-    uint32_t peer = (uint32_t)(actor - run->actors);
-    actor->state = ACTOR_DOWN;
-    actor->world = NULL;
+    struct run_peer *run_peer = context;
+    struct run *run = run_peer->run;
+    uint32_t peer = (uint32_t)(run_peer - run->peers);
+    run_peer->state = PEER_DOWN;
+    run_peer->world = NULL;
     run->scenario->workload->peer_stopped(run->state, peer);
     run->over |= --run->living == 0 && run->dismantling;
     come_back_if_due(run, peer);
 }
 
-void cast_stop(struct run *run, uint32_t peer)
+void run_peer_stop(struct run *run, uint32_t peer)
 {
-    struct actor *actor = &run->actors[peer];
-    if (actor->state != ACTOR_UP || !run_is_local(run, peer))
+    struct run_peer *run_peer = &run->peers[peer];
+    if (run_peer->state != PEER_UP || !run_is_local(run, peer))
         return;
     send_news(run, peer, NEWS_DOWN);
-    actor->state = ACTOR_STOPPING;
-    actor->freezes = 0;
-    run->stage->ops->stop(run->stage, peer, on_stopped, actor);
+    run_peer->state = PEER_STOPPING;
+    run_peer->freezes = 0;
+    run->env->ops->stop(run->env, peer, on_stopped, run_peer);
 }
 
-bool cast_is_up(const struct run *run, uint32_t peer)
+bool run_peer_is_up(const struct run *run, uint32_t peer)
 {
-    return run->actors[peer].state == ACTOR_UP;
+    return run->peers[peer].state == PEER_UP;
 }
 
-bool cast_is_alive(const struct run *run, uint32_t peer)
+bool run_peer_is_alive(const struct run *run, uint32_t peer)
 {
-    return cast_is_up(run, peer) && run->actors[peer].freezes == 0;
+    return run_peer_is_up(run, peer) && run->peers[peer].freezes == 0;
 }
 
-bool cast_is_reachable(struct run *run, uint32_t peer)
+bool run_peer_is_reachable(struct run *run, uint32_t peer)
 {
-    return run->stage->ops->is_reachable(run->stage, peer);
+    return run->env->ops->is_reachable(run->env, peer);
 }
 
-struct peer_id cast_introduce(struct run *run, uint32_t peer, uint32_t other)
+struct peer_id run_peer_introduce(struct run *run, uint32_t peer, uint32_t other)
 {
-    struct peer_id id = run->stage->ops->introduce(run->stage, peer, other);
+    struct peer_id id = run->env->ops->introduce(run->env, peer, other);
     trace_know_peer(run->trace, other, &id);
     return id;
 }
@@ -97,58 +97,58 @@ static void report_loss(struct run *run, uint32_t peer, const char *fault, bool 
         run->scenario->workload->peer_lost(run->state, peer, for_good);
 }
 
-void cast_crash(struct run *run, uint32_t peer, bool for_good)
+void run_peer_crash(struct run *run, uint32_t peer, bool for_good)
 {
-    run->actors[peer].crashes++;
+    run->peers[peer].crashes++;
     if (!run_is_local(run, peer)) {
-        run->actors[peer].state = ACTOR_DOWN;
+        run->peers[peer].state = PEER_DOWN;
         send_news(run, peer, for_good ? NEWS_CRASH_FOR_GOOD : NEWS_CRASH);
         return;
     }
-    run->actors[peer].comes_back = true;
-    cast_stop(run, peer);
+    run->peers[peer].comes_back = true;
+    run_peer_stop(run, peer);
     report_loss(run, peer, "crash", for_good);
 }
 
-void cast_revive(struct run *run, uint32_t peer)
+void run_peer_revive(struct run *run, uint32_t peer)
 {
-    run->actors[peer].crashes--;
+    run->peers[peer].crashes--;
     if (run_is_local(run, peer))
         come_back_if_due(run, peer);
     else
         send_news(run, peer, NEWS_REVIVE);
 }
 
-void cast_freeze(struct run *run, uint32_t peer, bool for_good)
+void run_peer_freeze(struct run *run, uint32_t peer, bool for_good)
 {
-    if (!cast_is_up(run, peer))
+    if (!run_peer_is_up(run, peer))
         return;
-    if (run->actors[peer].freezes++ == 0)
-        run->stage->ops->freeze(run->stage, peer, true);
+    if (run->peers[peer].freezes++ == 0)
+        run->env->ops->freeze(run->env, peer, true);
     report_loss(run, peer, "freeze", for_good);
 }
 
-void cast_thaw(struct run *run, uint32_t peer, uint32_t life)
+void run_peer_thaw(struct run *run, uint32_t peer, uint32_t life)
 {
-    struct actor *actor = &run->actors[peer];
-    if (actor->lives != life || actor->freezes == 0 || --actor->freezes > 0)
+    struct run_peer *run_peer = &run->peers[peer];
+    if (run_peer->lives != life || run_peer->freezes == 0 || --run_peer->freezes > 0)
         return;
     trace_mark(run->trace, peer, "thaw");
-    run->stage->ops->freeze(run->stage, peer, false);
+    run->env->ops->freeze(run->env, peer, false);
 }
 
-void cast_hear(struct run *run, const json_t *note)
+void run_peer_hear(struct run *run, const json_t *note)
 {
     uint32_t peer;
     if (!note_peer(run, note, "peer", &peer))
         return;
     json_int_t news = json_integer_value(json_object_get(note, "cast"));
     if (!run_is_local(run, peer)) {
-        run->actors[peer].state = news == NEWS_UP ? ACTOR_UP : ACTOR_DOWN;
-        run->actors[peer].lives += news == NEWS_UP;
+        run->peers[peer].state = news == NEWS_UP ? PEER_UP : PEER_DOWN;
+        run->peers[peer].lives += news == NEWS_UP;
     } else if (news == NEWS_CRASH || news == NEWS_CRASH_FOR_GOOD) {
-        cast_crash(run, peer, news == NEWS_CRASH_FOR_GOOD);
-    } else if (news == NEWS_REVIVE && run->actors[peer].crashes > 0) {
-        cast_revive(run, peer);
+        run_peer_crash(run, peer, news == NEWS_CRASH_FOR_GOOD);
+    } else if (news == NEWS_REVIVE && run->peers[peer].crashes > 0) {
+        run_peer_revive(run, peer);
     }
 }

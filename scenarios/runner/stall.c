@@ -25,14 +25,14 @@ static void note_wait(struct waits *waits, const struct channel *channel)
 static void name_peer(const struct run *run, const struct peer_id *id, struct buffer *text)
 {
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++) {
-        if (run->actors[peer].world && cast_is_up(run, peer) && peer_id_equal(&run->actors[peer].world->self, id)) {
-            buffer_print(text, "peer %u%s", peer, cast_is_alive(run, peer) ? "" : " (frozen)");
+        if (run->peers[peer].world && run_peer_is_up(run, peer) && peer_id_equal(&run->peers[peer].world->self, id)) {
+            buffer_print(text, "peer %u%s", peer, run_peer_is_alive(run, peer) ? "" : " (frozen)");
             return;
         }
     }
     buffer_print(text, "%s",
-                 run->stage->is_forked         ? "peer 0"
-                 : stage_is_spread(run->stage) ? "a peer of another rank"
+                 run->env->is_forked           ? "peer 0"
+                 : run_env_is_spread(run->env) ? "a peer of another rank"
                                                : "a peer that has gone");
 }
 
@@ -40,7 +40,7 @@ static void list_absent(const struct run *run, bool frozen, struct buffer *text)
 {
     size_t count = 0;
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++) {
-        if (!(frozen ? run->actors[peer].freezes : run->actors[peer].crashes) || count++ >= LINES_MAX)
+        if (!(frozen ? run->peers[peer].freezes : run->peers[peer].crashes) || count++ >= LINES_MAX)
             continue;
         if (count == 1)
             buffer_print(text, "\n  %s: peer %u", frozen ? "frozen" : "down", peer);
@@ -55,9 +55,9 @@ void stall_describe(struct run *run, struct buffer *text)
 {
     struct waits waits = {0};
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++) {
-        if (!cast_is_up(run, peer) || !run_is_local(run, peer))
+        if (!run_peer_is_up(run, peer) || !run_is_local(run, peer))
             continue;
-        LIST_EACH (operation, &peer_of(run->actors[peer].world)->operations, struct operation, link)
+        LIST_EACH (operation, &peer_of(run->peers[peer].world)->operations, struct operation, link)
             if (operation->kind == OPERATION_CHANNEL && !CONTAINER_OF(operation, struct channel, operation)->inbound)
                 note_wait(&waits, CONTAINER_OF(operation, struct channel, operation));
     }

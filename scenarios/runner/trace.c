@@ -13,11 +13,11 @@
 // Without a choice, a run of more peers than this shows its first and last ones, which have the leading parts.
 #define DEFAULT_PEERS_MAX 64
 #define FLUSH_BYTES (256 * KIB)
-#define LANES_PER_PEER 1024
+#define ROWS_PER_PEER 1024
 
 // Slices on one line of a track must not overlap, so a peer has as many lines as it has calls at once.
 struct track {
-    ARRAY(int64_t) lane_ends_ns;
+    ARRAY(int64_t) row_ends_ns;
     bool named;
 };
 
@@ -64,7 +64,7 @@ static void write_pending(struct trace *trace)
     trace->pending.size = 0;
 }
 
-static void begin_event(struct trace *trace, const char *phase, const char *name, uint32_t peer, size_t lane,
+static void begin_event(struct trace *trace, const char *phase, const char *name, uint32_t peer, size_t row,
                         int64_t time_ns)
 {
     time_ns -= trace->origin_ns;
@@ -72,10 +72,10 @@ static void begin_event(struct trace *trace, const char *phase, const char *name
     buffer_print(&trace->pending, "{\"ph\":\"%s\",\"name\":", phase);
     toml_write_text(&trace->pending, span_of_text(name)); // which is JSON too
     buffer_print(&trace->pending, ",\"pid\":%u,\"tid\":%zu,\"ts\":%" PRId64 ".%03" PRId64, peer + 1,
-                 ((size_t)peer + 1) * LANES_PER_PEER + lane, time_ns / NS_PER_US, time_ns % NS_PER_US);
+                 ((size_t)peer + 1) * ROWS_PER_PEER + row, time_ns / NS_PER_US, time_ns % NS_PER_US);
 }
 
-static size_t take_lane(struct trace *trace, uint32_t peer, int64_t started_ns, int64_t ended_ns)
+static size_t take_row(struct trace *trace, uint32_t peer, int64_t started_ns, int64_t ended_ns)
 {
     struct track *track = &trace->tracks[peer];
     if (!track->named) {
@@ -88,14 +88,13 @@ static size_t take_lane(struct trace *trace, uint32_t peer, int64_t started_ns, 
         buffer_print(&trace->pending, "}},\n");
         track->named = true;
     }
-    size_t lane = 0;
-    while (lane < track->lane_ends_ns.count && track->lane_ends_ns.items[lane] >= started_ns &&
-           lane + 1 < LANES_PER_PEER)
-        lane++;
-    if (lane == track->lane_ends_ns.count)
-        (void)ARRAY_APPEND(track->lane_ends_ns);
-    track->lane_ends_ns.items[lane] = ended_ns;
-    return lane;
+    size_t row = 0;
+    while (row < track->row_ends_ns.count && track->row_ends_ns.items[row] >= started_ns && row + 1 < ROWS_PER_PEER)
+        row++;
+    if (row == track->row_ends_ns.count)
+        (void)ARRAY_APPEND(track->row_ends_ns);
+    track->row_ends_ns.items[row] = ended_ns;
+    return row;
 }
 
 static bool is_id(const void *item, const void *id)
@@ -115,8 +114,8 @@ static void record(void *context, const struct activity *activity)
     if (!peer_set_has(&trace->chosen, peer))
         return;
     int64_t duration_ns = MAX(activity->ended_ns - activity->started_ns, 1);
-    size_t lane = take_lane(trace, peer, activity->started_ns, activity->started_ns + duration_ns);
-    begin_event(trace, "X", activity->name, peer, lane, activity->started_ns);
+    size_t row = take_row(trace, peer, activity->started_ns, activity->started_ns + duration_ns);
+    begin_event(trace, "X", activity->name, peer, row, activity->started_ns);
     buffer_print(&trace->pending, ",\"dur\":%" PRId64 ".%03" PRId64 ",\"cat\":\"%s\",\"args\":{\"failure\":\"%s\"}},\n",
                  duration_ns / NS_PER_US, duration_ns % NS_PER_US,
                  !activity->remote   ? "job"
@@ -125,8 +124,8 @@ static void record(void *context, const struct activity *activity)
                  failure_name(activity->failure));
     // The first peer's own process never learns who its callers are.
     if (activity->remote && activity->link_id &&
-        (is_chosen(trace, activity->remote) || (trace->run->stage->is_forked && !run_is_lead(trace->run)))) {
-        begin_event(trace, activity->inbound ? "f" : "s", "call", peer, lane, activity->started_ns);
+        (is_chosen(trace, activity->remote) || (trace->run->env->is_forked && !run_is_lead(trace->run)))) {
+        begin_event(trace, activity->inbound ? "f" : "s", "call", peer, row, activity->started_ns);
         buffer_print(&trace->pending, ",\"cat\":\"call\",\"id\":\"0x%" PRIx64 "\",\"bp\":\"e\"},\n", activity->link_id);
     }
     if (trace->pending.size >= FLUSH_BYTES)
@@ -141,14 +140,14 @@ struct trace *trace_open(struct run *run, struct error *error)
         return NULL;
     }
     struct trace *trace = NEW(struct trace);
-    *trace = (struct trace){.run = run, .descriptor = descriptor, .origin_ns = run->stage->opened_ns};
+    *trace = (struct trace){.run = run, .descriptor = descriptor, .origin_ns = run->env->opened_ns};
     trace->tracks = NEW_ARRAY(struct track, run->scenario->peer_count);
     choose_peers(&trace->chosen, run->scenario, run->options.trace_peers, error); // checked with the file
     if (!run->options.trace_peers && run->scenario->peer_count > DEFAULT_PEERS_MAX && run_is_lead(run))
         run_warn(run, "the trace shows the first and the last %d peers; choose others with --trace_peers 0-9,100",
                  DEFAULT_PEERS_MAX / 2);
-    run->stage->hub->observe = record;
-    run->stage->hub->observer_context = trace;
+    run->env->thread_context->observe = record;
+    run->env->thread_context->observer_context = trace;
     return trace;
 }
 
@@ -163,7 +162,7 @@ void trace_mark(struct trace *trace, uint32_t peer, const char *what)
     if (!trace || !peer_set_has(&trace->chosen, peer))
         return;
     int64_t now_ns = run_now_ns(trace->run);
-    begin_event(trace, "i", what, peer, take_lane(trace, peer, now_ns, now_ns), now_ns);
+    begin_event(trace, "i", what, peer, take_row(trace, peer, now_ns, now_ns), now_ns);
     buffer_print(&trace->pending, ",\"cat\":\"fault\",\"s\":\"p\"},\n");
 }
 
@@ -171,7 +170,7 @@ void trace_flush(struct trace *trace)
 {
     if (!trace)
         return;
-    trace->run->stage->hub->observe = NULL;
+    trace->run->env->thread_context->observe = NULL;
     write_pending(trace);
 }
 
@@ -179,7 +178,7 @@ bool trace_close(struct trace *trace, struct error *error)
 {
     if (!trace)
         return true;
-    if (run_is_lead(trace->run) || !trace->run->stage->is_forked) {
+    if (run_is_lead(trace->run) || !trace->run->env->is_forked) {
         begin_event(trace, "M", "process_sort_index", 0, 0, trace->origin_ns); // the one event without a comma
         buffer_print(&trace->pending, ",\"args\":{\"sort_index\":0}}\n]}\n");
     }
@@ -190,7 +189,7 @@ bool trace_close(struct trace *trace, struct error *error)
     TABLE_EACH (id, &trace->chosen_ids, struct peer_id)
         free(id);
     for (uint32_t peer = 0; peer < trace->run->scenario->peer_count; peer++)
-        free(trace->tracks[peer].lane_ends_ns.items);
+        free(trace->tracks[peer].row_ends_ns.items);
     table_free(&trace->chosen_ids);
     peer_set_free(&trace->chosen);
     buffer_free(&trace->pending);

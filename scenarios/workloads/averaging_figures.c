@@ -17,7 +17,7 @@ void figures_add_activity(struct averaging_figures *figures, uint32_t peer, enum
     if (!json_object_get(run->rates, name))
         json_object_set_new(run->rates, name, json_array());
     json_t *points = json_object_get(run->rates, name), *last = json_array_get(points, json_array_size(points) - 1);
-    double time_s = to_seconds(run_now_ns(run) - ago_ns - run->stage->opened_ns);
+    double time_s = to_seconds(run_now_ns(run) - ago_ns - run->env->opened_ns);
     if (json_array_size(points) < TIMELINE_POINTS_MAX && (!last || time_s > json_number_value(json_array_get(last, 0))))
         json_array_append_new(points, json_pack("[f, i]", time_s, activity));
 }
@@ -36,9 +36,9 @@ static void add_region_bytes(struct averaging_figures *figures, uint32_t peer, c
     size_t regions = scenario->topology.regions.count;
     uint64_t *row = region_bytes_of(figures) + regions * topology_group_of(&scenario->topology, peer)->region;
     for (size_t i = 0; i < report->member_count; i++) {
-        struct testimony member;
+        struct value_sample member;
         figures->bytes_sent += report->members[i].bytes_sent;
-        if (testimony_read(&member, report->members[i].user_data) && member.peer < scenario->peer_count)
+        if (value_sample_read(&member, report->members[i].user_data) && member.peer < scenario->peer_count)
             row[topology_group_of(&scenario->topology, member.peer)->region] += report->members[i].bytes_sent;
     }
 }
@@ -82,7 +82,7 @@ static void add_spread(struct averaging_figures *figures, size_t round, const st
         *ARRAY_APPEND(figures->spreads) = (struct spread){0};
     struct spread *spread = &figures->spreads.items[round];
     double share = ratio_of(more->count, spread->count + more->count);
-    for (size_t i = 0; i < WITNESSES; i++) {
+    for (size_t i = 0; i < SAMPLED_INDICES; i++) {
         double distance = more->means[i] - spread->means[i];
         spread->means[i] += distance * share;
         spread->squares[i] += more->squares[i] + distance * distance * spread->count * share;
@@ -90,11 +90,12 @@ static void add_spread(struct averaging_figures *figures, size_t round, const st
     spread->count += more->count;
 }
 
-void figures_add_values(struct averaging_figures *figures, const struct testimony *values, uint64_t first, uint64_t end)
+void figures_add_values(struct averaging_figures *figures, const struct value_sample *values, uint64_t first,
+                        uint64_t end)
 {
     for (uint64_t round = first; round < MIN(end, SPREAD_ROUNDS_MAX); round++) {
         struct spread one = {.count = 1};
-        for (size_t i = 0; i < WITNESSES; i++)
+        for (size_t i = 0; i < SAMPLED_INDICES; i++)
             one.means[i] = values->values[i];
         add_spread(figures, round, &one);
     }
@@ -146,9 +147,9 @@ static void report_rounds_to(const struct averaging_figures *figures, const char
     for (size_t round = 0; round < figures->spreads.count; round++) {
         const struct spread *spread = &figures->spreads.items[round];
         double squares = 0;
-        for (size_t i = 0; i < WITNESSES; i++)
+        for (size_t i = 0; i < SAMPLED_INDICES; i++)
             squares += spread->squares[i];
-        if (spread->count > 1 && squares / WITNESSES / spread->count <= variance) {
+        if (spread->count > 1 && squares / SAMPLED_INDICES / spread->count <= variance) {
             run_set_metric(figures->run, name, (double)round + 1);
             return;
         }

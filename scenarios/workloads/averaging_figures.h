@@ -6,7 +6,7 @@
 
 // Of the peers' values after one round.
 struct spread {
-    double count, means[WITNESSES], squares[WITNESSES];
+    double count, means[SAMPLED_INDICES], squares[SAMPLED_INDICES];
 };
 
 // Start with {run}.
@@ -25,7 +25,7 @@ struct averaging_figures {
 // For a step that has just ended.
 void figures_add_step(struct averaging_figures *figures, uint32_t peer, const struct step_report *report);
 // The values that a peer had after each of the rounds from `first` to before `end`.
-void figures_add_values(struct averaging_figures *figures, const struct testimony *values, uint64_t first,
+void figures_add_values(struct averaging_figures *figures, const struct value_sample *values, uint64_t first,
                         uint64_t end);
 // The peer has spent the time since its last entry in that way, up to `ago_ns` before now.
 void figures_add_activity(struct averaging_figures *figures, uint32_t peer, enum peer_activity activity,

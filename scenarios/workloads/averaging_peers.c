@@ -14,7 +14,7 @@ struct worker {
     struct averager *averager; // once it has joined
     struct random random;
     struct task pause;               // until it starts, and then its local work
-    struct testimony values;         // as they are between steps
+    struct value_sample values;      // as they are between steps
     uint64_t turns, reported_rounds; // a turn is a step, or a round that it sat out
     int64_t working_since_ns, busy_since_ns;
     double computing_s;
@@ -47,7 +47,7 @@ static uint32_t peer_number(const struct worker *worker)
 
 static bool is_up(const struct worker *worker)
 {
-    return cast_is_up(worker->swarm->run, peer_number(worker)) && !worker->swarm->run->finished;
+    return run_peer_is_up(worker->swarm->run, peer_number(worker)) && !worker->swarm->run->finished;
 }
 
 static void note_activity(struct worker *worker, enum peer_activity activity)
@@ -66,7 +66,7 @@ static void set_awaited(struct worker *worker, bool is_awaited)
 static void stop_working(struct worker *worker)
 {
     struct swarm *swarm = worker->swarm;
-    agenda_cancel(&swarm->run->stage->hub->agenda, &worker->pause);
+    scheduler_cancel(&swarm->run->env->thread_context->scheduler, &worker->pause);
     if (worker->is_working)
         swarm->figures.working_s += to_seconds(run_now_ns(swarm->run) - worker->working_since_ns);
     worker->is_working = false;
@@ -123,7 +123,7 @@ static void on_stepped(void *context, const struct step_report *report)
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker))
         return;
-    struct testimony after = model_testify(&swarm->model, peer_number(worker), worker->averager);
+    struct value_sample after = model_sample(&swarm->model, peer_number(worker), worker->averager);
     struct error error;
     figures_add_step(&swarm->figures, peer_number(worker), report);
     run_advance(swarm->run, 1);
@@ -148,18 +148,18 @@ static void step(struct worker *worker)
     const struct swarm *swarm = worker->swarm;
     const struct averaging_params *params = swarm->params;
     double astray_s = swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
-    struct buffer testimony = {0};
-    pack_binary(&testimony, span_of(&worker->values, sizeof worker->values));
+    struct buffer value_sample = {0};
+    pack_binary(&value_sample, span_of(&worker->values, sizeof worker->values));
     worker->is_busy = true;
     worker->has_computed = false;
     averager_step(worker->averager, &(struct step_request){.weight = 1,
-                                                           .user_data = buffer_span(&testimony),
+                                                           .user_data = buffer_span(&value_sample),
                                                            .timeout_ns = to_ns(params->round_timeout_s +
                                                                                (worker->is_astray ? astray_s : 0)),
                                                            .only_follows = worker->is_astray,
                                                            .done = on_stepped,
                                                            .context = worker});
-    buffer_free(&testimony);
+    buffer_free(&value_sample);
     if (params->overlap && rounds_behind(worker) + 1 < swarm->round_limit)
         compute(worker);
 }
@@ -206,7 +206,7 @@ static void on_downloaded(void *context, const char *error)
     swarm->figures.download_s += error ? 0 : to_seconds(run_now_ns(swarm->run) - worker->busy_since_ns);
     note_activity(worker, error ? ACTIVITY_FAILED : ACTIVITY_DOWNLOAD);
     run_advance(swarm->run, 0);
-    worker->values = model_testify(&swarm->model, peer_number(worker), worker->averager);
+    worker->values = model_sample(&swarm->model, peer_number(worker), worker->averager);
     worker->reported_rounds = MAX(worker->reported_rounds, averager_round(worker->averager));
     worker->is_busy = false;
     worker->is_astray = !error;
@@ -246,7 +246,7 @@ static bool start_averager(struct worker *worker)
     options.silence_ns = to_ns(params->silence_timeout_s);
     worker->averager = model_start_averager(&worker->swarm->model, peer_number(worker), worker->dht, &options);
     if (worker->averager)
-        worker->values = model_testify(&worker->swarm->model, peer_number(worker), worker->averager);
+        worker->values = model_sample(&worker->swarm->model, peer_number(worker), worker->averager);
     return worker->averager != NULL;
 }
 
@@ -260,7 +260,7 @@ static void on_joined(void *context, struct dht_joined joined)
     end_joining(worker);
     if (joined.error) {
         run_warn(run, "peer %u cannot join: %s", peer_number(worker), joined.error);
-        cast_stop(run, peer_number(worker));
+        run_peer_stop(run, peer_number(worker));
         averaging_peer_lost(worker->swarm, peer_number(worker), true);
     } else if (!is_root && !start_averager(worker)) {
         run_fail(run, "there is no memory for the tensors of peer %u", peer_number(worker));
@@ -274,14 +274,14 @@ void averaging_start_peer(void *state, uint32_t peer)
 {
     struct swarm *swarm = state;
     struct worker *worker = &swarm->workers[peer];
-    struct world *world = cast_start(swarm->run, peer, true);
+    struct world *world = run_peer_start(swarm->run, peer, true);
     if (!world)
         return;
     uint32_t guides = swarm->run->scenario->peer_count;
-    while (guides > 0 &&
-           (guides - 1 == peer || !cast_is_alive(swarm->run, guides - 1) || !cast_is_reachable(swarm->run, guides - 1)))
+    while (guides > 0 && (guides - 1 == peer || !run_peer_is_alive(swarm->run, guides - 1) ||
+                          !run_peer_is_reachable(swarm->run, guides - 1)))
         guides--;
-    struct peer_id guide = guides ? cast_introduce(swarm->run, peer, guides - 1) : (struct peer_id){0};
+    struct peer_id guide = guides ? run_peer_introduce(swarm->run, peer, guides - 1) : (struct peer_id){0};
     struct dht_options options = dht_default_options();
     worker->dht = dht_create(world, &options);
     worker->random = world_random(world, "workload");
@@ -310,7 +310,7 @@ static void start_all_working(struct swarm *swarm)
     bool is_timed = !isnan(params->duration_s);
     swarm->round_limit = is_timed ? UINT64_MAX : params->num_rounds;
     if (is_timed)
-        agenda_after(&run->stage->hub->agenda, &swarm->deadline, to_ns(params->duration_s));
+        scheduler_after(&run->env->thread_context->scheduler, &swarm->deadline, to_ns(params->duration_s));
     for (uint32_t peer = 0; peer < params->num_peers; peer++) {
         struct worker *worker = &swarm->workers[peer];
         worker->pause.run = start_working;
@@ -327,7 +327,7 @@ static void admit(struct task *task)
     const struct averaging_params *params = swarm->params;
     uint32_t count = run->scenario->peer_count;
     while (!run->finished && swarm->started < count &&
-           swarm->joining < (run->actors[count - 1].state == ACTOR_UNBORN ? 1 : JOINS_AT_A_TIME)) {
+           swarm->joining < (run->peers[count - 1].state == PEER_NOT_STARTED ? 1 : JOINS_AT_A_TIME)) {
         uint32_t peer = (swarm->started++ + count - 1) % count;
         swarm->joining++;
         run_tell_host_of(run, peer, json_pack("{s:I}", "join", (json_int_t)peer));
@@ -412,7 +412,7 @@ void averaging_peer_lost(void *state, uint32_t peer, bool for_good)
     struct swarm *swarm = state;
     struct worker *worker = &swarm->workers[peer];
     end_joining(worker);
-    if (!for_good && cast_is_up(swarm->run, peer))
+    if (!for_good && run_peer_is_up(swarm->run, peer))
         return;
     if (worker->is_working)
         note_activity(worker, worker->is_busy ? ACTIVITY_FAILED : ACTIVITY_COMPUTE);
@@ -439,7 +439,7 @@ static void settle(struct swarm *swarm)
     for (uint32_t peer = 0; peer < swarm->params->num_peers; peer++) {
         struct worker *worker = &swarm->workers[peer];
         stop_working(worker);
-        if (!worker->averager || !cast_is_alive(swarm->run, peer))
+        if (!worker->averager || !run_peer_is_alive(swarm->run, peer))
             continue;
         report_values_until(worker, swarm->figures.spreads.count);
         idle[peer] = worker->is_busy ? NULL : worker->averager;
@@ -470,8 +470,8 @@ void averaging_report(void *state)
 void averaging_end(void *state)
 {
     struct swarm *swarm = state;
-    agenda_cancel(&swarm->run->stage->hub->agenda, &swarm->admission);
-    agenda_cancel(&swarm->run->stage->hub->agenda, &swarm->deadline);
+    scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->admission);
+    scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->deadline);
     figures_free(&swarm->figures);
     model_free(&swarm->model);
     free(swarm->workers);

@@ -57,9 +57,9 @@ void model_init(struct model *model, struct run *run)
                             .seed = run->scenario->seed,
                             .peer_count = params->num_peers,
                             .is_layered = params->num_parameters == UNSET_COUNT,
-                            .shadow = run->stage->shadow_payloads,
+                            .shadow = run->env->shadow_payloads,
                             .codec = (enum codec)params->compression,
-                            .lane = run->stage->gpu ? lane_open(run->stage->gpu) : NULL,
+                            .queue = run->env->gpu ? device_queue_open(run->env->gpu) : NULL,
                             .run = run};
     for (size_t layer = 0; model->is_layered && layer < params->num_layers; layer++)
         add_layer(model, (uint32_t)params->hid_size);
@@ -70,8 +70,8 @@ void model_init(struct model *model, struct run *run)
 
 void model_free(struct model *model)
 {
-    if (model->lane)
-        lane_close(model->lane);
+    if (model->queue)
+        device_queue_close(model->queue);
     free(model->tensors.items);
     free(model->normals);
 }
@@ -115,8 +115,8 @@ static bool allocate_tensors(const struct model *model, struct tensor *tensors)
 {
     struct error error;
     uint8_t *on_gpu = NULL;
-    if (model->lane &&
-        !(on_gpu = device_allocate(model->lane->device, offset_on_gpu(model, model->tensors.count), &error))) {
+    if (model->queue &&
+        !(on_gpu = device_allocate(model->queue->device, offset_on_gpu(model, model->tensors.count), &error))) {
         run_fail(model->run, "%s", error.message);
         return false;
     }
@@ -133,11 +133,11 @@ static bool allocate_tensors(const struct model *model, struct tensor *tensors)
 static void set_first_values(const struct model *model, uint32_t peer, const struct part *part)
 {
     uint8_t *bytes;
-    struct payload *for_gpu = model->lane ? payload_allocate(part->bytes.size, &bytes) : NULL;
+    struct payload *for_gpu = model->queue ? payload_allocate(part->bytes.size, &bytes) : NULL;
     generate(model, peer, part->tensor, first_value_of(part), for_gpu ? (float *)(void *)bytes : part_values(part),
              part_value_count(part));
     struct error error;
-    if (for_gpu && !parts_write(part, 1, model->lane, for_gpu, &error))
+    if (for_gpu && !parts_write(part, 1, model->queue, for_gpu, &error))
         run_fail(model->run, "%s", error.message);
     payload_release(for_gpu);
 }
@@ -147,7 +147,7 @@ struct averager *model_start_averager(const struct model *model, uint32_t peer, 
 {
     struct tensor *tensors = duplicate(model->tensors.items, model->tensors.count * sizeof *tensors);
     struct averager_options placed = *options;
-    placed.on_device = model->lane != NULL;
+    placed.on_device = model->queue != NULL;
     struct averager *averager = allocate_tensors(model, tensors)
                                     ? averager_create(dht, &placed, tensors, model->tensors.count, model->shadow)
                                     : NULL;
@@ -164,8 +164,8 @@ struct averager *model_start_averager(const struct model *model, uint32_t peer, 
 void model_free_averager(const struct model *model, struct averager *averager)
 {
     size_t count;
-    if (averager && model->lane)
-        device_release(model->lane->device, part_values(averager_parts(averager, &count)),
+    if (averager && model->queue)
+        device_release(model->queue->device, part_values(averager_parts(averager, &count)),
                        offset_on_gpu(model, model->tensors.count));
     averager_free(averager);
 }
@@ -174,32 +174,32 @@ void model_free_averager(const struct model *model, struct averager *averager)
 static const float *read_values(const struct model *model, const struct part *part, size_t first, size_t count,
                                 float *scratch)
 {
-    if (!model->lane)
+    if (!model->queue)
         return part_values(part) + first;
     struct error error;
     struct part piece = *part;
     piece.bytes.offset += first * sizeof(float);
     piece.bytes.size = count * sizeof(float);
-    if (!parts_read(&piece, 1, model->lane, scratch, &error)) {
+    if (!parts_read(&piece, 1, model->queue, scratch, &error)) {
         memset(scratch, 0, piece.bytes.size);
         run_fail(model->run, "%s", error.message);
     }
     return scratch;
 }
 
-struct testimony model_testify(const struct model *model, uint32_t peer, const struct averager *averager)
+struct value_sample model_sample(const struct model *model, uint32_t peer, const struct averager *averager)
 {
-    struct testimony testimony = {peer};
+    struct value_sample value_sample = {peer};
     size_t count;
     const struct part *parts = averager_parts(averager, &count);
-    for (size_t i = 0; i < WITNESSES; i++) {
-        const struct part *part = &parts[i * count / WITNESSES];
+    for (size_t i = 0; i < SAMPLED_INDICES; i++) {
+        const struct part *part = &parts[i * count / SAMPLED_INDICES];
         while (!isnan(constant_of(model, part->tensor)))
             part++;
         float copy;
-        testimony.values[i] = *read_values(model, part, i % MIN(part_value_count(part), SHADOW_PROBES), 1, &copy);
+        value_sample.values[i] = *read_values(model, part, i % MIN(part_value_count(part), SHADOW_PROBES), 1, &copy);
     }
-    return testimony;
+    return value_sample;
 }
 
 static void mean_of_first_values(const struct model *model, size_t tensor, size_t first, double *mean, size_t count)
@@ -240,14 +240,14 @@ double model_max_error(const struct model *model, const struct averager *const *
     return largest;
 }
 
-bool testimony_read(struct testimony *testimony, struct span user_data)
+bool value_sample_read(struct value_sample *value_sample, struct span user_data)
 {
     msgpack_unpacked bytes;
     if (!unpack_value(&bytes, user_data))
         return false;
-    bool valid = bytes.data.type == MSGPACK_OBJECT_BIN && bytes.data.via.bin.size == sizeof *testimony;
+    bool valid = bytes.data.type == MSGPACK_OBJECT_BIN && bytes.data.via.bin.size == sizeof *value_sample;
     if (valid)
-        memcpy(testimony, bytes.data.via.bin.ptr, sizeof *testimony);
+        memcpy(value_sample, bytes.data.via.bin.ptr, sizeof *value_sample);
     msgpack_unpacked_destroy(&bytes);
     return valid;
 }
@@ -258,7 +258,7 @@ static double tolerance_of(enum codec codec)
     return codec == CODEC_NONE ? 1e-5 : codec <= CODEC_FLOAT16 ? 1e-2 : 4;
 }
 
-static bool is_a_mean(const struct testimony *members, size_t count, size_t witness, double value, bool of_all,
+static bool is_a_mean(const struct value_sample *members, size_t count, size_t witness, double value, bool of_all,
                       double tolerance)
 {
     double sum = 0, least = INFINITY, most = -INFINITY;
@@ -281,15 +281,15 @@ static bool is_a_mean(const struct testimony *members, size_t count, size_t witn
     return false;
 }
 
-bool model_check_step(const struct model *model, const struct testimony *before, const struct testimony *after,
+bool model_check_step(const struct model *model, const struct value_sample *before, const struct value_sample *after,
                       const struct step_report *report, struct error *error)
 {
-    struct testimony *members = NEW_ARRAY(struct testimony, report->member_count);
+    struct value_sample *members = NEW_ARRAY(struct value_sample, report->member_count);
     bool holds = true;
     for (size_t i = 0; holds && i < report->member_count; i++)
-        holds = testimony_read(&members[i], report->members[i].user_data) ||
+        holds = value_sample_read(&members[i], report->members[i].user_data) ||
                 FAIL(error, "the data that member %zu gathered did not arrive as they were sent", i);
-    for (size_t i = 0; holds && i < WITNESSES; i++) {
+    for (size_t i = 0; holds && i < SAMPLED_INDICES; i++) {
         bool is_full = report->status == STEP_FULL;
         holds = (!is_full && after->values[i] == before->values[i]) ||
                 (report->status != STEP_FAILED &&

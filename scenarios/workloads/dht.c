@@ -167,13 +167,13 @@ static void on_joined(void *context, struct dht_joined joined)
     struct member *member = context;
     struct benchmark *benchmark = member->benchmark;
     uint32_t peer = (uint32_t)(member - benchmark->members);
-    if (!cast_is_up(benchmark->run, peer))
+    if (!run_peer_is_up(benchmark->run, peer))
         return;
     member->joined = !joined.error;
     if (joined.warning && benchmark->client_peers++ == 0)
         run_warn(benchmark->run, "peer %u, and any like it: %s", peer, joined.warning);
     if (joined.error) {
-        cast_stop(benchmark->run, peer);
+        run_peer_stop(benchmark->run, peer);
         if (benchmark->failed_joins++ < JOIN_WARNINGS_MAX && !is_needed(benchmark, peer))
             run_warn(benchmark->run, "peer %u cannot join: %s", peer, joined.error);
         if (is_needed(benchmark, peer))
@@ -190,14 +190,14 @@ static size_t draw_initial_peers(struct benchmark *benchmark, uint32_t peer, str
         uint32_t *list = benchmark->entrances.items;
         size_t place = count + random_below(&benchmark->random, benchmark->entrances.count - count);
         uint32_t other = list[place];
-        if (other == peer || !cast_is_alive(benchmark->run, other)) {
+        if (other == peer || !run_peer_is_alive(benchmark->run, other)) {
             benchmark->members[other].listed = false;
             list[place] = list[--benchmark->entrances.count];
             continue;
         }
         list[place] = list[count];
         list[count] = other;
-        ids[count++] = cast_introduce(benchmark->run, peer, other);
+        ids[count++] = run_peer_introduce(benchmark->run, peer, other);
     }
     return count;
 }
@@ -214,7 +214,7 @@ static void start_member(void *state, uint32_t peer)
 {
     struct benchmark *benchmark = state;
     struct member *member = &benchmark->members[peer];
-    struct world *world = cast_start(benchmark->run, peer, true);
+    struct world *world = run_peer_start(benchmark->run, peer, true);
     if (!world)
         return;
     struct dht_options options = dht_default_options();
@@ -225,7 +225,7 @@ static void start_member(void *state, uint32_t peer)
     struct peer_id *initial_peers = NEW_ARRAY(struct peer_id, benchmark->params->initial_peers);
     dht_join(member->dht, initial_peers, draw_initial_peers(benchmark, peer, initial_peers), on_joined, member);
     free(initial_peers);
-    if (cast_is_reachable(benchmark->run, peer))
+    if (run_peer_is_reachable(benchmark->run, peer))
         run_tell_all(benchmark->run, json_pack("{s:I}", "entrance", (json_int_t)peer));
 }
 
@@ -276,7 +276,7 @@ static void on_found(void *context, const struct peer_id *servers, size_t count)
 static void start_request(struct benchmark *benchmark, uint32_t peer)
 {
     const struct member *member = &benchmark->members[peer];
-    if (!cast_is_up(benchmark->run, peer) || !member->joined)
+    if (!run_peer_is_up(benchmark->run, peer) || !member->joined)
         return;
     size_t first = benchmark->next_batch * benchmark->params->expert_batch_size;
     size_t count = MIN(benchmark->params->expert_batch_size, benchmark->params->num_experts - first);
@@ -397,7 +397,7 @@ static void peer_lost(void *state, uint32_t peer, bool for_good)
 {
     struct benchmark *benchmark = state;
     end_turn(&benchmark->members[peer]);
-    if (for_good && is_needed(benchmark, peer) && !cast_is_up(benchmark->run, peer))
+    if (for_good && is_needed(benchmark, peer) && !run_peer_is_up(benchmark->run, peer))
         run_fail(benchmark->run, "a fault has crashed peer %u for good, and it is the one that %s the experts", peer,
                  peer == reader_of(benchmark) ? "looks up" : "declares");
 }
@@ -449,7 +449,7 @@ static void report(void *state)
         return;
     size_t alive = 0;
     for (uint32_t peer = 0; peer < benchmark->next_to_join; peer++)
-        alive += cast_is_alive(run, peer);
+        alive += run_peer_is_alive(run, peer);
     run_set_metric(run, "join_time_s", benchmark->join_time_s);
     run_set_metric(run, "failed_joins", (double)benchmark->failed_joins);
     run_set_metric(run, "client_peers", (double)benchmark->client_peers);
@@ -469,7 +469,7 @@ static void report(void *state)
 static void end(void *state)
 {
     struct benchmark *benchmark = state;
-    agenda_cancel(&benchmark->run->stage->hub->agenda, &benchmark->step);
+    scheduler_cancel(&benchmark->run->env->thread_context->scheduler, &benchmark->step);
     samples_free(&benchmark->stores.durations_s);
     samples_free(&benchmark->gets.durations_s);
     arena_free(&benchmark->arena);

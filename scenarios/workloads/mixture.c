@@ -50,7 +50,7 @@ struct participant {
     struct swarm *swarm;
     struct dht *dht;
     struct expert_server *server;
-    struct herald herald;
+    struct announcer announcer;
     struct trainer *trainer;
     uint64_t steps;
     bool is_ready;    // the join phase waits for it no longer
@@ -80,7 +80,7 @@ static uint32_t peer_number(const struct participant *participant)
 
 static bool is_up(const struct participant *participant)
 {
-    return cast_is_up(participant->swarm->run, peer_number(participant)) && !participant->swarm->run->finished;
+    return run_peer_is_up(participant->swarm->run, peer_number(participant)) && !participant->swarm->run->finished;
 }
 
 static void train(struct participant *participant)
@@ -139,10 +139,10 @@ static void on_trainer_done(void *context, const char *error)
     }
 }
 
-static void on_declared(struct herald *herald, const char *problem)
+static void on_declared(struct announcer *announcer, const char *problem)
 {
     (void)problem; // the trainers find out
-    mark_ready(CONTAINER_OF(herald, struct participant, herald));
+    mark_ready(CONTAINER_OF(announcer, struct participant, announcer));
 }
 
 static void on_serving(void *context, const char *error)
@@ -151,7 +151,7 @@ static void on_serving(void *context, const char *error)
     if (is_up(participant) && error)
         run_fail(participant->swarm->run, "the server on peer %u cannot start: %s", peer_number(participant), error);
     else if (is_up(participant))
-        herald_start(&participant->herald);
+        announcer_start(&participant->announcer);
 }
 
 static void start_server(struct participant *participant)
@@ -167,8 +167,8 @@ static void start_server(struct participant *participant)
          .optimizer = {params->train_experts ? OPTIMIZER_ADAM : OPTIMIZER_NONE, params->learning_rate},
          .input_codec = (enum codec)params->trainer.compression},
         MAX(params->trainer.batch_size, 16384)};
-    participant->herald = (struct herald){participant->dht, options.uids, options.expert_count,
-                                          to_ns(params->update_period_s), .declared = on_declared};
+    participant->announcer = (struct announcer){participant->dht, options.uids, options.expert_count,
+                                                to_ns(params->update_period_s), .declared = on_declared};
     participant->server = expert_server_start(dht_world(participant->dht), &options, on_serving, participant);
 }
 
@@ -201,14 +201,14 @@ static void start_participant(void *state, uint32_t peer)
     struct participant *participant = &swarm->participants[peer];
     struct dht_options options = dht_default_options();
     options.client = peer >= swarm->params->num_servers;
-    struct world *world = cast_start(swarm->run, peer, !options.client);
+    struct world *world = run_peer_start(swarm->run, peer, !options.client);
     if (!world)
         return;
     uint32_t guide = 0, servers = (uint32_t)swarm->params->num_servers;
     while (guide < servers &&
-           (guide == peer || !cast_is_alive(swarm->run, guide) || !cast_is_reachable(swarm->run, guide)))
+           (guide == peer || !run_peer_is_alive(swarm->run, guide) || !run_peer_is_reachable(swarm->run, guide)))
         guide++;
-    struct peer_id id = guide < servers ? cast_introduce(swarm->run, peer, guide) : (struct peer_id){0};
+    struct peer_id id = guide < servers ? run_peer_introduce(swarm->run, peer, guide) : (struct peer_id){0};
     participant->dht = dht_create(world, &options);
     dht_join(participant->dht, &id, guide < servers, on_joined, participant);
 }
@@ -362,7 +362,7 @@ static void report(void *state)
 static void end(void *state)
 {
     struct swarm *swarm = state;
-    agenda_cancel(&swarm->run->stage->hub->agenda, &swarm->start_next);
+    scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->start_next);
     samples_free(&swarm->searches_s);
     arena_free(&swarm->arena);
     free(swarm->participants);

@@ -82,11 +82,11 @@ static float value_at(const struct tensor *tensor, size_t index)
     return value;
 }
 
-static bool verify_row(struct expert *expert, struct lane *lane, const struct kept_row *row, double tolerance,
+static bool verify_row(struct expert *expert, struct device_queue *queue, const struct kept_row *row, double tolerance,
                        struct error *error)
 {
     struct expert_task task = {row->inputs};
-    bool right = expert_run(expert, lane, FORWARD, &(struct expert_task *){&task}, 1, 0, error) &&
+    bool right = expert_run(expert, queue, FORWARD, &(struct expert_task *){&task}, 1, 0, error) &&
                  (!task.fault || FAIL(error, "%s", task.fault));
     for (size_t i = 0; right && i < expert->spec.hidden; i++) {
         float expected = value_at(task.outputs.items, i), got = value_at(row->output.items, i);
@@ -98,7 +98,8 @@ static bool verify_row(struct expert *expert, struct lane *lane, const struct ke
 }
 
 // Checks the rows of the expert of row `first`, unless an earlier row has that expert too.
-static bool verify_expert(const struct reply_check *check, struct lane *lane, size_t first, struct error *error)
+static bool verify_expert(const struct reply_check *check, struct device_queue *queue, size_t first,
+                          struct error *error)
 {
     const struct kept_row *rows = check->rows.items;
     for (size_t i = 0; i < first; i++)
@@ -106,10 +107,10 @@ static bool verify_expert(const struct reply_check *check, struct lane *lane, si
             return true;
     struct expert_spec spec = check->spec;
     spec.seed = expert_seed(spec.seed, numbered_expert_uid(rows[first].expert).text);
-    struct expert *expert = expert_create(lane, &spec, error);
+    struct expert *expert = expert_create(queue, &spec, error);
     bool right = expert != NULL;
     for (size_t i = first; right && i < check->rows.count; i++)
-        right = rows[i].expert != rows[first].expert || verify_row(expert, lane, &rows[i], check->tolerance, error);
+        right = rows[i].expert != rows[first].expert || verify_row(expert, queue, &rows[i], check->tolerance, error);
     expert_destroy(expert);
     return right;
 }
@@ -117,11 +118,11 @@ static bool verify_expert(const struct reply_check *check, struct lane *lane, si
 bool reply_check_verify(const struct reply_check *check, struct error *error)
 {
     struct device *device = reference_device_open();
-    struct lane *lane = lane_open(device);
+    struct device_queue *queue = device_queue_open(device);
     bool right = true;
     for (size_t i = 0; right && i < check->rows.count; i++)
-        right = verify_expert(check, lane, i, error);
-    lane_close(lane);
+        right = verify_expert(check, queue, i, error);
+    device_queue_close(queue);
     device_close(device);
     return right;
 }

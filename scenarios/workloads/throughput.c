@@ -56,7 +56,7 @@ struct expert_spec throughput_expert_spec(const struct run *run)
 {
     struct expert_spec spec = spec_of(run->scenario->params);
     spec.seed = run->scenario->seed;
-    spec.shadow = run->stage->shadow_payloads;
+    spec.shadow = run->env->shadow_payloads;
     return spec;
 }
 

@@ -18,7 +18,7 @@ struct throughput_params {
 };
 
 struct expert_spec throughput_expert_spec(const struct run *run);
-// The weights, with backprop Adam's moments, and one lane's workspace.
+// The weights, with backprop Adam's moments, and one queue's workspace.
 double throughput_device_bytes(const struct throughput_params *params);
 
 // The server tells {"serving": true} when it is ready, and {"serving": false, "for_good": ...} when it is lost.

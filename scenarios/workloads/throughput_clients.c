@@ -51,7 +51,7 @@ static uint32_t peer_number(const struct client *client)
 
 static struct world *world_of(const struct client *client)
 {
-    return client->clientele->run->actors[peer_number(client)].world;
+    return client->clientele->run->peers[peer_number(client)].world;
 }
 
 static void finish_if_all_have(struct clientele *clientele)
@@ -109,7 +109,7 @@ static void call_expert(struct client *client, enum direction direction);
 // Clients in another process may have trained any expert.
 static bool has_first_weights(const struct clientele *clientele, uint32_t expert)
 {
-    return !clientele->is_trained[expert] && !(clientele->params->backprop && clientele->run->stage->rank_count > 2);
+    return !clientele->is_trained[expert] && !(clientele->params->backprop && clientele->run->env->rank_count > 2);
 }
 
 static void on_answer(void *context, struct outcome outcome, const struct tensor_list *outputs)
@@ -175,7 +175,7 @@ static void on_greeted(void *context, struct outcome outcome, struct payload *re
 // As a stock client does, and so that connecting is not timed.
 static void greet(struct client *client)
 {
-    client->server = cast_introduce(client->clientele->run, peer_number(client), 0);
+    client->server = run_peer_introduce(client->clientele->run, peer_number(client), 0);
     world_call(world_of(client),
                &(struct call){.to = &client->server,
                               .name = MOE_INFO,
@@ -207,16 +207,16 @@ static bool fill_tensor(struct tensor *tensor, struct random *random, bool shado
     return true;
 }
 
-static void fill_batch(struct job *job, struct lane *lane)
+static void fill_batch(struct job *job, struct device_queue *queue)
 {
-    (void)lane;
+    (void)queue;
     struct client *client = CONTAINER_OF(job, struct client, fill);
     const struct run *run = client->clientele->run;
     struct random random = random_stream(run->scenario->seed, "batch", peer_number(client));
     struct tensor_list batch = expert_schema(&client->clientele->check.spec, client->clientele->params->batch_size);
     bool filled = true;
     for (size_t i = 0; i < batch.count; i++)
-        filled = filled && fill_tensor(&batch.items[i], &random, run->stage->shadow_payloads);
+        filled = filled && fill_tensor(&batch.items[i], &random, run->env->shadow_payloads);
     if (filled)
         client->batch = batch;
     else
@@ -249,7 +249,7 @@ static void proceed(struct client *client)
         mark_finished(client);
         return;
     }
-    if (!cast_is_up(clientele->run, peer_number(client)) || !clientele->server_is_up ||
+    if (!run_peer_is_up(clientele->run, peer_number(client)) || !clientele->server_is_up ||
         (client->greeted && clientele->run->phase != PHASE_SERVE))
         return;
     client->busy = true;
@@ -265,7 +265,7 @@ void clientele_start(struct clientele *clientele, uint32_t peer)
 {
     struct client *client = &clientele->clients[peer - 1];
     client->greeted = false;
-    if (cast_start(clientele->run, peer, false))
+    if (run_peer_start(clientele->run, peer, false))
         proceed(client);
 }
 
@@ -284,11 +284,11 @@ struct clientele *clientele_begin(struct run *run)
         };
     struct expert_spec spec = throughput_expert_spec(run);
     reply_check_init(
-        &clientele->check, &spec, run->stage->precision,
+        &clientele->check, &spec, run->env->precision,
         isnan(params->duration_s) && !params->backprop ? params->num_clients * params->num_batches_per_client : 0);
     clientele->is_trained = NEW_ARRAY(bool, params->num_experts);
     clientele->ones = expert_schema(&spec, params->batch_size).items[0];
-    if (params->backprop && !fill_tensor(&clientele->ones, NULL, run->stage->shadow_payloads))
+    if (params->backprop && !fill_tensor(&clientele->ones, NULL, run->env->shadow_payloads))
         out_of_memory(tensor_bytes(&clientele->ones));
     return clientele;
 }

@@ -15,7 +15,7 @@ struct serving {
 static void on_ready(void *context, const char *error)
 {
     struct serving *serving = context;
-    if (!cast_is_up(serving->run, 0))
+    if (!run_peer_is_up(serving->run, 0))
         return;
     if (error) {
         run_fail(serving->run, "the server cannot start: %s", error);
@@ -30,7 +30,7 @@ static void on_ready(void *context, const char *error)
 void serving_start(struct serving *serving)
 {
     const struct throughput_params *params = serving->run->scenario->params;
-    struct world *world = cast_start(serving->run, 0, true);
+    struct world *world = run_peer_start(serving->run, 0, true);
     if (!world)
         return;
     if (!serving->was_ready)
@@ -57,7 +57,7 @@ struct serving *serving_begin(struct run *run)
 
 void serving_lost(struct serving *serving, bool for_good)
 {
-    if (!cast_is_up(serving->run, 0) || for_good)
+    if (!run_peer_is_up(serving->run, 0) || for_good)
         run_tell(serving->run, json_pack("{s:b, s:b}", "serving", false, "for_good", for_good));
 }
 
@@ -87,9 +87,9 @@ void serving_report(struct serving *serving)
     const struct throughput_params *params = run->scenario->params;
     if (!serving->was_ready)
         return;
-    run_set_metric(run, "server_io_threads", run->stage->first_peer_io_threads);
-    run_set_metric(run, "server_startup_s", to_seconds(serving->ready_ns - run->stage->opened_ns));
-    run_set_metric(run, "server_startup_networking_s", to_seconds(serving->listening_ns - run->stage->opened_ns));
+    run_set_metric(run, "server_io_threads", run->env->first_peer_io_threads);
+    run_set_metric(run, "server_startup_s", to_seconds(serving->ready_ns - run->env->opened_ns));
+    run_set_metric(run, "server_startup_networking_s", to_seconds(serving->listening_ns - run->env->opened_ns));
     run_set_metric(run, "server_startup_experts_s", to_seconds(serving->ready_ns - serving->listening_ns));
     struct batch_counts counts = total_counts(serving);
     double serving_s = run->phase == PHASE_SERVE ? to_seconds(run_now_ns(run) - run->phase_started_ns) : 0;

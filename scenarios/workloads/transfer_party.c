@@ -5,7 +5,7 @@
 bool party_start(struct party *party, struct run *run, uint32_t peer)
 {
     *party = (struct party){.run = run, .params = run->scenario->params, .peer = peer};
-    if (!(party->world = cast_start(run, peer, peer == RECEIVER_PEER)))
+    if (!(party->world = run_peer_start(run, peer, peer == RECEIVER_PEER)))
         return false;
     party->node = transfer_start(party->world, to_ns(party->params->timeout_s));
     return true;
@@ -13,18 +13,18 @@ bool party_start(struct party *party, struct run *run, uint32_t peer)
 
 bool party_begin_round(struct party *party, enum tensor_transport_kind kind, size_t size_index, struct error *error)
 {
-    struct stage *stage = party->run->stage;
+    struct run_env *env = party->run->env;
     region_pool_close(party->pool);
     party->pool = NULL;
     if (kind != TRANSPORT_TCP && !party->transports[kind] &&
-        !(party->transports[kind] = stage->ops->open_transport(stage, kind, error)))
+        !(party->transports[kind] = env->ops->open_transport(env, kind, error)))
         return false;
     party->transport = party->transports[kind];
     party->size = &party->params->sizes[size_index];
     struct region_pool_options options = {
         .limit_bytes = party->size->depth * party->size->bytes,
         .on_device = transfer_is_on_device(party->params, kind),
-        .shadow = stage->shadow_payloads && party->size->bytes > TRANSFER_INLINE_MAX_BYTES,
+        .shadow = env->shadow_payloads && party->size->bytes > TRANSFER_INLINE_MAX_BYTES,
         .transport = party->peer == SENDER_PEER ? party->transport : NULL,
     };
     party->pool = region_pool_open(party->world, &options);
@@ -33,7 +33,7 @@ bool party_begin_round(struct party *party, enum tensor_transport_kind kind, siz
 
 bool party_goes_on(const struct party *party)
 {
-    return cast_is_up(party->run, party->peer) && !party->run->finished;
+    return run_peer_is_up(party->run, party->peer) && !party->run->finished;
 }
 
 void party_fail(struct party *party, const char *doing, struct outcome outcome)

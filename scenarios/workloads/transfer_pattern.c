@@ -54,23 +54,23 @@ static struct stamp stamp_of(size_t size)
     return stamp;
 }
 
-static void put(struct region *region, struct lane *lane, size_t offset, const uint8_t *bytes, size_t size)
+static void put(struct region *region, struct device_queue *queue, size_t offset, const uint8_t *bytes, size_t size)
 {
-    if (lane)
-        lane->device->ops->upload(lane, region->device_memory + offset, bytes, size);
+    if (queue)
+        queue->device->ops->upload(queue, region->device_memory + offset, bytes, size);
     else
         memcpy(region->block->data + offset, bytes, size);
 }
 
-static bool finish(struct marking *marking, struct lane *lane)
+static bool finish(struct marking *marking, struct device_queue *queue)
 {
-    return !lane || lane->device->ops->finish(lane, &marking->error);
+    return !queue || queue->device->ops->finish(queue, &marking->error);
 }
 
-static void fill_every_byte(struct marking *marking, struct lane *lane)
+static void fill_every_byte(struct marking *marking, struct device_queue *queue)
 {
     struct region *region = marking->region;
-    if (!lane) {
+    if (!queue) {
         write_pattern(region->block->data, marking->serial, 0, region->size);
         return;
     }
@@ -78,24 +78,24 @@ static void fill_every_byte(struct marking *marking, struct lane *lane)
     for (size_t offset = 0; offset < region->size; offset += WINDOW_BYTES) {
         size_t size = MIN(region->size - offset, WINDOW_BYTES);
         write_pattern(window, marking->serial, offset, size);
-        put(region, lane, offset, window, size);
+        put(region, queue, offset, window, size);
     }
     free(window);
 }
 
 // A device doubles a few ones until they fill the region.
-static void fill_with_ones(struct region *region, struct lane *lane)
+static void fill_with_ones(struct region *region, struct device_queue *queue)
 {
-    if (!lane) {
+    if (!queue) {
         memset(region->block->data, 1, region->size);
         return;
     }
     uint8_t ones[SEED_BYTES];
     size_t filled = MIN(region->size, sizeof ones);
-    put(region, lane, 0, memset(ones, 1, filled), filled);
+    put(region, queue, 0, memset(ones, 1, filled), filled);
     for (; filled < region->size; filled *= 2)
-        lane->device->ops->copy(lane, region->device_memory + filled, region->device_memory,
-                                MIN(filled, region->size - filled));
+        queue->device->ops->copy(queue, region->device_memory + filled, region->device_memory,
+                                 MIN(filled, region->size - filled));
 }
 
 static void write_probes(float probes[SHADOW_PROBES], uint64_t serial)
@@ -103,7 +103,7 @@ static void write_probes(float probes[SHADOW_PROBES], uint64_t serial)
     random_floats(&(struct random){serial}, probes, SHADOW_PROBES, 1);
 }
 
-static void run_fill(struct job *job, struct lane *lane)
+static void run_fill(struct job *job, struct device_queue *queue)
 {
     struct marking *marking = CONTAINER_OF(job, struct marking, job);
     struct region *region = marking->region;
@@ -113,48 +113,49 @@ static void run_fill(struct job *job, struct lane *lane)
         block_release(region->block);
         region->block = block_shadow(region->size, probes);
     } else if (marking->every_byte) {
-        fill_every_byte(marking, lane);
+        fill_every_byte(marking, queue);
     } else {
-        fill_with_ones(region, lane);
+        fill_with_ones(region, queue);
         struct stamp stamp = stamp_of(region->size);
         for (size_t i = 0; i < STAMP_PARTS; i++) {
             write_pattern(stamp.bytes[i], marking->serial, stamp.offsets[i], stamp.sizes[i]);
-            put(region, lane, stamp.offsets[i], stamp.bytes[i], stamp.sizes[i]);
+            put(region, queue, stamp.offsets[i], stamp.bytes[i], stamp.sizes[i]);
         }
     }
-    marking->succeeded = finish(marking, lane);
+    marking->succeeded = finish(marking, queue);
 }
 
-static bool check_every_byte(struct marking *marking, struct lane *lane)
+static bool check_every_byte(struct marking *marking, struct device_queue *queue)
 {
     const struct region *region = marking->region;
-    if (!lane)
+    if (!queue)
         return check_pattern(marking, region->block->data, 0, region->size);
     uint8_t *window = allocate(MIN(region->size, WINDOW_BYTES));
     bool intact = true;
     for (size_t offset = 0; intact && offset < region->size; offset += WINDOW_BYTES) {
         size_t size = MIN(region->size - offset, WINDOW_BYTES);
-        lane->device->ops->download(lane, window, region->device_memory + offset, size);
-        intact = finish(marking, lane) && check_pattern(marking, window, offset, size);
+        queue->device->ops->download(queue, window, region->device_memory + offset, size);
+        intact = finish(marking, queue) && check_pattern(marking, window, offset, size);
     }
     free(window);
     return intact;
 }
 
-static bool check_and_wipe_stamp(struct marking *marking, struct lane *lane)
+static bool check_and_wipe_stamp(struct marking *marking, struct device_queue *queue)
 {
     static const uint8_t ZEROS[2 * WORD_BYTES];
     struct region *region = marking->region;
     struct stamp stamp = stamp_of(region->size);
     for (size_t i = 0; i < STAMP_PARTS; i++) {
-        if (lane)
-            lane->device->ops->download(lane, stamp.bytes[i], region->device_memory + stamp.offsets[i], stamp.sizes[i]);
+        if (queue)
+            queue->device->ops->download(queue, stamp.bytes[i], region->device_memory + stamp.offsets[i],
+                                         stamp.sizes[i]);
         else
             memcpy(stamp.bytes[i], region->block->data + stamp.offsets[i], stamp.sizes[i]);
     }
     for (size_t i = 0; i < STAMP_PARTS && region->pool; i++)
-        put(region, lane, stamp.offsets[i], ZEROS, stamp.sizes[i]);
-    bool intact = finish(marking, lane);
+        put(region, queue, stamp.offsets[i], ZEROS, stamp.sizes[i]);
+    bool intact = finish(marking, queue);
     for (size_t i = 0; i < STAMP_PARTS && intact; i++)
         intact = check_pattern(marking, stamp.bytes[i], stamp.offsets[i], stamp.sizes[i]);
     return intact;
@@ -170,12 +171,12 @@ static bool check_probes(struct marking *marking)
     return true;
 }
 
-static void run_check(struct job *job, struct lane *lane)
+static void run_check(struct job *job, struct device_queue *queue)
 {
     struct marking *marking = CONTAINER_OF(job, struct marking, job);
     marking->succeeded = marking->region->is_shadow ? check_probes(marking)
-                                                    : (!marking->every_byte || check_every_byte(marking, lane)) &&
-                                                          check_and_wipe_stamp(marking, lane);
+                                                    : (!marking->every_byte || check_every_byte(marking, queue)) &&
+                                                          check_and_wipe_stamp(marking, queue);
 }
 
 static void on_done(struct job *job, enum failure failure)
@@ -184,7 +185,7 @@ static void on_done(struct job *job, enum failure failure)
     marking->done(marking, failure ? outcome_of(failure).detail : marking->succeeded ? NULL : marking->error.message);
 }
 
-static void start(struct world *world, struct marking *marking, void (*run)(struct job *, struct lane *),
+static void start(struct world *world, struct marking *marking, void (*run)(struct job *, struct device_queue *),
                   const char *name, size_t bytes)
 {
     bool on_device = marking->region->on_device;

@@ -391,7 +391,7 @@ void transfer_sender_connect(struct transfer_sender *sender)
     struct party *party = &sender->party;
     if (!party_goes_on(party))
         return;
-    sender->receiver = cast_introduce(party->run, SENDER_PEER, RECEIVER_PEER);
+    sender->receiver = run_peer_introduce(party->run, SENDER_PEER, RECEIVER_PEER);
     struct stream_reader reader = party_watch_reader(party);
     party_keep_watch(party, world_open(party->world, &sender->receiver, WATCH_HANDLER, &reader));
     run_begin_phase(party->run, PHASE_TRANSFER,

@@ -51,7 +51,7 @@ bool attempt_load(struct scenario *scenario, const char *path, const char *text,
 {
     return scenario_load(scenario, &(struct scenario_source){.path = path, .text = text, .more_workloads = TRIALS},
                          error) &&
-           SIM_BACKEND.check(scenario, &(struct stage_options){0}, error);
+           SIM_BACKEND.check(scenario, &(struct run_env_options){0}, error);
 }
 
 // The benchmarks do not wait for ever for a peer that faults keep from its swarm. The trials do.
@@ -65,9 +65,9 @@ static uint64_t run_once(const struct scenario *scenario, struct verdict *verdic
 {
     struct error error;
     struct run run;
-    struct stage *stage = SIM_BACKEND.open(scenario, &(struct stage_options){0}, &error);
+    struct run_env *env = SIM_BACKEND.open(scenario, &(struct run_env_options){0}, &error);
     seam_check_begin();
-    json_t *outcome = run_perform(&run, scenario, stage, &(struct run_options){.quiet = true});
+    json_t *outcome = run_perform(&run, scenario, env, &(struct run_options){.quiet = true});
     const char *failure = json_text_at(outcome, "error");
     uint64_t fingerprint = hash_bytes(0, span_of_text(json_text_at(outcome, "fingerprint")));
     verdict->gave_up = failure && is_justified(scenario, failure);

@@ -34,7 +34,7 @@ struct service {
     struct ticket start;
     struct peer_id id;
     struct expert_server *server;
-    struct herald herald;
+    struct announcer announcer;
     struct ledger ledgers[EXPERTS_PER_SERVER];
 };
 
@@ -43,7 +43,7 @@ struct market {
     const char **uids;
     struct expert **references;
     struct device *device;
-    struct lane *lane;
+    struct device_queue *queue;
     ARRAY(struct service *) services;
 };
 
@@ -66,13 +66,13 @@ static void begin(struct trial *trial)
     market->expert_count = trial->params->num_peers / 2 * EXPERTS_PER_SERVER;
     market->uids = ARENA_ARRAY(&trial->arena, const char *, market->expert_count);
     market->references = ARENA_ARRAY(&trial->arena, struct expert *, market->expert_count);
-    market->lane = lane_open(market->device = reference_device_open());
+    market->queue = device_queue_open(market->device = reference_device_open());
     for (size_t i = 0; i < market->expert_count; i++) {
         struct expert_spec spec = spec_of(trial);
         struct error error;
         market->uids[i] = arena_print(&trial->arena, "e.%zu.%zu", i / EXPERTS_PER_SERVER, i % EXPERTS_PER_SERVER);
         spec.seed = expert_seed(spec.seed, market->uids[i]);
-        market->references[i] = expert_create(market->lane, &spec, &error);
+        market->references[i] = expert_create(market->queue, &spec, &error);
     }
 }
 
@@ -82,17 +82,18 @@ static struct player *server_of(struct trial *trial, size_t expert)
     return &trial->players[expert / EXPERTS_PER_SERVER * 2 + 1];
 }
 
-static bool note_expert(void *context, size_t index, struct expert *expert, struct lane *lane, struct error *error)
+static bool note_expert(void *context, size_t index, struct expert *expert, struct device_queue *queue,
+                        struct error *error)
 {
-    (void)lane;
+    (void)queue;
     (void)error;
     ((struct service *)context)->ledgers[index].expert = expert;
     return true;
 }
 
-static void on_declared(struct herald *herald, const char *problem)
+static void on_declared(struct announcer *announcer, const char *problem)
 {
-    (void)herald;
+    (void)announcer;
     (void)problem; // the probes find out
 }
 
@@ -100,14 +101,14 @@ static void on_serving(void *context, const char *error)
 {
     struct service *service = context;
     if (ticket_close(&service->start) && !error)
-        herald_start(&service->herald);
+        announcer_start(&service->announcer);
 }
 
 static void start_server(struct player *player)
 {
     struct trial *trial = player->trial;
     struct market *market = trial->own;
-    if (player->number % 2 == 0 || !cast_is_reachable(trial->run, player->number))
+    if (player->number % 2 == 0 || !run_peer_is_reachable(trial->run, player->number))
         return;
     struct expert_server_options options = {market->uids + player->number / 2 * EXPERTS_PER_SERVER,
                                             EXPERTS_PER_SERVER,
@@ -120,8 +121,8 @@ static void start_server(struct player *player)
     struct service *service = player->own = TICKET_OPEN(player, struct service, "the start of a server");
     *ARRAY_APPEND(market->services) = service;
     service->id = player->world->self;
-    service->herald =
-        (struct herald){player->dht, options.uids, EXPERTS_PER_SERVER, DECLARATION_PERIOD_NS, .declared = on_declared};
+    service->announcer = (struct announcer){player->dht, options.uids, EXPERTS_PER_SERVER, DECLARATION_PERIOD_NS,
+                                            .declared = on_declared};
     service->server = expert_server_start(player->world, &options, on_serving, service);
 }
 
@@ -130,7 +131,7 @@ static void read_updates(struct market *market, struct ledger *ledger)
     struct tensor_file state = {0};
     struct error error;
     float bias[WIDTH] = {0};
-    if (ledger->expert && expert_export(ledger->expert, market->lane, &state, &error))
+    if (ledger->expert && expert_export(ledger->expert, market->queue, &state, &error))
         payload_read(tensor_file_find(&state, "layer_norm.bias")->data, 0, bias, sizeof bias);
     for (size_t update = 0; update < UPDATES_MAX; update++) {
         double sum = fmin(fabs(bias[update % WIDTH] / LEARNING_RATE), UINT32_MAX);
@@ -173,7 +174,7 @@ static void check_reply(struct order *order, const struct tensor_list *outputs)
     struct trial *trial = order->ticket.player->trial;
     struct market *market = trial->own;
     struct error error;
-    if (!expert_run(market->references[order->expert], market->lane, order->direction,
+    if (!expert_run(market->references[order->expert], market->queue, order->direction,
                     &(struct expert_task *){&order->task}, 1, 0, &error) ||
         outputs->count != 1 || !is_close(outputs->items, order->task.outputs.items))
         violate(trial->run, INVARIANT_OWN_REPLY, "peer %u got a reply of %s that is not the answer to its request",
@@ -288,7 +289,7 @@ static void end(struct trial *trial)
             check_updates(market->services.items[i], &market->services.items[i]->ledgers[expert]);
     for (size_t i = 0; i < market->expert_count; i++)
         expert_destroy(market->references[i]);
-    lane_close(market->lane);
+    device_queue_close(market->queue);
     device_close(market->device);
     free(market->services.items);
 }

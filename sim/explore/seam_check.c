@@ -163,10 +163,10 @@ void checked_world_accept(struct world *world, handle stream, const struct strea
     IN_CALL(plain_world_accept(world, stream, &watched));
 }
 
-static void run_job(struct job *job, struct lane *lane)
+static void run_job(struct job *job, struct device_queue *queue)
 {
     struct job *plain = CONTAINER_OF(job, struct watched_job, job)->watched.context;
-    plain->run(plain, lane);
+    plain->run(plain, queue);
 }
 
 static void on_job_done(struct job *job, enum failure failure)

@@ -160,7 +160,7 @@ static bool probe(struct trial *trial, unsigned round)
     uint32_t owner = 1 + round / 2;
     if (owner == trial->params->num_peers)
         return false;
-    if (!player_is_ready(&trial->players[owner]) || !cast_is_reachable(trial->run, owner))
+    if (!player_is_ready(&trial->players[owner]) || !run_peer_is_reachable(trial->run, owner))
         return true;
     if (round % 2 == 0)
         offer(&trial->players[owner], 100 * KIB, trial->players);

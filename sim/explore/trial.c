@@ -59,12 +59,12 @@ bool ticket_close(struct ticket *ticket)
         violate(trial->run, INVARIANT_COMPLETES_ONCE, "%s of peer %u completed %s", ticket->name,
                 ticket->player->number, trial->is_starting ? "inside the call that started it" : "twice");
     list_remove(&ticket->in_pending);
-    return cast_is_up(trial->run, ticket->player->number) && !trial->run->finished;
+    return run_peer_is_up(trial->run, ticket->player->number) && !trial->run->finished;
 }
 
 bool player_is_ready(const struct player *player)
 {
-    return player->has_joined && cast_is_alive(player->trial->run, player->number);
+    return player->has_joined && run_peer_is_alive(player->trial->run, player->number);
 }
 
 struct player *trial_pick_player(struct trial *trial)
@@ -102,8 +102,8 @@ static void join(void *context, enum failure failure)
     if (failure)
         return;
     uint32_t other = trial_pick_player(trial)->number;
-    struct peer_id guides[2] = {cast_introduce(trial->run, player->number, 0)};
-    guides[1] = cast_introduce(trial->run, player->number, other);
+    struct peer_id guides[2] = {run_peer_introduce(trial->run, player->number, 0)};
+    guides[1] = run_peer_introduce(trial->run, player->number, other);
     dht_join(player->dht, guides, other ? 2 : 1, on_joined, TICKET_OPEN(player, struct ticket, "a join"));
 }
 
@@ -117,7 +117,7 @@ static void start_player(void *state, uint32_t peer)
     options.refresh_period_ns = to_ns(trial->params->refresh_period_s);
     options.cache = trial->params->cache;
     options.storage_bytes = options.cache_bytes = trial->params->storage_bytes;
-    struct world *world = cast_start(trial->run, peer, true);
+    struct world *world = run_peer_start(trial->run, peer, true);
     trial->players[peer] = (struct player){trial, peer, world, dht_create(world, &options)};
     join(&trial->players[peer], FAILURE_NONE);
 }
@@ -154,11 +154,11 @@ static void check_deadlines(struct trial *trial, int64_t since_ns)
 {
     struct run *run = trial->run;
     LIST_EACH (ticket, &trial->pending, struct ticket, in_pending)
-        if (ticket->started_ns < since_ns && cast_is_alive(run, ticket->player->number))
+        if (ticket->started_ns < since_ns && run_peer_is_alive(run, ticket->player->number))
             violate(run, INVARIANT_COMPLETES_ONCE, "%s of peer %u has not completed since %.3f s", ticket->name,
                     ticket->player->number, to_seconds(ticket->started_ns));
     for (uint32_t peer = 0; peer < trial->params->num_peers; peer++) {
-        if (!cast_is_alive(run, peer))
+        if (!run_peer_is_alive(run, peer))
             continue;
         LIST_EACH (operation, &peer_of(trial->players[peer].world)->operations, struct operation, link)
             if (operation->kind == OPERATION_CHANNEL && operation->started_ns < since_ns)
@@ -171,7 +171,7 @@ static void begin_probing(struct trial *trial)
 {
     check_deadlines(trial, trial->calm_ns);
     for (uint32_t peer = 0; peer < trial->params->num_peers; peer++)
-        if (cast_is_alive(trial->run, peer) && !trial->players[peer].has_joined)
+        if (run_peer_is_alive(trial->run, peer) && !trial->players[peer].has_joined)
             violate(trial->run, INVARIANT_RECOVERS, "peer %u has still not joined", peer);
     trial->is_probing = true;
     run_begin_phase(trial->run, PHASE_PROBE, 0, "probes");
@@ -182,7 +182,7 @@ static bool probe(struct trial *trial)
 {
     check_deadlines(trial, run_now_ns(trial->run) - PROBE_PATIENCE_NS);
     LIST_EACH (ticket, &trial->pending, struct ticket, in_pending)
-        if (cast_is_alive(trial->run, ticket->player->number))
+        if (run_peer_is_alive(trial->run, ticket->player->number))
             return true;
     return trial->rules->probe(trial, trial->probe_rounds++);
 }
@@ -257,7 +257,7 @@ static void report(void *state)
 static void end(void *state)
 {
     struct trial *trial = state;
-    agenda_cancel(&trial->run->stage->hub->agenda, &trial->step);
+    scheduler_cancel(&trial->run->env->thread_context->scheduler, &trial->step);
     trial->rules->end(trial);
     arena_free(&trial->arena);
     free(trial->players);

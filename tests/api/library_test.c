@@ -198,13 +198,13 @@ Test(library, wrong_arguments_are_named)
 static void average_on(struct device *gpu)
 {
     struct error error;
-    struct lane *lane = lane_open(gpu);
+    struct device_queue *queue = device_queue_open(gpu);
     float *on_gpu = device_allocate(gpu, sizeof values[0], &error);
     apiary_averager *on_host = averager_of(1, 5);
     for (size_t i = 0; i < COUNT; i++)
         values[0][i] = (float)i;
-    gpu->ops->upload(lane, on_gpu, values[0], sizeof values[0]);
-    cr_assert(gpu->ops->finish(lane, &error), "%s", error.message);
+    gpu->ops->upload(queue, on_gpu, values[0], sizeof values[0]);
+    cr_assert(gpu->ops->finish(queue, &error), "%s", error.message);
     apiary_averager_options options = {sizeof options, "test", 2, .device = "cuda"};
     expect_no_averager(options, (apiary_tensor){on_gpu}, "tensor 0 is not in the memory of cuda:0");
     apiary_averager *averager =
@@ -217,14 +217,14 @@ static void average_on(struct device *gpu)
     values[1][0] = -1;
     finish(apiary_download(averager), APIARY_DONE, "");
     apiary_averager_close(averager);
-    gpu->ops->download(lane, values[0], on_gpu, sizeof values[0]);
-    cr_assert(gpu->ops->finish(lane, &error), "%s", error.message);
+    gpu->ops->download(queue, values[0], on_gpu, sizeof values[0]);
+    cr_assert(gpu->ops->finish(queue, &error), "%s", error.message);
     cr_assert(values[0][0] == -1 && values[0][COUNT - 1] == (COUNT - 1 + 5) / 2.0F);
     for (size_t i = 0; i < COUNT; i++)
         if (values[0][i] != values[1][i])
             cr_assert_fail("value %zu differs", i);
     device_release(gpu, on_gpu, sizeof values[0]);
-    lane_close(lane);
+    device_queue_close(queue);
     device_close(gpu);
 }
 

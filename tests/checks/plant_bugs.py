@@ -43,7 +43,7 @@ BUGS = [
         "    if (batch->kind == WORK_VISIT)\n",
         "    if (batch->kind == WORK_BACKWARD && batch->tasks.count > 1) {\n"
         "        struct expert_task again = {batch->tasks.items[0]->inputs}, *tasks = &again;\n"
-        "        expert_run(batch->owner->expert, lane, BACKWARD, &tasks, 1, 0, &batch->error);\n"
+        "        expert_run(batch->owner->expert, device_queue, BACKWARD, &tasks, 1, 0, &batch->error);\n"
         "        tensor_list_clear(&again.outputs);\n"
         "    }\n"
         "    if (batch->kind == WORK_VISIT)\n",
@@ -59,7 +59,7 @@ BUGS = [
         "    }\n"
         "    dispatch(batcher); // first",
     ),
-    Bug("never_declared_again", "net/moe/announcer.c", "herald->period_ns, declare", "INT64_MAX, declare"),
+    Bug("never_declared_again", "net/moe/announcer.c", "announcer->period_ns, declare", "INT64_MAX, declare"),
     Bug(
         "part_counted_twice",
         "net/averaging/reducer.c",

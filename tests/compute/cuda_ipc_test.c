@@ -43,12 +43,12 @@ _Noreturn static void be_importer(int socket)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     open_end();
-    prctl(PR_SET_NAME, "apiary-lane");
+    prctl(PR_SET_NAME, "apiary-device");
     const struct tensor_transport_ops *ops = passage.transport->ops;
-    struct lane *lane = lane_open(gpu);
+    struct device_queue *queue = device_queue_open(gpu);
     for (ssize_t size; (size = read(socket, answer.bytes, sizeof answer.bytes)) > 0;) {
         if (ops->attach(&passage, span_of(answer.bytes, (size_t)size), &error) &&
-            ops->receive(&passage, 0, TENSOR_BYTES, lane, &error))
+            ops->receive(&passage, 0, TENSOR_BYTES, queue, &error))
             error.message[0] = '\0';
         if (write(socket, &error, sizeof error) < 0)
             break;

@@ -68,7 +68,7 @@ Test(emulated_gpu, the_suite_catches_each_planted_fault)
 static const struct expert_spec SPEC = {EXPERT_FFN, 4, .optimizer.kind = OPTIMIZER_ADAM};
 
 // A digest of the answers; 0 after a failure, which `error` then explains.
-static uint64_t run_requests(struct expert *expert, struct lane *lane, enum direction direction, size_t count,
+static uint64_t run_requests(struct expert *expert, struct device_queue *queue, enum direction direction, size_t count,
                              size_t samples)
 {
     struct expert_task *tasks = ARENA_ARRAY(&test_arena, struct expert_task, count);
@@ -79,7 +79,7 @@ static uint64_t run_requests(struct expert *expert, struct lane *lane, enum dire
             payload_release(tasks[i].inputs.items[--tasks[i].inputs.count].data);
     }
     error.message[0] = '\0';
-    uint64_t digest = expert_run(expert, lane, direction, pointers, count, 0, &error);
+    uint64_t digest = expert_run(expert, queue, direction, pointers, count, 0, &error);
     for (size_t i = 0; i < count; i++) {
         cr_assert_eq(tasks[i].outputs.count, digest != 0);
         digest = digest ? payload_hash(digest, tasks[i].outputs.items[0].data) : 0;
@@ -104,14 +104,14 @@ static void expect_clear_cause(void)
 static void live_once(uint64_t digests[PASSES])
 {
     struct device *device = device_open((struct device_choice){CHOOSE_CUDA}, &error);
-    struct lane *lane = device ? lane_open(device) : NULL;
-    struct expert *expert = lane ? expert_create(lane, &SPEC, &error) : NULL;
+    struct device_queue *queue = device ? device_queue_open(device) : NULL;
+    struct expert *expert = queue ? expert_create(queue, &SPEC, &error) : NULL;
     for (int pass = BEFORE; pass < PASSES; pass++)
-        if (!(digests[pass] = expert ? run_requests(expert, lane, pass == STEP ? BACKWARD : FORWARD, 1, 1) : 0))
+        if (!(digests[pass] = expert ? run_requests(expert, queue, pass == STEP ? BACKWARD : FORWARD, 1, 1) : 0))
             expect_clear_cause();
     expert_destroy(expert);
-    if (lane)
-        lane_close(lane);
+    if (queue)
+        device_queue_close(queue);
     device_close(device);
 }
 
@@ -123,7 +123,7 @@ Test(emulated_gpu, whichever_call_fails_there_is_an_error_or_the_right_answer_an
     live_once(right);
     cr_assert(right[BEFORE] && right[STEP] && right[AFTER] && right[AFTER] != right[BEFORE]);
     for (uint64_t call = 1, calls = emulation->calls; call <= calls; call++) {
-        // The lanes are set up alike, so most of those calls are left out.
+        // The queues are set up alike, so most of those calls are left out.
         for (int is_lost = 0; is_lost <= (call % 7 == 0) && (call < 40 || call > calls / 3); is_lost++) {
             emulation->fail_at = emulation->calls + call;
             emulation->lose_at = is_lost ? emulation->fail_at : 0;
@@ -143,17 +143,17 @@ Test(emulated_gpu, a_batch_that_does_not_fit_fails_alone)
 {
     struct emulation *emulation = emulated_gpu_install();
     struct device *device = emulated_gpu_open();
-    struct lane *lane = lane_open(device);
-    struct expert *expert = expert_create(lane, &SPEC, &error);
-    uint64_t right = run_requests(expert, lane, FORWARD, 1, 3);
+    struct device_queue *queue = device_queue_open(device);
+    struct expert *expert = expert_create(queue, &SPEC, &error);
+    uint64_t right = run_requests(expert, queue, FORWARD, 1, 3);
     size_t memory_bytes = emulation->memory_bytes;
     emulation->memory_bytes = 0;
-    cr_expect_eq(run_requests(expert, lane, BACKWARD, 1, 100), 0);
+    cr_expect_eq(run_requests(expert, queue, BACKWARD, 1, 100), 0);
     expect_contains(error.message, "cuda:0 (emulated) has no room for another");
     emulation->memory_bytes = memory_bytes;
-    cr_expect(right && run_requests(expert, lane, FORWARD, 1, 3) == right);
+    cr_expect(right && run_requests(expert, queue, FORWARD, 1, 3) == right);
     expert_destroy(expert);
-    lane_close(lane);
+    device_queue_close(queue);
     device_close(device);
 }
 
@@ -161,19 +161,19 @@ Test(emulated_gpu, requests_cause_no_allocation_and_no_wait_for_the_whole_device
 {
     struct emulation *emulation = emulated_gpu_install();
     struct device *device = emulated_gpu_open();
-    struct lane *lane = lane_open(device);
-    struct expert *expert = expert_create(lane, &SPEC, &error);
-    cr_assert(run_requests(expert, lane, BACKWARD, 64, 1));
+    struct device_queue *queue = device_queue_open(device);
+    struct expert *expert = expert_create(queue, &SPEC, &error);
+    cr_assert(run_requests(expert, queue, BACKWARD, 64, 1));
     struct emulation before = *emulation;
-    cr_assert(run_requests(expert, lane, FORWARD, 64, 1));
+    cr_assert(run_requests(expert, queue, FORWARD, 64, 1));
     cr_expect_eq(emulation->transfers - before.transfers, 2, "64 requests are one upload and one download");
     for (size_t count = 1; count <= 64; count += 21)
-        cr_assert(run_requests(expert, lane, FORWARD, count, 1) && run_requests(expert, lane, BACKWARD, count, 1));
+        cr_assert(run_requests(expert, queue, FORWARD, count, 1) && run_requests(expert, queue, BACKWARD, count, 1));
     cr_expect_eq(emulation->allocations, before.allocations);
     cr_expect_eq(emulation->device_waits, before.device_waits);
     cr_expect_eq(emulation->pageable_copies, 0);
     expert_destroy(expert);
-    lane_close(lane);
+    device_queue_close(queue);
     device_close(device);
 }
 
@@ -195,20 +195,20 @@ Test(emulated_gpu, short_slices_between_long_ones_cause_no_wait_and_alone_are_st
     struct emulation *emulation = emulated_gpu_install();
     emulation->gpus = 2;
     struct device *first = device_open((struct device_choice){CHOOSE_CUDA, {0, 1}, 2}, &error), *device = first->next;
-    struct lane *lane = lane_open(device);
+    struct device_queue *queue = device_queue_open(device);
     struct block *block = block_allocate_in(first->host_pool, MIB);
     struct payload *payload = payload_with_slices(40, 20 * (50000 + 12));
     for (size_t i = 0; i < payload->slice_count; i++)
         payload->slices[i] = (struct slice){block_retain(block), i, i % 2 ? 12 : 50000};
-    void *memory = lane_workspace(lane, payload->size, &error);
+    void *memory = device_queue_workspace(queue, payload->size, &error);
     struct emulation before = *emulation;
-    lane_upload_payload(lane, memory, payload);
+    device_queue_upload_payload(queue, memory, payload);
     cr_expect_eq(emulation->waits, before.waits);
     payload_release(payload);
-    cr_assert(!block_is_exclusive(block) && device->ops->finish(lane, &error) && block_is_exclusive(block));
+    cr_assert(!block_is_exclusive(block) && device->ops->finish(queue, &error) && block_is_exclusive(block));
     cr_expect_eq(emulation->staged_bytes - before.staged_bytes, 20 * 12);
     cr_expect_eq(emulation->direct_bytes, 20 * 50000);
-    lane_close(lane);
+    device_queue_close(queue);
     device_close(first);
     cr_expect_eq(emulation->live_objects, 0);
     block->data[0] = 1; // it has outlived the GPU
@@ -261,11 +261,11 @@ Test(emulated_gpu, each_precision_reaches_the_products)
     emulated_gpu_install();
     for (size_t i = 0; i < COUNT_OF(digests); i++) {
         struct device *device = device_open((struct device_choice){CHOOSE_CUDA, .precision = i}, &error);
-        struct lane *lane = lane_open(device);
-        struct expert *expert = expert_create(lane, &SPEC, &error);
-        digests[i] = run_requests(expert, lane, FORWARD, 1, 5);
+        struct device_queue *queue = device_queue_open(device);
+        struct expert *expert = expert_create(queue, &SPEC, &error);
+        digests[i] = run_requests(expert, queue, FORWARD, 1, 5);
         expert_destroy(expert);
-        lane_close(lane);
+        device_queue_close(queue);
         device_close(device);
     }
     cr_expect(digests[0] != digests[1] && digests[1] != digests[2] && digests[0] != digests[2]);

@@ -13,17 +13,17 @@
 #include <math.h>
 
 static struct device *device;
-static struct lane *lane;
+static struct device_queue *queue;
 static struct error error;
 
 static void take_device(struct device *opened)
 {
     if (device) {
-        lane_close(lane);
+        device_queue_close(queue);
         device_close(device);
     }
     device = opened;
-    lane = device ? lane_open(device) : NULL;
+    queue = device ? device_queue_open(device) : NULL;
 }
 
 static void close_device(void)
@@ -36,13 +36,13 @@ TestSuite(expert, .fini = close_device);
 
 static struct expert *create(struct expert_spec spec, const json_t *weights)
 {
-    struct expert *expert = expert_create(lane, &spec, &error);
+    struct expert *expert = expert_create(queue, &spec, &error);
     struct tensor_file file = {0};
     const char *name;
     json_t *value;
     json_object_foreach ((json_t *)weights, name, value)
         tensor_file_add(&file, name, tensor_at(value, ""));
-    cr_assert(expert && (!weights || expert_import(expert, lane, &file, &error)), "%s", error.message);
+    cr_assert(expert && (!weights || expert_import(expert, queue, &file, &error)), "%s", error.message);
     tensor_file_free(&file);
     return expert;
 }
@@ -53,7 +53,7 @@ static struct tensor_list pass(struct expert *expert, enum direction direction, 
     struct expert_task task = {inputs};
     task.inputs.count -= direction == FORWARD; // the gradient is last
     cr_assert(expert_accepts(&expert->spec, direction, &task.inputs, true, &error), "%s", error.message);
-    cr_assert(expert_run(expert, lane, direction, &(struct expert_task *){&task}, 1, 7, &error), "%s", error.message);
+    cr_assert(expert_run(expert, queue, direction, &(struct expert_task *){&task}, 1, 7, &error), "%s", error.message);
     return task.outputs;
 }
 
@@ -80,7 +80,7 @@ static void expect_weights(const struct expert *expert, const json_t *expected, 
     struct tensor_file state = {0};
     const char *name;
     json_t *value;
-    cr_assert(expert_export(expert, lane, &state, &error));
+    cr_assert(expert_export(expert, queue, &state, &error));
     json_object_foreach ((json_t *)expected, name, value) {
         const float *got = floats_of(tensor_file_find(&state, name)), *wanted = floats_at(value, "");
         const float *start = before ? floats_at(json_object_get(before, name), "") : NULL;
@@ -152,7 +152,7 @@ static void run_batch(struct expert_spec spec, size_t rows, struct tensor_file *
                 payload_release(tasks[i].inputs.items[--tasks[i].inputs.count].data);
         }
         cr_assert(
-            expert_run(expert, lane, direction, (struct expert_task *[]){tasks, tasks + 1, tasks + 2}, 3, 1, &error),
+            expert_run(expert, queue, direction, (struct expert_task *[]){tasks, tasks + 1, tasks + 2}, 3, 1, &error),
             "%s", error.message);
         for (size_t i = 0; i < COUNT_OF(tasks); i++) {
             tensor_file_add(results, "answer", tasks[i].outputs.items[0]);
@@ -161,7 +161,7 @@ static void run_batch(struct expert_spec spec, size_t rows, struct tensor_file *
             tensor_list_clear(&tasks[i].inputs);
         }
     }
-    cr_assert(expert_export(expert, lane, results, &error));
+    cr_assert(expert_export(expert, queue, results, &error));
     expert_destroy(expert);
 }
 
@@ -343,19 +343,19 @@ Test(expert, training_goes_on_from_a_file_as_if_it_had_not_stopped, .init = shel
         outputs = pass(experts[0], BACKWARD, inputs);
         tensor_list_clear(&outputs);
     }
-    cr_assert(expert_export(experts[0], lane, states, &error) && tensor_file_write(states, "state", &error), "%s",
+    cr_assert(expert_export(experts[0], queue, states, &error) && tensor_file_write(states, "state", &error), "%s",
               error.message);
     // The same, as the first version of the format holds it.
     cr_assert(tensor_file_read(states + 1, SOURCE_DIR "/tests/compute/checkpoint_format_1.safetensors", &error), "%s",
               error.message);
     spec.seed++;
     experts[1] = create(spec, NULL);
-    cr_assert(expert_import(experts[1], lane, states + 1, &error), "%s", error.message);
+    cr_assert(expert_import(experts[1], queue, states + 1, &error), "%s", error.message);
     for (int i = 0; i < 2; i++) {
         outputs = pass(experts[i], BACKWARD, inputs);
         tensor_list_clear(&outputs);
         tensor_file_free(states + i);
-        cr_assert(expert_export(experts[i], lane, states + i, &error) && experts[i]->steps == 4);
+        cr_assert(expert_export(experts[i], queue, states + i, &error) && experts[i]->steps == 4);
         expert_destroy(experts[i]);
     }
     cr_assert_eq(states->tensors.count, 18);

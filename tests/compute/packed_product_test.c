@@ -46,10 +46,10 @@ static struct product random_product(struct shape shape, unsigned variant)
 static void multiply_on(struct device *device, const struct product *product)
 {
     struct error error;
-    struct lane *lane = lane_open(device);
-    device->ops->multiply(lane, product);
-    cr_assert(device->ops->finish(lane, &error), "%s", error.message);
-    lane_close(lane);
+    struct device_queue *queue = device_queue_open(device);
+    device->ops->multiply(queue, product);
+    cr_assert(device->ops->finish(queue, &error), "%s", error.message);
+    device_queue_close(queue);
     device_close(device);
 }
 

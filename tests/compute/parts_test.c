@@ -37,28 +37,28 @@ static void append_tensor(struct buffer *results, struct tensor tensor)
     payload_release(tensor.data);
 }
 
-static bool is_finite_with(const struct part *part, struct lane *lane, const float *values)
+static bool is_finite_with(const struct part *part, struct device_queue *queue, const float *values)
 {
     struct payload *payload = payload_copy_of(span_of(values, part->bytes.size));
-    cr_assert(parts_write(part, 1, lane, payload, &error), "%s", error.message);
+    cr_assert(parts_write(part, 1, queue, payload, &error), "%s", error.message);
     payload_release(payload);
-    return parts_are_finite(part, 1, lane);
+    return parts_are_finite(part, 1, queue);
 }
 
 // All that a part goes through in a step. Member 0 is silent.
-static void go_through_step(const struct part *part, struct lane *lane, enum codec codec, double weight,
+static void go_through_step(const struct part *part, struct device_queue *queue, enum codec codec, double weight,
                             struct buffer *results)
 {
     float *values = ARENA_ARRAY(&test_arena, float, part->count);
     random_floats(&(struct random){99}, values, part->count, 3);
-    cr_assert(is_finite_with(part, lane, values));
-    append_tensor(results, part_encode(part, lane, codec));
+    cr_assert(is_finite_with(part, queue, values));
+    append_tensor(results, part_encode(part, queue, codec));
     struct contribution contributions[MEMBERS] = {0};
     for (size_t i = 1; i < MEMBERS; i++)
         contributions[i] =
             (struct contribution){i == OWN ? (struct tensor){0} : random_tensor(part->count, codec, i, i != NOT_FINITE),
                                   weight * (double)i, i == OWN};
-    part_reduce(part, lane, contributions, MEMBERS, 0.7F);
+    part_reduce(part, queue, contributions, MEMBERS, 0.7F);
     for (size_t i = 0; i < MEMBERS; i++) {
         cr_expect_eq(contributions[i].is_bad, i == NOT_FINITE);
         if (weight > 0)
@@ -68,19 +68,19 @@ static void go_through_step(const struct part *part, struct lane *lane, enum cod
     }
     for (int is_finite = 0; is_finite <= 1; is_finite++) {
         struct tensor delta = random_tensor(part->count, codec, 7, is_finite);
-        cr_expect_eq(part_add(part, lane, &delta, 0.7F), is_finite);
+        cr_expect_eq(part_add(part, queue, &delta, 0.7F), is_finite);
         payload_release(delta.data);
     }
-    cr_assert(parts_read(part, 1, lane, values, &error));
+    cr_assert(parts_read(part, 1, queue, values, &error));
     buffer_append(results, span_of(values, part->bytes.size));
     values[part->count - 1] = INFINITY;
-    cr_assert(!is_finite_with(part, lane, values));
+    cr_assert(!is_finite_with(part, queue, values));
 }
 
 static void check_against_host(struct device *device)
 {
     static const size_t COUNTS[] = {4, 1023, 2052};
-    struct lane *lane = lane_open(device);
+    struct device_queue *queue = device_queue_open(device);
     struct part_device state = {0};
     for (size_t i = 0; i < COUNT_OF(COUNTS) * CODEC_COUNT * 2; i++) {
         size_t count = COUNTS[i % COUNT_OF(COUNTS)], offset = i % 4 == 3 ? sizeof(float) : 0;
@@ -91,7 +91,7 @@ static void check_against_host(struct device *device)
         struct block on_device = {1, .data = device_allocate(device, offset + bytes, &error)};
         struct buffer expected = {0}, got = {0};
         go_through_step(&(struct part){count, {&on_host, 0, bytes}}, NULL, codec, weight, &expected);
-        go_through_step(&(struct part){count, {&on_device, offset, bytes}, .device = &state}, lane, codec, weight,
+        go_through_step(&(struct part){count, {&on_device, offset, bytes}, .device = &state}, queue, codec, weight,
                         &got);
         cr_expect(span_equal(buffer_span(&got), buffer_span(&expected)), "%zu values, codec %d", count, codec);
         cr_assert_not(state.has_failed, "%s", state.failure.message);
@@ -99,7 +99,7 @@ static void check_against_host(struct device *device)
         buffer_free(&expected);
         buffer_free(&got);
     }
-    lane_close(lane);
+    device_queue_close(queue);
     device_close(device);
 }
 

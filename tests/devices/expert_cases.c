@@ -42,7 +42,7 @@ struct batch_of_requests {
     struct error error;
 };
 
-static void run_batch(struct batch_of_requests *batch, struct lane *lane)
+static void run_batch(struct batch_of_requests *batch, struct device_queue *queue)
 {
     const struct expert_spec *spec = &batch->expert->spec;
     struct expert_task *tasks = batch->tasks;
@@ -53,7 +53,7 @@ static void run_batch(struct batch_of_requests *batch, struct lane *lane)
         if (batch->direction == FORWARD)
             payload_release(tasks[i].inputs.items[--tasks[i].inputs.count].data);
     }
-    batch->succeeded = expert_run(batch->expert, lane, batch->direction,
+    batch->succeeded = expert_run(batch->expert, queue, batch->direction,
                                   (struct expert_task *[]){tasks, tasks + 1, tasks + 2}, REQUESTS, 1, &batch->error);
 }
 
@@ -82,15 +82,15 @@ static void train(struct trial *trial, struct expert_spec spec)
     spec.hidden = trial->width;
     spec.optimizer = trial->variant ? (struct optimizer_spec){OPTIMIZER_ADAM, 1e-6}
                                     : (struct optimizer_spec){OPTIMIZER_SGD, 0.1, .clip_norm = 5};
-    struct expert *expert = expert_create(trial->lane, &spec, &trial->error);
+    struct expert *expert = expert_create(trial->queue, &spec, &trial->error);
     trial->has_failed = !expert;
     for (uint64_t step = 0; step < 2 + trial->variant && !trial->has_failed; step++) {
         struct batch_of_requests batch = {expert, step ? BACKWARD : FORWARD, trial->rows, step};
-        run_batch(&batch, trial->lane);
+        run_batch(&batch, trial->queue);
         keep_answers(trial, &batch);
     }
     struct tensor_file state = {0};
-    trial->has_failed = trial->has_failed || !expert_export(expert, trial->lane, &state, &trial->error);
+    trial->has_failed = trial->has_failed || !expert_export(expert, trial->queue, &state, &trial->error);
     for (size_t i = 0; i < state.tensors.count; i++)
         keep(trial, &state.tensors.items[i].tensor);
     tensor_file_free(&state);
@@ -118,24 +118,24 @@ static void transformer(struct trial *trial)
     train(trial, (struct expert_spec){EXPERT_TRANSFORMER, .heads = is_odd ? 3 : 4, .inner = is_odd ? 11 : 0});
 }
 
-static void *run_on_own_lane(void *context)
+static void *run_on_own_queue(void *context)
 {
     struct batch_of_requests *batch = context;
-    struct lane *lane = lane_open(batch->expert->device);
-    run_batch(batch, lane);
-    lane_close(lane);
+    struct device_queue *queue = device_queue_open(batch->expert->device);
+    run_batch(batch, queue);
+    device_queue_close(queue);
     return NULL;
 }
 
-static void lanes_side_by_side(struct trial *trial)
+static void queues_side_by_side(struct trial *trial)
 {
-    struct expert *expert = expert_create(trial->lane, &(struct expert_spec){EXPERT_FFN, trial->width}, &trial->error);
+    struct expert *expert = expert_create(trial->queue, &(struct expert_spec){EXPERT_FFN, trial->width}, &trial->error);
     trial->has_failed = !expert;
     struct batch_of_requests batches[SIDE_BY_SIDE];
     pthread_t threads[SIDE_BY_SIDE];
     for (size_t i = 0; expert && i < SIDE_BY_SIDE; i++) {
         batches[i] = (struct batch_of_requests){expert, FORWARD, trial->rows + i, i};
-        thread_start(&threads[i], "lane", run_on_own_lane, &batches[i]);
+        thread_start(&threads[i], "queue", run_on_own_queue, &batches[i]);
     }
     for (size_t i = 0; expert && i < SIDE_BY_SIDE; i++) {
         pthread_join(threads[i], NULL);
@@ -150,6 +150,6 @@ const struct suite_case EXPERT_CASES[] = {
     {"expert_transformer", transformer, 2, TRANSFORMER_SHAPES, TOLERANCE, true, true},
     {"expert_ffn_2020", ffn_2020, 2, RELU_SHAPES, TOLERANCE, false, true},
     {"expert_det_dropout", det_dropout, 2, RELU_SHAPES, TOLERANCE, false, true},
-    {"lanes_side_by_side", lanes_side_by_side, 1, SIDE_BY_SIDE_SHAPES, TOLERANCE, false, true},
+    {"queues_side_by_side", queues_side_by_side, 1, SIDE_BY_SIDE_SHAPES, TOLERANCE, false, true},
     {0},
 };

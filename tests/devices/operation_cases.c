@@ -25,7 +25,7 @@ static const struct shape COLUMNS[] = {
     {1, 1}, {7, 33}, {9, 132}, {129, 5}, {200, 260}, {200, 43692, true}, {8192, 1024, true}, {130, 65540, true}, {0}};
 static const struct shape PRODUCTS[] = {{1, 1}, {1, 7}, {5, 4}, {6, 10}, {33, 68}, {130, 256, true}, {0}};
 static const struct shape SQUARES[] = {{1, 1}, {1, 8196}, {1, 65540}, {1, 4 << 20, true}, {0}};
-// More than all of a lane's pinned buffers hold, in many pieces or in one.
+// More than all of a queue's pinned buffers hold, in many pieces or in one.
 static const struct shape COPIES[] = {
     {1, 1}, {300, 7}, {1, 1300001}, {300, 4099}, {1, 50000001, true}, {4500, 4099, true}, {0}};
 // The large one is more than the pool has pinned at first.
@@ -50,13 +50,13 @@ static void copies(struct trial *trial)
     uint8_t *second = trial_upload(trial, CONTENTS_BYTES, result, bytes);
     for (size_t row = 0; row < trial->rows; row++) {
         random_bytes(&trial->random, piece, trial->width);
-        trial->ops->upload(trial->lane, first + row * trial->width, piece, trial->width);
+        trial->ops->upload(trial->queue, first + row * trial->width, piece, trial->width);
     }
-    trial->ops->copy(trial->lane, second, first, bytes);
+    trial->ops->copy(trial->queue, second, first, bytes);
     for (size_t row = 0; row < trial->rows; row++)
-        trial->ops->download(trial->lane, result + (trial->rows - 1 - row) * trial->width, second + row * trial->width,
+        trial->ops->download(trial->queue, result + (trial->rows - 1 - row) * trial->width, second + row * trial->width,
                              trial->width);
-    trial->ops->upload(trial->lane, second, piece, 1); // which the download must not see
+    trial->ops->upload(trial->queue, second, piece, 1); // which the download must not see
     free(piece);
 }
 
@@ -65,7 +65,7 @@ static struct slice received_slice(struct trial *trial, size_t index, size_t mos
 {
     size_t size = MIN(index % 5 == 4 ? 9 : trial->width, most_bytes), offset = index % 13;
     struct block *block =
-        block_allocate_in(index % 7 == 6 ? NULL : trial->lane->device->host_pool, offset + trial->width);
+        block_allocate_in(index % 7 == 6 ? NULL : trial->queue->device->host_pool, offset + trial->width);
     return (struct slice){block, offset, size};
 }
 
@@ -80,16 +80,16 @@ static void pinned_copies(struct trial *trial)
         struct slice slice = received_slice(trial, index, bytes - done);
         random_bytes(&trial->random, slice.block->data + slice.offset, slice.size);
         struct payload *payload = payload_of_slice(slice);
-        lane_upload_payload(trial->lane, on_device + done, payload);
+        device_queue_upload_payload(trial->queue, on_device + done, payload);
         payload_release(payload);
         block_release(slice.block);
         done += slice.size;
     }
     for (done = 0; done < bytes; done += downloads.items[downloads.count - 1].size) {
         struct slice slice = received_slice(trial, downloads.count + 2, bytes - done);
-        lane_download_slice(trial->lane, *ARRAY_APPEND(downloads) = slice, on_device + done);
+        device_queue_download_slice(trial->queue, *ARRAY_APPEND(downloads) = slice, on_device + done);
     }
-    trial->has_failed |= !trial->ops->finish(trial->lane, &trial->error);
+    trial->has_failed |= !trial->ops->finish(trial->queue, &trial->error);
     for (size_t i = 0; i < downloads.count; result += downloads.items[i++].size) {
         memcpy(result, slice_span(&downloads.items[i]).data, downloads.items[i].size);
         block_release(downloads.items[i].block);
@@ -115,7 +115,7 @@ static void product(struct trial *trial)
     product.output = operand(trial, product.rows, product.columns, false, product.batches);
     product.left = operand(trial, product.rows, product.depth, has_bit(trial, 0), product.batches);
     product.right = operand(trial, product.depth, product.columns, has_bit(trial, 1), product.batches);
-    trial->ops->multiply(trial->lane, &product);
+    trial->ops->multiply(trial->queue, &product);
 }
 
 static void product_with_bias(struct trial *trial)
@@ -130,7 +130,7 @@ static void product_with_bias(struct trial *trial)
     product.left = operand(trial, product.rows, product.depth, false, product.batches);
     product.right = operand(trial, product.depth, product.columns, true, product.batches);
     product.bias = trial_floats(trial, trial->width, -1, 1);
-    trial->ops->multiply(trial->lane, &product);
+    trial->ops->multiply(trial->queue, &product);
 }
 
 static void map(struct trial *trial)
@@ -141,7 +141,7 @@ static void map(struct trial *trial)
     map.first = first;
     map.second = trial_floats(trial, map.count, -8, 8);
     map.output = has_bit(trial, 0) ? first : trial_unset(trial, map.count);
-    trial->ops->map(trial->lane, &map);
+    trial->ops->map(trial->queue, &map);
 }
 
 // Far from a mean of 0, where a variance from the sum of squares would lose its digits.
@@ -155,7 +155,7 @@ static void layer_norm(struct trial *trial)
     norm.residual = has_bit(trial, 0) ? trial_floats(trial, count_of(trial), -1, 1) : NULL;
     norm.scale = trial_floats(trial, trial->width, 0.5F, 2);
     norm.shift = trial_floats(trial, trial->width, -1, 1);
-    trial->ops->layer_norm(trial->lane, &norm);
+    trial->ops->layer_norm(trial->queue, &norm);
 }
 
 static void layer_norm_backward(struct trial *trial)
@@ -165,7 +165,7 @@ static void layer_norm_backward(struct trial *trial)
     norm.normalized = trial_floats(trial, count_of(trial), -1, 2);
     norm.inverse_deviations = trial_floats(trial, trial->rows, 0.5F, 2);
     norm.scale = trial_floats(trial, trial->width, 0.5F, 2);
-    trial->ops->layer_norm_backward(trial->lane, &norm);
+    trial->ops->layer_norm_backward(trial->queue, &norm);
 }
 
 // Values whose exponentials overflow, and a second mask that hides everything.
@@ -175,8 +175,9 @@ static void softmax(struct trial *trial)
     float *hidden = NEW_ARRAY(float, mask_count), *values = trial_floats(trial, count_of(trial), -400, 400);
     for (size_t i = 0; i < mask_count; i++)
         hidden[i] = random_below(&trial->random, 4) == 0 || i / trial->width == 1;
-    trial->ops->softmax(trial->lane, &(struct softmax){values, trial_upload(trial, CONTENTS_FLOATS, hidden, mask_count),
-                                                       trial->rows, trial->width, rows_per_mask});
+    trial->ops->softmax(trial->queue,
+                        &(struct softmax){values, trial_upload(trial, CONTENTS_FLOATS, hidden, mask_count), trial->rows,
+                                          trial->width, rows_per_mask});
     free(hidden);
 }
 
@@ -184,7 +185,7 @@ static void softmax_backward(struct trial *trial)
 {
     float *gradient = trial_floats(trial, count_of(trial), -(float)trial->width, 2 * (float)trial->width);
     const float *probabilities = trial_floats(trial, count_of(trial), 0, 2 / (float)trial->width);
-    trial->ops->softmax_backward(trial->lane,
+    trial->ops->softmax_backward(trial->queue,
                                  &(struct softmax_backward){gradient, probabilities, trial->rows, trial->width});
 }
 
@@ -194,7 +195,7 @@ static void column_sums(struct trial *trial)
     sums.sums = sums.accumulates ? trial_floats(trial, trial->width, -1, 1) : trial_unset(trial, trial->width);
     sums.values = trial_floats(trial, count_of(trial), -1, 1);
     sums.factors = has_bit(trial, 0) ? trial_floats(trial, count_of(trial), -1, 1) : NULL;
-    trial->ops->column_sums(trial->lane, &sums);
+    trial->ops->column_sums(trial->queue, &sums);
 }
 
 // How the sum is split is each device's own affair, so the parts are added up in their first place and then wiped.
@@ -202,10 +203,10 @@ static void square_sum(struct trial *trial)
 {
     static const float ZEROS[SQUARE_SUM_PARTS];
     float *parts = trial_unset(trial, SQUARE_SUM_PARTS), *total = trial_unset(trial, 1);
-    trial->ops->square_sum(trial->lane,
+    trial->ops->square_sum(trial->queue,
                            &(struct square_sum){parts, trial_floats(trial, count_of(trial), -1, 1), count_of(trial)});
-    trial->ops->column_sums(trial->lane, &(struct column_sums){total, parts, NULL, SQUARE_SUM_PARTS, 1});
-    trial->ops->upload(trial->lane, parts, ZEROS, sizeof ZEROS);
+    trial->ops->column_sums(trial->queue, &(struct column_sums){total, parts, NULL, SQUARE_SUM_PARTS, 1});
+    trial->ops->upload(trial->queue, parts, ZEROS, sizeof ZEROS);
 }
 
 // SGD, Adam's first step, and a later one.
@@ -222,7 +223,7 @@ static void update(struct trial *trial)
         update.first_moments = trial_floats(trial, update.count, update.is_first ? NAN : -1, 1);
         update.second_moments = trial_floats(trial, update.count, update.is_first ? NAN : 0.1F, 1);
     }
-    trial->ops->update(trial->lane, &update);
+    trial->ops->update(trial->queue, &update);
 }
 
 // Over the whole range of halves and beyond both of its ends.
@@ -247,7 +248,7 @@ static void *spread_values(struct trial *trial, bool as_halves)
 static void accumulate(struct trial *trial)
 {
     float *sums = trial_floats(trial, count_of(trial), has_bit(trial, 1) ? NAN : -1, 1);
-    trial->ops->accumulate(trial->lane,
+    trial->ops->accumulate(trial->queue,
                            &(struct accumulate){sums, spread_values(trial, has_bit(trial, 0)), count_of(trial), 0.3F,
                                                 has_bit(trial, 0), has_bit(trial, 1)});
 }
@@ -255,23 +256,24 @@ static void accumulate(struct trial *trial)
 static void delta(struct trial *trial)
 {
     void *values = spread_values(trial, has_bit(trial, 0));
-    trial->ops->delta(trial->lane, &(struct delta){values, trial_floats(trial, count_of(trial), -3, 3), count_of(trial),
-                                                   has_bit(trial, 1), has_bit(trial, 1) ? 0.3F : 1, has_bit(trial, 0)});
+    trial->ops->delta(trial->queue,
+                      &(struct delta){values, trial_floats(trial, count_of(trial), -3, 3), count_of(trial),
+                                      has_bit(trial, 1), has_bit(trial, 1) ? 0.3F : 1, has_bit(trial, 0)});
 }
 
 static void pack_halves(struct trial *trial)
 {
     uint16_t *halves = spread_values(trial, true);
-    trial->ops->pack_halves(trial->lane, &(struct pack_halves){halves, spread_values(trial, false), count_of(trial)});
+    trial->ops->pack_halves(trial->queue, &(struct pack_halves){halves, spread_values(trial, false), count_of(trial)});
 }
 
 static void flag_non_finite(struct trial *trial)
 {
     static const float LAST_VALUES[] = {3e38F, -INFINITY, NAN};
     float *values = trial_floats(trial, count_of(trial), -1, 1);
-    trial->ops->upload(trial->lane, values + count_of(trial) - 1, &LAST_VALUES[trial->variant], sizeof(float));
+    trial->ops->upload(trial->queue, values + count_of(trial) - 1, &LAST_VALUES[trial->variant], sizeof(float));
     trial->ops->flag_non_finite(
-        trial->lane,
+        trial->queue,
         &(struct flag_non_finite){trial_upload(trial, CONTENTS_FLOATS, &(uint32_t){0}, 1), values, count_of(trial)});
 }
 

@@ -27,9 +27,9 @@ void *trial_upload(struct trial *trial, enum contents contents, const void *valu
     struct exhibit *exhibit = &trial->exhibits.items[trial->exhibits.count - 1];
     memset(host, MARGIN_BYTE, exhibit->bytes);
     memcpy(host + margin_bytes, values, bytes);
-    if (!(exhibit->on_device = device_allocate(trial->lane->device, exhibit->bytes, &trial->error)))
+    if (!(exhibit->on_device = device_allocate(trial->queue->device, exhibit->bytes, &trial->error)))
         exit(log_exit(EXIT_FAILED, &trial->error));
-    trial->ops->upload(trial->lane, exhibit->on_device, host, exhibit->bytes);
+    trial->ops->upload(trial->queue, exhibit->on_device, host, exhibit->bytes);
     memset(host, 0, exhibit->bytes); // the device may not rely on it
     return exhibit->on_device + margin_bytes;
 }
@@ -50,18 +50,18 @@ float *trial_unset(struct trial *trial, size_t count)
     return trial_floats(trial, count, NAN, NAN);
 }
 
-static void perform(struct trial *trial, const struct suite_case *each, struct lane *lane)
+static void perform(struct trial *trial, const struct suite_case *each, struct device_queue *queue)
 {
-    trial->lane = lane;
-    trial->ops = lane->device->ops;
+    trial->queue = queue;
+    trial->ops = queue->device->ops;
     each->run(trial);
     struct exhibit *exhibits = trial->exhibits.items;
     for (size_t i = 0; i < trial->exhibits.count; i++)
         if (exhibits[i].on_device)
-            trial->ops->download(lane, exhibits[i].host, exhibits[i].on_device, exhibits[i].bytes);
-    trial->has_failed |= !trial->ops->finish(lane, &trial->error);
+            trial->ops->download(queue, exhibits[i].host, exhibits[i].on_device, exhibits[i].bytes);
+    trial->has_failed |= !trial->ops->finish(queue, &trial->error);
     for (size_t i = 0; i < trial->exhibits.count; i++)
-        device_release(lane->device, exhibits[i].on_device, exhibits[i].bytes);
+        device_release(queue->device, exhibits[i].on_device, exhibits[i].bytes);
 }
 
 static void trial_free(struct trial *trial)
@@ -101,8 +101,8 @@ static bool agree(const struct exhibit *got, const struct exhibit *expected, dou
     return true;
 }
 
-static bool try_both(const struct suite_case *each, struct trial trial, struct lane *tested, struct lane *reference,
-                     struct error *error)
+static bool try_both(const struct suite_case *each, struct trial trial, struct device_queue *tested,
+                     struct device_queue *reference, struct error *error)
 {
     double tolerance = MAX(each->tolerance, precision_tolerance(tested->device->precision));
     struct trial expected = trial;
@@ -121,7 +121,7 @@ static bool try_both(const struct suite_case *each, struct trial trial, struct l
 }
 
 // Without a margin an overrun meets the sanitizer, and with one it shows on hardware too.
-static void run_case(const struct suite_case *each, struct lane *tested, struct lane *reference,
+static void run_case(const struct suite_case *each, struct device_queue *tested, struct device_queue *reference,
                      const struct suite_options *options)
 {
     static const size_t MARGINS[] = {0, 1, 64};
@@ -145,14 +145,14 @@ void suite_run(struct device *device, const struct suite_options *options)
 {
     static const struct suite_case *const LISTS[] = {OPERATION_CASES, EXPERT_CASES};
     struct device *judge = reference_device_open();
-    struct lane *tested = lane_open(device), *reference = lane_open(judge);
+    struct device_queue *tested = device_queue_open(device), *reference = device_queue_open(judge);
     judge->block_rows = device->block_rows; // each block draws its own dropout
     for (size_t i = 0; i < COUNT_OF(LISTS); i++)
         for (const struct suite_case *each = LISTS[i]; each->name; each++)
             if ((!options->only || strstr(each->name, options->only)) &&
                 (each->multiplies || device->precision == PRECISION_FP32))
                 run_case(each, tested, reference, options);
-    lane_close(tested);
-    lane_close(reference);
+    device_queue_close(tested);
+    device_queue_close(reference);
     device_close(judge);
 }

@@ -19,7 +19,7 @@
 #define ATTENTION_WIDTH TRANSFORMER_POSITIONS
 
 struct rig {
-    struct lane *lane;
+    struct device_queue *queue;
     const struct device_ops *ops;
     size_t rows, hidden, count; // each array has `count` floats: the rows at four times the hidden size
     float *a, *b, *c, *d, *host;
@@ -39,7 +39,7 @@ static void refill(struct rig *rig)
 {
     float *arrays[] = {rig->a, rig->b, rig->c, rig->d};
     for (size_t i = 0; i < ARRAYS; i++)
-        rig->ops->upload(rig->lane, arrays[i], rig->host, rig->count * sizeof(float));
+        rig->ops->upload(rig->queue, arrays[i], rig->host, rig->count * sizeof(float));
 }
 
 static double time_repeats(struct rig *rig, timed_fn *work, size_t repeats)
@@ -47,7 +47,7 @@ static double time_repeats(struct rig *rig, timed_fn *work, size_t repeats)
     int64_t start_ns = machine_monotonic_ns();
     for (size_t i = 0; i < repeats && !rig->has_failed; i++)
         work(rig);
-    rig->has_failed = rig->has_failed || !rig->ops->finish(rig->lane, rig->error);
+    rig->has_failed = rig->has_failed || !rig->ops->finish(rig->queue, rig->error);
     return to_seconds(machine_monotonic_ns() - start_ns) / (double)repeats;
 }
 
@@ -63,12 +63,12 @@ static double seconds_of(struct rig *rig, timed_fn *work)
 
 static void copy(struct rig *rig)
 {
-    rig->ops->copy(rig->lane, rig->a, rig->b, rig->count * sizeof(float));
+    rig->ops->copy(rig->queue, rig->a, rig->b, rig->count * sizeof(float));
 }
 
 static void map_of(struct rig *rig, enum map_kind kind, const float *second)
 {
-    rig->ops->map(rig->lane, &(struct map){kind, rig->a, rig->b, second, rig->count, 1, 1, UINT32_MAX / 10});
+    rig->ops->map(rig->queue, &(struct map){kind, rig->a, rig->b, second, rig->count, 1, 1, UINT32_MAX / 10});
 }
 
 static void residual(struct rig *rig)
@@ -93,8 +93,8 @@ static void dropout(struct rig *rig)
 
 static void layer_norm_at(struct rig *rig, size_t width)
 {
-    rig->ops->layer_norm(rig->lane, &(struct layer_norm){rig->a, rig->a, rig->d, rig->c, rig->b, rig->c, rig->c, 1e-5F,
-                                                         rig->count / width, width});
+    rig->ops->layer_norm(rig->queue, &(struct layer_norm){rig->a, rig->a, rig->d, rig->c, rig->b, rig->c, rig->c, 1e-5F,
+                                                          rig->count / width, width});
 }
 
 static void layer_norm(struct rig *rig)
@@ -110,61 +110,61 @@ static void wide_layer_norm(struct rig *rig)
 static void layer_norm_backward(struct rig *rig)
 {
     rig->ops->layer_norm_backward(
-        rig->lane, &(struct layer_norm_backward){rig->a, rig->b, rig->d, rig->c, 4 * rig->rows, rig->hidden});
+        rig->queue, &(struct layer_norm_backward){rig->a, rig->b, rig->d, rig->c, 4 * rig->rows, rig->hidden});
 }
 
 static void softmax(struct rig *rig)
 {
     static const float NONE_HIDDEN[ATTENTION_WIDTH];
     size_t rows = rig->count / ATTENTION_WIDTH;
-    rig->ops->upload(rig->lane, rig->c, NONE_HIDDEN, sizeof NONE_HIDDEN);
-    rig->ops->softmax(rig->lane, &(struct softmax){rig->a, rig->c, rows, ATTENTION_WIDTH, rows});
+    rig->ops->upload(rig->queue, rig->c, NONE_HIDDEN, sizeof NONE_HIDDEN);
+    rig->ops->softmax(rig->queue, &(struct softmax){rig->a, rig->c, rows, ATTENTION_WIDTH, rows});
 }
 
 static void softmax_backward(struct rig *rig)
 {
     rig->ops->softmax_backward(
-        rig->lane, &(struct softmax_backward){rig->a, rig->b, rig->count / ATTENTION_WIDTH, ATTENTION_WIDTH});
+        rig->queue, &(struct softmax_backward){rig->a, rig->b, rig->count / ATTENTION_WIDTH, ATTENTION_WIDTH});
 }
 
 static void column_sums(struct rig *rig)
 {
-    rig->ops->column_sums(rig->lane, &(struct column_sums){rig->a, rig->b, NULL, 4 * rig->rows, rig->hidden});
+    rig->ops->column_sums(rig->queue, &(struct column_sums){rig->a, rig->b, NULL, 4 * rig->rows, rig->hidden});
 }
 
 static void square_sum(struct rig *rig)
 {
-    rig->ops->square_sum(rig->lane, &(struct square_sum){rig->a, rig->b, rig->count});
+    rig->ops->square_sum(rig->queue, &(struct square_sum){rig->a, rig->b, rig->count});
 }
 
 static void adam(struct rig *rig)
 {
-    rig->ops->update(rig->lane, &(struct update){rig->a, rig->c, rig->d, rig->b, rig->count, 1, 1e-6F, 1});
+    rig->ops->update(rig->queue, &(struct update){rig->a, rig->c, rig->d, rig->b, rig->count, 1, 1e-6F, 1});
 }
 
 static void accumulate(struct rig *rig)
 {
-    rig->ops->accumulate(rig->lane, &(struct accumulate){rig->a, rig->b, rig->count, 0.5F});
+    rig->ops->accumulate(rig->queue, &(struct accumulate){rig->a, rig->b, rig->count, 0.5F});
 }
 
 static void delta(struct rig *rig)
 {
-    rig->ops->delta(rig->lane, &(struct delta){rig->a, rig->b, rig->count, 1, 0.5F});
+    rig->ops->delta(rig->queue, &(struct delta){rig->a, rig->b, rig->count, 1, 0.5F});
 }
 
 static void pack_halves(struct rig *rig)
 {
-    rig->ops->pack_halves(rig->lane, &(struct pack_halves){(uint16_t *)(void *)rig->a, rig->b, rig->count});
+    rig->ops->pack_halves(rig->queue, &(struct pack_halves){(uint16_t *)(void *)rig->a, rig->b, rig->count});
 }
 
 static void upload(struct rig *rig)
 {
-    rig->ops->upload(rig->lane, rig->b, rig->host, rig->count * sizeof(float));
+    rig->ops->upload(rig->queue, rig->b, rig->host, rig->count * sizeof(float));
 }
 
 static void download(struct rig *rig)
 {
-    rig->ops->download(rig->lane, rig->host, rig->b, rig->count * sizeof(float));
+    rig->ops->download(rig->queue, rig->host, rig->b, rig->count * sizeof(float));
 }
 
 static void copy_pinned(struct rig *rig, size_t slice_bytes, bool uploads)
@@ -174,9 +174,9 @@ static void copy_pinned(struct rig *rig, size_t slice_bytes, bool uploads)
         struct slice slice = {rig->pinned, i % slices * slice_bytes, MIN(slice_bytes, bytes - done)};
         struct payload *payload = payload_of_slice(slice);
         if (uploads)
-            lane_upload_payload(rig->lane, (uint8_t *)rig->b + done, payload);
+            device_queue_upload_payload(rig->queue, (uint8_t *)rig->b + done, payload);
         else
-            lane_download_slice(rig->lane, slice, (uint8_t *)rig->b + done);
+            device_queue_download_slice(rig->queue, slice, (uint8_t *)rig->b + done);
         payload_release(payload);
     }
 }
@@ -238,7 +238,7 @@ static void print_kernels(struct rig *rig)
 
 static void multiply(struct rig *rig)
 {
-    rig->ops->multiply(rig->lane, &rig->product);
+    rig->ops->multiply(rig->queue, &rig->product);
 }
 
 static size_t positions_of(const struct rig *rig)
@@ -254,7 +254,7 @@ static size_t samples_of(const struct rig *rig)
 static void run_with_copies(struct rig *rig)
 {
     rig->has_failed =
-        !expert_run(rig->expert, rig->lane, rig->direction, &(struct expert_task *){&rig->task}, 1, 0, rig->error);
+        !expert_run(rig->expert, rig->queue, rig->direction, &(struct expert_task *){&rig->task}, 1, 0, rig->error);
     tensor_list_clear(&rig->task.outputs);
 }
 
@@ -262,8 +262,8 @@ static void run_with_copies(struct rig *rig)
 static void run_forward_in_place(struct rig *rig)
 {
     struct pass pass =
-        block_lay_out(&rig->expert->spec, FORWARD, samples_of(rig), positions_of(rig), rig->lane->workspace);
-    pass.lane = rig->lane;
+        block_lay_out(&rig->expert->spec, FORWARD, samples_of(rig), positions_of(rig), rig->queue->workspace);
+    pass.queue = rig->queue;
     pass.weights = rig->expert->weights;
     class_of(&pass.spec)->run(&pass);
 }
@@ -288,8 +288,8 @@ static void print_expert(struct rig *rig, const char *name, enum expert_kind kin
 {
     struct expert_spec spec = {kind, rig->hidden, .optimizer.kind = OPTIMIZER_ADAM};
     size_t positions = kind == EXPERT_TRANSFORMER ? TRANSFORMER_POSITIONS : 1;
-    size_t samples = block_samples(MIN(rig->rows, rig->lane->device->block_rows), positions);
-    if (rig->has_failed || (rig->has_failed = !(rig->expert = expert_create(rig->lane, &spec, rig->error))))
+    size_t samples = block_samples(MIN(rig->rows, rig->queue->device->block_rows), positions);
+    if (rig->has_failed || (rig->has_failed = !(rig->expert = expert_create(rig->queue, &spec, rig->error))))
         return;
     rig->task.inputs = random_expert_inputs(&spec, samples, (uint32_t)positions, 1);
     rig->task.inputs.count--;
@@ -310,7 +310,7 @@ static void print_products(struct rig *rig)
     refill(rig);
     rig->product = (struct product){{rig->a, side}, {rig->b, side}, {rig->c, side, true}, side, side, side, {1, 1}, 1};
     double flops = 2 * pow((double)side, 3), seconds = seconds_of(rig, multiply);
-    printf("  %-34s %10s %10s %12s %12s\n", "on one lane", "us", "GFLOP/s", "of the first", "samples/s");
+    printf("  %-34s %10s %10s %12s %12s\n", "on one queue", "us", "GFLOP/s", "of the first", "samples/s");
     print_flops("a large square product", "", flops, seconds, flops / seconds);
     printf("\n");
     print_expert(rig, "ffn", EXPERT_FFN, flops / seconds);
@@ -323,7 +323,7 @@ bool timings_print(struct device *device, size_t rows, size_t hidden, struct err
     float *all = device_allocate(device, bytes, error);
     if (!all)
         return false;
-    struct rig rig = {lane_open(device),
+    struct rig rig = {device_queue_open(device),
                       device->ops,
                       rows,
                       hidden,
@@ -344,7 +344,7 @@ bool timings_print(struct device *device, size_t rows, size_t hidden, struct err
     if (device->precision == PRECISION_FP32)
         print_kernels(&rig);
     print_products(&rig);
-    lane_close(rig.lane);
+    device_queue_close(rig.queue);
     device_release(device, all, bytes);
     block_release(rig.pinned);
     free(rig.host);

@@ -23,7 +23,7 @@ struct exhibit {
 };
 
 struct trial {
-    struct lane *lane;
+    struct device_queue *queue;
     const struct device_ops *ops;
     size_t rows, width;
     unsigned variant;

@@ -29,7 +29,7 @@ struct emulation {
     uint64_t device_waits;     // calls that wait for all of a GPU's streams
     uint64_t pageable_copies;  // which would not overlap anything
     uint64_t transfers, waits; // between host and GPU; for a stream or an event
-    // Of those transfers: through the lanes' own buffers, and from or to memory that was registered.
+    // Of those transfers: through the queues' own buffers, and from or to memory that was registered.
     uint64_t staged_bytes, direct_bytes;
     uint64_t main_thread_waits;
     int64_t live_objects; // allocations, streams, events and handles

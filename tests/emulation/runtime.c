@@ -33,7 +33,7 @@ void check_thread_may_block(const char *call)
 {
     char name[16] = "";
     prctl(PR_GET_NAME, name);
-    if (strcmp(name, "apiary-cleanup") != 0 && strcmp(name, "apiary-pin") != 0 && strcmp(name, "apiary-lane") != 0)
+    if (strcmp(name, "apiary-cleanup") != 0 && strcmp(name, "apiary-pin") != 0 && strcmp(name, "apiary-device") != 0)
         rule_broken("%s may wait for the whole GPU, and was called on the thread \"%s\"", call, name);
 }
 

@@ -76,7 +76,7 @@ static void detach(struct channel *channel, bool graceful)
 
 static void submit(struct job_operation *job)
 {
-    job->job->run(job->job, job->job->on_device ? puppet_of(job->operation.peer)->lane : NULL);
+    job->job->run(job->job, job->job->on_device ? puppet_of(job->operation.peer)->queue : NULL);
     job_finished(job);
 }
 
@@ -88,7 +88,7 @@ static bool withdraw(struct job_operation *job)
 
 static double unix_time_s(struct peer *peer)
 {
-    return EPOCH_S + to_seconds(peer->hub->agenda.now_ns);
+    return EPOCH_S + to_seconds(peer->thread_context->scheduler.now_ns);
 }
 
 static struct span address_hint(struct peer *peer, const struct peer_id *other)
@@ -103,7 +103,7 @@ static void learn_address(struct peer *peer, const struct peer_id *other, struct
     REQUIRE(other->size > 0 && hint.size <= STREAM_MESSAGE_MAX_BYTES);
 }
 
-static const struct transport TRANSPORT = {
+static const struct world_backend WORLD_BACKEND = {
     .open = open_channel,
     .send = send_frame,
     .resume = resume,
@@ -118,20 +118,20 @@ static const struct transport TRANSPORT = {
 void puppet_start(struct puppet *puppet, uint8_t role)
 {
     *puppet = (struct puppet){.role = role, .next_number = role, .device = reference_device_open()};
-    puppet->lane = lane_open(puppet->device);
-    hub_init(&puppet->hub, NULL);
-    peer_init(&puppet->peer, &puppet->hub, &TRANSPORT, role);
+    puppet->queue = device_queue_open(puppet->device);
+    thread_context_init(&puppet->thread_context, NULL);
+    peer_init(&puppet->peer, &puppet->thread_context, &WORLD_BACKEND, role);
     puppet->peer.world.self = peer_id_from_ed25519((uint8_t[ED25519_KEY_BYTES]){role});
-    puppet->peer.world.device_lanes = 1;
+    puppet->peer.world.device_queues = 1;
     puppet->partner = peer_id_from_ed25519((uint8_t[ED25519_KEY_BYTES]){!role});
 }
 
 static void pass_time(struct puppet *puppet, int64_t duration_ns)
 {
-    int64_t until_ns = puppet->hub.agenda.now_ns + duration_ns;
-    while (agenda_step(&puppet->hub.agenda, until_ns))
+    int64_t until_ns = puppet->thread_context.scheduler.now_ns + duration_ns;
+    while (scheduler_step(&puppet->thread_context.scheduler, until_ns))
         continue;
-    puppet->hub.agenda.now_ns = until_ns;
+    puppet->thread_context.scheduler.now_ns = until_ns;
 }
 
 static void accept_channel(struct puppet *puppet, uint8_t number, struct span name)
@@ -180,9 +180,10 @@ void puppet_play(struct puppet *puppet, struct span script)
 
 void puppets_converse(struct puppet *const puppets[2], double duration_s, struct buffer scripts[2])
 {
-    struct agenda *agendas[] = {&puppets[0]->hub.agenda, &puppets[1]->hub.agenda};
-    while (agendas[0]->now_ns < to_ns(duration_s)) {
-        int64_t quiet_ns = MIN(agenda_next_ns(agendas[0]), agenda_next_ns(agendas[1])) - agendas[0]->now_ns;
+    struct scheduler *schedulers[] = {&puppets[0]->thread_context.scheduler, &puppets[1]->thread_context.scheduler};
+    while (schedulers[0]->now_ns < to_ns(duration_s)) {
+        int64_t quiet_ns =
+            MIN(scheduler_next_ns(schedulers[0]), scheduler_next_ns(schedulers[1])) - schedulers[0]->now_ns;
         struct buffer heard[2] = {puppets[1]->moves, puppets[0]->moves};
         bool is_quiet = heard[0].size == 0 && heard[1].size == 0;
         puppets[0]->moves = puppets[1]->moves = (struct buffer){0};
@@ -213,7 +214,7 @@ void puppet_stop(struct puppet *puppet)
 void puppet_free(struct puppet *puppet)
 {
     buffer_free(&puppet->moves);
-    lane_close(puppet->lane);
+    device_queue_close(puppet->queue);
     device_close(puppet->device);
-    hub_free(&puppet->hub);
+    thread_context_free(&puppet->thread_context);
 }

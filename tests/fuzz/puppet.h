@@ -7,14 +7,14 @@
 
 struct puppet {
     struct peer peer;
-    struct hub hub;
+    struct thread_context thread_context;
     uint8_t role; // 0 or 1
     struct peer_id partner;
     struct channel *channels[256]; // those that it opens have numbers of its role's parity
     uint8_t next_number;
     struct buffer moves;
     struct device *device;
-    struct lane *lane;
+    struct device_queue *queue;
 };
 
 void puppet_start(struct puppet *puppet, uint8_t role);

@@ -33,7 +33,7 @@ static void on_joined(void *context, struct dht_joined joined)
     count_done();
 }
 
-static void begin(const struct backend *backend, unsigned peer_count, const char *tables)
+static void begin(const struct run_backend *backend, unsigned peer_count, const char *tables)
 {
     options = averager_default_options("test");
     options.target_group_size = peer_count;
@@ -122,7 +122,7 @@ static void await_allreduce(unsigned peer)
 
 static void freeze(unsigned peer)
 {
-    playground.stage->ops->freeze(playground.stage, peer, true);
+    playground.env->ops->freeze(playground.env, peer, true);
 }
 
 IN_BOTH_WORLDS(averaging, weights_clients_and_auxiliary_peers)
@@ -265,7 +265,7 @@ Test(averaging, sums_do_not_depend_on_who_comes_first)
                 subjects[peer].values[i] = values[peer];
         start_steps(4);
         await_allreduce(2 * slow);
-        playground.stage->ops->slow(playground.stage, 2 * slow, 1000);
+        playground.env->ops->slow(playground.env, 2 * slow, 1000);
         AWAIT(pending == 0);
         for (size_t part = 0; part < 4; part++)
             results[slow][part] = subjects[1].values[4096 * part];
@@ -336,7 +336,7 @@ Test(averaging, a_peer_without_a_group_says_what_it_saw)
         expect_contains(subjects[peer].cause, peer_id_to_text(&playground.peers[1 - peer]->self).text);
         expect_contains(subjects[peer].cause, "other shapes");
     }
-    cr_expect_lt(playground.stage->hub->traffic.messages, 400, "the polling is not paced");
+    cr_expect_lt(playground.env->thread_context->traffic.messages, 400, "the polling is not paced");
     end();
 }
 

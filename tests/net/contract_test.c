@@ -6,7 +6,7 @@
 static struct world *alice, *bob;
 static const struct peer_id *bob_id;
 
-static void begin(const struct backend *backend, const char *security)
+static void begin(const struct run_backend *backend, const char *security)
 {
     playground_open(backend, 3, "", security);
     alice = playground_start(0);
@@ -111,7 +111,7 @@ IN_BOTH_WORLDS(contract, timers_come_in_order_and_not_early)
     playground_close();
 }
 
-static void echo_all_sizes(const struct backend *backend, const char *security)
+static void echo_all_sizes(const struct run_backend *backend, const char *security)
 {
     static const size_t SIZES[] = {0, 1, 1000, 65519, 65536, 300000, CALL_MAX_BYTES};
     struct ending endings[COUNT_OF(SIZES)];
@@ -323,7 +323,7 @@ IN_BOTH_WORLDS(contract, a_stream_without_any_message_succeeds)
 }
 
 // The place is named late, when some messages have come whole and one in part, and is too short for the last two.
-static void receive_into_a_place(const struct backend *backend, const char *security)
+static void receive_into_a_place(const struct run_backend *backend, const char *security)
 {
     enum {
         MESSAGE_BYTES = 700001,
@@ -409,9 +409,9 @@ struct counted_job {
     struct ending ending;
 };
 
-static void run_job(struct job *job, struct lane *lane)
+static void run_job(struct job *job, struct device_queue *queue)
 {
-    CONTAINER_OF(job, struct counted_job, job)->runs += lane == NULL;
+    CONTAINER_OF(job, struct counted_job, job)->runs += queue == NULL;
 }
 
 static void on_job_done(struct job *job, enum failure failure)

@@ -33,7 +33,7 @@ static void join(unsigned peer, unsigned through)
     AWAIT(pending == 0);
 }
 
-static void begin(const struct backend *backend, unsigned joined, unsigned peer_count, const char *tables)
+static void begin(const struct run_backend *backend, unsigned joined, unsigned peer_count, const char *tables)
 {
     options = dht_default_options();
     options.cache = false;
@@ -225,7 +225,7 @@ Test(dht_sim, a_cached_value_costs_no_message_and_latest_asks_anyway)
 Test(dht_sim, a_silent_peer_is_paid_for_once)
 {
     begin(&SIM_BACKEND, 12, 12, "");
-    playground.stage->ops->freeze(playground.stage, 5, true);
+    playground.env->ops->freeze(playground.env, 5, true);
     double start_s = playground_now_s();
     for (int i = 0; i < 10; i++)
         cr_assert_eq(put(11, arena_print(&test_arena, "key%d", i), "", "A", 600), DHT_STORED);
@@ -239,11 +239,11 @@ Test(dht_sim, upkeep_clears_out_the_dead_and_mends_a_split)
     struct cut cut = {.sides = arena_zeroed(&test_arena, 40 * sizeof *cut.sides)};
     for (unsigned peer = 0; peer < 40; peer++)
         cut.sides[peer] = peer % 2 ? CUT_INSIDE : CUT_OUTSIDE;
-    playground.stage->ops->cut(playground.stage, &cut, true);
+    playground.env->ops->cut(playground.env, &cut, true);
     playground_pass(7200);
     for (unsigned peer = 0; peer < 40; peer++)
         cr_assert_leq(dht_status(nodes[peer]).nodes, 19, "peer %u still lists the other half", peer);
-    playground.stage->ops->cut(playground.stage, &cut, false);
+    playground.env->ops->cut(playground.env, &cut, false);
     playground_pass(1800);
     for (unsigned peer = 0; peer < 40; peer += 2) {
         const char *key = arena_print(&test_arena, "key%u", peer);

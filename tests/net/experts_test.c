@@ -9,7 +9,7 @@
 static struct expert_server *server;
 static size_t pending;
 static enum direction direction;
-static unsigned lanes = 1;
+static unsigned queues = 1;
 static struct expert_server_options options; // what a test wants beyond the defaults
 
 struct answer {
@@ -30,7 +30,7 @@ static void on_ready(void *context, const char *error)
 static void begin(enum expert_kind kind, size_t max_batch_rows)
 {
     static const char *const UIDS[] = {"expert.0", "expert.1"};
-    playground_open(&SIM_BACKEND, 2, arena_print(&test_arena, "profile = {job_time = '1 s', devices = %u}", lanes),
+    playground_open(&SIM_BACKEND, 2, arena_print(&test_arena, "profile = {job_time = '1 s', devices = %u}", queues),
                     NULL);
     playground_start(1);
     pending = 1;
@@ -143,7 +143,7 @@ Test(experts, the_longest_waiting_goes_next_and_work_without_a_caller_is_dropped
 Test(experts, a_backward_batch_has_its_expert_alone_and_is_not_starved)
 {
     struct answer answers[5];
-    lanes = 2;
+    queues = 2;
     begin(EXPERT_FFN, 1);
     double start_s = playground_now_s();
     static const double ENDS_S[] = {1, 2, 3, 1, 3};

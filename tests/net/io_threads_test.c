@@ -55,7 +55,7 @@ static int64_t read_slow_clock_ns(void)
 static void slow_the_clock(bool is_slow)
 {
     slowed_since_ns = machine_monotonic_ns();
-    sender.loop->hub.agenda.read_clock_ns = receiver.loop->hub.agenda.read_clock_ns =
+    sender.loop->thread_context.scheduler.read_clock_ns = receiver.loop->thread_context.scheduler.read_clock_ns =
         is_slow ? read_slow_clock_ns : machine_monotonic_ns;
 }
 

@@ -237,32 +237,32 @@ static void note_run(struct task *task)
     last_run = task;
 }
 
-Test(properties, the_agenda_runs_tasks_by_time_and_equals_in_order_however_far_off)
+Test(properties, the_scheduler_runs_tasks_by_time_and_equals_in_order_however_far_off)
 {
     for (int seed = 0; seed < SEEDS; seed++) {
         struct random random = {(uint64_t)seed};
-        struct agenda agenda;
+        struct scheduler scheduler;
         struct task tasks[30] = {0};
         int64_t times_ns[COUNT_OF(tasks)];
         int steps[COUNT_OF(tasks)];
-        agenda_init(&agenda, NULL);
+        scheduler_init(&scheduler, NULL);
         for (int step = 0; step < 3000; step++) {
             size_t index = random_below(&random, COUNT_OF(tasks)), first = SIZE_MAX;
             int64_t unit_ns = step % 3 ? NS_PER_S / 4 : 8 * NS_PER_S;
             tasks[index].run = note_run;
-            times_ns[index] = (agenda.now_ns / unit_ns + 1 + (int64_t)random_below(&random, 4)) * unit_ns;
+            times_ns[index] = (scheduler.now_ns / unit_ns + 1 + (int64_t)random_below(&random, 4)) * unit_ns;
             steps[index] = step;
             if (step % 7)
-                agenda_at(&agenda, &tasks[index], times_ns[index]);
+                scheduler_at(&scheduler, &tasks[index], times_ns[index]);
             else
-                agenda_cancel(&agenda, &tasks[index]);
+                scheduler_cancel(&scheduler, &tasks[index]);
             for (size_t i = 0; step % 2 && i < COUNT_OF(tasks); i++)
                 if (task_is_scheduled(&tasks[i]) && (first == SIZE_MAX || times_ns[i] < times_ns[first] ||
                                                      (times_ns[i] == times_ns[first] && steps[i] < steps[first])))
                     first = i;
-            HOLDS(first == SIZE_MAX || (agenda_step(&agenda, NEVER_NS - 1) && last_run == &tasks[first] &&
-                                        agenda.now_ns == times_ns[first]));
+            HOLDS(first == SIZE_MAX || (scheduler_step(&scheduler, NEVER_NS - 1) && last_run == &tasks[first] &&
+                                        scheduler.now_ns == times_ns[first]));
         }
-        agenda_free(&agenda);
+        scheduler_free(&scheduler);
     }
 }

@@ -188,10 +188,10 @@ static void call_at(struct result *result, const struct peer_id *id, const char 
 
 static struct result job_result;
 
-static void do_nothing(struct job *job, struct lane *lane)
+static void do_nothing(struct job *job, struct device_queue *queue)
 {
     (void)job;
-    (void)lane;
+    (void)queue;
 }
 
 static void on_job_done(struct job *job, enum failure failure)

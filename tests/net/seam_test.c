@@ -9,7 +9,7 @@ TestSuite(seam, .init = shell_enter, .fini = shell_leave);
     "epoll_.*|getaddrinfo|time|clock(_.*)?|gettimeofday|timespec_get|(u|nano)?sleep|timer(fd)?_.*|pthread_.*|thrd_.*|" \
     "mtx_.*|sem_.*|fork|syscall|GOMP_.*|rand|random|getrandom|RAND_.*|event_.*|ev(buffer|conn|dns|util).*|"            \
     "bufferevent_.*|"                                                                                                  \
-    "cu[A-Z].*|cuda.*|cublas.*|nccl.*|dnnl_.*|machine_.*|thread_.*|agenda_.*|loop_.*|real_.*|channel_.*|f?printf(_"    \
+    "cu[A-Z].*|cuda.*|cublas.*|nccl.*|dnnl_.*|machine_.*|thread_.*|scheduler_.*|loop_.*|real_.*|channel_.*|f?printf(_" \
     "chk)?|log_.*)$'"
 
 static const char *forbidden_symbols(const char *library)

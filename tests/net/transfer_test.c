@@ -52,7 +52,7 @@ static void start_end(struct end *end, unsigned peer, enum tensor_transport_kind
                                                                .transport = end == &sender ? end->transport : NULL});
 }
 
-static void begin(const struct backend *backend, const char *security, enum tensor_transport_kind kind)
+static void begin(const struct run_backend *backend, const char *security, enum tensor_transport_kind kind)
 {
     playground_open(backend, 3, "", security);
     start_end(&sender, 0, kind);
@@ -150,7 +150,8 @@ static void expect_intact(struct result *result, size_t size)
     region_release(result->region);
 }
 
-static void fetch_until_released(const struct backend *backend, const char *security, enum tensor_transport_kind kind)
+static void fetch_until_released(const struct run_backend *backend, const char *security,
+                                 enum tensor_transport_kind kind)
 {
     static const size_t SIZES[] = {1, TRANSFER_INLINE_MAX_BYTES, TRANSFER_INLINE_MAX_BYTES + 1, MIB, LARGE_BYTES};
     begin(backend, security, kind);
@@ -211,7 +212,7 @@ IN_BOTH_WORLDS(transfer, a_small_tensor_travels_in_its_reference_and_keeps_its_b
     struct result result;
     fetch(reference, &result);
     expect_intact(&result, TRANSFER_INLINE_MAX_BYTES);
-    cr_assert_eq(playground.stage->hub->traffic.messages, 0);
+    cr_assert_eq(playground.env->thread_context->traffic.messages, 0);
     payload_release(reference);
     finish();
 }
@@ -301,9 +302,9 @@ IN_BOTH_WORLDS(transfer, a_fetch_can_be_cancelled_at_any_stage_and_outlives_the_
         region_release(result.region);
     }
     playground_pass(0.1);
-    uint64_t sent_bytes = playground.stage->hub->traffic.bytes_sent;
+    uint64_t sent_bytes = playground.env->thread_context->traffic.bytes_sent;
     fetch(reference, &result);
-    while (playground.stage->hub->traffic.bytes_sent < sent_bytes + MIB)
+    while (playground.env->thread_context->traffic.bytes_sent < sent_bytes + MIB)
         playground_pass(1e-4);
     transfer_release(sender.node, number);
     expect_intact(&result, LARGE_BYTES);
@@ -324,7 +325,7 @@ Test(transfer_sim, silence_fails_a_fetch_at_both_ends_by_the_deadline)
         playground_pass(0.015);
         unsigned idle_references = 2;
         cr_assert(result.count == 0 && region->references > idle_references);
-        playground.stage->ops->freeze(playground.stage, frozen, true);
+        playground.env->ops->freeze(playground.env, frozen, true);
         playground_pass(TIMEOUT_S + 1);
         if (frozen == 0)
             cr_assert(result.count == 1 && result.failure == FAILURE_TIMEOUT);
@@ -495,7 +496,7 @@ static void kill_in_mid_transfer(enum tensor_transport_kind kind, bool kills_sen
     while (!victim) // NOLINT(bugprone-infinite-loop): until it is killed
         playground_run(TIMEOUT_S);
     // The sender has by then sent a few tensors, in chunks or as signs of life.
-    while (kills_sender ? latest_fetch.count < 3 : playground.stage->hub->traffic.messages < (kind ? 6 : 60))
+    while (kills_sender ? latest_fetch.count < 3 : playground.env->thread_context->traffic.messages < (kind ? 6 : 60))
         playground_run(0.001);
     cr_assert(!latest_fetch.failure && !call.count, "%s%s", latest_fetch.detail, call.detail);
     cr_assert(kills_sender || kind != TRANSPORT_SHM || count_segments() > 0);

@@ -43,7 +43,7 @@ Test(averaging_run, shadows_take_the_same_time_as_bytes)
 
 Test(averaging_run, the_check_of_a_step_tells_right_values_from_wrong)
 {
-    struct testimony members[3] = {{0, {1}}, {1, {2}}, {2, {6}}}, after = {0};
+    struct value_sample members[3] = {{0, {1}}, {1, {2}}, {2, {6}}}, after = {0};
     struct group_member group[3];
     struct buffer data[3] = {0};
     for (size_t i = 0; i < 3; i++) {

@@ -134,7 +134,7 @@ Test(network, a_slowed_host_has_slower_sockets)
         begin(THREADED("io_threads = 8, socket_rate = '250 MB/s'"));
         start(&transfer, 0, 1, 1e9);
         playground_pass(2);
-        playground.stage->ops->slow(playground.stage, slowed, 2);
+        playground.env->ops->slow(playground.env, slowed, 2);
         AWAIT(transfer.closed);
         expect_near(transfer.duration_s, 2 + 500e6 / 125e6, 0.02);
         playground_close();
@@ -233,7 +233,7 @@ Test(network, a_connection_costs_two_round_trips_once_and_hosts_charge_for_messa
     begin("network.rtt = '100 ms'\nprofile = {message_time = '1 ms', handshake_time = '10 ms'}");
     EXPECT_PING(0, 1, 0.324, 0.001);
     EXPECT_PING(1, 0, 0.104, 0.001);
-    playground.stage->ops->slow(playground.stage, 1, 10);
+    playground.env->ops->slow(playground.env, 1, 10);
     EXPECT_PING(1, 0, 0.122, 0.001);
     playground_close();
 }
@@ -291,9 +291,9 @@ Test(network, a_partition_or_a_freeze_holds_a_transfer_up_for_as_long_as_it_last
         for (int active = 1; active >= 0; active--) {
             playground_pass(active ? 2 : 30);
             if (is_freeze)
-                playground.stage->ops->freeze(playground.stage, 1, active);
+                playground.env->ops->freeze(playground.env, 1, active);
             else
-                playground.stage->ops->cut(playground.stage, &cut, active);
+                playground.env->ops->cut(playground.env, &cut, active);
         }
         AWAIT(transfer.closed);
         expect_near(transfer.duration_s, 38.0, 0.01);
@@ -316,14 +316,14 @@ Test(network, a_one_way_partition_lets_requests_through_and_holds_their_replies)
     cut.sides[1] = CUT_INSIDE;
     begin("");
     ping_s(0, 1);
-    playground.stage->ops->cut(playground.stage, &cut, true);
+    playground.env->ops->cut(playground.env, &cut, true);
     answered = false;
     world_serve(playground.peers[1], "count", HANDLER_CALL, count_and_answer, playground.peers[1]);
     world_call(playground.peers[0],
                &(struct call){playground_meet(0, 1), "count", shadow(1), 100 * NS_PER_S, .done = on_answer});
     playground_pass(10);
     cr_assert(requests_heard == 1 && !answered);
-    playground.stage->ops->cut(playground.stage, &cut, false);
+    playground.env->ops->cut(playground.env, &cut, false);
     AWAIT(answered);
     cr_assert_eq(last_failure, FAILURE_NONE);
     playground_close();
@@ -331,10 +331,10 @@ Test(network, a_one_way_partition_lets_requests_through_and_holds_their_replies)
 
 static unsigned jobs_left;
 
-static void do_nothing(struct job *job, struct lane *lane)
+static void do_nothing(struct job *job, struct device_queue *queue)
 {
     (void)job;
-    (void)lane;
+    (void)queue;
 }
 
 static void count_job(struct job *job, enum failure failure)

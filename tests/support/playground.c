@@ -24,12 +24,13 @@ static void load(struct scenario *scenario, const char *text)
               error.message);
 }
 
-static struct stage *open_stage(const struct backend *backend, const struct scenario *scenario, const char *security)
+static struct run_env *open_env(const struct run_backend *backend, const struct scenario *scenario,
+                                const char *security)
 {
     struct error error;
-    struct stage *stage = backend->open(scenario, &(struct stage_options){.security = security}, &error);
-    cr_assert(stage, "%s", error.message);
-    return stage;
+    struct run_env *env = backend->open(scenario, &(struct run_env_options){.security = security}, &error);
+    cr_assert(env, "%s", error.message);
+    return env;
 }
 
 void playground_wake(void)
@@ -44,22 +45,22 @@ static void ring(struct task *task)
     playground_wake();
 }
 
-void playground_open(const struct backend *backend, unsigned peer_count, const char *tables, const char *security)
+void playground_open(const struct run_backend *backend, unsigned peer_count, const char *tables, const char *security)
 {
     playground = (struct playground){.alarm.run = ring};
     load(&playground.scenario,
          arena_print(&test_arena, "workload = 'dht'\nparams.num_peers = %u\n%s", peer_count, tables));
     if (backend == &REAL_BACKEND && playground.scenario.io_threads == UNSET_COUNT)
         playground.scenario.io_threads = 4; // however many cores this machine has
-    playground.stage = open_stage(backend, &playground.scenario, security);
-    playground.run = (struct run){
-        .scenario = &playground.scenario, .stage = playground.stage, .finished = true, .options.quiet = true};
+    playground.env = open_env(backend, &playground.scenario, security);
+    playground.run =
+        (struct run){.scenario = &playground.scenario, .env = playground.env, .finished = true, .options.quiet = true};
 }
 
 struct world *playground_start(unsigned peer)
 {
     struct error error;
-    playground.peers[peer] = playground.stage->ops->start(playground.stage, peer, true, &error);
+    playground.peers[peer] = playground.env->ops->start(playground.env, peer, true, &error);
     cr_assert(playground.peers[peer], "%s", error.message);
     return playground.peers[peer];
 }
@@ -67,23 +68,23 @@ struct world *playground_start(unsigned peer)
 const struct peer_id *playground_meet(unsigned peer, unsigned other)
 {
     struct peer_id *id = ARENA_ARRAY(&test_arena, struct peer_id, 1);
-    *id = playground.stage->ops->introduce(playground.stage, peer, other);
+    *id = playground.env->ops->introduce(playground.env, peer, other);
     return id;
 }
 
 bool playground_run(double limit_s)
 {
-    struct agenda *agenda = &playground.stage->hub->agenda;
+    struct scheduler *scheduler = &playground.env->thread_context->scheduler;
     playground.run.over = playground.alarm_rang = false;
-    agenda_after(agenda, &playground.alarm, to_ns(limit_s));
-    playground.stage->ops->perform(playground.stage, &playground.run);
-    agenda_cancel(agenda, &playground.alarm);
+    scheduler_after(scheduler, &playground.alarm, to_ns(limit_s));
+    playground.env->ops->perform(playground.env, &playground.run);
+    scheduler_cancel(scheduler, &playground.alarm);
     return !playground.alarm_rang;
 }
 
 double playground_now_s(void)
 {
-    return to_seconds(agenda_now_ns(&playground.stage->hub->agenda));
+    return to_seconds(scheduler_now_ns(&playground.env->thread_context->scheduler));
 }
 
 void playground_pass(double duration_s)
@@ -101,7 +102,7 @@ static void on_stopped(void *context)
 
 void playground_stop(unsigned peer)
 {
-    playground.stage->ops->stop(playground.stage, peer, on_stopped, &playground.peers[peer]);
+    playground.env->ops->stop(playground.env, peer, on_stopped, &playground.peers[peer]);
     AWAIT(!playground.peers[peer]);
 }
 
@@ -109,7 +110,7 @@ static void stop_all(void)
 {
     for (unsigned peer = 0; peer < PLAYGROUND_MAX_PEERS; peer++)
         if (playground.peers[peer])
-            playground.stage->ops->stop(playground.stage, peer, on_stopped, &playground.peers[peer]);
+            playground.env->ops->stop(playground.env, peer, on_stopped, &playground.peers[peer]);
     for (unsigned peer = 0; peer < PLAYGROUND_MAX_PEERS; peer++)
         AWAIT(!playground.peers[peer]);
 }
@@ -117,14 +118,14 @@ static void stop_all(void)
 void playground_close(void)
 {
     stop_all();
-    playground.stage->ops->close(playground.stage);
+    playground.env->ops->close(playground.env);
     buffer_free(&playground.run.notes);
     scenario_free(&playground.scenario);
     playground = (struct playground){0};
     expect_no_leaks();
 }
 
-const json_t *run_scenario(const struct backend *backend, const char *format, ...)
+const json_t *run_scenario(const struct run_backend *backend, const char *format, ...)
 {
     static json_t *outcome;
     char *text;
@@ -136,7 +137,7 @@ const json_t *run_scenario(const struct backend *backend, const char *format, ..
     struct run run;
     load(&scenario, text);
     json_decref(outcome);
-    outcome = run_perform(&run, &scenario, open_stage(backend, &scenario, NULL), &(struct run_options){.quiet = true});
+    outcome = run_perform(&run, &scenario, open_env(backend, &scenario, NULL), &(struct run_options){.quiet = true});
     run_dismantle(&run);
     scenario_free(&scenario);
     free(text);

@@ -11,7 +11,7 @@
 
 extern struct playground {
     struct scenario scenario;
-    struct stage *stage;
+    struct run_env *env;
     struct run run;
     struct world *peers[PLAYGROUND_MAX_PEERS]; // NULL unless up
     struct task alarm;
@@ -19,7 +19,7 @@ extern struct playground {
 } playground;
 
 // `tables` are those of a scenario, such as [network]. No peer runs yet.
-void playground_open(const struct backend *backend, unsigned peer_count, const char *tables, const char *security);
+void playground_open(const struct run_backend *backend, unsigned peer_count, const char *tables, const char *security);
 struct world *playground_start(unsigned peer);
 // The id of `other`, which `peer` can then dial.
 const struct peer_id *playground_meet(unsigned peer, unsigned other);
@@ -37,12 +37,12 @@ double playground_now_s(void);
 
 #define AWAIT(condition)                                                                                               \
     while (!(condition))                                                                                               \
-    cr_assert(playground_run(playground.stage->ops->freeze ? 1e5 : 100), "nothing more happens, and still not %s",     \
+    cr_assert(playground_run(playground.env->ops->freeze ? 1e5 : 100), "nothing more happens, and still not %s",       \
               #condition)
 
 // One body, as a test in each world.
 #define IN_BOTH_WORLDS(suite, name)                                                                                    \
-    static void name(const struct backend *backend);                                                                   \
+    static void name(const struct run_backend *backend);                                                               \
     Test(suite##_sim, name)                                                                                            \
     {                                                                                                                  \
         name(&SIM_BACKEND);                                                                                            \
@@ -51,9 +51,9 @@ double playground_now_s(void);
     {                                                                                                                  \
         name(&REAL_BACKEND);                                                                                           \
     }                                                                                                                  \
-    static void name(const struct backend *backend)
+    static void name(const struct run_backend *backend)
 
 // A whole run in this process, taken apart afterwards. The outcome lives until the next one.
-PRINTF_LIKE(2) const json_t *run_scenario(const struct backend *backend, const char *format, ...);
+PRINTF_LIKE(2) const json_t *run_scenario(const struct run_backend *backend, const char *format, ...);
 // Under AddressSanitizer; elsewhere it cannot tell.
 void expect_no_leaks(void);

@@ -86,9 +86,9 @@ static void *receive_stream(void *context)
 {
     struct side *side = context;
     side->patience.run = give_up;
-    agenda_after(&side->loop->hub.agenda, &side->patience, 3 * TIMEOUT_NS);
+    scheduler_after(&side->loop->thread_context.scheduler, &side->patience, 3 * TIMEOUT_NS);
     loop_run(side->loop);
-    agenda_cancel(&side->loop->hub.agenda, &side->patience);
+    scheduler_cancel(&side->loop->thread_context.scheduler, &side->patience);
     return NULL;
 }
 

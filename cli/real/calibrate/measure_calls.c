@@ -96,10 +96,10 @@ static double time_first_calls_s(struct laboratory *laboratory)
     return median_s;
 }
 
-static void do_nothing(struct job *job, struct lane *lane)
+static void do_nothing(struct job *job, struct device_queue *queue)
 {
     (void)job;
-    (void)lane;
+    (void)queue;
 }
 
 static void on_job_done(struct job *job, enum failure failure)
@@ -147,12 +147,12 @@ static double store_and_get(void *context)
         records[i] = (struct dht_record){.key = keys[i],
                                          .value = dht_id_span(&keys[i]),
                                          .expiration_s = world_unix_time_s(world_of(laboratory, 0)) + LIFETIME_S};
-    uint64_t before = laboratory->loop->hub.traffic.bytes_sent;
+    uint64_t before = laboratory->loop->thread_context.traffic.bytes_sent;
     dht_store(laboratory->nodes[laboratory->turn++ % PEERS], records, KEYS_PER_TRIAL, on_stored, laboratory);
     loop_run(laboratory->loop);
     dht_get(laboratory->nodes[laboratory->turn % PEERS], keys, KEYS_PER_TRIAL, false, on_looked_up, laboratory);
     loop_run(laboratory->loop);
-    return 2 * (double)(laboratory->loop->hub.traffic.bytes_sent - before);
+    return 2 * (double)(laboratory->loop->thread_context.traffic.bytes_sent - before);
 }
 
 // What a byte of the DHT's messages costs beyond the same byte in any other.
@@ -164,7 +164,8 @@ static double measure_dht_bits_per_s(struct laboratory *laboratory, const struct
         dht_join(laboratory->nodes[peer], &world_of(laboratory, 0)->self, peer > 0, on_joined, laboratory);
         loop_run(laboratory->loop);
     }
-    struct traffic before = laboratory->loop->hub.traffic, *after = &laboratory->loop->hub.traffic;
+    struct traffic before = laboratory->loop->thread_context.traffic,
+                   *after = &laboratory->loop->thread_context.traffic;
     double byte_s = seconds_per_thing(survey, store_and_get, laboratory);
     double messages_per_byte =
         (double)(after->messages - before.messages) / (double)(after->bytes_sent - before.bytes_sent);

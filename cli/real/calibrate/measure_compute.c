@@ -93,7 +93,7 @@ void measure_host(struct survey *survey)
 }
 
 struct products {
-    struct lane *lane;
+    struct device_queue *queue;
     float *memory; // the input, the output, and then many weights
     void *host;
     size_t rows, next;
@@ -108,22 +108,22 @@ static float *matrix_at(const struct products *products, size_t index)
 
 static void finish(struct products *products)
 {
-    products->failed |= !products->lane->device->ops->finish(products->lane, products->error);
+    products->failed |= !products->queue->device->ops->finish(products->queue, products->error);
 }
 
 static double multiply_once(void *context)
 {
     struct products *products = context;
     float *weights = matrix_at(products, 2 + products->next++ % (COLD_BYTES / MATRIX_BYTES - 2));
-    products->lane->device->ops->multiply(products->lane,
-                                          &(struct product){.output = {matrix_at(products, 1), MATRIX_SIDE},
-                                                            .left = {matrix_at(products, 0), MATRIX_SIDE},
-                                                            .right = {weights, MATRIX_SIDE, true},
-                                                            .rows = products->rows,
-                                                            .columns = MATRIX_SIDE,
-                                                            .depth = MATRIX_SIDE,
-                                                            .batches = {1, 1},
-                                                            .scale = 1});
+    products->queue->device->ops->multiply(products->queue,
+                                           &(struct product){.output = {matrix_at(products, 1), MATRIX_SIDE},
+                                                             .left = {matrix_at(products, 0), MATRIX_SIDE},
+                                                             .right = {weights, MATRIX_SIDE, true},
+                                                             .rows = products->rows,
+                                                             .columns = MATRIX_SIDE,
+                                                             .depth = MATRIX_SIDE,
+                                                             .batches = {1, 1},
+                                                             .scale = 1});
     finish(products);
     return 1;
 }
@@ -131,9 +131,9 @@ static double multiply_once(void *context)
 static double upload_once(void *context)
 {
     struct products *products = context;
-    products->lane->device->ops->upload(products->lane,
-                                        matrix_at(products, products->next++ % (COLD_BYTES / MATRIX_BYTES)),
-                                        products->host, MATRIX_BYTES);
+    products->queue->device->ops->upload(products->queue,
+                                         matrix_at(products, products->next++ % (COLD_BYTES / MATRIX_BYTES)),
+                                         products->host, MATRIX_BYTES);
     finish(products);
     return MATRIX_BYTES;
 }
@@ -171,7 +171,7 @@ bool measure_device(struct survey *survey, struct device *device, struct error *
     struct products products = {.memory = device_allocate(device, COLD_BYTES, error), .error = error};
     if (!products.memory)
         return false;
-    products.lane = lane_open(device);
+    products.queue = device_queue_open(device);
     products.host = allocate(MATRIX_BYTES);
     struct random random = random_stream(1, "calibration", 1);
     random_floats(&random, products.host, MATRIX_SIDE * MATRIX_SIDE, 1);
@@ -197,7 +197,7 @@ bool measure_device(struct survey *survey, struct device *device, struct error *
         survey->profile.staging_bits_per_s = staging_bits_per_s;
     }
     free(products.host);
-    lane_close(products.lane);
+    device_queue_close(products.queue);
     device_release(device, products.memory, COLD_BYTES);
     return !products.failed;
 }

@@ -32,47 +32,47 @@ struct seat {
     struct buffer addresses;
 };
 
-struct real_stage {
-    struct stage stage;
+struct real_env {
+    struct run_env env;
     const struct scenario *scenario;
     struct run *run; // once it is performed
     struct loop *loop;
     struct device *device;
-    bool has_own_gpu;  // another than that of the other process on this machine
-    struct star *star; // NULL in a run of one process
+    bool has_own_gpu;            // another than that of the other process on this machine
+    struct rank_mesh *rank_mesh; // NULL in a run of one process
     struct seat *seats;
     bool allow_plaintext;
     struct task poll;
     int64_t measuring_since_ns, thread_times_before_ns[IO_THREADS_MAX];
 };
 
-static struct real_stage *real_stage_of(struct stage *stage)
+static struct real_env *real_env_of(struct run_env *env)
 {
-    return CONTAINER_OF(stage, struct real_stage, stage);
+    return CONTAINER_OF(env, struct real_env, env);
 }
 
 // A peer that does not listen is of no use to others.
-static void publish_seat(struct real_stage *real, uint32_t peer)
+static void publish_seat(struct real_env *real, uint32_t peer)
 {
     struct buffer text = {0};
     struct multiaddr address;
     struct span addresses = buffer_span(&real->seats[peer].addresses);
-    if (!real->star || !address_list_next(&addresses, &address))
+    if (!real->rank_mesh || !address_list_next(&addresses, &address))
         return;
     multiaddr_print(&text, &address, &real->seats[peer].id);
     json_t *note = json_pack("{s:I, s:s}", "seat", (json_int_t)peer, "address", buffer_text(&text));
-    star_send(real->star, ALL_OTHER_RANKS, note);
+    rank_mesh_send(real->rank_mesh, ALL_OTHER_RANKS, note);
     json_decref(note);
     buffer_free(&text);
 }
 
-static struct world *start(struct stage *stage, uint32_t peer, bool listens, struct error *error)
+static struct world *start(struct run_env *env, uint32_t peer, bool listens, struct error *error)
 {
-    struct real_stage *real = real_stage_of(stage);
+    struct real_env *real = real_env_of(env);
     struct seat *seat = &real->seats[peer];
     seat->addresses.size = 0;
     struct multiaddr address;
-    if (!address_of_host(&address, stage->host, 0, error))
+    if (!address_of_host(&address, env->host, 0, error))
         return NULL;
     if (listens)
         address_list_add(&seat->addresses, &address, 1);
@@ -87,38 +87,38 @@ static struct world *start(struct stage *stage, uint32_t peer, bool listens, str
     return &seat->peer->core.world;
 }
 
-static void stop(struct stage *stage, uint32_t peer, stopped_fn *stopped, void *context)
+static void stop(struct run_env *env, uint32_t peer, stopped_fn *stopped, void *context)
 {
-    struct seat *seat = &real_stage_of(stage)->seats[peer];
+    struct seat *seat = &real_env_of(env)->seats[peer];
     real_peer_stop(seat->peer, stopped, context);
     seat->peer = NULL;
 }
 
-static struct peer_id introduce(struct stage *stage, uint32_t peer, uint32_t other)
+static struct peer_id introduce(struct run_env *env, uint32_t peer, uint32_t other)
 {
-    const struct seat *seats = real_stage_of(stage)->seats;
+    const struct seat *seats = real_env_of(env)->seats;
     real_peer_introduce(seats[peer].peer, &seats[other].id, buffer_span(&seats[other].addresses));
     return seats[other].id;
 }
 
-static bool is_reachable(struct stage *stage, uint32_t peer)
+static bool is_reachable(struct run_env *env, uint32_t peer)
 {
-    return real_stage_of(stage)->seats[peer].addresses.size > 0;
+    return real_env_of(env)->seats[peer].addresses.size > 0;
 }
 
 // Of two processes on one machine, the second knows whether they share a GPU.
-static struct tensor_transport *open_transport(struct stage *stage, enum tensor_transport_kind kind,
+static struct tensor_transport *open_transport(struct run_env *env, enum tensor_transport_kind kind,
                                                struct error *error)
 {
-    struct real_stage *real = real_stage_of(stage);
-    struct transport_site site = {real->device, stage->on_one_machine,
-                                  stage->is_forked && stage->rank > 0 && !real->has_own_gpu};
+    struct real_env *real = real_env_of(env);
+    struct transport_site site = {real->device, env->on_one_machine,
+                                  env->is_forked && env->rank > 0 && !real->has_own_gpu};
     return tensor_transport_open(kind, &site, error);
 }
 
 static void on_heard(void *context, uint32_t from_rank, const json_t *note)
 {
-    struct real_stage *real = context;
+    struct real_env *real = context;
     const char *text = json_text_at(note, "address");
     uint32_t peer;
     struct multiaddr address;
@@ -135,28 +135,28 @@ static void on_heard(void *context, uint32_t from_rank, const json_t *note)
 
 static void on_rank_lost(void *context, uint32_t rank, const char *cause)
 {
-    struct real_stage *real = context;
+    struct real_env *real = context;
     run_lose_rank(real->run, rank, cause);
     if (real->run->over)
         loop_exit(real->loop);
 }
 
-static void send_note(struct stage *stage, uint32_t rank, const json_t *note)
+static void send_note(struct run_env *env, uint32_t rank, const json_t *note)
 {
-    if (real_stage_of(stage)->star)
-        star_send(real_stage_of(stage)->star, rank, note);
+    if (real_env_of(env)->rank_mesh)
+        rank_mesh_send(real_env_of(env)->rank_mesh, rank, note);
 }
 
 static void poll_run(struct task *task)
 {
-    struct real_stage *real = CONTAINER_OF(task, struct real_stage, poll);
+    struct real_env *real = CONTAINER_OF(task, struct real_env, poll);
     run_poll(real->run);
-    if (real->star)
-        star_keep_watch(real->star);
+    if (real->rank_mesh)
+        rank_mesh_keep_watch(real->rank_mesh);
     if (real->run->over)
         loop_exit(real->loop);
     else
-        agenda_after(&real->loop->hub.agenda, task, POLL_NS);
+        scheduler_after(&real->loop->thread_context.scheduler, task, POLL_NS);
 }
 
 static void warn_of_what_is_not_applied(const struct scenario *scenario, struct run *run)
@@ -174,56 +174,56 @@ static void warn_of_what_is_not_applied(const struct scenario *scenario, struct 
     buffer_free(&list);
 }
 
-static void perform(struct stage *stage, struct run *run)
+static void perform(struct run_env *env, struct run *run)
 {
-    struct real_stage *real = real_stage_of(stage);
-    if (!real->run && stage->rank == 0)
+    struct real_env *real = real_env_of(env);
+    if (!real->run && env->rank == 0)
         warn_of_what_is_not_applied(real->scenario, run);
     real->run = run;
-    agenda_soon(&real->loop->hub.agenda, &real->poll);
+    scheduler_soon(&real->loop->thread_context.scheduler, &real->poll);
     loop_run(real->loop);
-    agenda_cancel(&real->loop->hub.agenda, &real->poll);
+    scheduler_cancel(&real->loop->thread_context.scheduler, &real->poll);
 }
 
-static void start_measuring(struct stage *stage)
+static void start_measuring(struct run_env *env)
 {
-    struct real_stage *real = real_stage_of(stage);
+    struct real_env *real = real_env_of(env);
     real->measuring_since_ns = machine_monotonic_ns();
     for (unsigned i = 0; i < real->loop->io.thread_count; i++)
         real->thread_times_before_ns[i] = io_pool_thread_time_ns(&real->loop->io, i);
 }
 
-static void offer_io_thread(struct real_stage *real, struct run *run, unsigned index)
+static void offer_io_thread(struct real_env *real, struct run *run, unsigned index)
 {
-    const struct stage *stage = &real->stage;
+    const struct run_env *env = &real->env;
     double share =
         ratio_of((double)(io_pool_thread_time_ns(&real->loop->io, index) - real->thread_times_before_ns[index]),
                  (double)(machine_monotonic_ns() - real->measuring_since_ns));
     const char *which = real->loop->io.thread_count == 1 ? "the" : index == 0 ? "the first" : "an";
-    if (stage->on_one_machine)
+    if (env->on_one_machine)
         run_offer_bottleneck(run, share, "%s I/O thread %s", which,
-                             !stage->is_forked  ? "that all peers share"
-                             : stage->rank == 0 ? "of the clients"
-                                                : "of peer 0");
+                             !env->is_forked  ? "that all peers share"
+                             : env->rank == 0 ? "of the clients"
+                                              : "of peer 0");
     else
-        run_offer_bottleneck(run, share, "%s I/O thread of rank %u", which, stage->rank);
+        run_offer_bottleneck(run, share, "%s I/O thread of rank %u", which, env->rank);
 }
 
-static void report_ranks(struct real_stage *real, struct run *run)
+static void report_ranks(struct real_env *real, struct run *run)
 {
     struct buffer machines = {0};
-    star_describe_machines(real->star, &machines);
+    rank_mesh_describe_machines(real->rank_mesh, &machines);
     run_set_detail(run, "machine", buffer_text(&machines));
-    run_set_metric(run, "ranks", real->stage.rank_count);
+    run_set_metric(run, "ranks", real->env.rank_count);
     buffer_free(&machines);
 }
 
-static void report(struct stage *stage, struct run *run)
+static void report(struct run_env *env, struct run *run)
 {
-    struct real_stage *real = real_stage_of(stage);
+    struct real_env *real = real_env_of(env);
     for (unsigned i = 0; i < real->loop->io.thread_count; i++)
         offer_io_thread(real, run, i);
-    if (!stage->on_one_machine && stage->rank == 0)
+    if (!env->on_one_machine && env->rank == 0)
         report_ranks(real, run);
     run_set_detail(run, "security", real->allow_plaintext ? "none" : "noise");
     if (real->device) {
@@ -236,22 +236,22 @@ static void report(struct stage *stage, struct run *run)
         buffer_free(&precision);
         run_set_metric(run, "device_memory_bytes", (double)device_peak_bytes(real->device));
     }
-    if (!run->over && !real->star)
-        agenda_soon(&real->loop->hub.agenda, &real->poll);
+    if (!run->over && !real->rank_mesh)
+        scheduler_soon(&real->loop->thread_context.scheduler, &real->poll);
 }
 
-static void leave(struct stage *stage)
+static void leave(struct run_env *env)
 {
-    struct real_stage *real = real_stage_of(stage);
-    if (real->star)
-        star_close(real->star);
-    real->star = NULL;
+    struct real_env *real = real_env_of(env);
+    if (real->rank_mesh)
+        rank_mesh_close(real->rank_mesh);
+    real->rank_mesh = NULL;
 }
 
-static void close_stage(struct stage *stage)
+static void close_env(struct run_env *env)
 {
-    struct real_stage *real = real_stage_of(stage);
-    leave(stage);
+    struct real_env *real = real_env_of(env);
+    leave(env);
     if (real->loop)
         loop_destroy(real->loop);
     if (real->device)
@@ -262,7 +262,7 @@ static void close_stage(struct stage *stage)
     free(real);
 }
 
-static const struct stage_ops STAGE_OPS = {
+static const struct run_env_ops ENV_OPS = {
     .start = start,
     .stop = stop,
     .introduce = introduce,
@@ -272,7 +272,7 @@ static const struct stage_ops STAGE_OPS = {
     .start_measuring = start_measuring,
     .report = report,
     .leave = leave,
-    .close = close_stage,
+    .close = close_env,
     .send_note = send_note,
 };
 
@@ -285,7 +285,7 @@ bool security_parse(const char *text, bool *allow_plaintext, struct error *error
     return true;
 }
 
-static bool read_options(const struct stage_options *options, struct device_choice *choice, bool *allow_plaintext,
+static bool read_options(const struct run_env_options *options, struct device_choice *choice, bool *allow_plaintext,
                          struct error *error)
 {
     if (!device_choice_parse(choice, options->device ? options->device : "auto", error))
@@ -306,10 +306,10 @@ static struct device *open_second_gpu(struct device_choice choice)
     return device_open(choice, &ignored);
 }
 
-static bool open_device(struct real_stage *real, struct device_choice choice, struct error *error)
+static bool open_device(struct real_env *real, struct device_choice choice, struct error *error)
 {
     struct demand demand = real->scenario->workload->demand(real->scenario->params);
-    bool is_second = demand.device_per_peer && real->stage.is_forked && real->stage.rank > 0;
+    bool is_second = demand.device_per_peer && real->env.is_forked && real->env.rank > 0;
     real->has_own_gpu = is_second && (real->device = open_second_gpu(choice));
     if (demand.device_per_peer)
         choice.index_count = MIN(choice.index_count, 1);
@@ -326,7 +326,7 @@ static bool open_device(struct real_stage *real, struct device_choice choice, st
 }
 
 // Ranks may share a run only if they would all do the same.
-static struct star *meet(struct real_stage *real, const struct launch *launch, struct error *error)
+static struct rank_mesh *meet(struct real_env *real, const struct launch *launch, struct error *error)
 {
     struct buffer text = {0};
     uint8_t digest[SHA256_BYTES];
@@ -336,27 +336,27 @@ static struct star *meet(struct real_stage *real, const struct launch *launch, s
     text.size = 0;
     for (size_t i = 0; i < sizeof digest; i++)
         buffer_print(&text, "%02x", digest[i]);
-    struct star *star = star_meet(&real->stage, launch, buffer_text(&text), error);
+    struct rank_mesh *rank_mesh = rank_mesh_meet(&real->env, launch, buffer_text(&text), error);
     buffer_free(&text);
-    real->stage.opened_ns = machine_monotonic_ns();
-    return star;
+    real->env.opened_ns = machine_monotonic_ns();
+    return rank_mesh;
 }
 
-static bool find_other_processes(struct real_stage *real, const struct launch *launch, struct error *error)
+static bool find_other_processes(struct real_env *real, const struct launch *launch, struct error *error)
 {
     if (launch->rank_count > 1)
-        return (real->star = meet(real, launch, error)) != NULL;
-    return !real->scenario->workload->first_peer_apart || (real->star = star_fork(&real->stage, error)) != NULL;
+        return (real->rank_mesh = meet(real, launch, error)) != NULL;
+    return !real->scenario->workload->first_peer_apart || (real->rank_mesh = rank_mesh_fork(&real->env, error)) != NULL;
 }
 
-static void tell_lead_of_failure(struct real_stage *real, struct error *error)
+static void tell_lead_of_failure(struct real_env *real, struct error *error)
 {
-    if (!real->stage.is_forked)
-        error_prefix(error, "rank %u", real->stage.rank);
+    if (!real->env.is_forked)
+        error_prefix(error, "rank %u", real->env.rank);
     json_t *note = json_pack("{s:{}, s:{s:o}}", "metrics", "details", "error", json_text(error->message));
-    star_send(real->star, 0, note);
+    rank_mesh_send(real->rank_mesh, 0, note);
     json_decref(note);
-    if (real->stage.is_forked)
+    if (real->env.is_forked)
         _exit(EXIT_FAILED);
 }
 
@@ -364,46 +364,46 @@ static unsigned count_io_threads(const struct scenario *scenario, bool hosts_pee
 {
     unsigned wanted = scenario->io_threads == UNSET_COUNT ? IO_THREADS_AUTO : (unsigned)scenario->io_threads;
     return io_threads_resolve_within(wanted,
-                                     hosts_peer_apart ? stage_first_peer_io_threads_max(scenario) : IO_THREADS_MAX);
+                                     hosts_peer_apart ? run_env_first_peer_io_threads_max(scenario) : IO_THREADS_MAX);
 }
 
-static struct stage *open_stage(const struct scenario *scenario, const struct stage_options *options,
+static struct run_env *open_env(const struct scenario *scenario, const struct run_env_options *options,
                                 struct error *error)
 {
-    static const struct star_events EVENTS = {on_heard, on_rank_lost};
-    struct real_stage *real = NEW(struct real_stage);
-    struct stage *stage = &real->stage;
-    *real = (struct real_stage){.stage = {.ops = &STAGE_OPS,
-                                          .rank_count = 1,
-                                          .on_one_machine = true,
-                                          .host = "127.0.0.1",
-                                          .opened_ns = machine_monotonic_ns()},
-                                .scenario = scenario,
-                                .seats = NEW_ARRAY(struct seat, scenario->peer_count),
-                                .poll.run = poll_run};
+    static const struct rank_mesh_events EVENTS = {on_heard, on_rank_lost};
+    struct real_env *real = NEW(struct real_env);
+    struct run_env *env = &real->env;
+    *real = (struct real_env){.env = {.ops = &ENV_OPS,
+                                      .rank_count = 1,
+                                      .on_one_machine = true,
+                                      .host = "127.0.0.1",
+                                      .opened_ns = machine_monotonic_ns()},
+                              .scenario = scenario,
+                              .seats = NEW_ARRAY(struct seat, scenario->peer_count),
+                              .poll.run = poll_run};
     struct device_choice choice = {0};
     bool opened = read_options(options, &choice, &real->allow_plaintext, error) &&
                   find_other_processes(real, &options->launch, error);
-    bool hosts_peer_apart = scenario->workload->first_peer_apart && stage_rank_of(stage, scenario, 0) == stage->rank;
+    bool hosts_peer_apart = scenario->workload->first_peer_apart && run_env_rank_of(env, scenario, 0) == env->rank;
     bool needs_device = hosts_peer_apart || scenario->workload->needs_bytes ||
                         (scenario->workload->takes_named_gpu && choice.kind == CHOOSE_CUDA) ||
                         scenario->workload->demand(scenario->params).device_per_peer;
     opened = opened && (!needs_device || open_device(real, choice, error)) &&
              (real->loop = loop_create(real->device, count_io_threads(scenario, hosts_peer_apart), error));
-    if (!opened && stage->rank > 0)
+    if (!opened && env->rank > 0)
         tell_lead_of_failure(real, error);
     if (!opened) {
-        close_stage(stage);
+        close_env(env);
         return NULL;
     }
-    stage->hub = &real->loop->hub;
-    stage->gpu = real->device && real->device->is_gpu ? real->device : NULL;
-    stage->precision = choice.precision;
-    stage->io_threads = stage->first_peer_io_threads = real->loop->io_thread_count;
-    if (real->star)
-        star_listen(real->star, real->loop->events, &EVENTS, real);
-    start_measuring(stage);
-    return stage;
+    env->thread_context = &real->loop->thread_context;
+    env->gpu = real->device && real->device->is_gpu ? real->device : NULL;
+    env->precision = choice.precision;
+    env->io_threads = env->first_peer_io_threads = real->loop->io_thread_count;
+    if (real->rank_mesh)
+        rank_mesh_listen(real->rank_mesh, real->loop->events, &EVENTS, real);
+    start_measuring(env);
+    return env;
 }
 
 static bool try_out(struct device_choice choice, unsigned transports, bool on_one_machine, struct error *error)
@@ -412,15 +412,15 @@ static bool try_out(struct device_choice choice, unsigned transports, bool on_on
     site.on_one_device = on_one_machine && transports & 1U << TRANSPORT_NCCL && !open_second_gpu(choice);
     for (enum tensor_transport_kind kind = TRANSPORT_TCP + 1; site.device && kind < TRANSPORT_COUNT; kind++)
         if (transports & 1U << kind && !tensor_transport_open(kind, &site, error))
-            return stage_refuse_transport(kind, error);
+            return run_env_refuse_transport(kind, error);
     return site.device != NULL;
 }
 
 // In a process of its own, since CUDA does not work after a fork from one that has used it.
 static bool probe_device(struct device_choice choice, unsigned transports, bool on_one_machine, struct error *error)
 {
-    struct partner prober;
-    if (!partner_fork(&prober, error))
+    struct rank_link prober;
+    if (!rank_link_fork(&prober, error))
         return false;
     if (!prober.child) {
         if (try_out(choice, transports, on_one_machine, error))
@@ -429,7 +429,7 @@ static bool probe_device(struct device_choice choice, unsigned transports, bool 
     }
     if (read(prober.socket, error, sizeof *error) != sizeof *error)
         error_set(error, "the process that opened the device has died");
-    partner_close(&prober);
+    rank_link_close(&prober);
     return !error->message[0];
 }
 
@@ -439,7 +439,7 @@ static double memory_bytes(const struct scenario *scenario)
     return demand.state_bytes + demand.tensor_bytes + BYTES_PER_PEER * scenario->peer_count;
 }
 
-static bool check(const struct scenario *scenario, const struct stage_options *options, struct error *error)
+static bool check(const struct scenario *scenario, const struct run_env_options *options, struct error *error)
 {
     struct device_choice choice;
     bool allow_plaintext;
@@ -453,7 +453,7 @@ static bool check(const struct scenario *scenario, const struct stage_options *o
     if (!read_options(options, &choice, &allow_plaintext, error) ||
         (((choice.kind == CHOOSE_CUDA && may_use_device) || transports) &&
          !probe_device(choice, transports, ranks == 1, error)) ||
-        !stage_check_memory(scenario, memory_bytes(scenario) / ranks, "make it smaller, or run it in sim", error))
+        !run_env_check_memory(scenario, memory_bytes(scenario) / ranks, "make it smaller, or run it in sim", error))
         return false;
     // A listener for each peer, and room for connections.
     size_t allowed = machine_raise_descriptor_limit(),
@@ -464,5 +464,5 @@ static bool check(const struct scenario *scenario, const struct stage_options *o
                                      scenario->peer_count, needed, allowed);
 }
 
-const struct backend REAL_BACKEND = {
-    .name = "real", .takes_ranks = true, .check = check, .memory_bytes = memory_bytes, .open = open_stage};
+const struct run_backend REAL_BACKEND = {
+    .name = "real", .takes_ranks = true, .check = check, .memory_bytes = memory_bytes, .open = open_env};

@@ -3,7 +3,7 @@
 
 #include "scenarios/runner/run_env.h"
 
-extern const struct backend REAL_BACKEND;
+extern const struct run_backend REAL_BACKEND;
 
 // The value of --security.
 bool security_parse(const char *text, bool *allow_plaintext, struct error *error);

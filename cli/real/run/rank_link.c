@@ -13,7 +13,7 @@
 
 #define NOTE_MAX_BYTES GIB
 
-bool partner_fork(struct partner *partner, struct error *error)
+bool rank_link_fork(struct rank_link *rank_link, struct error *error)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
@@ -28,79 +28,79 @@ bool partner_fork(struct partner *partner, struct error *error)
     if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent))
         _exit(1);
     close(ends[child != 0]);
-    *partner = (struct partner){.child = child, .socket = ends[child == 0]};
+    *rank_link = (struct rank_link){.child = child, .socket = ends[child == 0]};
     return true;
 }
 
 static void on_readable(evutil_socket_t socket, short what, void *context)
 {
     (void)what;
-    struct partner *partner = context;
-    size_t searched = partner->received.size;
-    ssize_t count = read_some(socket, &partner->received);
+    struct rank_link *rank_link = context;
+    size_t searched = rank_link->received.size;
+    ssize_t count = read_some(socket, &rank_link->received);
     if (count < 0 && errno == EAGAIN)
         return;
-    bool is_sound = count > 0 && partner->received.size < NOTE_MAX_BYTES;
+    bool is_sound = count > 0 && rank_link->received.size < NOTE_MAX_BYTES;
     size_t taken = 0;
     for (const uint8_t *end;
-         is_sound && (end = memchr(partner->received.data + searched, '\n', partner->received.size - searched));
+         is_sound && (end = memchr(rank_link->received.data + searched, '\n', rank_link->received.size - searched));
          taken = searched) {
-        searched = (size_t)(end - partner->received.data) + 1;
-        json_t *note = json_loadb((const char *)partner->received.data + taken, searched - taken, 0, NULL);
+        searched = (size_t)(end - rank_link->received.data) + 1;
+        json_t *note = json_loadb((const char *)rank_link->received.data + taken, searched - taken, 0, NULL);
         if ((is_sound = note != NULL))
-            partner->hear(partner, note);
+            rank_link->hear(rank_link, note);
         json_decref(note);
     }
     if (is_sound) {
-        buffer_drop_front(&partner->received, taken);
+        buffer_drop_front(&rank_link->received, taken);
         return;
     }
-    event_del(partner->readable);
-    partner->hear(partner, NULL);
+    event_del(rank_link->readable);
+    rank_link->hear(rank_link, NULL);
 }
 
 // If the other has gone, the next read says so.
 static void send_unsent(evutil_socket_t socket, short what, void *context)
 {
     (void)what;
-    struct partner *partner = context;
-    ssize_t count = send(socket, partner->unsent.data, partner->unsent.size, MSG_DONTWAIT | MSG_NOSIGNAL);
-    buffer_drop_front(&partner->unsent, count >= 0 ? (size_t)count : errno == EAGAIN ? 0 : partner->unsent.size);
-    if (partner->unsent.size && partner->writable)
-        event_add(partner->writable, NULL);
+    struct rank_link *rank_link = context;
+    ssize_t count = send(socket, rank_link->unsent.data, rank_link->unsent.size, MSG_DONTWAIT | MSG_NOSIGNAL);
+    buffer_drop_front(&rank_link->unsent, count >= 0 ? (size_t)count : errno == EAGAIN ? 0 : rank_link->unsent.size);
+    if (rank_link->unsent.size && rank_link->writable)
+        event_add(rank_link->writable, NULL);
 }
 
-void partner_listen(struct partner *partner, struct event_base *events,
-                    void (*hear)(struct partner *partner, const json_t *note))
+void rank_link_listen(struct rank_link *rank_link, struct event_base *events,
+                      void (*hear)(struct rank_link *rank_link, const json_t *note))
 {
-    partner->hear = hear;
-    partner->readable = event_new(events, partner->socket, EV_READ | EV_PERSIST, on_readable, partner);
-    partner->writable = event_new(events, partner->socket, EV_WRITE, send_unsent, partner);
-    event_add(partner->readable, NULL);
-    if (partner->unsent.size)
-        event_add(partner->writable, NULL);
+    rank_link->hear = hear;
+    rank_link->readable = event_new(events, rank_link->socket, EV_READ | EV_PERSIST, on_readable, rank_link);
+    rank_link->writable = event_new(events, rank_link->socket, EV_WRITE, send_unsent, rank_link);
+    event_add(rank_link->readable, NULL);
+    if (rank_link->unsent.size)
+        event_add(rank_link->writable, NULL);
 }
 
-void partner_send(struct partner *partner, const json_t *note)
+void rank_link_send(struct rank_link *rank_link, const json_t *note)
 {
-    bool is_waiting = partner->unsent.size > 0;
-    json_append(&partner->unsent, note);
-    buffer_append_byte(&partner->unsent, '\n');
+    bool is_waiting = rank_link->unsent.size > 0;
+    json_append(&rank_link->unsent, note);
+    buffer_append_byte(&rank_link->unsent, '\n');
     if (!is_waiting)
-        send_unsent(partner->socket, 0, partner);
+        send_unsent(rank_link->socket, 0, rank_link);
 }
 
-void partner_close(struct partner *partner)
+void rank_link_close(struct rank_link *rank_link)
 {
-    if (partner->child) {
-        kill(partner->child, SIGKILL);
-        waitpid(partner->child, NULL, 0);
+    if (rank_link->child) {
+        kill(rank_link->child, SIGKILL);
+        waitpid(rank_link->child, NULL, 0);
     }
-    if (partner->readable) {
-        event_free(partner->readable);
-        event_free(partner->writable);
+    if (rank_link->readable) {
+        event_free(rank_link->readable);
+        event_free(rank_link->writable);
     }
-    close(partner->socket);
-    buffer_free(&partner->received);
-    buffer_free(&partner->unsent);
+    close(rank_link->socket);
+    buffer_free(&rank_link->received);
+    buffer_free(&rank_link->unsent);
 }

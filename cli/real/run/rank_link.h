@@ -7,20 +7,20 @@
 #include <jansson.h>
 #include <sys/types.h>
 
-struct partner {
+struct rank_link {
     pid_t child; // 0 unless this process has forked it
     int socket;
     struct event *readable, *writable;
     struct buffer received, unsent;
-    // With NULL once the other process has gone; only then may it close the partner.
-    void (*hear)(struct partner *partner, const json_t *note);
+    // With NULL once the other process has gone; only then may it close the rank_link.
+    void (*hear)(struct rank_link *rank_link, const json_t *note);
 };
 
 // Returns in both processes. No thread may have been started. The child dies with its parent.
-bool partner_fork(struct partner *partner, struct error *error);
-void partner_listen(struct partner *partner, struct event_base *events,
-                    void (*hear)(struct partner *partner, const json_t *note));
+bool rank_link_fork(struct rank_link *rank_link, struct error *error);
+void rank_link_listen(struct rank_link *rank_link, struct event_base *events,
+                      void (*hear)(struct rank_link *rank_link, const json_t *note));
 // Never blocks: what the socket does not take now follows once it is listened to.
-void partner_send(struct partner *partner, const json_t *note);
+void rank_link_send(struct rank_link *rank_link, const json_t *note);
 // In the parent, it ends the child and waits for it.
-void partner_close(struct partner *partner);
+void rank_link_close(struct rank_link *rank_link);

@@ -4,21 +4,24 @@
 #include "cli/real/run/rank_link.h"
 #include "scenarios/runner/run_env.h"
 
-struct star_events {
+struct rank_mesh_events {
     void (*heard)(void *context, uint32_t from_rank, const json_t *note);
     // Once for each rank. `cause` names it.
     void (*lost)(void *context, uint32_t rank, const char *cause);
 };
 
-// Both set the stage's rank and count of ranks, and star_meet its host. star_fork returns in both of its two processes.
-struct star *star_fork(struct stage *stage, struct error *error);
-struct star *star_meet(struct stage *stage, const struct launch *launch, const char *purpose, struct error *error);
+// Both set the stage's rank and count of ranks, and rank_mesh_meet its host. rank_mesh_fork returns in both of its two
+// processes.
+struct rank_mesh *rank_mesh_fork(struct run_env *env, struct error *error);
+struct rank_mesh *rank_mesh_meet(struct run_env *env, const struct launch *launch, const char *purpose,
+                                 struct error *error);
 
-void star_listen(struct star *star, struct event_base *base, const struct star_events *events, void *context);
+void rank_mesh_listen(struct rank_mesh *rank_mesh, struct event_base *base, const struct rank_mesh_events *events,
+                      void *context);
 // To a rank, or to ALL_OTHER_RANKS.
-void star_send(struct star *star, uint32_t rank, const json_t *note);
+void rank_mesh_send(struct rank_mesh *rank_mesh, uint32_t rank, const json_t *note);
 // Call it often: it shows that this process lives, and looks for those that have fallen silent.
-void star_keep_watch(struct star *star);
+void rank_mesh_keep_watch(struct rank_mesh *rank_mesh);
 // Rank 0 only: each machine, with its ranks. Nothing for a fork.
-void star_describe_machines(const struct star *star, struct buffer *text);
-void star_close(struct star *star);
+void rank_mesh_describe_machines(const struct rank_mesh *rank_mesh, struct buffer *text);
+void rank_mesh_close(struct rank_mesh *rank_mesh);

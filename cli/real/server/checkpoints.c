@@ -73,13 +73,13 @@ static const char *find_source(struct arena *arena, const char *folder, const ch
 }
 
 bool checkpoints_restore(const char *folder, const char *weights, const char *uid, struct expert *expert,
-                         struct lane *lane, struct error *error)
+                         struct device_queue *queue, struct error *error)
 {
     struct arena arena = {0};
     struct tensor_file file = {0};
     const char *path = find_source(&arena, folder, weights, uid);
     bool restored = !path || (tensor_file_read(&file, path, error) &&
-                              (expert_import(expert, lane, &file, error) || FAIL_WITHIN(error, "%s", path)));
+                              (expert_import(expert, queue, &file, error) || FAIL_WITHIN(error, "%s", path)));
     tensor_file_free(&file);
     arena_free(&arena);
     return restored;

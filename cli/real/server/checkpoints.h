@@ -9,7 +9,7 @@ int checkpoints_lock(const char *folder, struct error *error);
 void checkpoints_list(const char *folder, void (*found)(void *context, const char *uid), void *context);
 // From its newest checkpoint, else from `weights`, a file or a folder. Either may be NULL.
 bool checkpoints_restore(const char *folder, const char *weights, const char *uid, struct expert *expert,
-                         struct lane *lane, struct error *error);
+                         struct device_queue *queue, struct error *error);
 // Then removes all but the newest `keep`, and what a cut-off save has left.
 bool checkpoints_save(const char *folder, const char *uid, const struct tensor_file *state, size_t keep,
                       struct error *error);

@@ -20,9 +20,9 @@ static void end_one(struct saver *saver, const char *error)
     save_next(saver);
 }
 
-static void write_state(struct job *job, struct lane *lane)
+static void write_state(struct job *job, struct device_queue *queue)
 {
-    (void)lane;
+    (void)queue;
     struct saver *saver = CONTAINER_OF(job, struct saver, job);
     saver->written =
         checkpoints_save(saver->folder, saver->uids[saver->next], &saver->state, saver->keep, &saver->error);

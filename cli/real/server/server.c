@@ -14,12 +14,12 @@
 #define DRAIN_POLL_NS (20 * NS_PER_MS)
 
 struct server_command {
-    struct member member;
+    struct loop_peer loop_peer;
     struct server_settings settings;
     struct device *device;
     struct uid_choice choice;
     struct expert_server *server;
-    struct herald herald;
+    struct announcer announcer;
     struct saver saver;
     struct prometheus metrics;
     struct batch_counts last_reported;
@@ -37,7 +37,7 @@ struct server_command {
 
 static void after(struct server_command *command, double delay_s, timer_fn *then)
 {
-    world_after(member_world(&command->member), to_ns(delay_s), then, command);
+    world_after(loop_peer_world(&command->loop_peer), to_ns(delay_s), then, command);
 }
 
 static void report_throughput(void *context, enum failure failure)
@@ -57,7 +57,7 @@ static void report_throughput(void *context, enum failure failure)
              unit_format(UNIT_NUMBER, (forward + backward) / (double)MAX(batches, 1)).text,
              MIN(100 * to_seconds(now->busy_ns - before->busy_ns) / interval_s, 100), status.requests);
     command->last_reported = *now;
-    apiary_peer_info info = swarm_peer_describe(&command->member.self);
+    apiary_peer_info info = swarm_peer_describe(&command->loop_peer.self);
     peer_report_refusals(&info, &command->reported_refusals);
     after(command, interval_s, report_throughput);
 }
@@ -86,9 +86,9 @@ static void write_metrics(struct prometheus *endpoint, struct buffer *text)
     prometheus_add(text, "apiary_failed_checkpoints_total", "Checkpoints that could not be written.",
                    (double)command->saver.failures);
     prometheus_add(text, "apiary_io_threads", "The most I/O threads that it uses.",
-                   command->member.self.loop->io_thread_count);
+                   command->loop_peer.self.loop->io_thread_count);
     prometheus_add(text, "apiary_dht_nodes", "Nodes in the routing table.",
-                   (double)dht_status(command->member.self.dht).nodes);
+                   (double)dht_status(command->loop_peer.self.dht).nodes);
 }
 
 static void save_periodically(void *context, enum failure failure)
@@ -104,7 +104,7 @@ static void on_saver_idle(struct saver *saver)
 {
     struct server_command *command = CONTAINER_OF(saver, struct server_command, saver);
     if (command->state == SAVING_LAST)
-        member_stop(&command->member, saver->pass_failed ? EXIT_FAILED : EXIT_DONE);
+        loop_peer_stop(&command->loop_peer, saver->pass_failed ? EXIT_FAILED : EXIT_DONE);
 }
 
 static void drain(void *context, enum failure failure)
@@ -113,7 +113,7 @@ static void drain(void *context, enum failure failure)
     size_t requests = expert_server_status(command->server).requests;
     if (failure)
         return;
-    if (requests && world_now_ns(member_world(&command->member)) < command->drain_deadline_ns) {
+    if (requests && world_now_ns(loop_peer_world(&command->loop_peer)) < command->drain_deadline_ns) {
         after(command, to_seconds(DRAIN_POLL_NS), drain);
         return;
     }
@@ -127,38 +127,39 @@ static void drain(void *context, enum failure failure)
 }
 
 // A second signal stops the waiting, but not the saving.
-static void on_signal(struct member *member)
+static void on_signal(struct loop_peer *loop_peer)
 {
-    struct server_command *command = CONTAINER_OF(member, struct server_command, member);
+    struct server_command *command = CONTAINER_OF(loop_peer, struct server_command, loop_peer);
     if (command->state == STARTING)
-        member_stop(member, EXIT_DONE);
-    command->drain_deadline_ns = command->state == SERVING ? world_now_ns(member_world(member)) + DRAIN_LIMIT_NS : 0;
+        loop_peer_stop(loop_peer, EXIT_DONE);
+    command->drain_deadline_ns =
+        command->state == SERVING ? world_now_ns(loop_peer_world(loop_peer)) + DRAIN_LIMIT_NS : 0;
     if (command->state != SERVING)
         return;
     log_note("stopping, after %zu requests that are in hand", expert_server_status(command->server).requests);
     command->state = DRAINING;
-    command->herald.is_silenced = true;
+    command->announcer.is_stopped = true;
     expert_server_drain(command->server);
     drain(command, FAILURE_NONE);
 }
 
-static void on_declared(struct herald *herald, const char *problem)
+static void on_declared(struct announcer *announcer, const char *problem)
 {
-    struct server_command *command = CONTAINER_OF(herald, struct server_command, herald);
+    struct server_command *command = CONTAINER_OF(announcer, struct server_command, announcer);
     if (command->state != SERVING)
         return;
     if (problem)
         log_warning("not all experts could be declared: %s", problem);
     if (!command->announced)
-        member_announce(&command->member);
+        loop_peer_announce(&command->loop_peer);
     command->announced = true;
 }
 
 static void fail_to_start(struct server_command *command, const char *error)
 {
-    if (command->member.self.peer)
+    if (command->loop_peer.self.peer)
         log_error("%s", error);
-    member_stop(&command->member, EXIT_FAILED);
+    loop_peer_stop(&command->loop_peer, EXIT_FAILED);
 }
 
 static void on_experts_ready(void *context, const char *error)
@@ -181,30 +182,31 @@ static void on_experts_ready(void *context, const char *error)
     buffer_free(&names);
     command->state = SERVING;
     command->saver =
-        (struct saver){member_world(&command->member), command->server, settings->checkpoint_dir, uids, count,
-                       settings->keep_checkpoints,     on_saver_idle};
-    command->herald = (struct herald){command->member.self.dht, uids,       count, to_ns(settings->update_period_s),
-                                      settings->expiration_s,   on_declared};
+        (struct saver){loop_peer_world(&command->loop_peer), command->server, settings->checkpoint_dir, uids, count,
+                       settings->keep_checkpoints,           on_saver_idle};
+    command->announcer =
+        (struct announcer){command->loop_peer.self.dht, uids,       count, to_ns(settings->update_period_s),
+                           settings->expiration_s,      on_declared};
     after(command, settings->stats_report_interval_s, report_throughput);
     if (settings->checkpoint_dir)
         save_periodically(command, FAILURE_NONE);
     if (settings->no_network)
-        on_declared(&command->herald, NULL);
+        on_declared(&command->announcer, NULL);
     else
-        herald_start(&command->herald);
+        announcer_start(&command->announcer);
 }
 
-static bool restore(void *context, size_t index, struct expert *expert, struct lane *lane, struct error *error)
+static bool restore(void *context, size_t index, struct expert *expert, struct device_queue *queue, struct error *error)
 {
     const struct server_command *command = context;
     return checkpoints_restore(command->settings.checkpoint_dir, command->settings.weights,
-                               command->choice.uids.items[index], expert, lane, error);
+                               command->choice.uids.items[index], expert, queue, error);
 }
 
 static void on_uids_chosen(struct uid_choice *choice, const char *error)
 {
     struct server_command *command = CONTAINER_OF(choice, struct server_command, choice);
-    if (error || !command->member.self.peer) {
+    if (error || !command->loop_peer.self.peer) {
         fail_to_start(command, error);
         return;
     }
@@ -212,13 +214,13 @@ static void on_uids_chosen(struct uid_choice *choice, const char *error)
     options.uids = choice->uids.items;
     options.expert_count = choice->uids.count;
     options.restore = restore;
-    command->server = expert_server_start(member_world(&command->member), &options, on_experts_ready, command);
+    command->server = expert_server_start(loop_peer_world(&command->loop_peer), &options, on_experts_ready, command);
 }
 
-static void on_joined(struct member *member)
+static void on_joined(struct loop_peer *loop_peer)
 {
-    struct server_command *command = CONTAINER_OF(member, struct server_command, member);
-    command->choice = (struct uid_choice){&command->settings, member->self.dht, .done = on_uids_chosen};
+    struct server_command *command = CONTAINER_OF(loop_peer, struct server_command, loop_peer);
+    command->choice = (struct uid_choice){&command->settings, loop_peer->self.dht, .done = on_uids_chosen};
     uid_choice_start(&command->choice);
 }
 
@@ -231,12 +233,12 @@ static bool open_all(struct server_command *command, struct error *error)
         return false;
     if (settings->device_choice.kind == CHOOSE_AUTO)
         log_note("device: %s, since %s", command->device->name, error->message);
-    if (!member_open(&command->member, command->device, error) ||
+    if (!loop_peer_open(&command->loop_peer, command->device, error) ||
         (settings->checkpoint_dir && (command->folder_lock = checkpoints_lock(settings->checkpoint_dir, error)) < 0))
         return false;
     if (settings->metrics_port == UNSET_COUNT)
         return true;
-    if (!prometheus_open(&command->metrics, command->member.self.loop->events, settings->metrics_host,
+    if (!prometheus_open(&command->metrics, command->loop_peer.self.loop->events, settings->metrics_host,
                          (unsigned)settings->metrics_port, error))
         return false;
     log_note("metrics at http://%s:%u/metrics", settings->metrics_host, command->metrics.port);
@@ -248,17 +250,17 @@ int server_main(char **arguments)
     struct server_command command = {.metrics.write = write_metrics, .folder_lock = -1};
     struct error error;
     int status = EXIT_DONE;
-    command.member.on_signal = on_signal;
-    if (!server_settings_read(&command.settings, &command.member, arguments, &error) ||
+    command.loop_peer.on_signal = on_signal;
+    if (!server_settings_read(&command.settings, &command.loop_peer, arguments, &error) ||
         (!command.settings.help && !open_all(&command, &error)))
         status = log_exit(EXIT_BAD_INPUT, &error);
     else if (command.settings.help)
         server_settings_print_help();
     else
-        status = member_run(&command.member, on_joined);
+        status = loop_peer_run(&command.loop_peer, on_joined);
     prometheus_close(&command.metrics);
     expert_server_free(command.server);
-    member_close(&command.member);
+    loop_peer_close(&command.loop_peer);
     device_close(command.device);
     if (command.folder_lock >= 0)
         close(command.folder_lock);

@@ -74,7 +74,7 @@ void server_settings_print_help(void)
     printf("\n%s", PEER_FLAGS_HELP);
 }
 
-static bool read_flag(struct server_settings *settings, struct member *member, struct arguments *arguments,
+static bool read_flag(struct server_settings *settings, struct loop_peer *loop_peer, struct arguments *arguments,
                       struct error *error)
 {
     const char *text;
@@ -85,7 +85,7 @@ static bool read_flag(struct server_settings *settings, struct member *member, s
     if (arguments_is(arguments, "client_mode"))
         return FAIL(error, "--client_mode cannot apply: nobody could reach the experts");
     if (peer_flags_take(arguments))
-        return peer_flags_read(&member->flags, arguments, error);
+        return peer_flags_read(&loop_peer->flags, arguments, error);
     if (!arguments_is(arguments, "expert_uids"))
         return field_flag_read(FIELDS, settings, arguments, PEER_FLAGS, error);
     do {
@@ -108,7 +108,7 @@ static const char *find_flag(char **words, const char *name, const char *short_f
 }
 
 // What the command line sets, the file does not.
-static bool read_config(struct server_settings *settings, struct member *member, char **command_line,
+static bool read_config(struct server_settings *settings, struct loop_peer *loop_peer, char **command_line,
                         struct error *error)
 {
     const char *path = find_flag(command_line, "config", "-c");
@@ -122,7 +122,7 @@ static bool read_config(struct server_settings *settings, struct member *member,
         arguments_next(&arguments);
         if (find_flag(command_line, arguments.name, arguments.typed))
             continue;
-        if (!read_flag(settings, member, &arguments, error) ||
+        if (!read_flag(settings, loop_peer, &arguments, error) ||
             (*arguments.rest && !FAIL(error, "--%s cannot take \"%s\"", arguments.name, *arguments.rest)))
             return FAIL_WITHIN(error, "%s:%u", path, settings->config.entries.items[i].line);
     }
@@ -150,11 +150,11 @@ static bool check_uids(struct server_settings *settings, struct error *error)
     return settings->expert_uids.count || uid_rule_check(settings, error);
 }
 
-static bool add_listeners(const struct server_settings *settings, struct member *member, struct error *error)
+static bool add_listeners(const struct server_settings *settings, struct loop_peer *loop_peer, struct error *error)
 {
     const uint64_t ports[] = {settings->port, settings->network_port, settings->root_port};
     const char *host = !settings->host || strcmp(settings->host, "localhost") == 0 ? "127.0.0.1" : settings->host;
-    bool needs_one = settings->host || member->flags.host_maddrs.size == 0;
+    bool needs_one = settings->host || loop_peer->flags.host_maddrs.size == 0;
     for (size_t i = 0; i < COUNT_OF(ports); i++) {
         struct multiaddr address;
         if (ports[i] == UNSET_COUNT && !(i == 0 && needs_one))
@@ -162,8 +162,8 @@ static bool add_listeners(const struct server_settings *settings, struct member 
         if (!address_of_host(&address, host, ports[i] == UNSET_COUNT ? 0 : ports[i], error) ||
             (multiaddr_is_name(&address) && !FAIL(error, "\"%s\" is not an IP address", host)))
             return FAIL_WITHIN(error, "--host");
-        buffer_append_byte(&member->flags.host_maddrs, ' ');
-        multiaddr_print(&member->flags.host_maddrs, &address, NULL);
+        buffer_append_byte(&loop_peer->flags.host_maddrs, ' ');
+        multiaddr_print(&loop_peer->flags.host_maddrs, &address, NULL);
     }
     return true;
 }
@@ -198,25 +198,25 @@ static bool derive_options(struct server_settings *settings, struct error *error
            device_choice_set_precision(&settings->device_choice, settings->precision, error);
 }
 
-bool server_settings_read(struct server_settings *settings, struct member *member, char **command_line,
+bool server_settings_read(struct server_settings *settings, struct loop_peer *loop_peer, char **command_line,
                           struct error *error)
 {
     *settings = (struct server_settings){.help = find_flag(command_line, "help", "-h") != NULL};
     fields_unset(FIELDS, settings);
     if (settings->help)
         return true;
-    if (!fields_read(FIELDS, NULL, settings, error) || !read_config(settings, member, command_line, error))
+    if (!fields_read(FIELDS, NULL, settings, error) || !read_config(settings, loop_peer, command_line, error))
         return false;
     for (struct arguments arguments = {.rest = command_line}; arguments_next(&arguments);)
-        if (!read_flag(settings, member, &arguments, error))
+        if (!read_flag(settings, loop_peer, &arguments, error))
             return false;
-    if (settings->no_network && member->flags.initial_peers.size)
+    if (settings->no_network && loop_peer->flags.initial_peers.size)
         return FAIL(error, "--no_network and --initial_peers contradict each other");
-    member->is_outside_dht = settings->no_network;
+    loop_peer->is_outside_dht = settings->no_network;
     // While it is unset, num_handlers is larger than any count.
-    size_t *io_threads = &member->flags.options.io_threads;
+    size_t *io_threads = &loop_peer->flags.options.io_threads;
     *io_threads = io_threads_resolve_within((unsigned)*io_threads, settings->num_handlers);
-    return check_uids(settings, error) && derive_options(settings, error) && add_listeners(settings, member, error);
+    return check_uids(settings, error) && derive_options(settings, error) && add_listeners(settings, loop_peer, error);
 }
 
 void server_settings_free(struct server_settings *settings)

@@ -22,8 +22,8 @@ struct server_settings {
     struct config_file config;
 };
 
-// Also sets up the member. Call server_settings_free after a failure too.
-bool server_settings_read(struct server_settings *settings, struct member *member, char **arguments,
+// Also sets up the loop_peer. Call server_settings_free after a failure too.
+bool server_settings_read(struct server_settings *settings, struct loop_peer *loop_peer, char **arguments,
                           struct error *error);
 void server_settings_print_help(void);
 void server_settings_free(struct server_settings *settings);

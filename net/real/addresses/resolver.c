@@ -45,9 +45,10 @@ static void schedule_retry(struct dns_client *client)
 {
     struct timeval delay;
     if (ares_timeout(client->channel, NULL, &delay))
-        agenda_after(&client->loop->hub.agenda, &client->retry, delay.tv_sec * NS_PER_S + delay.tv_usec * NS_PER_US);
+        scheduler_after(&client->loop->thread_context.scheduler, &client->retry,
+                        delay.tv_sec * NS_PER_S + delay.tv_usec * NS_PER_US);
     else
-        agenda_cancel(&client->loop->hub.agenda, &client->retry);
+        scheduler_cancel(&client->loop->thread_context.scheduler, &client->retry);
 }
 
 static void retry(struct task *task)
@@ -118,7 +119,7 @@ static void close_client(struct dns_client *client)
 {
     if (client->open_status == ARES_SUCCESS)
         ares_destroy(client->channel);
-    agenda_cancel(&client->loop->hub.agenda, &client->retry);
+    scheduler_cancel(&client->loop->thread_context.scheduler, &client->retry);
     free(client);
 }
 

@@ -16,9 +16,9 @@
 #define KEEPALIVE_S 30
 #define UNACKNOWLEDGED_TIMEOUT_MS 90000
 
-static struct agenda *agenda_of(const struct connection *connection)
+static struct scheduler *scheduler_of(const struct connection *connection)
 {
-    return &connection->peer->loop->hub.agenda;
+    return &connection->peer->loop->thread_context.scheduler;
 }
 
 void connection_flush(struct connection *connection)
@@ -32,7 +32,7 @@ void connection_flush(struct connection *connection)
 void connection_flush_lazily(struct connection *connection)
 {
     if (!task_is_scheduled(&connection->flush))
-        agenda_after(agenda_of(connection), &connection->flush, LAZY_FLUSH_NS);
+        scheduler_after(scheduler_of(connection), &connection->flush, LAZY_FLUSH_NS);
 }
 
 static struct mailbox *mailbox_of(const struct connection *connection)
@@ -170,12 +170,12 @@ static void close_idle(struct connection *connection)
 static void expire(struct task *task)
 {
     struct connection *connection = CONTAINER_OF(task, struct connection, expiry);
-    int64_t now_ns = agenda_now_ns(agenda_of(connection));
+    int64_t now_ns = scheduler_now_ns(scheduler_of(connection));
     int64_t due_ns = (connection->users ? now_ns : connection->idle_since_ns) + IDLE_TIMEOUT_NS;
     if (connection->upgrade)
         connection_fail(connection, "the handshake took too long");
     else if (due_ns > now_ns)
-        agenda_at(agenda_of(connection), task, due_ns);
+        scheduler_at(scheduler_of(connection), task, due_ns);
     else
         close_idle(connection);
 }
@@ -220,7 +220,7 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
     socket_reader_init(connection, descriptor);
     socket_writer_init(connection, descriptor, dialed);
     tune_for_loopback(connection);
-    agenda_after(agenda_of(connection), &connection->expiry, HANDSHAKE_TIMEOUT_NS);
+    scheduler_after(scheduler_of(connection), &connection->expiry, HANDSHAKE_TIMEOUT_NS);
     list_append(&peer->connections, &connection->in_peer);
     peer->connection_count++;
     peer->loop->descriptor_count++;
@@ -229,7 +229,7 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
 
 static void mark_idle(struct connection *connection)
 {
-    connection->idle_since_ns = agenda_of(connection)->now_ns;
+    connection->idle_since_ns = scheduler_of(connection)->now_ns;
     list_move_to_end(&connection->peer->loop->idle_connections, &connection->in_idle);
 }
 
@@ -307,8 +307,8 @@ void connection_close(struct connection *connection)
     else
         yamux_close(connection, fault);
     list_remove(&connection->in_idle);
-    agenda_cancel(agenda_of(connection), &connection->flush);
-    agenda_cancel(agenda_of(connection), &connection->expiry);
+    scheduler_cancel(scheduler_of(connection), &connection->flush);
+    scheduler_cancel(scheduler_of(connection), &connection->expiry);
     mailbox_withdraw(mailbox_of(connection), &connection->report);
     socket_reader_free(&connection->reader);
     socket_writer_free(&connection->writer);

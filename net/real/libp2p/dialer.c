@@ -26,14 +26,14 @@ struct dial {
     struct error failure;
 };
 
-static struct agenda *agenda_of(const struct dial *dial)
+static struct scheduler *scheduler_of(const struct dial *dial)
 {
-    return &dial->peer->loop->hub.agenda;
+    return &dial->peer->loop->thread_context.scheduler;
 }
 
 static void free_dial(struct dial *dial)
 {
-    agenda_cancel(agenda_of(dial), &dial->task);
+    scheduler_cancel(scheduler_of(dial), &dial->task);
     list_remove(&dial->in_peer);
     dial->remote->users--;
     buffer_free(&dial->candidates);
@@ -50,7 +50,7 @@ static void end(struct dial *dial)
         loser->dial = NULL;
         connection_fail(loser, "no longer needed");
     }
-    agenda_soon(agenda_of(dial), &dial->task);
+    scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
 void dial_succeeded(struct dial *dial, struct connection *connection)
@@ -71,7 +71,7 @@ static void note_failure(struct dial *dial, const struct multiaddr *address, con
     multiaddr_print(&text, address, NULL);
     error_set(&dial->failure, "cannot connect to %s: %s", buffer_text(&text), fault);
     buffer_free(&text);
-    agenda_soon(agenda_of(dial), &dial->task);
+    scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
 void dial_attempt_failed(struct dial *dial, const union socket_address *address, const char *fault)
@@ -85,7 +85,7 @@ static void on_searched(void *context)
 {
     struct dial *dial = context;
     dial->searches--;
-    agenda_soon(agenda_of(dial), &dial->task);
+    scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
 static void on_resolved(void *context, const struct multiaddr *name, struct span addresses, const char *fault)
@@ -104,7 +104,7 @@ static bool try_next(struct dial *dial)
     struct span untried = span_from(buffer_span(&dial->candidates), dial->tried_bytes);
     if (!address_list_next(&untried, &address))
         return false;
-    agenda_after(agenda_of(dial), &dial->task, STAGGER_NS);
+    scheduler_after(scheduler_of(dial), &dial->task, STAGGER_NS);
     struct connection *attempt = NULL;
     if (multiaddr_is_name(&address)) {
         dial->searches++;
@@ -115,7 +115,8 @@ static bool try_next(struct dial *dial)
         list_append(&dial->attempts, &attempt->in_remote_or_dial);
     } else if (is_out_of_descriptors(errno)) {
         // The streams' own deadlines bound this wait.
-        agenda_after(agenda_of(dial), &dial->task, connections_evict_one(dial->peer->loop) ? 0 : EXHAUSTED_PAUSE_NS);
+        scheduler_after(scheduler_of(dial), &dial->task,
+                        connections_evict_one(dial->peer->loop) ? 0 : EXHAUSTED_PAUSE_NS);
         return true;
     } else {
         note_failure(dial, &address, strerror(errno));
@@ -171,7 +172,7 @@ static struct dial *start_dial(struct real_peer *peer, struct remote *remote)
     error_set(&dial->failure, "no address is known for %s", peer_id_to_text(&remote->id).text);
     remote->users++;
     list_append(&peer->dials, &dial->in_peer);
-    agenda_soon(agenda_of(dial), &dial->task);
+    scheduler_soon(scheduler_of(dial), &dial->task);
     return dial;
 }
 
@@ -211,7 +212,7 @@ void dialer_identified(struct real_peer *peer, struct remote *remote)
 {
     LIST_EACH (dial, &peer->dials, struct dial, in_peer)
         if (dial->remote == remote)
-            agenda_soon(agenda_of(dial), &dial->task);
+            scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
 void dials_abandon(struct real_peer *peer)

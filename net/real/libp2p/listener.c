@@ -41,7 +41,7 @@ static void on_readable(evutil_socket_t descriptor, short what, void *context)
         if (i == 0 && is_out_of_descriptors(errno) && !admission_evict_one(listener->peer)) {
             // The connection stays in the kernel's queue, and would wake the loop without end.
             event_del(listener->readable);
-            agenda_after(&listener->peer->loop->hub.agenda, &listener->resume, EXHAUSTED_PAUSE_NS);
+            scheduler_after(&listener->peer->loop->thread_context.scheduler, &listener->resume, EXHAUSTED_PAUSE_NS);
         }
         return;
     }
@@ -117,7 +117,7 @@ bool listener_open(struct real_peer *peer, const struct multiaddr *address, stru
 void listeners_close(struct real_peer *peer)
 {
     for (struct listener *listener; (listener = LIST_POP(&peer->listeners, struct listener, in_peer));) {
-        agenda_cancel(&peer->loop->hub.agenda, &listener->resume);
+        scheduler_cancel(&peer->loop->thread_context.scheduler, &listener->resume);
         event_free(listener->readable);
         close(listener->descriptor);
         peer->loop->descriptor_count--;

@@ -19,7 +19,7 @@ struct stream {
     struct frame_reader reader; // once it is negotiated
 };
 
-// For the table of `struct transport`. They take the lock.
+// For the table of `struct world_backend`. They take the lock.
 void stream_open(struct channel *channel);
 void stream_send(struct channel *channel, enum frame_kind kind, struct payload *payload);
 void stream_resume(struct channel *channel);

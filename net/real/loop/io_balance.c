@@ -51,7 +51,7 @@ static void even_out(struct io_balance *balance)
 
 static void start_period(struct io_balance *balance)
 {
-    int64_t elapsed_ns = balance->agenda->now_ns - balance->period_started_ns;
+    int64_t elapsed_ns = balance->scheduler->now_ns - balance->period_started_ns;
     if (elapsed_ns < PERIOD_NS)
         return;
     size_t active_halves = elapsed_ns < 2 * PERIOD_NS ? balance->active_halves : 0;
@@ -59,7 +59,7 @@ static void start_period(struct io_balance *balance)
         active_halves++;
     balance->is_crowded = active_halves >= CROWD_HALVES && balance->pool->thread_limit >= CROWD_THREADS_MIN;
     balance->active_halves = 0;
-    balance->period_started_ns = balance->agenda->now_ns;
+    balance->period_started_ns = balance->scheduler->now_ns;
 }
 
 static void review(struct task *task)
@@ -78,7 +78,7 @@ static void review(struct task *task)
     even_out(balance);
     start_period(balance);
     if (!list_is_empty(&balance->busy))
-        agenda_after(balance->agenda, task, PERIOD_NS);
+        scheduler_after(balance->scheduler, task, PERIOD_NS);
 }
 
 static void give_out(struct io_balance *balance, struct io_load *load)
@@ -88,7 +88,7 @@ static void give_out(struct io_balance *balance, struct io_load *load)
     load->thread->busy_halves++;
     list_append(&balance->busy, &load->in_busy);
     if (!task_is_scheduled(&balance->review))
-        agenda_after(balance->agenda, &balance->review, PERIOD_NS);
+        scheduler_after(balance->scheduler, &balance->review, PERIOD_NS);
     if (load->thread != io_pool_loop_thread(balance->pool))
         socket_half_give(load->half, load->thread);
 }
@@ -123,8 +123,8 @@ struct io_thread *io_balance_spare_thread(struct io_pool *pool)
     return spare;
 }
 
-void io_balance_init(struct io_balance *balance, struct io_pool *pool, struct agenda *agenda)
+void io_balance_init(struct io_balance *balance, struct io_pool *pool, struct scheduler *scheduler)
 {
-    *balance = (struct io_balance){pool, agenda, .review.run = review};
+    *balance = (struct io_balance){pool, scheduler, .review.run = review};
     list_init(&balance->busy);
 }

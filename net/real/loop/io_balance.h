@@ -7,7 +7,7 @@
 
 struct io_balance {
     struct io_pool *pool;
-    struct agenda *agenda;
+    struct scheduler *scheduler;
     struct list busy; // of loads
     struct task review;
     int64_t period_started_ns;
@@ -25,7 +25,7 @@ struct io_load {
     struct list in_busy;
 };
 
-void io_balance_init(struct io_balance *balance, struct io_pool *pool, struct agenda *agenda);
+void io_balance_init(struct io_balance *balance, struct io_pool *pool, struct scheduler *scheduler);
 // On the half's owner, as the last thing of a run: the half may belong to another thread afterwards.
 void io_balance_count(struct io_balance *balance, struct io_load *load, size_t moved_bytes);
 // On the loop's thread. It recalls the half without waiting for it.

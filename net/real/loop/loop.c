@@ -81,10 +81,10 @@ struct loop *loop_create(struct device *device, unsigned io_threads, struct erro
         free(loop);
         return NULL;
     }
-    hub_init(&loop->hub, machine_monotonic_ns);
-    io_balance_init(&loop->balance, &loop->io, &loop->hub.agenda);
+    thread_context_init(&loop->thread_context, machine_monotonic_ns);
+    io_balance_init(&loop->balance, &loop->io, &loop->thread_context.scheduler);
     loop->workers = workers_create(&io_pool_loop_thread(&loop->io)->mailbox, device);
-    loop->device_lanes = device ? device->lanes : 1;
+    loop->device_queues = device ? device->queues : 1;
     io_pool_read_into(&loop->io, device ? device->host_pool : NULL);
     list_init(&loop->flushes);
     list_init(&loop->idle_connections);
@@ -96,7 +96,7 @@ void loop_destroy(struct loop *loop)
     workers_destroy(loop->workers);
     io_pool_close(&loop->io);
     close_events(loop);
-    hub_free(&loop->hub);
+    thread_context_free(&loop->thread_context);
     free(loop);
 }
 
@@ -104,7 +104,7 @@ void loop_flush_later(struct loop *loop, struct task *task)
 {
     if (list_is_linked(&task->ready))
         return;
-    agenda_cancel(&loop->hub.agenda, task);
+    scheduler_cancel(&loop->thread_context.scheduler, task);
     list_append(&loop->flushes, &task->ready);
 }
 
@@ -119,14 +119,15 @@ static void run_flushes(struct loop *loop)
 
 static void run_tasks(struct loop *loop)
 {
-    int64_t now_ns = agenda_now_ns(&loop->hub.agenda);
-    for (int i = 0; i < TASKS_PER_TURN && agenda_step(&loop->hub.agenda, now_ns); i++)
+    int64_t now_ns = scheduler_now_ns(&loop->thread_context.scheduler);
+    for (int i = 0; i < TASKS_PER_TURN && scheduler_step(&loop->thread_context.scheduler, now_ns); i++)
         continue;
 }
 
 static void wait_for_events(struct loop *loop)
 {
-    int64_t next_ns = agenda_next_ns(&loop->hub.agenda), delay_ns = next_ns - agenda_now_ns(&loop->hub.agenda);
+    int64_t next_ns = scheduler_next_ns(&loop->thread_context.scheduler),
+            delay_ns = next_ns - scheduler_now_ns(&loop->thread_context.scheduler);
     if (delay_ns <= 0 || !list_is_empty(&loop->flushes)) {
         event_base_loop(loop->events, EVLOOP_ONCE | EVLOOP_NONBLOCK);
         return;

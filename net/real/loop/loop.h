@@ -9,12 +9,12 @@
 struct device;
 
 struct loop {
-    struct hub hub;
+    struct thread_context thread_context;
     struct event_base *events;
     struct event *alarm;
     int64_t alarm_ns;
     struct workers *workers;
-    unsigned device_lanes;
+    unsigned device_queues;
     unsigned io_thread_count; // the most that it uses, its own included
     bool exiting;
 
@@ -38,5 +38,5 @@ void loop_destroy(struct loop *loop);
 void loop_run(struct loop *loop);
 void loop_exit(struct loop *loop);
 
-// Cancel it with agenda_cancel.
+// Cancel it with scheduler_cancel.
 void loop_flush_later(struct loop *loop, struct task *task);

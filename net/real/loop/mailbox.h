@@ -16,7 +16,7 @@ struct mailbox {
 bool mailbox_open(struct mailbox *mailbox, struct error *error);
 void mailbox_close(struct mailbox *mailbox);
 
-// Does nothing to a task that waits here already. The task must not be on an agenda or in another mailbox.
+// Does nothing to a task that waits here already. The task must not be on an scheduler or in another mailbox.
 void mailbox_post(struct mailbox *mailbox, struct task *task);
 void mailbox_withdraw(struct mailbox *mailbox, struct task *task);
 // Runs the tasks that are there now. Later ones signal the descriptor again.

@@ -70,7 +70,7 @@ static ssize_t send_copy(struct socket_writer *writer, size_t *offered_bytes)
     struct msghdr message = {.msg_iov = pieces};
     int flags = MSG_NOSIGNAL;
     for (uint32_t i = unwritten->first; i < unwritten->end && message.msg_iovlen < WRITE_SLICES_MAX; i++) {
-        if (lender_wants(&writer->lender, &unwritten->slices[i])) {
+        if (zero_copy_wants(&writer->zero_copy, &unwritten->slices[i])) {
             flags |= MSG_MORE;
             break;
         }
@@ -86,8 +86,8 @@ static size_t write_some(struct socket_writer *writer)
 {
     struct rope *unwritten = &writer->unwritten;
     size_t offered = 0;
-    ssize_t result = lender_take(&writer->lender, &unwritten->slices[unwritten->first])
-                         ? lender_send(&writer->lender, writer->half.descriptor, &offered)
+    ssize_t result = zero_copy_take(&writer->zero_copy, &unwritten->slices[unwritten->first])
+                         ? zero_copy_send(&writer->zero_copy, writer->half.descriptor, &offered)
                          : send_copy(writer, &offered);
     size_t written = (size_t)MAX(result, 0);
     if ((result < 0 && errno != EAGAIN && errno != EINTR) ||
@@ -170,6 +170,6 @@ void socket_writer_free(struct socket_writer *writer)
 {
     socket_half_close(&writer->half);
     cipher_queue_free(&writer->queue);
-    lender_close(&writer->lender);
+    zero_copy_close(&writer->zero_copy);
     rope_clear(&writer->unwritten);
 }

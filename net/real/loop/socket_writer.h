@@ -13,7 +13,7 @@ struct socket_writer {
     struct io_load load;
     struct cipher_queue queue;
     struct rope unwritten; // ready for the socket
-    struct lender lender;
+    struct zero_copy zero_copy;
     size_t burst_bytes;                    // since the socket was last full, or there was nothing to write
     uint64_t batches_taken;                // from yamux; under the connection's lock
     atomic_uint_fast64_t batches_released; // it no longer refers to the plaintext of that many. Any thread may look

@@ -1,4 +1,4 @@
-// The threads on which jobs run: one for each lane of the device, and a pool for the host. They start at first use.
+// The threads on which jobs run: one for each queue of the device, and a pool for the host. They start at first use.
 #pragma once
 
 #include "compute/device.h"

@@ -9,31 +9,31 @@
 // The most that Linux gives an ordinary user.
 #define PIPE_BYTES (1 * MIB)
 // Below this, the further system calls cost more than the copy.
-#define LENT_MIN_BYTES (256 * KIB)
+#define ZERO_COPY_MIN_BYTES (256 * KIB)
 
-bool lender_wants(const struct lender *lender, const struct slice *slice)
+bool zero_copy_wants(const struct zero_copy *zero_copy, const struct slice *slice)
 {
-    return slice->block->may_lend && slice->size >= LENT_MIN_BYTES && !lender->has_failed;
+    return slice->block->allows_zero_copy && slice->size >= ZERO_COPY_MIN_BYTES && !zero_copy->has_failed;
 }
 
-static bool open_pipe(struct lender *lender)
+static bool open_pipe(struct zero_copy *zero_copy)
 {
-    lender->is_open = pipe2(lender->pipe_ends, O_CLOEXEC | O_NONBLOCK) == 0;
-    return lender->is_open && fcntl(lender->pipe_ends[0], F_SETPIPE_SZ, (int)PIPE_BYTES) >= 0;
+    zero_copy->is_open = pipe2(zero_copy->pipe_ends, O_CLOEXEC | O_NONBLOCK) == 0;
+    return zero_copy->is_open && fcntl(zero_copy->pipe_ends[0], F_SETPIPE_SZ, (int)PIPE_BYTES) >= 0;
 }
 
-bool lender_take(struct lender *lender, const struct slice *front)
+bool zero_copy_take(struct zero_copy *zero_copy, const struct slice *front)
 {
-    if (lender->piped_bytes || !lender_wants(lender, front))
-        return lender->piped_bytes > 0;
+    if (zero_copy->piped_bytes || !zero_copy_wants(zero_copy, front))
+        return zero_copy->piped_bytes > 0;
     struct iovec bytes = {front->block->data + front->offset, front->size};
-    ssize_t size = lender->is_open || open_pipe(lender) ? vmsplice(lender->pipe_ends[1], &bytes, 1, 0) : -1;
+    ssize_t size = zero_copy->is_open || open_pipe(zero_copy) ? vmsplice(zero_copy->pipe_ends[1], &bytes, 1, 0) : -1;
     if (size <= 0) {
-        lender_close(lender);
-        lender->has_failed = true;
+        zero_copy_close(zero_copy);
+        zero_copy->has_failed = true;
         return false;
     }
-    lender->piped_bytes = (size_t)size;
+    zero_copy->piped_bytes = (size_t)size;
     return true;
 }
 
@@ -53,19 +53,19 @@ static ssize_t splice_without_signal(int pipe_end, int socket, size_t size)
     return sent;
 }
 
-ssize_t lender_send(struct lender *lender, int socket, size_t *offered_bytes)
+ssize_t zero_copy_send(struct zero_copy *zero_copy, int socket, size_t *offered_bytes)
 {
-    *offered_bytes = lender->piped_bytes;
-    ssize_t sent = splice_without_signal(lender->pipe_ends[0], socket, lender->piped_bytes);
-    lender->piped_bytes -= (size_t)MAX(sent, 0);
+    *offered_bytes = zero_copy->piped_bytes;
+    ssize_t sent = splice_without_signal(zero_copy->pipe_ends[0], socket, zero_copy->piped_bytes);
+    zero_copy->piped_bytes -= (size_t)MAX(sent, 0);
     return sent;
 }
 
-void lender_close(struct lender *lender)
+void zero_copy_close(struct zero_copy *zero_copy)
 {
-    if (lender->is_open) {
-        close(lender->pipe_ends[0]);
-        close(lender->pipe_ends[1]);
+    if (zero_copy->is_open) {
+        close(zero_copy->pipe_ends[0]);
+        close(zero_copy->pipe_ends[1]);
     }
-    *lender = (struct lender){0};
+    *zero_copy = (struct zero_copy){0};
 }

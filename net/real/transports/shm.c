@@ -127,9 +127,10 @@ static bool attach(struct passage *passage, struct span answered, struct error *
 }
 
 // Reading needs no page tables, which for one copy would cost more than the copy.
-static bool receive(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error)
+static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+                    struct error *error)
 {
-    (void)lane;
+    (void)queue;
     for (size_t end = offset + size; offset < end;) {
         ssize_t step =
             pread(*(int *)passage->state, passage->region->block->data + offset, end - offset, (off_t)offset);

@@ -263,12 +263,12 @@ static ucs_status_t exchange(struct passage *passage, const struct message *mess
                : await(passage, session, ucx->ucp_worker_flush_nbx(session->worker, &(ucp_request_param_t){0}));
 }
 
-static bool move(struct passage *passage, struct lane *lane, struct error *error)
+static bool move(struct passage *passage, struct device_queue *queue, struct error *error)
 {
     const struct message *message = passage->state;
     struct ucx_session *session = message->session;
-    // Finishing makes the lane's GPU this thread's current one, which UCX relies on.
-    if (lane && !lane->device->ops->finish(lane, error))
+    // Finishing makes the queue's GPU this thread's current one, which UCX relies on.
+    if (queue && !queue->device->ops->finish(queue, error))
         return false;
     pthread_mutex_lock(&session->lock);
     ucs_status_t status = exchange(passage, message);
@@ -278,11 +278,12 @@ static bool move(struct passage *passage, struct lane *lane, struct error *error
     return check(session->ucx, status, session->common.sends ? "send" : "receive", error);
 }
 
-static bool receive(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error)
+static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+                    struct error *error)
 {
     (void)offset;
     (void)size;
-    return move(passage, lane, error);
+    return move(passage, queue, error);
 }
 
 static void detach(struct passage *passage)

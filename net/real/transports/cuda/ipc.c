@@ -55,13 +55,14 @@ static bool attach(struct passage *passage, struct span answered, struct error *
     return true;
 }
 
-static bool receive(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error)
+static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+                    struct error *error)
 {
     const uint8_t *source;
-    struct import *import = import_acquire(cuda_lane_of(lane), passage->state, &source);
+    struct import *import = import_acquire(cuda_queue_of(queue), passage->state, &source);
     if (import)
-        cuda_copy(lane, passage->region->device_memory + offset, source + offset, size);
-    bool succeeded = cuda_finish(lane, error);
+        cuda_copy(queue, passage->region->device_memory + offset, source + offset, size);
+    bool succeeded = cuda_finish(queue, error);
     if (import)
         import_release(import);
     return succeeded;

@@ -142,71 +142,73 @@ static bool attach(struct passage *passage, struct span answered, struct error *
            FAIL(error, "the sender's answer is malformed");
 }
 
-// Until NCCL has done what `result` began, and the lane's stream is empty. The lane keeps a failure.
-static bool await(struct passage *passage, struct cuda_lane *lane, ncclResult_t result, const char *action)
+// Until NCCL has done what `result` began, and the queue's stream is empty. The queue keeps a failure.
+static bool await(struct passage *passage, struct cuda_queue *queue, ncclResult_t result, const char *action)
 {
     struct nccl_session *session = ((struct message *)passage->state)->session;
     const struct nccl_library *nccl = session->library;
     for (size_t looks = 0, unwanted_looks = 0; result == ncclSuccess || result == ncclInProgress; looks++) {
         ncclResult_t asked = nccl->ncclCommGetAsyncError(session->communicator, &result);
         result = asked == ncclSuccess ? result : asked;
-        cudaError_t status = result == ncclSuccess ? cudaStreamQuery(lane->stream) : cudaErrorNotReady;
+        cudaError_t status = result == ncclSuccess ? cudaStreamQuery(queue->stream) : cudaErrorNotReady;
         if (status != cudaErrorNotReady)
-            return cuda_check(lane, status, action);
+            return cuda_check(queue, status, action);
         cudaGetLastError(); // cuBLAS would take it for its own
         if (atomic_load(&passage->has_ended) && ++unwanted_looks > GRACE_LOOKS)
-            return cuda_note(lane, false, action, "the other peer has gone");
+            return cuda_note(queue, false, action, "the other peer has gone");
         if (looks >= EAGER_LOOKS)
             nanosleep(&(struct timespec){.tv_nsec = SLEEP_NS}, NULL);
     }
-    return cuda_note(lane, false, action, nccl->ncclGetErrorString(result));
+    return cuda_note(queue, false, action, nccl->ncclGetErrorString(result));
 }
 
-static bool connect_ends(struct passage *passage, struct nccl_session *session, struct cuda_lane *lane)
+static bool connect_ends(struct passage *passage, struct nccl_session *session, struct cuda_queue *queue)
 {
     if (session->communicator)
         return true;
     if (atomic_load(&session->common.is_broken))
-        return cuda_note(lane, false, "connect through NCCL", "an earlier transfer broke the connection");
+        return cuda_note(queue, false, "connect through NCCL", "an earlier transfer broke the connection");
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     int rank = session->common.sends ? SENDER_RANK : RECEIVER_RANK;
     return await(
-        passage, lane,
+        passage, queue,
         session->library->ncclCommInitRankConfig(&session->communicator, RANK_COUNT, session->id, rank, &config),
         "connect through NCCL");
 }
 
-static bool exchange(struct passage *passage, struct nccl_session *session, struct cuda_lane *lane)
+static bool exchange(struct passage *passage, struct nccl_session *session, struct cuda_queue *queue)
 {
     const struct nccl_library *nccl = session->library;
     void *bytes = passage->region->device_memory;
     size_t size = passage->region->size;
     if (session->common.sends)
-        return await(passage, lane,
-                     nccl->ncclSend(bytes, size, ncclInt8, RECEIVER_RANK, session->communicator, lane->stream),
+        return await(passage, queue,
+                     nccl->ncclSend(bytes, size, ncclInt8, RECEIVER_RANK, session->communicator, queue->stream),
                      "send through NCCL");
-    return await(passage, lane, nccl->ncclRecv(bytes, size, ncclInt8, SENDER_RANK, session->communicator, lane->stream),
+    return await(passage, queue,
+                 nccl->ncclRecv(bytes, size, ncclInt8, SENDER_RANK, session->communicator, queue->stream),
                  "receive through NCCL");
 }
 
-static bool move(struct passage *passage, struct lane *common, struct error *error)
+static bool move(struct passage *passage, struct device_queue *common, struct error *error)
 {
     struct message *message = passage->state;
     struct nccl_session *session = message->session;
-    struct cuda_lane *lane = cuda_lane_of(common);
+    struct cuda_queue *queue = cuda_queue_of(common);
     pthread_mutex_lock(&session->lock);
-    if (!cuda_lane_ready(lane) || !connect_ends(passage, session, lane) || !exchange(passage, session, lane))
+    if (!cuda_queue_ready(queue) || !connect_ends(passage, session, queue) || !exchange(passage, session, queue))
         abort_communicator(session);
     pthread_mutex_unlock(&session->lock);
     return message->succeeded = cuda_finish(common, error);
 }
 
-static bool receive(struct passage *passage, size_t offset, size_t size, struct lane *lane, struct error *error)
+static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+                    struct error *error)
 {
     (void)offset;
     (void)size;
-    return move(passage, lane, error);
+    return move(passage, queue, error);
 }
 
 // Sends and receives match by their order, so after one that was left out the communicator is of no use.
