@@ -52,8 +52,8 @@ static void create(void *context)
         workers_take_device(averager->peer->self.loop->workers, creation->device);
         io_pool_read_into(&averager->peer->self.loop->io, creation->device->host_pool);
     }
-    averager->inner = averager_create(averager->peer->self.dht, &creation->options, creation->tensors.items,
-                                      creation->tensors.count, false);
+    averager->inner =
+        averager_create(averager->peer->self.dht, &creation->options, creation->tensors.items, creation->tensors.count);
     averager->prefix = duplicate_text(creation->options.prefix);
     list_append(&averager->peer->averagers, &averager->link);
     averager_share_state(averager->inner);
@@ -119,7 +119,7 @@ static void end_running(apiary_averager *averager, apiary_status status, const c
     task_end(averager->running, status, message);
     averager->running = NULL;
     if (averager->closing)
-        averager_hold(averager->inner, retire, averager);
+        averager_lock(averager->inner, retire, averager);
 }
 
 struct averager_call {
@@ -223,7 +223,7 @@ static void begin_lock(void *context)
 {
     struct averager_call *call = context;
     if (begin_running(call))
-        averager_hold(call->averager->inner, on_held, call->averager);
+        averager_lock(call->averager->inner, on_held, call->averager);
 }
 
 apiary_task *apiary_lock(apiary_averager *averager)
@@ -235,7 +235,7 @@ static void unlock(void *context)
 {
     apiary_averager *averager = context;
     if (averager->is_locked)
-        averager_let_go(averager->inner);
+        averager_unlock(averager->inner);
     averager->is_locked = false;
 }
 
@@ -261,7 +261,7 @@ static void begin_closing(void *context)
     if (call->averager->running)
         averager_cancel(call->averager->inner);
     else
-        averager_hold(call->averager->inner, retire, call->averager);
+        averager_lock(call->averager->inner, retire, call->averager);
 }
 
 void apiary_averager_close(apiary_averager *averager)

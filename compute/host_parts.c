@@ -17,7 +17,7 @@
 #define COPY_STEP_VALUES 64
 #define PREFETCH_BYTES (2 * KIB)
 
-// Compilers do not find these by themselves in a loop over a varying number of operands.
+// Compilers do not vectorize a loop over a varying number of operands by themselves.
 typedef float float_vector __attribute__((vector_size(VECTOR_VALUES * sizeof(float))));
 
 // A message's floats need not be aligned.
@@ -28,7 +28,7 @@ static inline float float_at(const uint8_t *bytes, size_t index)
     return value;
 }
 
-// Only an infinity and a NaN have the largest, FLOAT_EXPONENT.
+// Only infinities and NaNs have the largest exponent, FLOAT_EXPONENT.
 static inline int32_t exponent_of(float value)
 {
     int32_t bits;
@@ -73,7 +73,7 @@ VECTORIZED static bool halves_are_finite(const uint8_t *bytes, size_t count)
     return largest != HALF_EXPONENT;
 }
 
-// The piece's own bytes if they lie together, and else a copy in `scratch`.
+// Gives a piece's own bytes if they are contiguous, and else a copy in `scratch`.
 static const uint8_t *raw_piece(const struct source *source, size_t first, size_t count, void *scratch)
 {
     size_t offset = first * source_value_bytes(source), size = count * source_value_bytes(source), within = offset;
@@ -86,7 +86,7 @@ static const uint8_t *raw_piece(const struct source *source, size_t first, size_
     return scratch;
 }
 
-// As float32.
+// Gives a piece as float32.
 static const uint8_t *piece_of(const struct source *source, size_t first, size_t count, float *scratch)
 {
     uint16_t halves[PIECE_VALUES];
@@ -108,7 +108,7 @@ bool source_is_finite(const struct source *source, size_t count)
     return holds;
 }
 
-// Keeps the sums as they were in `old`. False unless all floats are finite.
+// Saves the previous sums in `old`. False unless all floats are finite.
 VECTORIZED static bool add_piece(float *restrict sums, float *restrict old, const uint8_t *restrict floats,
                                  float factor, size_t count)
 {
@@ -162,7 +162,7 @@ static inline __attribute__((always_inline)) bool copy_if_finite(float *restrict
     return true;
 }
 
-// A third faster than a check and then memcpy, which wait for the two memories in turn.
+// This is a third faster than a check followed by memcpy, which would wait for the source and the target in turn.
 VECTORIZED static bool replace_piece(float *values, const uint8_t *floats, size_t count)
 {
     size_t first = 0;

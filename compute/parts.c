@@ -43,7 +43,7 @@ bool parts_write(const struct part *parts, size_t count, struct device_queue *qu
     return queue->device->ops->finish(queue, error);
 }
 
-// Without data unless the tensor fits the part. The caller releases the data.
+// The source has no data unless the tensor fits the part. The caller releases the data.
 static struct source open_source(const struct part *part, const struct tensor *tensor)
 {
     const float *probes = tensor->data && part->shadow ? payload_probes(tensor->data) : NULL;
@@ -148,7 +148,7 @@ static void leave_out(struct term *term)
     *term = (struct term){0};
 }
 
-// False with a total weight of 0.
+// Turns the weights into shares of the mean. False if the total weight is 0.
 static bool set_shares(struct term *terms, const struct contribution *contributions, size_t count)
 {
     double total = 0;
@@ -159,7 +159,7 @@ static bool set_shares(struct term *terms, const struct contribution *contributi
     return total > 0;
 }
 
-// Looks at each term before it counts.
+// The slow path, which checks each term for NaNs before it counts.
 static void reduce_finite_terms(const struct part *part, struct device_queue *queue, struct term *terms,
                                 const struct contribution *contributions, size_t count, float factor)
 {

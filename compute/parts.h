@@ -1,4 +1,4 @@
-// The arithmetic of averaging, on parts of float32 tensors, in a fixed order. It belongs in jobs. `queue` is NULL
+// The arithmetic of averaging, on parts of float32 tensors, in a fixed order. Call it only in jobs. `queue` is NULL
 // for parts in the host's memory, and else a queue of the device that holds them.
 #pragma once
 
@@ -6,8 +6,7 @@
 
 struct device_queue;
 
-// Shared by the parts that are in a device's memory, for their jobs to leave the device's first failure in. Read it
-// when none of them is running.
+// Where the jobs on a device's parts record that device's first failure. Read it only while none of them is running.
 struct part_device {
     atomic_bool has_failed;
     struct error failure;
@@ -18,7 +17,7 @@ struct part {
     size_t count;
     struct slice bytes; // borrowed: the values, or for a shadow its SHADOW_PROBES probes
     bool shadow;
-    size_t tensor, first;       // its place
+    size_t tensor, first;       // the index of its tensor, and of its first element there
     struct part_device *device; // NULL in the host's memory
 };
 
@@ -34,13 +33,13 @@ static inline size_t part_value_count(const struct part *part)
 }
 
 bool floats_are_finite(const float *values, size_t count);
-// False also after a device's failure, here and below.
+// This and the functions below also return false after a device's failure.
 bool parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue);
-// These copy consecutive parts of one tensor, and leave `device` alone. `values` has their size.
+// These two copy consecutive parts of one tensor out and in. They report a failure in `error`, not in `device`.
 bool parts_read(const struct part *parts, size_t count, struct device_queue *queue, void *host, struct error *error);
 bool parts_write(const struct part *parts, size_t count, struct device_queue *queue, const struct payload *values,
                  struct error *error);
-// As a tensor of one axis, in memory of its own; without data after a device's failure.
+// Encodes the part as a tensor of one axis, in memory of its own. That has no data after a device's failure.
 struct tensor part_encode(const struct part *part, struct device_queue *queue, enum codec codec);
 // What part_encode gives without a codec, for a part on the host, but in a borrowed block over the part's own values.
 // It copies nothing, and so needs no job.
@@ -49,14 +48,14 @@ struct tensor part_borrow(const struct part *part);
 bool part_add(const struct part *part, struct device_queue *queue, const struct tensor *delta, float factor);
 
 struct contribution {
-    struct tensor tensor; // no data for a member that has none. It becomes the delta, in the same codec
+    struct tensor tensor; // without data if the member is left out; it is replaced by the delta, in the same codec
     double weight;
-    bool is_own; // the part itself, which is one of them and moves by factor times its delta
-    bool is_bad; // set for one that was left out: it was malformed, or not finite
+    bool is_own; // this entry stands for the part itself, which moves by `factor` times its delta
+    bool is_bad; // set on return if it was left out as malformed or not finite
 };
 
-// The weighted mean, summed in the order given. With a total weight of 0, every delta is 0. After a device's
-// failure, all others count as bad.
+// Computes the weighted mean, summed in the order given, and each contribution's difference to it. With a total weight
+// of 0, every difference is 0. After a device's failure, all contributions but the part's own count as bad.
 void part_reduce(const struct part *part, struct device_queue *queue, struct contribution *contributions, size_t count,
                  float factor);
 

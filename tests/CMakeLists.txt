@@ -20,7 +20,7 @@ string(REPLACE "," "+" sanitizers "${APIARY_SANITIZE}") # a comma would end the 
 target_compile_definitions(apiary_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BINARY_DIR="${PROJECT_BINARY_DIR}"
   SANITIZED=$<BOOL:${sanitizers}>)
 add_dependencies(apiary_tests sim real results apiary device-check device-check-sanitized emulated_modules)
-# Each line is a target of the product and one that it links, for folder_order_test.c.
+# Each line is a target of the product and one that it links, for layout_test.c.
 get_directory_property(targets DIRECTORY ${PROJECT_SOURCE_DIR} BUILDSYSTEM_TARGETS)
 set(lines "")
 foreach(target ${targets})

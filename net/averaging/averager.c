@@ -1,10 +1,29 @@
-// An averager, and its step: a check of its own values, matchmaking, and the all-reduce.
-#include "net/averaging/internal.h"
+// An averager owns its matchmaker, all-reduce service, donor and download, and leads a step through them: a check of
+// its own values, matchmaking, and the all-reduce.
+#include "net/averaging/averager.h"
+
+#include "net/averaging/allreduce/allreduce.h"
+#include "net/averaging/matchmaking/matchmaking.h"
+#include "net/averaging/state/donor.h"
+#include "net/averaging/state/download.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
+
+struct averager {
+    struct averaging_context context;
+    struct key_manager keys;
+    struct tensor_lock lock;
+    struct matchmaker *matchmaker;
+    struct allreduce_service *allreduce;
+    struct donor *donor;
+
+    struct step *step;         // NULL unless one is running
+    struct download *download; // likewise
+    void (*downloaded)(void *context, const char *error);
+    void *download_context;
+};
 
 struct step {
     struct job check;
@@ -44,62 +63,16 @@ bool averager_parse_connections(const char *text, unsigned *connections, struct 
     return true;
 }
 
-static void cut_into_parts(struct averager *averager, struct tensor *tensor)
-{
-    size_t count = tensor_count(tensor),
-           capacity = part_capacity(averager->options.codec, averager->options.part_bytes);
-    size_t part_count = MAX(divide_up(count, capacity), 1), probe_bytes = SHADOW_PROBES * sizeof(float);
-    uint8_t *probes;
-    tensor->data =
-        averager->shadow ? payload_allocate(part_count * probe_bytes, &probes) : payload_retain(tensor->data);
-    if (averager->shadow)
-        memset(probes, 0, tensor->data->size);
-    struct slice whole = tensor->data->slices[0];
-    for (size_t i = 0; i < part_count; i++) {
-        size_t size = MIN(capacity, count - i * capacity);
-        struct slice bytes = averager->shadow ? (struct slice){whole.block, i * probe_bytes, probe_bytes}
-                                              : (struct slice){whole.block, whole.offset + i * capacity * sizeof(float),
-                                                               size * sizeof(float)};
-        *ARRAY_APPEND(averager->parts) =
-            (struct part){size,
-                          bytes,
-                          averager->shadow,
-                          (size_t)(tensor - averager->tensors),
-                          i * capacity,
-                          averager->options.on_device && !averager->shadow ? &averager->device : NULL};
-    }
-}
-
 struct averager *averager_create(struct dht *dht, const struct averager_options *options, const struct tensor *tensors,
-                                 size_t count, bool shadow)
+                                 size_t count)
 {
     struct averager *averager = NEW(struct averager);
-    *averager = (struct averager){dht,
-                                  dht_world(dht),
-                                  *options,
-                                  .random = world_random(dht_world(dht), options->prefix),
-                                  .tensors = duplicate(tensors, count * sizeof *tensors),
-                                  .first_parts = NEW_ARRAY(size_t, count + 1),
-                                  .tensor_count = count,
-                                  .shadow = shadow};
-    averager->options.prefix = arena_print(&averager->arena, "%s", options->prefix);
-    averager->join_name = arena_print(&averager->arena, "%s::%s.rpc_join_group", options->prefix, options->class_name);
-    averager->reduce_name =
-        arena_print(&averager->arena, "%s::%s.rpc_aggregate_part", options->prefix, options->class_name);
-    averager->download_name =
-        arena_print(&averager->arena, "%s::%s.rpc_download_state", options->prefix, options->class_name);
-    snprintf(averager->bits, sizeof averager->bits, "%s", options->initial_group_bits);
-    schema_hash(averager->schema, tensors, count, options->requires_grad);
-    list_init(&averager->early_inlets);
-    list_init(&averager->waiting_donations);
-    for (size_t i = 0; i < count; i++) {
-        cut_into_parts(averager, &averager->tensors[i]);
-        averager->first_parts[i + 1] = averager->parts.count;
-    }
-    if (options->mode != MODE_CLIENT) {
-        world_serve(averager->world, averager->join_name, HANDLER_STREAM, handle_join, averager);
-        world_serve(averager->world, averager->reduce_name, HANDLER_STREAM, handle_reduce, averager);
-    }
+    averaging_context_init(&averager->context, dht, options, tensors, count);
+    key_manager_init(&averager->keys, &averager->context);
+    tensor_lock_init(&averager->lock);
+    averager->matchmaker = matchmaker_create(&averager->context, &averager->keys);
+    averager->allreduce = allreduce_service_create(&averager->context);
+    averager->donor = donor_create(&averager->context, &averager->keys, &averager->lock);
     return averager;
 }
 
@@ -107,24 +80,22 @@ void averager_free(struct averager *averager)
 {
     if (!averager)
         return;
-    for (size_t i = 0; i < averager->tensor_count; i++)
-        payload_release(averager->tensors[i].data);
-    free(averager->tensors);
-    free(averager->first_parts);
-    free(averager->parts.items);
-    arena_free(&averager->arena);
+    matchmaker_free(averager->matchmaker);
+    allreduce_service_free(averager->allreduce);
+    donor_free(averager->donor);
+    averaging_context_free(&averager->context);
     free(averager);
 }
 
 static void finish(struct averager *averager, struct step_report report)
 {
     struct step *step = averager->step;
-    int64_t now_ns = world_now_ns(averager->world);
+    int64_t now_ns = world_now_ns(averager->context.world);
     struct error device_failure;
-    // What a failed device has changed is not known.
-    if (atomic_exchange(&averager->device.has_failed, false)) {
+    // Nobody knows which values a failed device has changed, so the step cannot claim that none has.
+    if (atomic_exchange(&averager->context.tensors.device.has_failed, false)) {
         report.status = step->group ? STEP_PARTIAL : STEP_FAILED;
-        device_failure = averager->device.failure;
+        device_failure = averager->context.tensors.device.failure;
         report.cause = device_failure.message;
     }
     report.matchmaking_ns = (step->group ? step->formed_ns : now_ns) - step->started_ns;
@@ -133,10 +104,10 @@ static void finish(struct averager *averager, struct step_report report)
     report.member_count = step->group ? step->group->count : 0;
     if (step->is_cancelled && report.status != STEP_FULL)
         report.cause = "it was cancelled";
-    averager->round += step->group != NULL;
-    averager->doubts_round &= !step->group;
+    averager->keys.round += step->group != NULL;
+    averager->keys.may_be_behind &= !step->group;
     averager->step = NULL;
-    inlets_settle_early(averager);
+    allreduce_expect(averager->allreduce, false);
     step->request.done(step->request.context, &report);
     group_free(step->group);
     buffer_free(&step->gather);
@@ -149,8 +120,9 @@ static void fail(struct averager *averager, const char *cause)
     finish(averager, (struct step_report){STEP_FAILED, cause});
 }
 
-static void on_reduced(struct averager *averager, struct step_report report)
+static void on_reduced(void *owner, struct step_report report)
 {
+    struct averager *averager = owner;
     const struct group *group = averager->step->group;
     struct buffer cause = {0};
     for (size_t i = 0; i < group->count; i++)
@@ -158,7 +130,7 @@ static void on_reduced(struct averager *averager, struct step_report report)
             buffer_print(&cause, "%s%s was lost: %s", cause.size ? "; " : "",
                          peer_id_to_text(&group->members[i].peer).text, group->members[i].loss);
     report.cause = cause.size ? buffer_text(&cause) : NULL;
-    averager_let_go(averager);
+    averager_unlock(averager);
     finish(averager, report);
     buffer_free(&cause);
 }
@@ -171,11 +143,12 @@ static void reduce(void *context)
         on_reduced(averager, (struct step_report){STEP_FAILED});
         return;
     }
-    allreduce_start(averager, step->group, step->ends, averager->options.mode == MODE_AUX ? 0 : step->request.weight,
-                    on_reduced);
+    averager->lock.writer_is_busy = true;
+    allreduce_start(averager->allreduce, step->group, step->ends,
+                    averager->context.options.mode == MODE_AUX ? 0 : step->request.weight, on_reduced, averager);
 }
 
-// NULL if the members agree on who reduces what.
+// Shares out the parts. Returns NULL, or the reason why the members cannot agree on that.
 static const char *divide_work(const struct averager *averager, struct step *step)
 {
     const struct group *group = step->group;
@@ -187,8 +160,8 @@ static const char *divide_work(const struct averager *averager, struct step *ste
         has_reducer |= bandwidths[i] != 0;
     }
     step->ends = NEW_ARRAY(size_t, group->count);
-    bool agrees =
-        shares_divide(averager->parts.items, averager->parts.count, bandwidths, group->count, meets_stock, step->ends);
+    bool agrees = shares_divide(averager->context.tensors.parts.items, averager->context.tensors.parts.count,
+                                bandwidths, group->count, meets_stock, step->ends);
     free(bandwidths);
     return !has_reducer ? "no member can reduce: all are clients or have the bandwidth 0"
            : !agrees ? "this peer has left the group: with these bandwidths, a stock member's shares depend on where "
@@ -196,24 +169,26 @@ static const char *divide_work(const struct averager *averager, struct step *ste
                      : NULL;
 }
 
-static void on_found(struct averager *averager, struct group *group, const char *story)
+static void on_found(void *owner, struct group *group, const char *failure)
 {
+    struct averager *averager = owner;
     struct step *step = averager->step;
     step->group = group;
-    step->formed_ns = world_now_ns(averager->world);
+    step->formed_ns = world_now_ns(averager->context.world);
     if (group)
-        group_bits_advance(averager->bits, group->id, group->own, group->count, averager->options.target_group_size);
-    const char *obstacle = group ? divide_work(averager, step) : story;
+        key_manager_advance_bits(&averager->keys, group);
+    const char *obstacle = group ? divide_work(averager, step) : failure;
     if (obstacle)
         fail(averager, obstacle);
     else
-        averager_hold(averager, reduce, averager);
+        averager_lock(averager, reduce, averager);
 }
 
 static void check_values(struct job *job, struct device_queue *queue)
 {
     struct step *step = CONTAINER_OF(job, struct step, check);
-    step->is_finite = parts_are_finite(step->averager->parts.items, step->averager->parts.count, queue);
+    step->is_finite = parts_are_finite(step->averager->context.tensors.parts.items,
+                                       step->averager->context.tensors.parts.count, queue);
 }
 
 static void on_checked(struct job *job, enum failure failure)
@@ -226,47 +201,91 @@ static void on_checked(struct job *job, enum failure failure)
     else if (!(step->request.weight >= 0 && isfinite(step->request.weight)))
         fail(step->averager, "the weight is negative or not finite");
     else
-        search_start(step->averager, buffer_span(&step->gather), &step->request, on_found);
+        matchmaker_search(step->averager->matchmaker, buffer_span(&step->gather), &step->request, on_found,
+                          step->averager);
 }
 
 void averager_step(struct averager *averager, const struct step_request *request)
 {
     struct step *step = averager->step = NEW(struct step);
     *step = (struct step){
-        {check_values, on_checked, "check"}, averager, *request, .started_ns = world_now_ns(averager->world)};
-    for (size_t i = 0; i < averager->parts.count; i++)
-        step->check.bytes += (double)(averager->parts.items[i].count * sizeof(float));
-    // A model that trains on a device comes here for the step, and goes back.
+        {check_values, on_checked, "check"}, averager, *request, .started_ns = world_now_ns(averager->context.world)};
+    step->check.bytes = (double)tensor_set_bytes(&averager->context.tensors);
+    // A simulated host with a device pays for copying its model to the host for the step, and back.
     step->check.staged_bytes = 2 * step->check.bytes;
-    gather_write(&step->gather, &averager->options, request->user_data);
-    donor_note_step(averager);
-    averager_compute(averager, &step->check);
+    gather_write(&step->gather, &averager->context.options, request->user_data);
+    allreduce_expect(averager->allreduce, true);
+    donor_note_step(averager->donor);
+    averaging_compute(&averager->context, &step->check);
+}
+
+static void on_downloaded(void *owner, const struct download_result *result)
+{
+    struct averager *averager = owner;
+    if (!result->error) {
+        averager->keys.round = result->has_round ? result->round : averager->keys.round;
+        donor_note_step(averager->donor);
+    }
+    averager->download = NULL;
+    averager->downloaded(averager->download_context, result->error);
+}
+
+void averager_download(struct averager *averager, void (*done)(void *context, const char *error), void *context)
+{
+    averager->downloaded = done;
+    averager->download_context = context;
+    averager->download = download_start(&averager->context, &averager->lock, on_downloaded, averager);
+}
+
+void averager_share_state(struct averager *averager)
+{
+    donor_start(averager->donor);
 }
 
 void averager_cancel(struct averager *averager)
 {
     if (averager->step)
         averager->step->is_cancelled = true;
-    if (averager->search)
-        search_cancel(averager->search);
-    if (averager->allreduce)
-        allreduce_cancel(averager->allreduce);
+    matchmaker_cancel(averager->matchmaker);
+    allreduce_cancel(averager->allreduce);
     if (averager->download)
         download_cancel(averager->download);
 }
 
+void averager_lock(struct averager *averager, void (*locked)(void *context), void *context)
+{
+    tensor_lock_write(&averager->lock, locked, context);
+}
+
+void averager_unlock(struct averager *averager)
+{
+    tensor_unlock_write(&averager->lock);
+}
+
+void averager_retire(struct averager *averager)
+{
+    matchmaker_retire(averager->matchmaker);
+    allreduce_service_retire(averager->allreduce);
+    donor_retire(averager->donor);
+}
+
+struct averager_status averager_status(const struct averager *averager)
+{
+    return (struct averager_status){averager->lock.writer_is_busy, donor_upload_count(averager->donor)};
+}
+
 const struct part *averager_parts(const struct averager *averager, size_t *count)
 {
-    *count = averager->parts.count;
-    return averager->parts.items;
+    *count = averager->context.tensors.parts.count;
+    return averager->context.tensors.parts.items;
 }
 
 uint64_t averager_round(const struct averager *averager)
 {
-    return averager->round;
+    return averager->keys.round;
 }
 
 void averager_skip_round(struct averager *averager)
 {
-    averager->round++;
+    averager->keys.round++;
 }

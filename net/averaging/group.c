@@ -1,5 +1,5 @@
-// What members tell each other as a group forms.
-#include "net/averaging/internal.h"
+#include "net/averaging/group.h"
+
 #include "net/wire/pack.h"
 #include "net/wire/proto.h"
 

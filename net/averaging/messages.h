@@ -5,6 +5,7 @@
 #include "net/wire/tensors.h"
 #include "net/world.h"
 
+// hivemind's MessageCode. These values are sent on the wire: do not renumber.
 enum averaging_code {
     CODE_NONE,
     CODE_REQUEST_JOIN,
@@ -27,10 +28,14 @@ enum averaging_code {
     CODE_BAD_GROUP_KEY,
 };
 
-// What the peer that sent it means, for people.
+// The fields of hivemind's DownloadData, which are written and read without protobuf-c to save a copy.
+#define DOWNLOAD_FIELD_METADATA 1
+#define DOWNLOAD_FIELD_TENSOR 2
+
+// Explains a code in words, as a sentence about the peer that sent it.
 const char *averaging_code_text(uint32_t code);
 
-// Only to an Apiary peer.
+// Sends a sign of life. Stock peers take one for a malformed message, so send it only to an Apiary peer.
 void averaging_show_life(struct world *world, handle stream);
 // `tensor` may be NULL.
 struct payload *averaging_write_data(const Pb__AveragingData *fields, const struct tensor *tensor);

@@ -148,9 +148,8 @@ struct averager *model_start_averager(const struct model *model, uint32_t peer, 
     struct tensor *tensors = duplicate(model->tensors.items, model->tensors.count * sizeof *tensors);
     struct averager_options placed = *options;
     placed.on_device = model->queue != NULL;
-    struct averager *averager = allocate_tensors(model, tensors)
-                                    ? averager_create(dht, &placed, tensors, model->tensors.count, model->shadow)
-                                    : NULL;
+    struct averager *averager =
+        allocate_tensors(model, tensors) ? averager_create(dht, &placed, tensors, model->tensors.count) : NULL;
     for (size_t i = 0; i < model->tensors.count; i++)
         payload_release(tensors[i].data);
     free(tensors);

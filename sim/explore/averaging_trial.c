@@ -98,7 +98,7 @@ static void start_averager(struct player *player)
         tensors.items[i] = tensor_matrix(1, count, payload_allocate(count * sizeof(float), &(uint8_t *){NULL}));
     }
     struct seat *seat = player->own = ARENA_ARRAY(&trial->arena, struct seat, 1);
-    *seat = (struct seat){averager_create(player->dht, &options, tensors.items, TENSORS, false), options.mode};
+    *seat = (struct seat){averager_create(player->dht, &options, tensors.items, TENSORS), options.mode};
     tensor_list_clear(&tensors);
     draw_values(player);
 }

@@ -17,7 +17,7 @@ TESTS = "@(dht|experts|mixture|averag|transfer|wire|properties|live_|library|acc
 
 def count_lines(build: Path) -> dict[Path, dict[int, int]]:
     counts: dict[Path, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-    notes = [path for folder in FOLDERS for path in build.glob(f"CMakeFiles/*.dir/{folder}/*.gcno")]
+    notes = [path for folder in FOLDERS for path in build.glob(f"CMakeFiles/*.dir/{folder}/**/*.gcno")]
     output = subprocess.run(["gcov", "--json-format", "--stdout", *notes], capture_output=True, check=True).stdout
     for document in output.splitlines():
         for file in json.loads(document)["files"]:

@@ -62,19 +62,19 @@ BUGS = [
     Bug("never_declared_again", "net/moe/announcer.c", "announcer->period_ns, declare", "INT64_MAX, declare"),
     Bug(
         "part_counted_twice",
-        "net/averaging/reducer.c",
+        "net/averaging/allreduce/reducer.c",
         "{tensor, fields->weight}",
         "{tensor, fields->weight * (index == 1 ? 2 : 1)}",
     ),
-    Bug("lost_member_kept_secret", "net/averaging/reducer.c", "inlet->is_apiary ? slot->missing : 0", "0"),
+    Bug("lost_member_kept_secret", "net/averaging/allreduce/reducer.c", "incoming->is_apiary ? slot->missing : 0", "0"),
     Bug(
         "followers_told_another_group",
-        "net/averaging/leader.c",
+        "net/averaging/matchmaking/leader.c",
         "    begin.address_hints = ",
         "    if (begin.n_gathered > 2) begin.gathered[1] = begin.gathered[2];\n    begin.address_hints = ",
     ),
     Bug(
-        "leak_after_a_loss", "net/averaging/reducer.c", "payload_release(slot->contributions[member].tensor.data);", ""
+        "leak_after_a_loss", "net/averaging/allreduce/reducer.c", "payload_release(slot->contributions[member].tensor.data);", ""
     ),
     Bug("region_reused_too_soon", "net/transfer/region.c", "block_is_exclusive(region->block)", "true"),
 ]

@@ -169,7 +169,7 @@ static void create_averager(struct player *player)
     options.part_bytes = 8;
     options.codec = options.state_codec = player->codec;
     options.bandwidth = 1 + player->puppet.role;
-    player->averager = averager_create(player->dht, &options, player->tensors.items, 1, false);
+    player->averager = averager_create(player->dht, &options, player->tensors.items, 1);
     averager_share_state(player->averager);
 }
 

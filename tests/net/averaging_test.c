@@ -1,5 +1,6 @@
 // Whole averagers, driven by hand. Each starts with one tensor, all of whose values are its own number.
-#include "net/averaging/internal.h"
+#include "net/averaging/averager.h"
+#include "net/averaging/messages.h"
 #include "net/wire/proto.h"
 #include "tests/support/playground.h"
 #include "tests/support/shell.h"
@@ -9,14 +10,14 @@
 #define PEERS_MAX 8
 #define SLOW_LINKS "network = {rtt = '40 ms', uplink = '8 Mbit/s'}\n"
 
-static struct subject {
+static struct test_peer {
     struct dht *dht;
     struct averager *averager;
     float *values;
     size_t count;
     struct step_report report;
     char cause[2048], gathered[PEERS_MAX + 1];
-} subjects[PEERS_MAX];
+} test_peers[PEERS_MAX];
 static struct averager_options options;
 static size_t pending;
 
@@ -43,18 +44,18 @@ static void begin(const struct run_backend *backend, unsigned peer_count, const 
 
 static void add(unsigned peer, size_t count)
 {
-    struct subject *subject = &subjects[peer];
+    struct test_peer *test_peer = &test_peers[peer];
     struct dht_options dht_options = dht_default_options();
-    *subject = (struct subject){dht_create(playground_start(peer), &dht_options), .count = count};
+    *test_peer = (struct test_peer){dht_create(playground_start(peer), &dht_options), .count = count};
     pending++;
-    dht_join(subject->dht, peer ? playground_meet(peer, 0) : NULL, peer > 0, on_joined, NULL);
+    dht_join(test_peer->dht, peer ? playground_meet(peer, 0) : NULL, peer > 0, on_joined, NULL);
     AWAIT(pending == 0);
     uint8_t *bytes;
     struct tensor tensor = {DTYPE_FLOAT32, 1, {(uint32_t)count}, payload_allocate(count * sizeof(float), &bytes)};
-    subject->values = (float *)(void *)bytes;
+    test_peer->values = (float *)(void *)bytes;
     for (size_t i = 0; i < count; i++)
-        subject->values[i] = (float)peer;
-    subject->averager = averager_create(subject->dht, &options, &tensor, 1, false);
+        test_peer->values[i] = (float)peer;
+    test_peer->averager = averager_create(test_peer->dht, &options, &tensor, 1);
     payload_release(tensor.data);
 }
 
@@ -67,22 +68,22 @@ static void add_all(unsigned peer_count, size_t count)
 static void end(void)
 {
     playground_close();
-    for (struct subject *each = subjects; each < subjects + PEERS_MAX; each++) {
+    for (struct test_peer *each = test_peers; each < test_peers + PEERS_MAX; each++) {
         averager_free(each->averager);
         if (each->dht)
             dht_free(each->dht);
-        *each = (struct subject){0};
+        *each = (struct test_peer){0};
     }
 }
 
 static void on_stepped(void *context, const struct step_report *report)
 {
-    struct subject *subject = context;
-    subject->report = *report;
-    snprintf(subject->cause, sizeof subject->cause, "%s", report->cause ? report->cause : "");
-    memset(subject->gathered, '-', PEERS_MAX);
+    struct test_peer *test_peer = context;
+    test_peer->report = *report;
+    snprintf(test_peer->cause, sizeof test_peer->cause, "%s", report->cause ? report->cause : "");
+    memset(test_peer->gathered, '-', PEERS_MAX);
     for (size_t i = 0; i < report->member_count; i++)
-        subject->gathered[report->members[i].user_data.data[0] - 'a'] = report->members[i].loss ? 'x' : 'o';
+        test_peer->gathered[report->members[i].user_data.data[0] - 'a'] = report->members[i].loss ? 'x' : 'o';
     count_done();
 }
 
@@ -90,8 +91,8 @@ static void start_step(unsigned peer, double weight)
 {
     uint8_t letter = (uint8_t)('a' + peer);
     pending++;
-    averager_step(subjects[peer].averager, &(struct step_request){weight, span_of(&letter, 1), 20 * NS_PER_S,
-                                                                  .done = on_stepped, .context = &subjects[peer]});
+    averager_step(test_peers[peer].averager, &(struct step_request){weight, span_of(&letter, 1), 20 * NS_PER_S,
+                                                                    .done = on_stepped, .context = &test_peers[peer]});
 }
 
 static void start_steps(unsigned peer_count)
@@ -103,20 +104,20 @@ static void start_steps(unsigned peer_count)
 static size_t count_of(unsigned peer, double value)
 {
     size_t count = 0;
-    for (size_t i = 0; i < subjects[peer].count; i++)
-        count += fabs(subjects[peer].values[i] - value) < 1e-5;
+    for (size_t i = 0; i < test_peers[peer].count; i++)
+        count += fabs(test_peers[peer].values[i] - value) < 1e-5;
     return count;
 }
 
 static void expect_all(unsigned peer, enum step_status status, double value)
 {
-    cr_expect_eq(subjects[peer].report.status, status, "peer %u: %s", peer, subjects[peer].cause);
-    cr_expect_eq(count_of(peer, value), subjects[peer].count, "peer %u has %g", peer, subjects[peer].values[0]);
+    cr_expect_eq(test_peers[peer].report.status, status, "peer %u: %s", peer, test_peers[peer].cause);
+    cr_expect_eq(count_of(peer, value), test_peers[peer].count, "peer %u has %g", peer, test_peers[peer].values[0]);
 }
 
 static void await_allreduce(unsigned peer)
 {
-    while (!subjects[peer].averager->allreduce)
+    while (!averager_status(test_peers[peer].averager).is_reducing)
         playground_pass(1e-3);
 }
 
@@ -138,7 +139,7 @@ IN_BOTH_WORLDS(averaging, weights_clients_and_auxiliary_peers)
     AWAIT(pending == 0);
     for (unsigned peer = 0; peer < 4; peer++) {
         expect_all(peer, STEP_FULL, (2 * 1 + 4 * 3) / 7.0);
-        cr_expect_str_eq(subjects[peer].gathered, "oooo----");
+        cr_expect_str_eq(test_peers[peer].gathered, "oooo----");
     }
     end();
 }
@@ -154,7 +155,7 @@ IN_BOTH_WORLDS(averaging, every_codec_and_several_connections)
         AWAIT(pending == 0);
         for (unsigned peer = 0; peer < 3; peer++)
             expect_all(peer, STEP_FULL, 1);
-        cr_expect_eq(subjects[0].report.most_connections, 3);
+        cr_expect_eq(test_peers[0].report.most_connections, 3);
         end();
     }
 }
@@ -167,18 +168,18 @@ IN_BOTH_WORLDS(averaging, uncompressed_members_end_with_the_same_bits_unless_one
         for (unsigned peer = 0; peer < 3; peer++) {
             options.alpha = is_partial && peer == 1 ? 0.5F : 1;
             add(peer, 30001);
-            random_floats(&(struct random){peer}, subjects[peer].values, 30001,
+            random_floats(&(struct random){peer}, test_peers[peer].values, 30001,
                           is_partial ? 0 : powf(100, (float)peer));
-            subjects[peer].values[30000] = subjects[peer].values[0] = 3.0F * (float)(peer == 1);
+            test_peers[peer].values[30000] = test_peers[peer].values[0] = 3.0F * (float)(peer == 1);
         }
         start_steps(3);
         AWAIT(pending == 0);
         for (unsigned peer = 0; peer < 3; peer++) {
             float expected = is_partial && peer == 1 ? 2 : 1;
-            cr_expect_float_eq(subjects[peer].values[0], expected, 1e-6);
-            cr_expect_float_eq(subjects[peer].values[30000], expected, 1e-6);
-            cr_expect(is_partial || span_equal(span_of(subjects[peer].values, 30001 * sizeof(float)),
-                                               span_of(subjects[0].values, 30001 * sizeof(float))));
+            cr_expect_float_eq(test_peers[peer].values[0], expected, 1e-6);
+            cr_expect_float_eq(test_peers[peer].values[30000], expected, 1e-6);
+            cr_expect(is_partial || span_equal(span_of(test_peers[peer].values, 30001 * sizeof(float)),
+                                               span_of(test_peers[0].values, 30001 * sizeof(float))));
         }
         end();
     }
@@ -226,7 +227,7 @@ static void answer_hastily(void *context, const struct request *request)
     fields.code = CODE_AVERAGED_PART;
     struct payload *zeros = payload_of_block(block_try_map(options.part_bytes), options.part_bytes);
     struct tensor delta = {DTYPE_FLOAT32, 1, {(uint32_t)(options.part_bytes / sizeof(float))}, zeros};
-    for (size_t i = 0; i < subjects[0].count * sizeof(float) / options.part_bytes; i++)
+    for (size_t i = 0; i < test_peers[0].count * sizeof(float) / options.part_bytes; i++)
         world_send(context, request->id, averaging_write_data(&fields, &delta));
     payload_release(zeros);
 }
@@ -241,15 +242,15 @@ IN_BOTH_WORLDS(averaging, a_reducer_that_answers_before_it_reads_never_sees_late
     options.silence_ns = NS_PER_S / 2;
     add(1, MIB / sizeof(float));
     struct world *world = playground.peers[1];
-    world_serve(world, subjects[1].averager->reduce_name, HANDLER_STREAM, answer_hastily, world);
+    world_serve(world, "test::DecentralizedAverager.rpc_aggregate_part", HANDLER_STREAM, answer_hastily, world);
     start_steps(2);
-    AWAIT(subjects[1].report.member_count); // it has given up on the parts that it never got
-    for (size_t i = 0; subjects[0].report.member_count && i < subjects[0].count; i++)
-        subjects[0].values[i] = 1;
+    AWAIT(test_peers[1].report.member_count); // it has given up on the parts that it never got
+    for (size_t i = 0; test_peers[0].report.member_count && i < test_peers[0].count; i++)
+        test_peers[0].values[i] = 1;
     world_grant(world, hasty.stream, MIB);
     AWAIT(pending == 0);
     cr_expect(hasty.messages > 64 && hasty.altered_values == 0, "%zu messages", hasty.messages);
-    cr_expect_eq(subjects[0].report.status, STEP_FULL, "%s", subjects[0].cause);
+    cr_expect_eq(test_peers[0].report.status, STEP_FULL, "%s", test_peers[0].cause);
     end();
 }
 
@@ -261,14 +262,14 @@ Test(averaging, sums_do_not_depend_on_who_comes_first)
         begin(&SIM_BACKEND, 4, "");
         add_all(4, 4 * 4096);
         for (unsigned peer = 0; peer < 4; peer++)
-            for (size_t i = 0; i < subjects[peer].count; i++)
-                subjects[peer].values[i] = values[peer];
+            for (size_t i = 0; i < test_peers[peer].count; i++)
+                test_peers[peer].values[i] = values[peer];
         start_steps(4);
         await_allreduce(2 * slow);
         playground.env->ops->slow(playground.env, 2 * slow, 1000);
         AWAIT(pending == 0);
         for (size_t part = 0; part < 4; part++)
-            results[slow][part] = subjects[1].values[4096 * part];
+            results[slow][part] = test_peers[1].values[4096 * part];
         end();
     }
     for (size_t i = 0; i < 8; i++)
@@ -288,7 +289,7 @@ Test(averaging, very_unequal_bandwidths_work_among_apiary_peers_and_are_refused_
     for (unsigned peer = 0; peer < 3; peer++)
         expect_all(peer, STEP_FULL, 1);
     size_t ends[3], count;
-    const struct part *parts = averager_parts(subjects[0].averager, &count);
+    const struct part *parts = averager_parts(test_peers[0].averager, &count);
     cr_assert(shares_divide(parts, count, bandwidths, 3, false, ends) && ends[1] == count && ends[0] > count / 2);
     cr_assert_not(shares_divide(parts, count, bandwidths, 3, true, ends));
     end();
@@ -298,12 +299,12 @@ Test(averaging, a_peer_with_a_nan_fails_before_it_sends)
 {
     begin(&SIM_BACKEND, 3, "");
     add_all(3, 10000);
-    subjects[2].values[9999] = NAN;
+    test_peers[2].values[9999] = NAN;
     start_steps(3);
     AWAIT(pending == 0);
-    expect_contains(subjects[2].cause, "NaN");
+    expect_contains(test_peers[2].cause, "NaN");
     expect_all(0, STEP_FULL, 0.5);
-    cr_expect_str_eq(subjects[1].gathered, "oo------");
+    cr_expect_str_eq(test_peers[1].gathered, "oo------");
     end();
 }
 
@@ -314,12 +315,12 @@ Test(averaging, a_sender_is_dropped_from_its_first_bad_part)
     start_steps(3);
     playground_pass(0.01); // it has checked its values
     for (size_t part = 0; part < 30; part++)
-        subjects[2].values[4096 * part] = part % 10 == 5 ? INFINITY : 2;
+        test_peers[2].values[4096 * part] = part % 10 == 5 ? INFINITY : 2;
     AWAIT(pending == 0);
-    cr_expect_str_eq(subjects[0].gathered, "oox-----");
-    expect_contains(subjects[0].cause, "not finite");
-    cr_expect(subjects[0].report.status == STEP_PARTIAL && count_of(0, 0.5) > 0 && count_of(0, 1) > 0);
-    cr_expect_eq(count_of(0, 0) + count_of(0, 0.5) + count_of(0, 1), subjects[0].count);
+    cr_expect_str_eq(test_peers[0].gathered, "oox-----");
+    expect_contains(test_peers[0].cause, "not finite");
+    cr_expect(test_peers[0].report.status == STEP_PARTIAL && count_of(0, 0.5) > 0 && count_of(0, 1) > 0);
+    cr_expect_eq(count_of(0, 0) + count_of(0, 0.5) + count_of(0, 1), test_peers[0].count);
     end();
 }
 
@@ -332,9 +333,9 @@ Test(averaging, a_peer_without_a_group_says_what_it_saw)
     AWAIT(pending == 0);
     for (unsigned peer = 0; peer < 2; peer++) {
         expect_all(peer, STEP_FAILED, peer);
-        expect_contains(subjects[peer].cause, "test.0b, where 1 other peer was declared");
-        expect_contains(subjects[peer].cause, peer_id_to_text(&playground.peers[1 - peer]->self).text);
-        expect_contains(subjects[peer].cause, "other shapes");
+        expect_contains(test_peers[peer].cause, "test.0b, where 1 other peer was declared");
+        expect_contains(test_peers[peer].cause, peer_id_to_text(&playground.peers[1 - peer]->self).text);
+        expect_contains(test_peers[peer].cause, "other shapes");
     }
     cr_expect_lt(playground.env->thread_context->traffic.messages, 400, "the polling is not paced");
     end();
@@ -349,7 +350,7 @@ Test(averaging, a_link_that_is_slow_but_moving_is_not_dropped)
     AWAIT(pending == 0);
     for (unsigned peer = 0; peer < 3; peer++)
         expect_all(peer, STEP_FULL, 1);
-    cr_expect_gt(subjects[1].report.allreduce_ns, 20 * options.silence_ns);
+    cr_expect_gt(test_peers[1].report.allreduce_ns, 20 * options.silence_ns);
     end();
 }
 
@@ -364,8 +365,8 @@ Test(averaging, a_frozen_member_is_named_and_the_others_stay)
     freeze(2);
     AWAIT(pending == 1);
     for (unsigned peer = 0; peer < 2; peer++) {
-        cr_expect_str_eq(subjects[peer].gathered, "oox-----", "%s", subjects[peer].cause);
-        cr_expect(subjects[peer].report.allreduce_ns < 2 * options.silence_ns);
+        cr_expect_str_eq(test_peers[peer].gathered, "oox-----", "%s", test_peers[peer].cause);
+        cr_expect(test_peers[peer].report.allreduce_ns < 2 * options.silence_ns);
         cr_expect(count_of(peer, 0.5) > 5 * MIB &&
                   count_of(peer, 0.5) + count_of(peer, 1) + count_of(peer, peer) >= 9 * MIB);
     }
@@ -378,9 +379,9 @@ IN_BOTH_WORLDS(averaging, a_step_can_be_cancelled_and_the_next_works)
     add_all(2, 1000);
     start_step(0, 1);
     playground_pass(0.05);
-    averager_cancel(subjects[0].averager);
+    averager_cancel(test_peers[0].averager);
     AWAIT(pending == 0);
-    expect_contains(subjects[0].cause, "cancelled");
+    expect_contains(test_peers[0].cause, "cancelled");
     start_steps(2);
     AWAIT(pending == 0);
     expect_all(0, STEP_FULL, 0.5);
@@ -394,11 +395,11 @@ Test(averaging, cancelling_an_all_reduce_ends_it_at_once)
     start_steps(3);
     await_allreduce(0);
     playground_pass(1);
-    averager_cancel(subjects[0].averager);
+    averager_cancel(test_peers[0].averager);
     playground_pass(0.01);
     cr_assert_eq(pending, 2);
     AWAIT(pending == 0);
-    cr_expect_str_eq(subjects[1].gathered, "xoo-----");
+    cr_expect_str_eq(test_peers[1].gathered, "xoo-----");
     end();
 }
 
@@ -416,7 +417,7 @@ Test(averaging, a_peer_that_fell_behind_finds_the_swarms_round)
     start_step(0, 1);
     AWAIT(pending == 0);
     expect_all(2, STEP_FULL, 1.25);
-    cr_expect_eq(averager_round(subjects[2].averager), 21);
+    cr_expect_eq(averager_round(test_peers[2].averager), 21);
     end();
 }
 
@@ -431,9 +432,9 @@ Test(averaging, a_thousand_failed_rounds_leave_memory_flat)
         early_bytes = failures <= 100 ? mallinfo2().uordblks : early_bytes;
         start_steps(2);
         playground_pass(round % 40 * 2e-4);
-        averager_cancel(subjects[1].averager);
+        averager_cancel(test_peers[1].averager);
         AWAIT(pending == 0);
-        failures += subjects[0].report.status != STEP_FULL;
+        failures += test_peers[0].report.status != STEP_FULL;
     }
     cr_expect_lt(mallinfo2().uordblks, early_bytes + 32 * KIB);
     end();
@@ -441,20 +442,20 @@ Test(averaging, a_thousand_failed_rounds_leave_memory_flat)
 
 static void on_downloaded(void *context, const char *error)
 {
-    snprintf(((struct subject *)context)->cause, sizeof subjects->cause, "%s", error ? error : "");
+    snprintf(((struct test_peer *)context)->cause, sizeof test_peers->cause, "%s", error ? error : "");
     count_done();
 }
 
 static void start_download(unsigned peer)
 {
     pending++;
-    averager_download(subjects[peer].averager, on_downloaded, &subjects[peer]);
+    averager_download(test_peers[peer].averager, on_downloaded, &test_peers[peer]);
 }
 
 static unsigned busy_donor(void)
 {
     for (unsigned peer = 0;; peer = (peer + 1) % PEERS_MAX) {
-        if (playground.peers[peer] && subjects[peer].averager->donations)
+        if (playground.peers[peer] && averager_status(test_peers[peer].averager).upload_count)
             return peer;
         playground_pass(1e-3);
     }
@@ -467,17 +468,17 @@ IN_BOTH_WORLDS(averaging, a_download_brings_the_state_and_the_round_of_a_peer_th
     add(4, 5);
     start_download(3);
     AWAIT(pending == 0);
-    expect_contains(subjects[3].cause, "no peer under the prefix test");
-    averager_share_state(subjects[2].averager);
+    expect_contains(test_peers[3].cause, "no peer under the prefix test");
+    averager_share_state(test_peers[2].averager);
     start_steps(2);
     AWAIT(pending == 0);
     playground_pass(0.1);
     start_download(4);
     AWAIT(pending == 0);
-    expect_contains(subjects[4].cause, "float32 [700000], and this peer's is float32 [5]");
+    expect_contains(test_peers[4].cause, "float32 [700000], and this peer's is float32 [5]");
     start_download(3);
     AWAIT(pending == 0);
-    cr_expect(count_of(3, 0.5) == 700000 && averager_round(subjects[3].averager) == 1, "%s", subjects[3].cause);
+    cr_expect(count_of(3, 0.5) == 700000 && averager_round(test_peers[3].averager) == 1, "%s", test_peers[3].cause);
     end();
 }
 
@@ -486,8 +487,8 @@ Test(averaging, a_download_moves_on_from_a_dead_donor_and_is_all_or_nothing)
     for (unsigned deaths = 1; deaths <= 2; deaths++) {
         begin(&SIM_BACKEND, 2, SLOW_LINKS);
         add_all(3, MIB);
-        averager_share_state(subjects[0].averager);
-        averager_share_state(subjects[1].averager);
+        averager_share_state(test_peers[0].averager);
+        averager_share_state(test_peers[1].averager);
         playground_pass(1);
         start_download(2);
         unsigned first = busy_donor();
@@ -497,8 +498,8 @@ Test(averaging, a_download_moves_on_from_a_dead_donor_and_is_all_or_nothing)
             playground_stop(donor);
         }
         AWAIT(pending == 0);
-        cr_expect_eq(count_of(2, deaths == 1 ? 1 - first : 2), MIB, "%s", subjects[2].cause);
-        expect_contains(subjects[2].cause, deaths == 1 ? "" : "none of 2 donors");
+        cr_expect_eq(count_of(2, deaths == 1 ? 1 - first : 2), MIB, "%s", test_peers[2].cause);
+        expect_contains(test_peers[2].cause, deaths == 1 ? "" : "none of 2 donors");
         end();
     }
 }
@@ -509,12 +510,12 @@ Test(averaging, downloads_spread_over_the_donors)
     add_all(4, 10);
     size_t from[3] = {0};
     for (unsigned peer = 0; peer < 3; peer++)
-        donor_note_step(subjects[peer].averager);
+        averager_share_state(test_peers[peer].averager);
     for (int i = 0; i < 60; i++) {
         playground_pass(0.1);
         start_download(3);
         AWAIT(pending == 0);
-        from[(int)subjects[3].values[0]]++;
+        from[(int)test_peers[3].values[0]]++;
     }
     cr_expect(from[0] > 8 && from[1] > 8 && from[2] > 8);
     end();
@@ -529,7 +530,7 @@ Test(averaging, a_download_outwaits_the_donors_long_all_reduce)
     playground_pass(1);
     start_download(2);
     AWAIT(pending == 0);
-    cr_expect_gt(subjects[0].report.allreduce_ns, 5 * options.silence_ns);
-    cr_expect_eq(count_of(2, 0.5), MIB, "%s", subjects[2].cause);
+    cr_expect_gt(test_peers[0].report.allreduce_ns, 5 * options.silence_ns);
+    cr_expect_eq(count_of(2, 0.5), MIB, "%s", test_peers[2].cause);
     end();
 }

@@ -1,6 +1,8 @@
 // Shares, keys and whole all-reduces, against what stock hivemind computes and sends.
 #include "base/text.h"
-#include "net/averaging/internal.h"
+#include "net/averaging/allreduce/allreduce.h"
+#include "net/averaging/matchmaking/keys.h"
+#include "net/averaging/messages.h"
 #include "tests/support/playground.h"
 #include "tests/support/vectors.h"
 
@@ -77,7 +79,7 @@ Test(averaging_vectors, parts_go_to_the_same_members)
         struct tensor tensors[MEMBERS_MAX];
         struct averager_options options = options_of(vector);
         struct averager *averager =
-            averager_create(node, &options, tensors, read_shapes(at(vector, "shapes"), tensors), true);
+            averager_create(node, &options, tensors, read_shapes(at(vector, "shapes"), tensors));
         double numbers[MEMBERS_MAX];
         size_t count = read_numbers(at(vector, "shares"), numbers), shares[MEMBERS_MAX], ends[MEMBERS_MAX], part_count;
         for (member = 0; member < count; member++)
@@ -193,15 +195,15 @@ static void accept_requests(void *context, const struct request *request)
                  &(struct stream_reader){&EVENTS, replay, MIB, NS_PER_S});
 }
 
-static void on_reduced(struct averager *averager, struct step_report report)
+static void on_reduced(void *owner, struct step_report report)
 {
-    (void)averager;
+    (void)owner;
     cr_expect_eq(report.status, STEP_FULL);
     pending--;
     playground_wake();
 }
 
-static void start_replays(const json_t *streams, const struct averager *averager, unsigned own)
+static void start_replays(const json_t *streams, const struct averaging_context *context, unsigned own)
 {
     static const struct stream_events EVENTS = {.message = on_reply, .closed = on_replayed};
     for (size_t i = 0; i < json_array_size(streams); i++) {
@@ -211,10 +213,10 @@ static void start_replays(const json_t *streams, const struct averager *averager
                  reducer = (unsigned)number_at(replay->stream, "reducer");
         pending += sender == own || reducer == own;
         if (sender == own)
-            world_serve(playground.peers[reducer], averager->reduce_name, HANDLER_STREAM, accept_requests, replay);
+            world_serve(playground.peers[reducer], context->reduce_handler, HANDLER_STREAM, accept_requests, replay);
         if (reducer != own)
             continue;
-        replay->id = world_open(playground.peers[sender], playground_meet(sender, own), averager->reduce_name,
+        replay->id = world_open(playground.peers[sender], playground_meet(sender, own), context->reduce_handler,
                                 &(struct stream_reader){&EVENTS, replay, MIB, NS_PER_S});
         send_all(playground.peers[sender], replay, "requests");
     }
@@ -235,20 +237,24 @@ static void take_part(const json_t *vector, unsigned own)
     const json_t *before = json_array_get(at(vector, "before"), own), *after = json_array_get(at(vector, "after"), own);
     struct tensor tensors[] = {tensor_at(before, "0"), tensor_at(before, "1")};
     struct averager_options options = options_of(vector);
-    struct averager *averager = averager_create(node, &options, tensors, COUNT_OF(tensors), false);
+    struct averaging_context context;
+    averaging_context_init(&context, node, &options, tensors, COUNT_OF(tensors));
+    struct allreduce_service *service = allreduce_service_create(&context);
     size_t ends[MEMBERS_MAX];
-    cr_assert(shares_divide(averager->parts.items, averager->parts.count, bandwidths, group.count, true, ends));
+    cr_assert(
+        shares_divide(context.tensors.parts.items, context.tensors.parts.count, bandwidths, group.count, true, ends));
     tolerance = options.codec ? 0x1p-8 : 1e-6;
     pending = 1;
-    start_replays(at(vector, "streams"), averager, own);
-    allreduce_start(averager, &group, ends, weights[own], on_reduced);
+    start_replays(at(vector, "streams"), &context, own);
+    allreduce_start(service, &group, ends, weights[own], on_reduced, NULL);
     AWAIT(pending == 0);
     for (size_t i = 0; i < COUNT_OF(tensors); i++) {
         expect_tensor(&tensors[i], after, i ? "1" : "0", tolerance);
         payload_release(tensors[i].data);
     }
     playground_close();
-    averager_free(averager);
+    allreduce_service_free(service);
+    averaging_context_free(&context);
     dht_free(node);
 }
 

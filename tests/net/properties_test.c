@@ -1,7 +1,7 @@
 // Seeded random operations on the routing table, the storage and the division of work, against plain models.
 #include "base/handles.h"
 #include "base/scheduler.h"
-#include "net/averaging/shares.h"
+#include "net/averaging/allreduce/shares.h"
 #include "net/dht/messages.h"
 #include "net/dht/routing.h"
 #include "net/dht/storage.h"

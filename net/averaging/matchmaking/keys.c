@@ -1,4 +1,4 @@
-#include "net/averaging/keys.h"
+#include "net/averaging/matchmaking/keys.h"
 
 #include "base/memory.h"
 #include "net/wire/pack.h"
@@ -9,7 +9,7 @@
 #define WORDS 624
 #define MIDDLE 397
 
-struct twister {
+struct mt19937 {
     uint32_t state[WORDS];
     size_t next;
 };
@@ -20,7 +20,7 @@ static uint32_t spread(uint32_t word)
 }
 
 // Python seeds with the bytes and their SHA-512 as one big-endian number, in 32-bit words from the low end.
-static void seed(struct twister *twister, struct span group_id)
+static void seed(struct mt19937 *mt19937, struct span group_id)
 {
     struct buffer number = {0};
     buffer_append(&number, span_of("\0\0\0", (4 - group_id.size % 4) % 4));
@@ -29,7 +29,7 @@ static void seed(struct twister *twister, struct span group_id)
     size_t key_words = number.size / 4, place = 1;
     while (key_words > 1 && read_big_endian(number.data + number.size - 4 * key_words, 4) == 0)
         key_words--;
-    uint32_t *state = twister->state;
+    uint32_t *state = mt19937->state;
     state[0] = 19650218;
     for (uint32_t i = 1; i < WORDS; i++)
         state[i] = 1812433253U * spread(state[i - 1]) + i;
@@ -46,14 +46,14 @@ static void seed(struct twister *twister, struct span group_id)
         }
     }
     state[0] = 0x80000000U;
-    twister->next = 0;
+    mt19937->next = 0;
     buffer_free(&number);
 }
 
-static uint32_t draw(struct twister *twister)
+static uint32_t draw(struct mt19937 *mt19937)
 {
-    uint32_t *state = twister->state;
-    size_t i = twister->next++ % WORDS;
+    uint32_t *state = mt19937->state;
+    size_t i = mt19937->next++ % WORDS;
     uint32_t joined = (state[i] & 0x80000000U) | (state[(i + 1) % WORDS] & 0x7fffffffU);
     uint32_t word = state[i] = state[(i + MIDDLE) % WORDS] ^ joined >> 1 ^ (joined & 1 ? 0x9908b0dfU : 0);
     word ^= word >> 11;
@@ -62,31 +62,31 @@ static uint32_t draw(struct twister *twister)
     return word ^ word >> 18;
 }
 
-static uint32_t draw_below(struct twister *twister, uint32_t bound)
+static uint32_t draw_below(struct mt19937 *mt19937, uint32_t bound)
 {
     uint32_t value;
-    while ((value = draw(twister) >> __builtin_clz(bound)) >= bound)
+    while ((value = draw(mt19937) >> __builtin_clz(bound)) >= bound)
         continue;
     return value;
 }
 
 // Item `index` of random.sample(range(size), count).
-static uint32_t sample(struct twister *twister, uint32_t size, size_t count, size_t index)
+static uint32_t sample(struct mt19937 *mt19937, uint32_t size, size_t count, size_t index)
 {
     size_t set_size = 1;
     while (count > 5 && set_size < 3 * count)
         set_size *= 4;
     bool uses_pool = size <= 21 + (count > 5 ? set_size : 0);
-    uint32_t *pool = NEW_ARRAY(uint32_t, size), value = 0; // without a pool, it marks those that are taken
+    uint32_t *pool = NEW_ARRAY(uint32_t, size), value = 0; // unless it uses_pool, this marks the values that are taken
     for (uint32_t i = 0; uses_pool && i < size; i++)
         pool[i] = i;
     for (uint32_t i = 0; i <= index; i++) {
         if (uses_pool) {
-            uint32_t place = draw_below(twister, size - i);
+            uint32_t place = draw_below(mt19937, size - i);
             value = pool[place];
             pool[place] = pool[size - i - 1];
         } else {
-            while (pool[value = draw_below(twister, size)])
+            while (pool[value = draw_below(mt19937, size)])
                 continue;
             pool[value] = 1;
         }
@@ -108,9 +108,9 @@ void group_bits_advance(char *bits, struct span group_id, size_t member, size_t 
         digits++;
     if (length == 0)
         return;
-    struct twister twister;
-    seed(&twister, group_id);
-    uint32_t value = sample(&twister, (uint32_t)(target_size >= member_count ? target_size : (size_t)1 << digits),
+    struct mt19937 mt19937;
+    seed(&mt19937, group_id);
+    uint32_t value = sample(&mt19937, (uint32_t)(target_size >= member_count ? target_size : (size_t)1 << digits),
                             member_count, member);
     while (digits-- > 0) {
         memmove(bits, bits + 1, length - 1);

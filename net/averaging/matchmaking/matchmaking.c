@@ -1,10 +1,8 @@
-// Looking for a group: declares this peer, polls for others, and asks those who would lead it. Of all who are declared
-// under one key, the one with the earliest expiration leads.
-#include "net/averaging/search.h"
+// The side of matchmaking that searches: it declares this peer, polls for others, and asks those who would lead it.
+#include "net/averaging/matchmaking/search.h"
 #include "net/marks.h"
 #include "net/wire/proto.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,13 +10,13 @@
 
 #define FIRST_POLL_PAUSE_NS (20 * NS_PER_MS)
 #define POLLS_PER_WAIT_MIN 8
-#define STORIES_MAX 6
+#define LOG_ENTRIES_MAX 6
 #define MSGPACK_TRUE "\xc3"
 #define MSGPACK_FALSE "\xc2"
 
 static struct world *world_of(const struct search *search)
 {
-    return search->averager->world;
+    return search->context->world;
 }
 
 static struct search *retain(struct search *search)
@@ -33,20 +31,20 @@ static void release(struct search *search)
         return;
     buffer_free(&search->key);
     buffer_free(&search->gather);
-    buffer_free(&search->story);
+    buffer_free(&search->log);
     free(search->candidates.items);
     free(search);
 }
 
-void search_note(struct search *search, const char *format, ...)
+void search_log(struct search *search, const char *format, ...)
 {
     char line[640];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    if (!strstr(buffer_text(&search->story), line) && search->stories++ < STORIES_MAX)
-        buffer_print(&search->story, "; %s", line);
+    if (!strstr(buffer_text(&search->log), line) && search->log_entries++ < LOG_ENTRIES_MAX)
+        buffer_print(&search->log, "; %s", line);
 }
 
 static void on_stored(void *context, const enum dht_verdict *verdicts, size_t count)
@@ -54,7 +52,7 @@ static void on_stored(void *context, const enum dht_verdict *verdicts, size_t co
     (void)count;
     struct search *search = context;
     if (verdicts[0] != DHT_STORED)
-        search_note(search, "its own declaration was not stored: %s", dht_verdict_text(verdicts[0]));
+        search_log(search, "its own declaration was not stored: %s", dht_verdict_text(verdicts[0]));
     release(search);
 }
 
@@ -63,10 +61,10 @@ static void declare(struct search *search, const char *value, double expiration_
     if (search->only_follows)
         return;
     struct buffer subkey = {0};
-    pack_own_subkey(search->averager, &subkey);
+    pack_own_subkey(search->context, &subkey);
     struct dht_record record = {dht_id_of_text(buffer_text(&search->key)), buffer_span(&subkey), span_of_text(value),
                                 expiration_s};
-    dht_store(search->averager->dht, &record, 1, on_stored, retain(search));
+    dht_store(search->context->dht, &record, 1, on_stored, retain(search));
     buffer_free(&subkey);
 }
 
@@ -77,20 +75,19 @@ static void withdraw(struct search *search)
 
 void search_end(struct search *search, struct group *group)
 {
-    struct averager *averager = search->averager;
-    const handle pending[] = {search->stream, search->patience, search->expiry, search->poll};
+    const handle pending[] = {search->stream, search->leader_timer, search->expiration_timer, search->poll_timer};
     search->is_over = true;
-    averager->search = NULL;
+    search->matchmaker->search = NULL;
     leader_disband(search, NULL);
     for (size_t i = 0; i < COUNT_OF(pending); i++)
-        world_cancel(averager->world, pending[i]);
+        world_cancel(world_of(search), pending[i]);
     withdraw(search);
-    struct buffer story = {0};
-    buffer_print(&story, "no group formed under the key %s, where %zu other peer%s declared%s",
+    struct buffer failure = {0};
+    buffer_print(&failure, "no group formed under the key %s, where %zu other peer%s declared%s",
                  buffer_text(&search->key), search->declared_peers, search->declared_peers == 1 ? " was" : "s were",
-                 buffer_text(&search->story));
-    search->found(averager, group, buffer_text(&story));
-    buffer_free(&story);
+                 buffer_text(&search->log));
+    search->found(search->owner, group, buffer_text(&failure));
+    buffer_free(&failure);
 }
 
 static bool precedes(double expiration_s, const struct peer_id *peer, double other_expiration_s,
@@ -102,7 +99,7 @@ static bool precedes(double expiration_s, const struct peer_id *peer, double oth
 
 static void proceed(struct search *search);
 
-static void on_patience_over(void *context, enum failure failure)
+static void on_leader_timeout(void *context, enum failure failure)
 {
     struct search *search = context;
     mark_if(!failure, MARK_LEADER_SILENT);
@@ -113,9 +110,9 @@ static void on_patience_over(void *context, enum failure failure)
 
 static void wait_for_leader(struct search *search, int64_t delay_ns)
 {
-    world_cancel(world_of(search), search->patience);
-    search->patience = world_after(world_of(search), delay_ns + search->averager->options.request_timeout_ns,
-                                   on_patience_over, retain(search));
+    world_cancel(world_of(search), search->leader_timer);
+    search->leader_timer = world_after(world_of(search), delay_ns + search->context->options.request_timeout_ns,
+                                       on_leader_timeout, retain(search));
 }
 
 static void begin_with(struct search *search, const Pb__MessageFromLeader *begin)
@@ -124,11 +121,11 @@ static void begin_with(struct search *search, const Pb__MessageFromLeader *begin
     for (size_t i = 0; group && i < MIN(group->count, begin->n_address_hints); i++)
         if (i != group->own)
             world_learn_address(world_of(search), &group->members[i].peer, proto_span(begin->address_hints[i]));
-    search->stream = group ? 0 : search->stream; // the leader ends it
+    search->stream = group ? 0 : search->stream; // the leader will close it, so search_end must not
     if (group)
         search_end(search, group);
     else
-        search_note(search, "%s began a malformed group", peer_id_to_text(&search->leader).text);
+        search_log(search, "%s began a malformed group", peer_id_to_text(&search->leader).text);
 }
 
 static void on_leader_message(void *context, struct payload *message)
@@ -137,16 +134,16 @@ static void on_leader_message(void *context, struct payload *message)
     struct arena arena = {0};
     const Pb__MessageFromLeader *answer =
         search->is_over ? NULL : proto_unpack_payload(&pb__message_from_leader__descriptor, message, &arena);
-    if (answer && answer->code == CODE_ACCEPTED && search->stance == ASKING) {
-        search->stance = FOLLOWING;
+    if (answer && answer->code == CODE_ACCEPTED && search->state == ASKING) {
+        search->state = FOLLOWING;
         wait_for_leader(search, to_ns(MAX(search->expiration_s - world_unix_time_s(world_of(search)), 0)));
         leader_disband(search, &search->leader);
-        leader_answer_applicants(search);
-    } else if (answer && answer->code == CODE_BEGIN_ALLREDUCE && search->stance == FOLLOWING) {
+        leader_answer_requests(search);
+    } else if (answer && answer->code == CODE_BEGIN_ALLREDUCE && search->state == FOLLOWING) {
         begin_with(search, answer);
     } else if (answer) {
-        search_note(search, "%s was asked, but %s", peer_id_to_text(&search->leader).text,
-                    averaging_code_text(answer->code));
+        search_log(search, "%s was asked, but %s", peer_id_to_text(&search->leader).text,
+                   averaging_code_text(answer->code));
         if (!peer_id_from_bytes(&search->suggested, proto_span(answer->suggested_leader)) ||
             peer_id_equal(&search->suggested, &world_of(search)->self))
             search->suggested.size = 0;
@@ -157,11 +154,11 @@ static void on_leader_message(void *context, struct payload *message)
 static void on_leader_closed(void *context, struct outcome outcome)
 {
     struct search *search = context;
-    world_cancel(world_of(search), search->patience);
+    world_cancel(world_of(search), search->leader_timer);
     if (outcome.failure && !search->is_over)
-        search_note(search, "%s was asked: %s", peer_id_to_text(&search->leader).text,
-                    outcome.failure == FAILURE_CANCELLED ? "it fell silent" : outcome.detail);
-    search->stance = ASKING_NOBODY;
+        search_log(search, "%s was asked: %s", peer_id_to_text(&search->leader).text,
+                   outcome.failure == FAILURE_CANCELLED ? "it fell silent" : outcome.detail);
+    search->state = SEARCHING;
     if (outcome.failure == FAILURE_STOPPED && !search->is_over)
         search_end(search, NULL);
     proceed(search);
@@ -171,24 +168,25 @@ static void on_leader_closed(void *context, struct outcome outcome)
 static void ask(struct search *search, struct peer_id leader)
 {
     static const struct stream_events EVENTS = {.message = on_leader_message, .closed = on_leader_closed};
-    struct averager *averager = search->averager;
+    const struct averaging_context *context = search->context;
     Pb__JoinRequest request = PB__JOIN_REQUEST__INIT;
-    request.schema_hash = proto_bytes(span_of(averager->schema, sizeof averager->schema));
-    if (search->only_follows) // so that no leader's wait is too long for it, whatever that one's clock says
+    request.schema_hash = proto_bytes(span_of(search->matchmaker->schema, sizeof search->matchmaker->schema));
+    // A leader refuses a peer whose wait ends before its own. This is late enough for any leader's clock.
+    if (search->only_follows)
         search->expiration_s =
-            world_unix_time_s(averager->world) + to_seconds(averager->options.matchmaking_ns) + DHT_CLOCK_TOLERANCE_S;
+            world_unix_time_s(context->world) + to_seconds(context->options.matchmaking_ns) + DHT_CLOCK_TOLERANCE_S;
     request.expiration = search->expiration_s;
     request.gather = proto_bytes(buffer_span(&search->gather));
-    request.client_mode = averager->options.mode == MODE_CLIENT;
+    request.client_mode = context->options.mode == MODE_CLIENT;
     request.group_key = proto_bytes(buffer_span(&search->key));
     request.is_apiary = true;
-    search->stance = ASKING;
+    search->state = ASKING;
     search->leader = leader;
     search->suggested.size = 0;
-    search->stream = world_open(averager->world, &leader, averager->join_name,
+    search->stream = world_open(context->world, &leader, context->join_handler,
                                 &(struct stream_reader){&EVENTS, retain(search), STREAM_MESSAGE_MAX_BYTES, INT64_MAX});
-    world_send(averager->world, search->stream, proto_pack(&request.base));
-    world_finish(averager->world, search->stream);
+    world_send(context->world, search->stream, proto_pack(&request.base));
+    world_finish(context->world, search->stream);
     wait_for_leader(search, 0);
 }
 
@@ -228,26 +226,22 @@ static void take_declaration(struct search *search, struct dht_record record)
 static timer_fn on_poll_due;
 static void begin_wait(struct search *search);
 
-static void take_key(struct search *search)
+static void enter_current_key(struct search *search)
 {
-    const struct averager *averager = search->averager;
     search->key.size = search->candidates.count = 0;
     search->poll_pause_ns = FIRST_POLL_PAUSE_NS;
-    buffer_print(&search->key, "%s.", averager->options.prefix);
-    if (averager->options.tags_rounds)
-        buffer_print(&search->key, "round%" PRIu64 ".", averager->round);
-    buffer_print(&search->key, "0b%s", averager->bits);
+    key_manager_write_key(search->matchmaker->keys, &search->key);
     begin_wait(search);
 }
 
-static void check_round(struct search *search, const struct dht_value *notes)
+static void check_round(struct search *search, const struct dht_value *published)
 {
-    search->averager->doubts_round = false;
-    if (search->stance != ASKING_NOBODY || search->followers || !rounds_catch_up(search->averager, notes))
+    search->matchmaker->keys->may_be_behind = false;
+    if (search->state != SEARCHING || search->followers || !key_manager_catch_up(search->matchmaker->keys, published))
         return;
     mark_reached(MARK_ROUND_CAUGHT_UP);
     withdraw(search);
-    take_key(search);
+    enter_current_key(search);
 }
 
 static void on_polled(void *context, const struct dht_value *values, size_t count)
@@ -258,10 +252,9 @@ static void on_polled(void *context, const struct dht_value *values, size_t coun
     if (count > 1 && !search->is_over)
         check_round(search, &values[1]);
     if (!search->is_over)
-        search->poll = world_after(world_of(search), search->poll_pause_ns, on_poll_due, retain(search));
-    search->poll_pause_ns =
-        MIN(2 * search->poll_pause_ns,
-            MAX(search->averager->options.matchmaking_ns / POLLS_PER_WAIT_MIN, FIRST_POLL_PAUSE_NS));
+        search->poll_timer = world_after(world_of(search), search->poll_pause_ns, on_poll_due, retain(search));
+    search->poll_pause_ns = MIN(2 * search->poll_pause_ns,
+                                MAX(search->context->options.matchmaking_ns / POLLS_PER_WAIT_MIN, FIRST_POLL_PAUSE_NS));
     proceed(search);
     release(search);
 }
@@ -269,14 +262,16 @@ static void on_polled(void *context, const struct dht_value *values, size_t coun
 static void on_poll_due(void *context, enum failure failure)
 {
     struct search *search = context;
-    struct dht_id keys[] = {dht_id_of_text(buffer_text(&search->key)), rounds_key(search->averager)};
-    search->is_polling = !failure && !search->is_over && search->stance != FOLLOWING;
+    struct dht_id keys[] = {dht_id_of_text(buffer_text(&search->key)),
+                            key_manager_rounds_key(search->matchmaker->keys)};
+    search->is_polling = !failure && !search->is_over && search->state != FOLLOWING;
     if (search->is_polling)
-        dht_get(search->averager->dht, keys, 1 + search->averager->doubts_round, true, on_polled, retain(search));
+        dht_get(search->context->dht, keys, 1 + search->matchmaker->keys->may_be_behind, true, on_polled,
+                retain(search));
     release(search);
 }
 
-static void on_expiry(void *context, enum failure failure)
+static void on_expiration(void *context, enum failure failure)
 {
     struct search *search = context;
     search->is_overdue |= failure != FAILURE_CANCELLED;
@@ -286,38 +281,41 @@ static void on_expiry(void *context, enum failure failure)
     release(search);
 }
 
-void search_cancel(struct search *search)
+void matchmaker_cancel(struct matchmaker *matchmaker)
 {
+    struct search *search = matchmaker->search;
+    if (!search)
+        return;
     search->is_cancelled = true;
-    world_after(world_of(search), 0, on_expiry, retain(search));
+    world_after(world_of(search), 0, on_expiration, retain(search));
 }
 
 static void begin_wait(struct search *search)
 {
     struct world *world = world_of(search);
-    int64_t wait_ns = MIN(search->averager->options.matchmaking_ns, search->deadline_ns - world_now_ns(world));
+    int64_t wait_ns = MIN(search->context->options.matchmaking_ns, search->deadline_ns - world_now_ns(world));
     search->expiration_s = world_unix_time_s(world) + to_seconds(wait_ns);
     search->is_overdue = false;
-    world_cancel(world, search->expiry);
-    search->expiry = world_after(world, wait_ns, on_expiry, retain(search));
+    world_cancel(world, search->expiration_timer);
+    search->expiration_timer = world_after(world, wait_ns, on_expiration, retain(search));
     declare(search, MSGPACK_TRUE, search->expiration_s);
 }
 
-// Whenever this peer is neither asking nor following.
+// Takes the next action of the state SEARCHING. It is called after every event that may allow one.
 static void proceed(struct search *search)
 {
-    if (search->is_over || search->stance != ASKING_NOBODY)
+    if (search->is_over || search->state != SEARCHING)
         return;
-    leader_answer_applicants(search);
+    leader_answer_requests(search);
     if (search->is_over)
         return;
-    if (search->is_overdue && search->followers + 1 >= MAX(search->averager->options.min_group_size, 2)) {
+    if (search->is_overdue && search->followers + 1 >= MAX(search->context->options.min_group_size, 2)) {
         leader_form_group(search);
         return;
     }
-    search->averager->doubts_round |= search->is_overdue && search->averager->options.tags_rounds;
+    search->matchmaker->keys->may_be_behind |= search->is_overdue && search->context->options.tags_rounds;
     if (search->is_overdue && search->followers)
-        search_note(search, "only %zu joined this peer", search->followers);
+        search_log(search, "only %zu joined this peer", search->followers);
     if (search->is_overdue && world_now_ns(world_of(search)) >= search->deadline_ns) {
         search_end(search, NULL);
         return;
@@ -328,7 +326,7 @@ static void proceed(struct search *search)
     }
     if (!search->is_polling) {
         search->is_polling = true;
-        search->poll = world_after(world_of(search), 0, on_poll_due, retain(search));
+        search->poll_timer = world_after(world_of(search), 0, on_poll_due, retain(search));
     }
     struct candidate_leader *best = best_candidate(search);
     if (search->suggested.size) {
@@ -340,15 +338,40 @@ static void proceed(struct search *search)
     }
 }
 
-void search_start(struct averager *averager, struct span gather, const struct step_request *request,
-                  void (*found)(struct averager *averager, struct group *group, const char *story))
+void matchmaker_search(struct matchmaker *matchmaker, struct span gather, const struct step_request *request,
+                       group_found_fn *found, void *owner)
 {
-    struct search *search = averager->search = NEW(struct search);
-    *search = (struct search){
-        averager, .deadline_ns = world_now_ns(averager->world) + MIN(request->timeout_ns, INT64_MAX / 2),
-        .only_follows = request->only_follows || averager->options.mode == MODE_CLIENT, .found = found};
-    list_init(&search->applicants);
+    struct averaging_context *context = matchmaker->context;
+    struct search *search = matchmaker->search = NEW(struct search);
+    *search = (struct search){matchmaker,
+                              context,
+                              .deadline_ns = world_now_ns(context->world) + MIN(request->timeout_ns, INT64_MAX / 2),
+                              .only_follows = request->only_follows || context->options.mode == MODE_CLIENT,
+                              .found = found,
+                              .owner = owner};
+    list_init(&search->join_requests);
     buffer_append(&search->gather, gather);
-    take_key(search);
+    enter_current_key(search);
     proceed(search);
+}
+
+struct matchmaker *matchmaker_create(struct averaging_context *context, struct key_manager *keys)
+{
+    struct matchmaker *matchmaker = NEW(struct matchmaker);
+    *matchmaker = (struct matchmaker){context, keys};
+    schema_hash(matchmaker->schema, context->tensors.tensors, context->tensors.tensor_count,
+                context->options.requires_grad);
+    if (context->options.mode != MODE_CLIENT)
+        world_serve(context->world, context->join_handler, HANDLER_STREAM, leader_handle_join, matchmaker);
+    return matchmaker;
+}
+
+void matchmaker_retire(struct matchmaker *matchmaker)
+{
+    world_serve(matchmaker->context->world, matchmaker->context->join_handler, HANDLER_STREAM, NULL, NULL);
+}
+
+void matchmaker_free(struct matchmaker *matchmaker)
+{
+    free(matchmaker);
 }

@@ -1,4 +1,4 @@
-#include "net/averaging/shares.h"
+#include "net/averaging/allreduce/shares.h"
 
 #include <math.h>
 #include <stdlib.h>

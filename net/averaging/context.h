@@ -1,0 +1,37 @@
+// What matchmaking, the all-reduce and state transfer may all see of their averager: its peer, options and tensors.
+// Each of them keeps its own state to itself.
+#pragma once
+
+#include "compute/tensor_set.h"
+#include "net/averaging/averager.h"
+
+struct averaging_context {
+    struct dht *dht;
+    struct world *world;
+    struct averager_options options;
+    struct tensor_set tensors;
+    struct random random;
+    // The protocol names of hivemind's rpc_join_group, rpc_aggregate_part and rpc_download_state under this prefix.
+    const char *join_handler, *reduce_handler, *download_handler;
+    struct arena arena; // for what lives as long as the averager
+};
+
+// The arguments are those of averager_create. The context must not move afterwards.
+void averaging_context_init(struct averaging_context *context, struct dht *dht, const struct averager_options *options,
+                            const struct tensor *tensors, size_t count);
+void averaging_context_free(struct averaging_context *context);
+
+// Starts a job that touches the tensors, on the device if they are there.
+static inline void averaging_compute(const struct averaging_context *context, struct job *job)
+{
+    job->on_device = context->options.on_device;
+    world_compute(context->world, job);
+}
+
+// The DHT key PREFIX.NAME.
+struct dht_id averaging_key(const struct averaging_context *context, const char *name);
+// Stores a record, and ignores whether that succeeds.
+void averaging_store(const struct averaging_context *context, struct dht_record record);
+// Records about peers have the peer's id as their subkey. These two write and read such a subkey.
+void pack_own_subkey(const struct averaging_context *context, struct buffer *subkey);
+bool read_peer_subkey(struct span subkey, struct peer_id *peer);

@@ -1,0 +1,27 @@
+// The DHT key under which a peer looks for its next group: hivemind's GroupKeyManager. It is PREFIX.0bBITS, or with
+// tagged rounds PREFIX.roundN.0bBITS.
+//
+// Where rounds are tagged, a peer that has fallen behind would search under keys that all others have left. So leaders
+// publish each round under PREFIX.rounds, and a peer that has waited in vain reads there how far the swarm is.
+#pragma once
+
+#include "net/averaging/context.h"
+#include "net/averaging/group.h"
+
+struct key_manager {
+    const struct averaging_context *context;
+    char bits[GROUP_BITS_MAX + 1];
+    uint64_t round;
+    bool may_be_behind; // a wait has ended without a group, and the swarm's round has not been read since
+};
+
+void key_manager_init(struct key_manager *keys, const struct averaging_context *context);
+// Appends the current key.
+void key_manager_write_key(const struct key_manager *keys, struct buffer *key);
+// Moves this peer to the bits that its place in the group gives it: update_key_on_group_assembled.
+void key_manager_advance_bits(struct key_manager *keys, const struct group *group);
+
+struct dht_id key_manager_rounds_key(const struct key_manager *keys);
+void key_manager_publish_round(const struct key_manager *keys);
+// Takes the records of the rounds key. True if the swarm has passed this peer's round, which becomes the swarm's next.
+bool key_manager_catch_up(struct key_manager *keys, const struct dht_value *published);
