@@ -1,4 +1,4 @@
-// Many small allocations with one lifetime. All zeros is an empty arena.
+// An arena (bump) allocator, for many small allocations that are freed together. Zero-initialize it for an empty arena.
 #pragma once
 
 #include "base/error.h"
@@ -14,7 +14,7 @@ struct arena {
 
 #define ARENA_ARRAY(arena, type, count) ((type *)arena_zeroed((arena), (count) * sizeof(type)))
 
-// An arena that first uses the caller's 8-byte aligned `memory`, usually on the stack.
+// Returns an arena that first uses the caller's 8-byte aligned `memory`, usually on the stack.
 static inline struct arena arena_over(void *memory, size_t size)
 {
     return (struct arena){.next = (uint8_t *)memory, .left_bytes = size, .page_bytes = size};

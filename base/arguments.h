@@ -1,18 +1,19 @@
-// A command line, read from left to right. A flag may be written --a_b, --a-b or with =value.
+// A parser of command-line arguments, which reads from left to right. A flag may be written --a_b, --a-b or with
+// =value.
 #pragma once
 
 #include "base/error.h"
 #include "base/units.h"
 
-// Start with {.rest = argv + n}.
+// Initialize it with {.rest = argv + n}.
 struct arguments {
     char **rest;
-    char name[96];            // of the flag that was read last, without dashes in front and with '_' for '-'
+    char name[96];            // the current flag, without leading dashes and with '_' for '-'
     const char *typed;        // the whole argument
-    const char *inline_value; // after '=', until it is taken
+    const char *inline_value; // the text after '=', until the value is taken
 };
 
-// False at the end. For an argument that is no flag, `name` is empty and `typed` has it.
+// Moves to the next argument, or returns false at the end. If it is not a flag, `name` is empty and `typed` holds it.
 bool arguments_next(struct arguments *arguments);
 bool arguments_is(const struct arguments *arguments, const char *name);
 bool arguments_is_help(const struct arguments *arguments);
@@ -24,5 +25,5 @@ bool arguments_quantity(struct arguments *arguments, enum unit unit, double leas
                         struct error *error);
 // For a flag that takes no value: sets `*value`, and fails if one was attached.
 bool arguments_switch(const struct arguments *arguments, bool *value, struct error *error);
-// Always false. Names the nearest of `flags`, which are "a|b|c".
+// Reports the current argument as unknown, and returns false. The error suggests the nearest of `flags` ("a|b|c").
 bool arguments_reject(const struct arguments *arguments, const char *flags, struct error *error);

@@ -16,7 +16,7 @@
 
 static struct {
     pthread_mutex_t lock;
-    struct block *free_blocks[CLASS_COUNT]; // newest first: it is the likeliest to be in the cache
+    struct block *free_blocks[CLASS_COUNT]; // newest first, since that one is the likeliest to be cached
     size_t free_bytes;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -26,7 +26,7 @@ static size_t class_capacity(int size_class)
     return base + base / STEPS_PER_DOUBLING * (size_t)(size_class % STEPS_PER_DOUBLING);
 }
 
-// CLASS_COUNT for a size too large to pool.
+// Returns CLASS_COUNT for a size that is too large to pool.
 static int class_of(size_t size)
 {
     int size_class = 0;
@@ -96,8 +96,8 @@ struct block *block_borrow(void *data)
     return block;
 }
 
-// Blocks of half a huge page or less share one. On small pages, the first touch and the misses in the TLB would take a
-// good part of each copy. One block is given out, and the others go into the pool.
+// Blocks of half a huge page or less are cut from one huge page. On small pages, page faults and TLB misses would take
+// a good part of each copy. One block is returned, and the others go into the pool.
 static struct block *cut_slab(size_t capacity)
 {
     struct block *slab = block_try_allocate(HUGE_PAGE_BYTES), *block = NULL;
@@ -156,7 +156,7 @@ struct block *block_try_map(size_t size)
     void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED)
         return NULL;
-    madvise(data, size, MADV_HUGEPAGE); // only advice
+    madvise(data, size, MADV_HUGEPAGE); // a refusal only costs speed
     return block_of_mapping(data, size);
 }
 

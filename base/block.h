@@ -1,4 +1,4 @@
-// Reference-counted memory, which payloads share. References may be dropped on any thread.
+// Reference-counted blocks of memory, which payloads share. References may be dropped on any thread.
 #pragma once
 
 #include "base/memory.h"
@@ -13,34 +13,37 @@ struct block {
     atomic_uint references;
     bool is_mapping;  // its pages go back to the kernel with the last reference, and never to a pool
     bool is_borrowed; // see block_borrow
-    // For a mapping. The kernel may send straight from its pages, and read them after all references of the sender have
-    // gone. So its owner writes to it again only once the receiver has confirmed what was sent.
+    // Set only on a mapping. It lets the kernel send straight from the pages, which the kernel may then read after the
+    // sender has dropped all its references. The owner must not write to them again until the receiver has confirmed
+    // what was sent.
     bool allows_zero_copy;
     size_t capacity;
     struct block *slab;  // the larger block that it is cut from, or NULL
-    uint8_t *data;       // NULL in a shadow, which has a length and no bytes
-    const float *probes; // a shadow's SHADOW_PROBES values, which go through the arithmetic in place of its bytes
+    uint8_t *data;       // NULL in a shadow block, which stands for data in a simulation and has only a length
+    const float *probes; // a shadow's SHADOW_PROBES sample values, which are computed on in place of its bytes
     struct block *next_free;
-    struct block_pool *pool; // that its bytes are part of; NULL for ordinary memory
+    struct block_pool *pool; // the pinned pool that its bytes belong to; NULL for ordinary memory
 };
 
-// At least `size` unset bytes. Large blocks are pooled, since touching new memory is far slower than copying.
+// Allocates at least `size` uninitialized bytes. Large blocks are pooled, since touching new memory is far slower than
+// copying.
 struct block *block_allocate(size_t size);
-// The same, but NULL when there is no room.
+// Like block_allocate, but returns NULL when there is no memory.
 struct block *block_try_allocate(size_t size);
-// The same two, in pinned memory (base/block_pool.h). Any thread may call them, and they never wait for a device. A
-// NULL pool, a small or huge size, or a pool without room gives an ordinary block.
+// Like the two above, but in pinned memory (base/block_pool.h). Any thread may call them, and they never wait for a
+// device. A NULL pool, a small or huge size, or a pool without room gives an ordinary block.
 struct block *block_allocate_in(struct block_pool *pool, size_t size);
 struct block *block_try_allocate_in(struct block_pool *pool, size_t size);
-// A mapping of its own, zeroed and untouched. NULL when there is no room.
+// Makes a block from a new anonymous mapping, zeroed and untouched. Returns NULL when there is no memory.
 struct block *block_try_map(size_t size);
-// Takes over what mmap gave.
+// Takes ownership of a mapping that mmap returned.
 struct block *block_of_mapping(void *data, size_t size);
 struct block *block_shadow(size_t size, const float probes[SHADOW_PROBES]);
 void block_release(struct block *block);
-// Over memory that stays its owner's, who keeps it until the last reference has gone. It may be a device's.
+// Wraps memory without owning it. The owner must keep the memory, which may be a device's, until the block's last
+// reference has gone.
 struct block *block_borrow(void *data);
-// Frees the blocks that wait for reuse.
+// Frees the ordinary blocks that are pooled for reuse.
 void block_pool_empty(void);
 
 static inline struct block *block_retain(struct block *block)

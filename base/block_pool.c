@@ -26,8 +26,8 @@ struct block_pool {
     pthread_cond_t changed;
     ARRAY(struct slab) slabs;
     size_t slab_limit, free_bytes;
-    size_t users;    // its owner and its blocks
-    bool has_missed; // no run was long enough for a block
+    size_t users;    // counts the pool's owner and its live blocks
+    bool has_missed; // an allocation found no free run that was long enough
     bool is_closing;
 };
 
@@ -41,14 +41,14 @@ static uint8_t *pin_new_slab(const struct block_pool_options *options)
     void *start = mmap(NULL, BLOCK_POOL_SLAB_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
         return NULL;
-    madvise(start, BLOCK_POOL_SLAB_BYTES, MADV_HUGEPAGE); // only advice
+    madvise(start, BLOCK_POOL_SLAB_BYTES, MADV_HUGEPAGE); // a refusal only costs speed
     if (options->pin(options->context, start, BLOCK_POOL_SLAB_BYTES))
         return start;
     munmap(start, BLOCK_POOL_SLAB_BYTES);
     return NULL;
 }
 
-static void *keep_ahead(void *context)
+static void *pin_slabs_ahead(void *context)
 {
     struct block_pool *pool = context;
     pthread_mutex_lock(&pool->lock);
@@ -75,7 +75,7 @@ static void *keep_ahead(void *context)
     return NULL;
 }
 
-// Called with the lock, which it gives up.
+// Call it with the lock held. It releases the lock, and frees the pool after the last user.
 static void drop_user(struct block_pool *pool)
 {
     bool is_last = --pool->users == 0;
@@ -99,7 +99,7 @@ struct block_pool *block_pool_open(const struct block_pool_options *options, str
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->changed, NULL);
     pthread_mutex_lock(&pool->lock);
-    if (!thread_try_start(&pool->thread, "apiary-pin", keep_ahead, pool, error)) {
+    if (!thread_try_start(&pool->thread, "apiary-pin", pin_slabs_ahead, pool, error)) {
         drop_user(pool);
         return NULL;
     }
@@ -122,7 +122,7 @@ void block_pool_close(struct block_pool *pool)
     drop_user(pool);
 }
 
-// The first run that fits, so that the same memory is used again while it is still in the cache.
+// Takes the first run that fits, so that the same memory is used again while it is still in the cache.
 static uint8_t *take_granules(struct block_pool *pool, size_t granules)
 {
     static const bool ALL_FREE[SLAB_GRANULES];

@@ -9,7 +9,7 @@
 
 uint8_t *buffer_extend(struct buffer *buffer, size_t size)
 {
-    // One spare byte, for the terminator of buffer_text.
+    // One byte is kept spare for buffer_text's terminator.
     buffer->data = reserve(buffer->data, &buffer->capacity, MAX(buffer->size + size + 1, 64), 1);
     buffer->size += size;
     return buffer->data + buffer->size - size;

@@ -1,4 +1,4 @@
-// Growing bytes or text. All zeros is an empty buffer.
+// A growable buffer of bytes or text. Zero-initialize it for an empty buffer.
 #pragma once
 
 #include "base/error.h"
@@ -9,13 +9,13 @@ struct buffer {
     size_t size, capacity;
 };
 
-// Grows the buffer by `size` unset bytes and gives the first of them.
+// Appends `size` uninitialized bytes, and returns a pointer to the first of them.
 uint8_t *buffer_extend(struct buffer *buffer, size_t size);
 void buffer_append(struct buffer *buffer, struct span bytes);
 void buffer_append_byte(struct buffer *buffer, uint8_t byte);
 PRINTF_LIKE(2) void buffer_print(struct buffer *buffer, const char *format, ...);
 void buffer_drop_front(struct buffer *buffer, size_t size);
-// The contents as a C string, valid until the next change.
+// Returns the contents as a C string, valid until the next change.
 char *buffer_text(struct buffer *buffer);
 void buffer_free(struct buffer *buffer);
 

@@ -32,7 +32,7 @@ static char *read_text(struct buffer *text, const char *folder, const char *name
     return buffer_text(text);
 }
 
-static bool lists(const char *names, const char *name)
+static bool list_contains(const char *names, const char *name)
 {
     for (size_t length; *names; names += length + (names[length] == ',')) {
         length = strcspn(names, ",");
@@ -43,14 +43,14 @@ static bool lists(const char *names, const char *name)
 }
 
 // The lines are "ID:CONTROLLERS:PATH". A controller that no hierarchy of version 1 has belongs to that of version 2,
-// whose line names none. NULL if there is neither.
+// whose line names none. Returns NULL if there is neither.
 static const char *find_own_path(char *lines, const char *controller, bool *is_version_1)
 {
     const char *unified_path = NULL;
     for (char *line; (line = strsep(&lines, "\n"));) {
         strsep(&line, ":");
         const char *controllers = strsep(&line, ":");
-        if ((*is_version_1 = line && lists(controllers, controller)))
+        if ((*is_version_1 = line && list_contains(controllers, controller)))
             return line;
         if (line && !*controllers)
             unified_path = line;
@@ -95,8 +95,8 @@ static bool parse_mount(char *line, struct mount *mount)
     return rest != NULL;
 }
 
-// What is left of `path` below `top`: "" or "/a/b". NULL if it does not lie there. A path that leads out of the
-// process's cgroup namespace starts with "/..".
+// Returns the part of `path` below `top`, such as "" or "/a/b", or NULL if it does not lie there. A path that leads out
+// of the process's cgroup namespace starts with "/..".
 static const char *path_below(const char *path, const char *top)
 {
     size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
@@ -134,7 +134,7 @@ static void walk_groups(const struct walk *walk)
     for (char *line; path && (line = strsep(&lines, "\n"));) {
         struct mount mount;
         if (!parse_mount(line, &mount) || strcmp(mount.type, is_version_1 ? "cgroup" : "cgroup2") != 0 ||
-            (is_version_1 && !lists(mount.options, walk->controller)))
+            (is_version_1 && !list_contains(mount.options, walk->controller)))
             continue;
         is_mounted = true;
         const char *below = path_below(path, mount.top_group);
@@ -154,7 +154,7 @@ static uint64_t parse_limit(const char *text)
     return *text >= '0' && *text <= '9' ? strtoull(text, NULL, 10) : UINT64_MAX;
 }
 
-// The number on the line that starts with that word.
+// Returns the number on the line that starts with `name`.
 static uint64_t find_statistic(const char *lines, const char *name, uint64_t fallback)
 {
     for (const char *at = lines; (at = strstr(at, name)); at++)
@@ -193,7 +193,7 @@ static void limit_memory(const struct group *group, void *context)
     uint64_t limit_bytes =
         parse_limit(read_text(&text, group->folder, is_old ? "memory.limit_in_bytes" : "memory.max"));
     const char *statistics = read_text(&text, group->folder, "memory.stat");
-    // Version 1 also tells of the ancestors that are not mounted.
+    // Version 1 also reports the limit of the ancestors that are not mounted.
     uint64_t inherited_bytes = find_statistic(statistics, "hierarchical_memory_limit", UINT64_MAX);
     limit_bytes = MIN(limit_bytes, inherited_bytes);
     uint64_t held_bytes = find_statistic(statistics, is_old ? "total_rss" : "anon", 0) +

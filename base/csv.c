@@ -11,8 +11,8 @@
 #define DIGITS "0123456789"
 #define NAME_SEPARATORS " _([/"
 
-// A spreadsheet's error begins with # too, and its row must not vanish.
-static bool is_remark(const char *line)
+// A spreadsheet's error value, such as #N/A, also begins with #, and its row must not be dropped as a comment.
+static bool is_comment(const char *line)
 {
     static const char *const ERRORS[] = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"};
     for (size_t i = 0; i < COUNT_OF(ERRORS); i++)
@@ -21,14 +21,14 @@ static bool is_remark(const char *line)
     return *line == '#';
 }
 
-// Decimal commas can outnumber semicolons, so the count is of lines, and a comma is the last resort.
+// Counts the lines that contain each candidate, since decimal commas can outnumber semicolons. A comma loses a tie.
 static char guess_delimiter(const char *text)
 {
     static const char CANDIDATES[] = ";\t,";
     size_t lines_with[sizeof CANDIDATES - 1] = {0}, best = sizeof CANDIDATES - 2;
     for (size_t length; *text; text += length + (text[length] != '\0')) {
         length = strcspn(text, "\r\n");
-        for (size_t i = 0; !is_remark(text) && i < COUNT_OF(lines_with); i++)
+        for (size_t i = 0; !is_comment(text) && i < COUNT_OF(lines_with); i++)
             lines_with[i] += memchr(text, CANDIDATES[i], length) != NULL;
     }
     for (size_t i = COUNT_OF(lines_with); i-- > 0;)
@@ -37,7 +37,7 @@ static char guess_delimiter(const char *text)
     return CANDIDATES[best];
 }
 
-// The one point or comma of the number that starts the cell, if it could as well separate thousands; else 0.
+// Returns the point or comma in a leading number like 1,234, where it could mark decimals or thousands; else 0.
 static char ambiguous_mark(const char *cell)
 {
     size_t whole = strspn(cell, DIGITS);
@@ -47,7 +47,7 @@ static char ambiguous_mark(const char *cell)
     return cell[whole];
 }
 
-static void note_decimal_mark(struct csv *csv, const char *cell)
+static void record_decimal_mark(struct csv *csv, const char *cell)
 {
     const char *mark = cell + strspn(cell, DIGITS);
     if (mark == cell || (*mark != '.' && *mark != ',') || ambiguous_mark(cell))
@@ -88,11 +88,11 @@ static bool read_row(struct csv *csv, struct reader *reader, struct error *error
     struct csv_row row = {.line = reader->line};
     ARRAY(char *) cells = {0};
     bool valid = true;
-    for (bool more = !is_remark(reader->next); more; reader->next += more) {
+    for (bool more = !is_comment(reader->next); more; reader->next += more) {
         valid = read_cell(csv, reader, ARRAY_APPEND(cells), error);
         if (valid && *cells.items[cells.count - 1]) {
             row.count = cells.count;
-            note_decimal_mark(csv, cells.items[cells.count - 1]);
+            record_decimal_mark(csv, cells.items[cells.count - 1]);
         }
         more = valid && *reader->next == csv->delimiter;
     }
@@ -112,7 +112,7 @@ bool csv_parse(struct csv *csv, const char *name, const char *text, struct error
 {
     *csv = (struct csv){.delimiter = guess_delimiter(text)};
     struct reader reader = {.name = name, .next = text, .line = 1};
-    if (strncasecmp(text, "sep=", 4) == 0 && text[4]) { // Excel's way to say it
+    if (strncasecmp(text, "sep=", 4) == 0 && text[4]) { // Excel's way to name the delimiter
         csv->delimiter = text[4];
         reader.next += 5;
     }
@@ -157,7 +157,7 @@ struct short_text csv_column_unit(const struct csv_row *header, size_t column, c
     return result;
 }
 
-// '.' or ',', or 0 if the file does not tell.
+// Returns '.' or ',', or 0 if the file does not show which one marks decimals.
 static char decimal_mark(const struct csv *csv)
 {
     if (csv->has_decimal_point != csv->has_decimal_comma)

@@ -1,6 +1,6 @@
 #include "base/digest.h"
 
-// The direct functions allocate nothing and cannot fail. On short input they are several times as fast as EVP.
+// OpenSSL's low-level functions allocate nothing and cannot fail. On short input they are several times as fast as EVP.
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include <openssl/sha.h>
 

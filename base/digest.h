@@ -1,4 +1,4 @@
-// Cryptographic digests, from OpenSSL.
+// SHA-1, SHA-256 and SHA-512 digests, from OpenSSL.
 #pragma once
 
 #include "base/span.h"
@@ -9,5 +9,5 @@
 
 void digest_sha1(uint8_t digest[SHA1_BYTES], struct span bytes);
 void digest_sha512(uint8_t digest[SHA512_BYTES], struct span bytes);
-// Of the two runs of bytes, one after the other.
+// Hashes `first` followed by `second`.
 void digest_sha256(uint8_t digest[SHA256_BYTES], struct span first, struct span second);

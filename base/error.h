@@ -1,4 +1,4 @@
-// A failure in words. A function that can fail returns false or NULL and fills the caller's `struct error`.
+// Error messages. A function that can fail returns false or NULL and fills the caller's `struct error`.
 #pragma once
 
 #include <stdbool.h>
@@ -14,6 +14,6 @@ PRINTF_LIKE(2) void error_set(struct error *error, const char *format, ...);
 PRINTF_LIKE(2) void error_prefix(struct error *error, const char *format, ...);
 PRINTF_LIKE(2) void error_append(struct error *error, const char *format, ...);
 
-// Expressions that are false, for `return FAIL(error, "...")`.
+// These set or prefix the message and evaluate to false, for `return FAIL(error, "...")`.
 #define FAIL(error, ...) (error_set((error), __VA_ARGS__), false)
 #define FAIL_WITHIN(error, ...) (error_prefix((error), __VA_ARGS__), false)

@@ -65,7 +65,7 @@ struct payload *file_read_whole(const char *path, struct error *error)
     return contents;
 }
 
-// The new name is on the disk only once its folder is.
+// A rename is durable only once the folder has been flushed too.
 static void flush_folder_of(const char *path)
 {
     char *copy = duplicate_text(path);
@@ -103,7 +103,7 @@ bool folder_create(const char *path, struct error *error)
     char *copy = duplicate_text(path);
     for (char *slash = copy; *slash && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        mkdir(copy, 0777); // if that fails, so does the last
+        mkdir(copy, 0777); // if this fails, so does the final mkdir below
     }
     free(copy);
     struct stat status;

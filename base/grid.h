@@ -1,4 +1,4 @@
-// A table of text, printed with aligned columns. Start with {.columns = n}.
+// A table of text, printed with aligned columns. Initialize it with {.columns = n}.
 #pragma once
 
 #include "base/error.h"

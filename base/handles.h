@@ -1,5 +1,5 @@
-// Names for objects that may be gone by the time the name is used. A handle is a slot and its generation; 0 names
-// nothing. All zeros is an empty table.
+// Generational handles, which refer safely to objects that may be gone by the time the handle is used. A handle is a
+// slot number and that slot's generation, and 0 refers to nothing. Zero-initialize `struct handles` for an empty table.
 #pragma once
 
 #include "base/memory.h"
@@ -18,7 +18,7 @@ struct handles {
 };
 
 handle handles_add(struct handles *handles, void *object);
-// NULL once the handle has been removed.
+// Returns NULL once the handle has been removed.
 void *handles_get(const struct handles *handles, handle name);
 void handles_remove(struct handles *handles, handle name);
 void handles_free(struct handles *handles);

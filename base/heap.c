@@ -17,8 +17,8 @@ static void put(struct heap *heap, size_t index, struct heap_entry entry)
     entry.node->position = index + 1;
 }
 
-// Finds the entry's place, starting from the hole at `index`.
-static void settle(struct heap *heap, size_t index, struct heap_entry entry)
+// Sifts the entry up or down to its place, starting from the hole at `index`.
+static void sift(struct heap *heap, size_t index, struct heap_entry entry)
 {
     const struct heap_entry *entries = heap->entries.items;
     while (index > 0 && precedes(&entry, &entries[(index - 1) / CHILDREN])) {
@@ -44,7 +44,7 @@ void heap_set(struct heap *heap, struct heap_node *node, int64_t key)
         (void)ARRAY_APPEND(heap->entries);
         node->position = heap->entries.count;
     }
-    settle(heap, node->position - 1, (struct heap_entry){key, heap->next_order++, node});
+    sift(heap, node->position - 1, (struct heap_entry){key, heap->next_order++, node});
 }
 
 void heap_remove(struct heap *heap, struct heap_node *node)
@@ -54,7 +54,7 @@ void heap_remove(struct heap *heap, struct heap_node *node)
     size_t index = node->position - 1;
     node->position = 0;
     if (index < --heap->entries.count)
-        settle(heap, index, heap->entries.items[heap->entries.count]);
+        sift(heap, index, heap->entries.items[heap->entries.count]);
 }
 
 void heap_free(struct heap *heap)

@@ -1,4 +1,5 @@
-// A min-heap of intrusive nodes. Equal keys leave in the order in which they came. All zeros is an empty heap.
+// A min-heap (priority queue) of intrusive nodes. Equal keys leave in the order in which they were set. Zero-initialize
+// it for an empty heap.
 #pragma once
 
 #include "base/memory.h"
@@ -24,10 +25,10 @@ void heap_set(struct heap *heap, struct heap_node *node, int64_t key);
 void heap_remove(struct heap *heap, struct heap_node *node);
 void heap_free(struct heap *heap);
 
-// A key that sorts as the number does, infinities included.
+// Returns a key that sorts as the number does, infinities included.
 int64_t heap_key_of_double(double value);
 
-// NULL when empty; valid until the next change.
+// Returns the entry with the least key, or NULL if the heap is empty. The pointer is valid until the next change.
 static inline const struct heap_entry *heap_first(const struct heap *heap)
 {
     return heap->entries.count ? heap->entries.items : NULL;

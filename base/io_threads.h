@@ -9,11 +9,11 @@
 #define IO_THREADS_AUTO_MAX 16
 #define IO_THREADS_MAX 256
 
-// What `auto` takes for that many cores.
+// Returns the number of threads that `auto` chooses for that many cores.
 unsigned io_threads_for_cores(uint64_t cores);
-// `wanted` itself, or for IO_THREADS_AUTO what that takes for the cores that this process may use.
+// Returns `wanted`, or for IO_THREADS_AUTO the count that suits the cores that this process may use.
 unsigned io_threads_resolve(unsigned wanted);
-// The lesser of the resolved count and `bound`, such as a server's num_handlers.
+// Returns the lesser of the resolved count and `bound`, such as a server's num_handlers.
 unsigned io_threads_resolve_within(unsigned wanted, uint64_t bound);
 // Reads "auto" as IO_THREADS_AUTO, or a count from 1 to IO_THREADS_MAX.
 bool io_threads_parse(const char *text, uint64_t *wanted, struct error *error);

@@ -44,27 +44,27 @@ void json_append(struct buffer *text, const json_t *value)
 {
     const char *key, *separator = "";
     size_t index;
-    json_t *member;
+    json_t *element;
     if (json_is_real(value)) {
         const struct short_text digits = format_exactly(json_real_value(value));
         buffer_print(text, "%s%s", digits.text, strpbrk(digits.text, ".e") ? "" : ".0");
     } else if (json_is_object(value)) {
         buffer_append_byte(text, '{');
-        json_object_foreach ((json_t *)value, key, member) {
+        json_object_foreach ((json_t *)value, key, element) {
             json_t *name = json_string(key);
             buffer_print(text, "%s", separator);
             json_append(text, name);
             buffer_print(text, ": ");
-            json_append(text, member);
+            json_append(text, element);
             json_decref(name);
             separator = ", ";
         }
         buffer_append_byte(text, '}');
     } else if (json_is_array(value)) {
         buffer_append_byte(text, '[');
-        json_array_foreach (value, index, member) {
+        json_array_foreach (value, index, element) {
             buffer_print(text, "%s", index ? ", " : "");
-            json_append(text, member);
+            json_append(text, element);
         }
         buffer_append_byte(text, ']');
     } else {

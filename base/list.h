@@ -1,4 +1,4 @@
-// An intrusive, circular, doubly linked list. Heads and members are both `struct list`.
+// An intrusive, circular, doubly linked list. Heads and nodes are both `struct list`.
 #pragma once
 
 #include "base/memory.h"
@@ -7,15 +7,15 @@ struct list {
     struct list *next, *previous;
 };
 
-// The body may remove `item`, but no other member.
-#define LIST_EACH(item, head, type, member)                                                                            \
-    for (type *item = list_owner((head), (head)->next, offsetof(type, member)), *item##_next = NULL;                   \
-         item && (item##_next = list_owner((head), item->member.next, offsetof(type, member)), true);                  \
+// The body may remove `item`, but no other node.
+#define LIST_EACH(item, head, type, field)                                                                             \
+    for (type *item = list_owner((head), (head)->next, offsetof(type, field)), *item##_next = NULL;                    \
+         item && (item##_next = list_owner((head), item->field.next, offsetof(type, field)), true);                    \
          item = item##_next)
 
-// NULL for an empty list.
-#define LIST_FIRST(head, type, member) ((type *)list_owner((head), (head)->next, offsetof(type, member)))
-#define LIST_POP(head, type, member) ((type *)list_owner((head), list_pop(head), offsetof(type, member)))
+// These two return NULL for an empty list.
+#define LIST_FIRST(head, type, field) ((type *)list_owner((head), (head)->next, offsetof(type, field)))
+#define LIST_POP(head, type, field) ((type *)list_owner((head), list_pop(head), offsetof(type, field)))
 
 static inline void *list_owner(const struct list *head, struct list *node, size_t offset)
 {
@@ -32,7 +32,7 @@ static inline bool list_is_empty(const struct list *head)
     return head->next == head;
 }
 
-// A member that is all zeros is in no list.
+// A zero-initialized node is in no list.
 static inline bool list_is_linked(const struct list *node)
 {
     return node->next != NULL;
@@ -56,7 +56,7 @@ static inline void list_remove(struct list *node)
     node->next = node->previous = NULL;
 }
 
-// Gives the head itself when the list is empty.
+// Returns the head itself when the list is empty.
 static inline struct list *list_pop(struct list *head)
 {
     struct list *first = head->next;

@@ -8,7 +8,7 @@ __attribute__((format(printf, 2, 0))) static void write_line(const char *prefix,
 {
     char line[2048];
     vsnprintf(line, sizeof line, format, arguments);
-    // One write, so that lines of parallel runs stay whole. On a terminal it first wipes a progress bar.
+    // Each line is one write, so that lines of parallel runs stay whole. On a terminal it first wipes a progress bar.
     fprintf(stderr, "%s%s%s\n", isatty(STDERR_FILENO) ? "\r\033[K" : "", prefix, line);
 }
 

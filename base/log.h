@@ -1,4 +1,5 @@
-// Lines for people, on standard error. Only the programs and the workloads print; protocol code reports to its caller.
+// Logging for people, on standard error. Only the programs and the workloads print; protocol code reports to its
+// caller.
 #pragma once
 
 #include "base/error.h"

@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-// Eight times what Linux can be built for.
+// This is eight times the most processors that Linux can be built for.
 #define PROCESSORS_MAX 65536
 
 static int64_t read_clock_ns(clockid_t clock)
@@ -57,7 +57,7 @@ size_t machine_memory_bytes(void)
     return MIN(installed, limit);
 }
 
-// The number after `key` in one of the kernel's tables; 0 if there is none.
+// Returns the number after `key` in a file of /proc, or 0 if there is none.
 static uint64_t read_entry(const char *path, const char *key)
 {
     struct buffer text = {0};

@@ -1,4 +1,4 @@
-// The computer that this process runs on. Protocol code never asks.
+// The clocks, cores and memory of the computer that this process runs on. Protocol code must use net/world.h instead.
 #pragma once
 
 #include "base/buffer.h"
@@ -11,11 +11,11 @@ double machine_unix_time_s(void);
 unsigned machine_cores(void);
 // The memory that this process may use, within the limits of its cgroup and those above.
 size_t machine_memory_bytes(void);
-// How much of that it could have now, without swapping.
+// How much memory this process could allocate now, without swapping.
 size_t machine_free_memory_bytes(void);
 size_t machine_peak_rss_bytes(void);
-// Raises the limit on open descriptors as far as is allowed, and gives it.
+// Raises the limit on open descriptors as far as is allowed, and returns the new limit.
 size_t machine_raise_descriptor_limit(void);
 void machine_describe_processor(struct buffer *text);
-// Host name, processor, cores, memory and kernel, on one line.
+// Appends the host name, processor, cores, memory and kernel, on one line.
 void machine_describe(struct buffer *text);

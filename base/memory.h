@@ -1,5 +1,5 @@
-// Allocation for bookkeeping. Running out of it ends the process; memory whose size a user chooses (weights, tensors)
-// comes from functions that can fail.
+// Allocation helpers, growable arrays and small macros. Running out of memory for bookkeeping ends the process. Memory
+// whose size a user chooses (weights, tensors) comes from functions that can fail instead.
 #pragma once
 
 #include <stdbool.h>
@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-#define CONTAINER_OF(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+#define CONTAINER_OF(pointer, type, field) ((type *)(void *)((char *)(pointer)-offsetof(type, field)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -20,14 +20,14 @@
 #define NEW(type) ((type *)allocate_zeroed(1, sizeof(type)))
 #define NEW_ARRAY(type, count) ((type *)allocate_zeroed((count), sizeof(type)))
 
-// A growing array. All zeros is an empty one; free `items` to drop it.
+// A growable array. Zero-initialize it for an empty array, and free `items` to release it.
 #define ARRAY(type)                                                                                                    \
     struct {                                                                                                           \
         type *items;                                                                                                   \
         size_t count, capacity;                                                                                        \
     }
 
-// Appends an unset element and gives its address. Earlier addresses into the array become invalid.
+// Appends an uninitialized element and returns its address. Earlier addresses into the array become invalid.
 #define ARRAY_APPEND(array)                                                                                            \
     ((array).items = reserve((array).items, &(array).capacity, (array).count + 1, sizeof(*(array).items)),             \
      &(array).items[(array).count++])
@@ -39,7 +39,8 @@ __attribute__((returns_nonnull)) void *reallocate(void *memory, size_t size);
 __attribute__((returns_nonnull)) void *duplicate(const void *bytes, size_t size);
 __attribute__((returns_nonnull)) char *duplicate_text(const char *text);
 
-// Page-aligned, on huge pages where the kernel grants them. NULL when there is no room. Release with free().
+// Allocates page-aligned memory, on huge pages where the kernel grants them. Returns NULL when there is no room.
+// Release it with free().
 void *allocate_large(size_t size);
 
 static inline void *reserve(void *items, size_t *capacity, size_t needed, size_t item_size)
@@ -50,7 +51,7 @@ static inline void *reserve(void *items, size_t *capacity, size_t needed, size_t
     return reallocate(items, *capacity * item_size);
 }
 
-// Asks for memory that will be read soon, so that the misses overlap each other and the work until then.
+// Prefetches memory that will be read soon, so that the cache misses overlap each other and the work until then.
 static inline void prefetch(const void *start, size_t size)
 {
     for (size_t offset = 0; offset < size + (uintptr_t)start % CACHE_LINE_BYTES; offset += CACHE_LINE_BYTES)

@@ -1,4 +1,4 @@
-// Seeded random numbers (SplitMix64), the same on every compiler and processor. Never for keys.
+// Seeded random numbers (SplitMix64), the same on every compiler and processor. Never use them for keys.
 //
 // Draw into a variable first: compilers evaluate f(random_next(r), random_next(r)) in different orders.
 #pragma once
@@ -9,7 +9,7 @@ struct random {
     uint64_t state;
 };
 
-// Streams with another purpose or index are independent, so a new draw in one place moves no other.
+// Streams with another purpose or index are independent, so adding a draw in one place changes no numbers elsewhere.
 struct random random_stream(uint64_t seed, const char *purpose, uint64_t index);
 
 static inline uint64_t random_next(struct random *random)

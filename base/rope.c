@@ -33,7 +33,7 @@ void rope_append_copy(struct rope *rope, struct span bytes)
         return;
     if (rope->size) {
         assert(rope->slices);
-        // Only the last slice refers to an exclusive block, so whatever follows it there is free.
+        // If the last slice holds the only reference to its block, the bytes after it in that block are free to use.
         struct slice *last = &rope->slices[rope->end - 1];
         size_t end = last->offset + last->size;
         if (last->block->data && !last->block->is_mapping && !last->block->is_borrowed &&

@@ -1,4 +1,4 @@
-// Measurements kept for their quantiles. All zeros is an empty set.
+// Measurements kept for their quantiles. Zero-initialize it for an empty set.
 #pragma once
 
 #include "base/memory.h"
@@ -8,8 +8,8 @@ struct samples {
 };
 
 void samples_add(struct samples *samples, double value);
-// By nearest rank, so the result is one of the samples; 0 if there are none. Sorts the set.
+// Uses the nearest rank, so the result is one of the samples, or 0 if there are none. It sorts the samples.
 double samples_quantile(struct samples *samples, double quantile);
-// Of an even number, the mean of the middle two.
+// For an even number of samples, this is the mean of the middle two.
 double samples_median(struct samples *samples);
 void samples_free(struct samples *samples);

@@ -61,7 +61,7 @@ bool scheduler_step(struct scheduler *scheduler, int64_t until_ns)
         scheduler->now_ns = MAX(scheduler->now_ns, first->key);
         task = CONTAINER_OF(first->node, struct task, timed);
         leave_heap(scheduler, task);
-        // The first's children are the candidates for the turn after the next.
+        // Prefetch the heap's new root and its children, which are the candidates for the next two timed tasks.
         for (size_t i = 0; i < MIN(scheduler->near.entries.count, 5); i++)
             prefetch(scheduler->near.entries.items[i].node, CACHE_LINE_BYTES);
     }

@@ -1,4 +1,5 @@
-// What one thread has to do, and when. The simulator jumps from each time to the next; the real loop sleeps between.
+// The event queue of one thread: the tasks that it has to run, and when. The simulator jumps from one task's time to
+// the next, and the real event loop sleeps in between.
 #pragma once
 
 #include "base/heap.h"
@@ -8,7 +9,7 @@
 struct task;
 typedef void task_fn(struct task *task);
 
-// Embedded in its owner. A task is on the scheduler once at most, and is off it when `run` is called.
+// A task is embedded in its owner. It is scheduled at most once at a time, and is unscheduled before `run` is called.
 struct task {
     task_fn *run;
     struct heap_node timed;
@@ -16,7 +17,8 @@ struct task {
 };
 
 struct scheduler {
-    // Timeouts and other distant tasks are many, and most never run. Kept apart, they do not deepen the busy heap.
+    // Timeouts and other distant tasks are many, and most never run. They go into `far`, so that the busy heap `near`
+    // stays shallow.
     struct heap near, far;
     struct list ready;
     int64_t now_ns;
@@ -32,9 +34,9 @@ void scheduler_soon(struct scheduler *scheduler, struct task *task);
 void scheduler_at(struct scheduler *scheduler, struct task *task, int64_t time_ns);
 void scheduler_cancel(struct scheduler *scheduler, struct task *task);
 
-// Runs the oldest ready task, else the earliest one due by `until_ns`. False if there was none.
+// Runs the oldest ready task, else the earliest one due by `until_ns`. Returns false if there was none.
 bool scheduler_step(struct scheduler *scheduler, int64_t until_ns);
-// When the next task is due: now if one is ready, NEVER_NS if there is none.
+// Returns when the next task is due: now if one is ready, NEVER_NS if there is none.
 int64_t scheduler_next_ns(const struct scheduler *scheduler);
 
 static inline int64_t scheduler_now_ns(struct scheduler *scheduler)

@@ -1,4 +1,4 @@
-// A borrowed run of bytes.
+// A span: a pointer to bytes that somebody else owns, and their length.
 #pragma once
 
 #include <stdbool.h>
@@ -30,7 +30,7 @@ static inline struct span span_from(struct span span, size_t offset)
     return offset ? span_of(span.data + offset, span.size - offset) : span;
 }
 
-// Splits `size` bytes off the front. False, with nothing taken, if there are fewer.
+// Splits `size` bytes off the front. Returns false, and takes nothing, if there are fewer.
 static inline bool span_take(struct span *span, size_t size, struct span *front)
 {
     if (size > span->size)

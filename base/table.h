@@ -1,4 +1,4 @@
-// A hash table of pointers to items that hold their own keys. All zeros is an empty table.
+// A hash table of pointers to items that hold their own keys. Zero-initialize it for an empty table.
 #pragma once
 
 #include "base/memory.h"

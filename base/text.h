@@ -3,24 +3,24 @@
 
 #include "base/buffer.h"
 
-// The position of `word` among "one|two|three", in any letter case, or -1.
+// Returns the position of `word` among "one|two|three", in any letter case, or -1.
 int text_choice_index(const char *choices, const char *word);
 struct span text_choice_at(const char *choices, int index);
 
-// The bytes that a space or tab at the front takes, no-break spaces included; 0 for anything else.
+// Returns the length in bytes of the whitespace character that starts the text, no-break spaces included; else 0.
 size_t text_blank_length(const char *text);
 // Trims in place.
 char *text_trim(char *text);
-// Columns on a terminal, at one per code point.
+// Returns the width on a terminal, at one column per code point.
 size_t text_width(const char *text);
-// Copies a stranger's text with its control characters replaced, so that it is safe to print.
+// Copies untrusted text, with '?' for each byte that is not printable ASCII, so that it is safe to print.
 void text_sanitize(char *destination, size_t capacity, struct span text);
-// Makes a file's contents UTF-8 without a byte-order mark, from the UTF-16 that Windows tools write too.
+// Converts a file's contents to UTF-8 without a byte-order mark. It also reads the UTF-16 that Windows tools write.
 void text_decode_file(struct buffer *contents);
-// In quotes, if a shell would otherwise read it as something else.
+// Appends the word, in quotes if a shell would otherwise read it as something else.
 void text_append_shell_word(struct buffer *command, const char *word);
 
-// Finds the valid name nearest to a mistyped one. Start with {.typed = ...}; the names must outlive it.
+// Finds the valid name nearest to a mistyped one. Initialize it with {.typed = ...}; the names must outlive it.
 struct suggestion {
     const char *typed;
     struct span best;

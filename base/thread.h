@@ -1,3 +1,4 @@
+// Starting named threads that block all signals.
 #pragma once
 
 #include "base/error.h"
@@ -7,5 +8,5 @@
 // Starts a thread that takes no signals, so that they reach the event loop.
 bool thread_try_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context,
                       struct error *error);
-// Like allocation, it cannot fail.
+// Like thread_try_start, but a failure ends the process, as running out of memory does.
 void thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context);

@@ -42,7 +42,7 @@ enum unit unit_named(const char *name)
     return UNIT_NUMBER;
 }
 
-// The functions below give what one of the named unit is worth, or 0 for a name that they do not know.
+// The *_factor functions return the named unit's value in base units, or 0 for a name that they do not know.
 
 static double time_factor(const char *name)
 {
@@ -64,7 +64,8 @@ static double time_factor(const char *name)
     return 0;
 }
 
-// Takes k, Mi and their kin off the front. Nobody means millibits, so the letter's case does not matter.
+// Takes a prefix such as k or Mi off the name, and returns its factor. Nobody means millibits, so the letter's case
+// does not matter.
 static double take_prefix(const char **name)
 {
     static const char PREFIXES[] = "kmgtp";
@@ -124,31 +125,31 @@ static double factor_of(enum unit unit, char *name)
 }
 
 // Drops spaces, the no-break ones of word processors included, and the underscores of 1_000.
-static bool squeeze(char *squeezed, size_t capacity, const char *text)
+static bool strip_separators(char *stripped, size_t capacity, const char *text)
 {
     size_t length = 0;
     while (*text && length + 1 < capacity) {
         size_t blank = text_blank_length(text);
         bool between_digits =
-            length && isdigit((unsigned char)squeezed[length - 1]) && isdigit((unsigned char)text[blank ? blank : 1]);
+            length && isdigit((unsigned char)stripped[length - 1]) && isdigit((unsigned char)text[blank ? blank : 1]);
         if (blank && between_digits)
             return false;
         if (blank || (*text == '_' && between_digits))
             text += blank ? blank : 1;
         else
-            squeezed[length++] = *text++;
+            stripped[length++] = *text++;
     }
-    squeezed[length] = '\0';
+    stripped[length] = '\0';
     return *text == '\0';
 }
 
 bool unit_parse(enum unit unit, const char *text, double *value, struct error *error)
 {
-    char squeezed[64];
-    char *name = squeezed;
-    if (squeeze(squeezed, sizeof squeezed, text) && !strpbrk(squeezed, "xX"))
-        *value = strtod(squeezed, &name);
-    if (name == squeezed || !isfinite(*value))
+    char stripped[64];
+    char *name = stripped;
+    if (strip_separators(stripped, sizeof stripped, text) && !strpbrk(stripped, "xX"))
+        *value = strtod(stripped, &name);
+    if (name == stripped || !isfinite(*value))
         return FAIL(error, "\"%s\" is not %s", text, UNITS[unit].expected);
     if (*name == ',')
         return FAIL(error, "the comma in \"%s\" is ambiguous: write a decimal point, and no thousands separator", text);
@@ -210,7 +211,7 @@ struct short_text unit_format(enum unit unit, double value)
     struct short_text result;
     switch (unit) {
     case UNIT_FRACTION:
-        // 99.996% must not pass for all.
+        // 99.996% must not be rounded to 100%.
         snprintf(result.text, sizeof result.text, value > 0.9999 && value < 1 ? "%.8g%%" : "%.4g%%", value * 100);
         return result;
     case UNIT_SECONDS:

@@ -1,4 +1,4 @@
-// Quantities as people write and read them.
+// Parsing and formatting of quantities with units, such as "40 ms" or "100 Mbit/s".
 #pragma once
 
 #include "base/error.h"
@@ -30,12 +30,12 @@ struct short_text {
     char text[48];
 };
 
-// Three or so digits, in a unit that suits the size: "1.25 ms".
+// Formats about three digits, in a unit that suits the size: "1.25 ms".
 struct short_text unit_format(enum unit unit, double value);
-// The shortest text that reads back as exactly this number.
+// Returns the shortest text that reads back as exactly this number.
 struct short_text format_exactly(double value);
 
-// The name under which the database stores a unit, and back. An unknown name is UNIT_NUMBER.
+// These convert between a unit and the name under which the database stores it. An unknown name is UNIT_NUMBER.
 const char *unit_name(enum unit unit);
 enum unit unit_named(const char *name);
 
@@ -44,7 +44,7 @@ static inline double to_seconds(int64_t time_ns)
     return (double)time_ns / (double)NS_PER_S;
 }
 
-// Rounds; infinity and whatever else does not fit gives INT64_MAX, which is never.
+// Rounds to the nearest nanosecond. Infinity, and any time too large to fit, gives NEVER_NS.
 static inline int64_t to_ns(double time_s)
 {
     return time_s < 9e9 ? (int64_t)(time_s * (double)NS_PER_S + (time_s < 0 ? -0.5 : 0.5)) : INT64_MAX;

@@ -1,11 +1,11 @@
-// Unsigned LEB128, as protobuf and libp2p use it.
+// Varints: unsigned LEB128, as protobuf and libp2p use it.
 #pragma once
 
 #include "base/buffer.h"
 
 #define VARINT_MAX_BYTES 10
 
-// What a parser makes of the bytes so far.
+// The result of parsing the bytes that have arrived so far.
 enum parsed {
     PARSED_WHOLE,
     PARSED_PARTLY,

@@ -12,7 +12,7 @@
 #define TABLE_BYTES (LEVELS * sizeof(float))
 #define BLOCK_VALUES 4096
 #define UNIFORM_RANGE_IN_DEVIATIONS 6
-// Borders from this many values are off by a fraction of a bin.
+// Quantiles estimated from this many values are off by only a fraction of a bin.
 #define QUANTILE_SAMPLE_MAX 16384
 #define PIECE_VALUES 1024
 
@@ -33,18 +33,18 @@ size_t codec_bytes(enum codec codec, size_t count, size_t row_length)
     }
 }
 
-// The sum of the values less `centre`, or of their squares.
+// Returns the sum of (value - centre), or with `squares` the sum of its squares.
 VECTORIZED static double sum_about(const float *values, size_t count, double centre, bool squares)
 {
     double sums[SUM_LANES] = {0}, total = 0;
     size_t i = 0;
     for (; i + SUM_LANES <= count; i += SUM_LANES)
-        for (size_t queue = 0; queue < SUM_LANES; queue++)
-            sums[queue] += (values[i + queue] - centre) * (squares ? values[i + queue] - centre : 1);
+        for (size_t lane = 0; lane < SUM_LANES; lane++)
+            sums[lane] += (values[i + lane] - centre) * (squares ? values[i + lane] - centre : 1);
     for (; i < count; i++)
         total += (values[i] - centre) * (squares ? values[i] - centre : 1);
-    for (size_t queue = 0; queue < SUM_LANES; queue++)
-        total += sums[queue];
+    for (size_t lane = 0; lane < SUM_LANES; lane++)
+        total += sums[lane];
     return total;
 }
 
@@ -86,7 +86,7 @@ VECTORIZED static void bin_uniformly(uint8_t *restrict bins, const float *restri
     float centre = (float)mean, steps_per_unit = step > 0x1p-126 ? (float)(1 / step) : 0;
     for (size_t i = 0; i < count; i++) {
         float place = (values[i] - centre) * steps_per_unit + (LEVELS + 1) / 2.0F;
-        place = place > 0 ? place : 0; // also a NaN
+        place = place > 0 ? place : 0; // a NaN becomes 0 too
         bins[i] = (uint8_t)(int)(place < LEVELS - 1 ? place : LEVELS - 1);
     }
 }
@@ -119,7 +119,7 @@ static void bin_by_quantiles(uint8_t *bins, const float *values, size_t count)
     // A prime stride visits all columns of a matrix, whatever its width.
     for (size_t i = 0; i < taken; i++) {
         float value = values[taken == count ? i : i * 2147483647 % count];
-        sample[i] = isnan(value) ? 0 : value + 0.0F; // nor -0, so that the order of equals cannot matter
+        sample[i] = isnan(value) ? 0 : value + 0.0F; // -0 becomes 0 too, so the order of equals cannot matter
     }
     qsort(sample, taken, sizeof *sample, by_value);
     for (size_t i = 1; i < LEVELS; i++) {
@@ -158,7 +158,8 @@ VECTORIZED static void look_up(float *restrict values, const uint8_t *restrict b
         values[i] = table[bins[i]] * scale;
 }
 
-// Dettmers's dynamic code (2016), as bitsandbytes lays it out: seven decades, the higher with ever more levels.
+// Dettmers's dynamic code (2016), as bitsandbytes lays it out: seven decades, each with twice the levels of the one
+// below.
 static void make_dynamic_table(float table[LEVELS])
 {
     const int zero = LEVELS / 2 - 1;

@@ -62,7 +62,8 @@ void *device_queue_workspace(struct device_queue *queue, size_t bytes, struct er
     if (bytes <= queue->workspace_bytes)
         return queue->workspace;
     device_release(queue->device, queue->workspace, queue->workspace_bytes);
-    // More than is asked for, so that creeping batch sizes settle: on a GPU, freeing waits for all queues.
+    // Try to grow by at least a quarter, so that slowly rising batch sizes cause few reallocations. On a GPU, freeing
+    // waits for all queues.
     size_t ample_bytes = queue->workspace_bytes + queue->workspace_bytes / 4;
     struct error ignored;
     queue->workspace = ample_bytes > bytes ? device_allocate(queue->device, ample_bytes, &ignored) : NULL;

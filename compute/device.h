@@ -1,7 +1,7 @@
-// One interface to everything that computes: the plain reference, the tuned CPU path and the CUDA module.
+// The interface to compute devices: the plain reference, the tuned CPU path and the CUDA module.
 //
-// Work is queued on a queue and may run later; only `finish` says that it is done, and whether it went well. After a
-// failure, the rest of a queue's work up to `finish` does nothing. A queue belongs to one thread, and queues run side
+// Work is put on a device queue and may run later; only `finish` says that it is done, and whether it went well. After
+// a failure, the rest of a queue's work up to `finish` does nothing. A queue belongs to one thread, and queues run side
 // by side, so that one's copies overlap another's arithmetic. Pointers are in the device's memory unless named `host`.
 #pragma once
 
@@ -15,7 +15,7 @@
 // refuses another version.
 #define DEVICE_INTERFACE_VERSION 7
 
-// Of the operands of matrix products. Everything is stored and summed in float32 either way.
+// The precision of the operands of matrix products. Everything is stored and summed in float32 either way.
 #define PRECISION_NAMES "fp32|tf32|bf16"
 enum precision {
     PRECISION_FP32,
@@ -25,7 +25,7 @@ enum precision {
 
 struct device;
 
-// A back end embeds this at the start of its own.
+// A back end embeds this at the start of its own queue struct.
 struct device_queue {
     struct device *device;
     void *workspace;
@@ -34,19 +34,19 @@ struct device_queue {
 
 struct device_ops {
     void (*close)(struct device *device);
-    // NULL after a failure. Without a `cause`, there was no room.
+    // Returns NULL after a failure. If it leaves `cause` empty, the device is out of memory.
     void *(*allocate)(struct device *device, size_t bytes, struct error *cause);
     // It never waits for the device, so an event loop may call it.
     void (*release)(struct device *device, void *memory);
     // A queue that could not be set up says so in `finish`.
     struct device_queue *(*open_queue)(struct device *device);
     void (*close_queue)(struct device_queue *queue);
-    // Successive copies for adjacent device addresses may become one, so `finish` between two allocations that are not
-    // from `allocate`. `host` may be reused at once.
+    // Successive copies to adjacent device addresses may be merged, so call `finish` between copies for two allocations
+    // that did not come from `allocate`. `host` may be reused at once.
     void (*upload)(struct device_queue *queue, void *destination, const void *host, size_t bytes);
     // `host` must stay valid until `finish`, and holds the result only then.
     void (*download)(struct device_queue *queue, void *host, const void *source, size_t bytes);
-    // Within the device, between ranges that do not overlap.
+    // Copies within the device, between ranges that do not overlap.
     void (*copy)(struct device_queue *queue, void *destination, const void *source, size_t bytes);
     void (*multiply)(struct device_queue *queue, const struct product *product);
     void (*map)(struct device_queue *queue, const struct map *operation);
@@ -62,10 +62,11 @@ struct device_ops {
     void (*pack_halves)(struct device_queue *queue, const struct pack_halves *operation);
     void (*flag_non_finite)(struct device_queue *queue, const struct flag_non_finite *operation);
     bool (*finish)(struct device_queue *queue, struct error *error);
-    // Only for a GPU: whether that byte, which somebody else has allocated, is in its memory.
+    // Only a GPU has this. Returns whether an address that somebody else has allocated is in this device's memory.
     bool (*holds)(struct device *device, const void *address);
-    // For a device with a `host_pool`: as `upload` and `download`, but a long slice of that pool moves without a copy
-    // on the host. The queue keeps the block until `finish`, and an upload's bytes must not change until then.
+    // Only a device with a `host_pool` has these. They work like `upload` and `download`, but a long slice of that pool
+    // moves without a copy on the host. The queue keeps the block until `finish`, and an upload's bytes must not change
+    // until then.
     void (*upload_slice)(struct device_queue *queue, void *destination, struct slice host);
     void (*download_slice)(struct device_queue *queue, struct slice host, const void *source);
 };
@@ -73,37 +74,38 @@ struct device_ops {
 struct device {
     const struct device_ops *ops;
     char name[160];
-    unsigned queues;               // how many keep it busy
-    size_t block_rows;             // a larger batch goes through in blocks of about this many
+    unsigned queues;               // how many queues it takes to keep the device busy
+    size_t block_rows;             // a larger batch is computed in blocks of about this many rows
     size_t used_bytes, peak_bytes; // through device_allocate; accessed atomically
-    bool is_gpu;                   // then the host cannot follow its pointers
+    bool is_gpu;                   // if set, the host cannot dereference its pointers
     enum precision precision;
-    // Pinned memory for bytes on their way to or from this device and those that follow it. NULL on the CPU. Blocks may
-    // be allocated in it until the device closes, and may outlive it.
+    // Pinned memory for bytes on their way to or from this device and the others in its list. NULL on the CPU. Blocks
+    // may be allocated in it until the device closes, and may outlive it.
     struct block_pool *host_pool;
-    const char *blas_path; // of a GPU: the file that its products come from
-    void *module;          // of a GPU: the CUDA module that it came from, for dlsym
-    struct device *next;   // where several were named. It is closed with this one
+    const char *blas_path; // GPU only: the cuBLAS library that was loaded
+    void *module;          // GPU only: the CUDA module that it came from, for dlsym
+    struct device *next;   // the next device, if several were named; it is closed with this one
 };
 
-// Plain loops in a fixed order, with the same bits on every machine. The simulator computes with it, and tests
-// compare with it.
+// The reference device runs plain loops in a fixed order, with the same bits on every machine. The simulator computes
+// with it, and tests compare with it.
 struct device *reference_device_open(void);
-// Its update, for weights in the host's memory.
+// The reference device's optimizer step, for weights in the host's memory.
 void reference_update(const struct update *update);
 void device_close(struct device *device);
 
 void *device_allocate(struct device *device, size_t bytes, struct error *error);
 void device_release(struct device *device, void *memory, size_t bytes);
-// With those that follow it.
+// Returns the sum of the peaks of this device and of those after it in the list.
 size_t device_peak_bytes(const struct device *device);
 
 struct device_queue *device_queue_open(struct device *device);
 void device_queue_close(struct device_queue *queue);
-// Scratch memory that is kept between jobs and only ever grows. Ask for it while nothing is queued.
+// Returns scratch memory that is kept between jobs and only ever grows. Ask for it while nothing is queued.
 void *device_queue_workspace(struct device_queue *queue, size_t bytes, struct error *error);
-// These two take the shortest way that the memory allows. A download's slice holds the result after `finish`.
+// These two avoid a staging copy where the memory allows. A download's slice holds the result only after `finish`.
 void device_queue_upload_payload(struct device_queue *queue, void *destination, const struct payload *payload);
 void device_queue_download_slice(struct device_queue *queue, struct slice host, const void *source);
-// For the result of a download: one slice, in the device's pinned memory if there is any. `queue` may be NULL.
+// Allocates a payload for the result of a download, as one slice, in the device's pinned memory if there is any.
+// `queue` may be NULL.
 struct payload *device_queue_allocate_payload(const struct device_queue *queue, size_t size, uint8_t **bytes);

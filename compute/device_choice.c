@@ -19,7 +19,7 @@ static bool is_numbered(const char *text)
     return strncasecmp(text, NUMBERED, strlen(NUMBERED)) == 0;
 }
 
-// "cuda:0,1" or "cuda:0,cuda:1".
+// Parses "cuda:0,1" or "cuda:0,cuda:1".
 static bool parse_numbers(struct device_choice *choice, const char *text, struct error *error)
 {
     char *end;
@@ -80,14 +80,14 @@ static bool find_module(struct buffer *path)
              exists_beside(path, library.dli_fname, ".")));
 }
 
-// It is never closed: CUDA's own exit handlers live in it.
+// The module is never unloaded, since CUDA's own exit handlers live in it.
 static cuda_open_fn *load_module(void **module, struct error *error)
 {
     const char *named = getenv(CUDA_MODULE_VARIABLE);
     bool is_named = named && *named;
     struct buffer path = {0};
     cuda_open_fn *entry = NULL;
-    // Asked first, since the module would only say that the driver is too old.
+    // Look for the driver first: without one, the module would only say that the driver is too old.
     if (!is_named && !dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
         error_set(error, "no NVIDIA driver is installed (libcuda.so.1 was not found)");
     else if (!is_named && !find_module(&path))

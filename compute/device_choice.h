@@ -1,4 +1,4 @@
-// Which device the user asked for, and opening GPUs. It needs nothing of the CPU's matrix library.
+// Parsing --device and --precision, and opening GPUs. Unlike cpu/device_open.h, it does not depend on oneDNN.
 #pragma once
 
 #include "compute/device.h"
@@ -16,9 +16,9 @@ struct device_choice {
     enum precision precision;
 };
 
-// "auto", "cpu", "cuda", or with numbers, as in "cuda:1" and "cuda:0,2".
+// Accepts "auto", "cpu", "cuda", or numbered GPUs, as in "cuda:1" and "cuda:0,2".
 bool device_choice_parse(struct device_choice *choice, const char *text, struct error *error);
-// Afterwards, from --precision; NULL if that was not given.
+// Call it after device_choice_parse. `text` is the value of --precision, or NULL if that flag was not given.
 bool device_choice_set_precision(struct device_choice *choice, const char *text, struct error *error);
-// All of them, as a chain, or none.
+// Opens all the chosen GPUs, as a list linked through `next`. If any fails, it opens none and returns NULL.
 struct device *device_open_gpus(struct device_choice choice, struct error *error);

@@ -1,4 +1,4 @@
-// The classes, their sizes and their inputs; making an expert.
+// The table of expert classes, their parameter sizes and input schemas, and creating an expert.
 #include "compute/expert.h"
 
 #include "base/memory.h"

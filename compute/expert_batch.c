@@ -22,7 +22,7 @@ struct batch {
     ARRAY(struct entry) entries;
 };
 
-// Samples in order, from one entry on.
+// A position among the batch's samples, which are ordered by entry.
 struct cursor {
     const struct entry *entry;
     size_t sample;
@@ -54,7 +54,8 @@ static size_t result_bytes(const struct batch *batch, const struct entry *entry)
     return entry->samples * entry->positions * batch->expert->spec.hidden * sizeof(float);
 }
 
-// Each result gets a block of its own, so that a caller who reads slowly keeps nobody else's.
+// Each result gets a block of its own, so that a caller who reads slowly does not keep other callers' results in
+// memory.
 static void admit(struct batch *batch, struct expert_task *task)
 {
     bool shadow = batch->expert->spec.shadow;
@@ -71,7 +72,7 @@ static void admit(struct batch *batch, struct expert_task *task)
         *ARRAY_APPEND(batch->entries) = entry;
 }
 
-// How many samples the block that starts here takes. Sequences of different lengths cannot share one.
+// Returns the number of samples in the block at `start`. Sequences of different lengths cannot share a block.
 static size_t count_block(const struct batch *batch, struct cursor start)
 {
     size_t most = block_samples(batch->queue->device->block_rows, start.entry->positions), count = 0;
@@ -79,10 +80,10 @@ static size_t count_block(const struct batch *batch, struct cursor start)
          entry < batch->entries.items + batch->entries.count && entry->positions == start.entry->positions; entry++)
         count += entry->samples;
     count -= start.sample;
-    return divide_up(count, divide_up(count, most)); // even blocks, with no sliver at the end
+    return divide_up(count, divide_up(count, most)); // blocks of even size, so that the last is not tiny
 }
 
-// Gives the length of the run of samples within one entry, and moves past it.
+// Moves the cursor by up to `most` samples within one entry, and returns how many.
 static size_t advance(struct cursor *cursor, size_t most)
 {
     size_t count = MIN(most, cursor->entry->samples - cursor->sample);
@@ -111,7 +112,7 @@ static void upload_input(struct pass *pass, struct cursor cursor, size_t index, 
     }
 }
 
-// Moves the cursor to the next block.
+// Queues one block's uploads, computation and downloads, and moves the cursor to the next block.
 static void queue_block(struct pass *pass, struct cursor *cursor)
 {
     size_t sample_floats = pass->positions * pass->spec.hidden;
@@ -179,7 +180,7 @@ static struct tensor zeros_like(struct tensor tensor, bool shadow)
     return tensor;
 }
 
-// Takes the plain result, which has the shape of the first input.
+// Fills in the task's outputs. It takes over `result`, which is uncompressed and has the shape of the first input.
 static void answer(const struct batch *batch, struct expert_task *task, struct payload *result)
 {
     const struct expert_spec *spec = &batch->expert->spec;
@@ -203,7 +204,7 @@ static struct payload *result_of(const struct batch *batch, const struct entry *
     return payload_of_block(block_shadow(size, (const float *)(const void *)entry->result->data), size);
 }
 
-// Payloads are immutable, so the identity's output is its input.
+// Runs an identity expert (nop). Payloads are immutable, so the output can share the input's bytes.
 static void pass_through(struct batch *batch, struct expert_task *task)
 {
     const struct tensor *last = &task->inputs.items[task->inputs.count - 1];
@@ -212,7 +213,7 @@ static void pass_through(struct batch *batch, struct expert_task *task)
         answer(batch, task, result);
 }
 
-bool expert_is_whole(const struct expert *expert, struct error *error)
+bool expert_is_intact(const struct expert *expert, struct error *error)
 {
     return !expert->is_damaged ||
            FAIL(error,
@@ -229,7 +230,7 @@ bool expert_run(struct expert *expert, struct device_queue *queue, enum directio
         tasks[i]->fault = NULL;
         (class_of(&expert->spec)->run ? admit : pass_through)(&batch, tasks[i]);
     }
-    bool succeeded = batch.entries.count == 0 || (expert_is_whole(expert, error) && compute(&batch, error));
+    bool succeeded = batch.entries.count == 0 || (expert_is_intact(expert, error) && compute(&batch, error));
     for (size_t i = 0; i < batch.entries.count; i++) {
         if (succeeded)
             answer(&batch, batch.entries.items[i].task, result_of(&batch, &batch.entries.items[i]));

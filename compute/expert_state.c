@@ -10,30 +10,30 @@
 
 #define NAME_MAX_BYTES 96
 
-// The weights, and then the two moments.
+// The prefixes of the tensors' names: for the weights, and then for Adam's two moments.
 static const char *const PREFIXES[] = {"", "optimizer.exp_avg.", "optimizer.exp_avg_sq."};
 
-struct place {
+struct slot {
     char name[NAME_MAX_BYTES];
     struct tensor shape;
     float *memory;
 };
 
-static struct place place_of(const struct expert *expert, size_t set, size_t index)
+static struct slot slot_of(const struct expert *expert, size_t set, size_t index)
 {
     const struct expert_spec *spec = &expert->spec;
     const struct parameter *parameter = &class_of(spec)->parameters[index];
     float *start =
         set == 0 ? expert->weights : expert->moments + (set - 1) * expert_parameter_bytes(spec) / sizeof(float);
-    struct place place = {
-        .shape = tensor_matrix(spec_size(spec, parameter->rows), spec_size(spec, parameter->columns), NULL),
-        .memory = start + parameter_offset(spec, index)};
-    place.shape.rank = parameter->columns ? 2 : 1;
-    snprintf(place.name, sizeof place.name, "%s%s", PREFIXES[set], parameter->name);
-    return place;
+    struct slot slot = {.shape =
+                            tensor_matrix(spec_size(spec, parameter->rows), spec_size(spec, parameter->columns), NULL),
+                        .memory = start + parameter_offset(spec, index)};
+    slot.shape.rank = parameter->columns ? 2 : 1;
+    snprintf(slot.name, sizeof slot.name, "%s%s", PREFIXES[set], parameter->name);
+    return slot;
 }
 
-static size_t place_count(const struct expert *expert)
+static size_t slot_count(const struct expert *expert)
 {
     return class_of(&expert->spec)->parameter_count * (expert->moments ? COUNT_OF(PREFIXES) : 1);
 }
@@ -41,7 +41,7 @@ static size_t place_count(const struct expert *expert)
 bool expert_export(const struct expert *expert, struct device_queue *queue, struct tensor_file *file,
                    struct error *error)
 {
-    if (!expert_is_whole(expert, error))
+    if (!expert_is_intact(expert, error))
         return false;
     size_t parameters = class_of(&expert->spec)->parameter_count;
     struct span kind = text_choice_at(EXPERT_KINDS, (int)expert->spec.kind);
@@ -49,33 +49,33 @@ bool expert_export(const struct expert *expert, struct device_queue *queue, stru
         json_pack("{s:s, s:o, s:s%, s:o}", "format", "pt", "apiary_format", json_sprintf("%d", EXPERT_STATE_FORMAT),
                   "expert_cls", kind.data, kind.size, "steps", json_sprintf("%" PRIu64, expert->steps));
     bool has_room = true;
-    for (size_t i = 0; i < place_count(expert) && has_room; i++) {
-        struct place place = place_of(expert, i / parameters, i % parameters);
-        size_t size = tensor_bytes(&place.shape);
+    for (size_t i = 0; i < slot_count(expert) && has_room; i++) {
+        struct slot slot = slot_of(expert, i / parameters, i % parameters);
+        size_t size = tensor_bytes(&slot.shape);
         struct block *block = block_try_allocate(size);
         has_room = block != NULL;
         if (!block)
             break;
-        queue->device->ops->download(queue, block->data, place.memory, size);
-        place.shape.data = payload_of_block(block, size);
-        tensor_file_add(file, place.name, place.shape);
+        queue->device->ops->download(queue, block->data, slot.memory, size);
+        slot.shape.data = payload_of_block(block, size);
+        tensor_file_add(file, slot.name, slot.shape);
     }
     return queue->device->ops->finish(queue, error) &&
            (has_room || FAIL(error, "the host has no memory for a copy of the expert"));
 }
 
-static bool import_one(struct device_queue *queue, const struct tensor_file *file, const struct place *place,
+static bool import_one(struct device_queue *queue, const struct tensor_file *file, const struct slot *slot,
                        struct error *error)
 {
-    const struct tensor *tensor = tensor_file_find(file, place->name);
+    const struct tensor *tensor = tensor_file_find(file, slot->name);
     if (!tensor)
-        return FAIL(error, "it has no tensor %s; is it of another class of expert?", place->name);
-    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_one_shape(tensor, &place->shape))
-        return FAIL(error, "its %s is %s, and this expert's is %s", place->name, tensor_describe(tensor).text,
-                    tensor_describe(&place->shape).text);
+        return FAIL(error, "it has no tensor %s; is it of another class of expert?", slot->name);
+    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_one_shape(tensor, &slot->shape))
+        return FAIL(error, "its %s is %s, and this expert's is %s", slot->name, tensor_describe(tensor).text,
+                    tensor_describe(&slot->shape).text);
     struct payload *values = tensor_decode(tensor, error);
     if (values)
-        device_queue_upload_payload(queue, place->memory, values);
+        device_queue_upload_payload(queue, slot->memory, values);
     bool imported = values && queue->device->ops->finish(queue, error);
     payload_release(values);
     return imported;
@@ -98,12 +98,12 @@ bool expert_import(struct expert *expert, struct device_queue *queue, const stru
     if (has_moments && parameters && expert->spec.optimizer.kind == OPTIMIZER_ADAM && !expert->moments &&
         !(expert->moments = device_allocate(queue->device, 2 * expert_parameter_bytes(&expert->spec), error)))
         return false;
-    for (size_t i = 0; parameters && i < place_count(expert); i++) {
-        struct place place = place_of(expert, i / parameters, i % parameters);
-        if (!import_one(queue, file, &place, error))
+    for (size_t i = 0; parameters && i < slot_count(expert); i++) {
+        struct slot slot = slot_of(expert, i / parameters, i % parameters);
+        if (!import_one(queue, file, &slot, error))
             return false;
     }
-    // Adam's corrections go by the count of steps, and are right only with the moments that it belongs to.
+    // Adam's bias correction depends on the step count, which is therefore valid only together with its moments.
     bool starts_anew = expert->spec.optimizer.kind == OPTIMIZER_ADAM && !has_moments;
     expert->steps = starts_anew ? 0 : number_in_metadata(file, "steps");
     return true;

@@ -1,5 +1,5 @@
-// An expert's weights and optimizer state as named tensors. The weights have PyTorch's names; Adam's moments are
-// optimizer.exp_avg.NAME and optimizer.exp_avg_sq.NAME, and the metadata has the count of steps.
+// Checkpoints: an expert's weights and optimizer state as named tensors. The weights have PyTorch's names; Adam's
+// moments are optimizer.exp_avg.NAME and optimizer.exp_avg_sq.NAME, and the metadata has the count of steps.
 #pragma once
 
 #include "compute/expert.h"
@@ -7,7 +7,7 @@
 
 #define EXPERT_STATE_FORMAT 1
 
-// Into an empty file, which is to be freed after a failure too.
+// `file` must be empty. The caller frees it, after a failure too.
 bool expert_export(const struct expert *expert, struct device_queue *queue, struct tensor_file *file,
                    struct error *error);
 // The weights may be of any floating-point type. The optimizer's state may be missing.

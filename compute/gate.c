@@ -44,7 +44,7 @@ size_t grid_cells(const struct expert_grid *grid)
     return count;
 }
 
-// `first` is the place of the axis's first score.
+// Within the loop, `first` is the index of the axis's first score.
 #define EACH_AXIS(grid) for (size_t axis = 0, first = 0; axis < (grid)->axes; first += (grid)->sizes[axis++])
 
 static size_t weight_count(const struct gate *gate)
@@ -128,8 +128,8 @@ void gate_score(struct gate *gate, struct gate_pass *pass, const float *inputs, 
     free(bias);
 }
 
-// For the routes of one row: the product of each one's probabilities, and in a mixture their share among those
-// answered.
+// Sets the weights of one row's routes. A Switch uses the product of a route's probabilities, and a mixture the softmax
+// of the summed scores over the routes that were answered.
 static void weigh(const struct gate *gate, const struct gate_pass *pass, struct route *routes, size_t count)
 {
     const struct expert_grid *grid = &gate->spec.grid;

@@ -1,5 +1,5 @@
-// The arithmetic of a mixture's gate, on the host, in a fixed order: hivemind's RemoteMixtureOfExperts and its Switch
-// variant.
+// The gating function of a mixture of experts, computed on the host, in a fixed order: hivemind's
+// RemoteMixtureOfExperts and its Switch variant.
 #pragma once
 
 #include "base/error.h"
@@ -17,9 +17,9 @@ struct grid_cell {
     uint32_t at[GRID_MAX_AXES];
 };
 
-// "4x4"; commas do too.
+// Parses a grid such as "4x4" or "4,4".
 bool grid_parse(struct expert_grid *grid, const char *text, struct error *error);
-// The gate's outputs: a score for each index of each axis.
+// Returns the number of the gate's outputs: one score for each index of each axis.
 size_t grid_scores(const struct expert_grid *grid);
 size_t grid_cells(const struct expert_grid *grid);
 
@@ -58,7 +58,7 @@ struct route {
 struct gate_pass {
     size_t rows;
     float *inputs;
-    float *noise;                  // that the gate's input was multiplied by; NULL without jitter
+    float *noise;                  // the gate's input was multiplied by 1 + noise; NULL without jitter
     float *scores, *probabilities; // [rows, scores]; the second is the Switch's softmax along each axis
     struct route *routes;          // in order of their rows
     size_t route_count;
@@ -69,16 +69,16 @@ struct gate_pass {
 
 void gate_init(struct gate *gate, const struct gate_spec *spec);
 void gate_free(struct gate *gate);
-// Copies the inputs, and sets the scores. Jitter and dropout apply if it `trains`.
+// Copies the inputs, and sets the scores. Jitter and dropout apply only if `trains` is set.
 void gate_score(struct gate *gate, struct gate_pass *pass, const float *inputs, size_t rows, bool trains);
-// Once the routes have their answers: sets the weights, the outputs and the balancing loss. Rows without an answer give
-// zeros, or in a Switch their input.
+// Call it once the routes have their answers. It sets the weights, the outputs and the balancing loss. Rows without an
+// answer give zeros, or in a Switch their input.
 void gate_combine(struct gate *gate, struct gate_pass *pass, bool trains);
 // Adds to the gate's gradients, and sets the part of the inputs' gradient that does not go through an expert. An
-// expert's own output gradient is its route's weight times the row's. `balancing_weight` is that loss's factor in the
-// whole.
+// expert's own output gradient is its route's weight times the row's. `balancing_weight` is the balancing loss's factor
+// in the total loss.
 void gate_backward(struct gate *gate, const struct gate_pass *pass, const float *output_gradient,
                    double balancing_weight, float *input_gradient);
-// With Adam. Clears the gradients.
+// Takes one step of Adam, and clears the gradients.
 void gate_step(struct gate *gate, double learning_rate);
 void gate_pass_free(struct gate_pass *pass);

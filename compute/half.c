@@ -26,7 +26,7 @@ static uint16_t to_half(float value)
     if (isnan(value))
         return (uint16_t)(sign | 0x7e00 | (bits_of(value) >> DROPPED_BITS & 0x3ff));
     float size = fminf(fabsf(value), HALF_MAX);
-    // Beside 0.5, a float's last place is that of a subnormal half, so the addition does the rounding.
+    // The last bit of a float near 0.5 is worth the same as that of a subnormal half, so adding 0.5 does the rounding.
     if (size < SMALLEST_NORMAL_HALF)
         return (uint16_t)(sign | (bits_of(size + 0.5F) - bits_of(0.5F)));
     uint32_t bits = bits_of(size) - REBIAS;
@@ -47,11 +47,11 @@ static float from_half(uint16_t half)
 }
 
 #ifdef __x86_64__
-// Each gives how many it has done. Every processor with AVX2 has F16C.
+// These two return how many values they have converted. Every processor with AVX2 has F16C.
 __attribute__((target("avx,f16c"))) static size_t pack_by_eights(uint8_t *halves, const float *values, size_t count)
 {
     for (size_t i = 0; i + 8 <= count; i += 8) {
-        // With the value second, a NaN passes through.
+        // A NaN passes through min and max because the value is their second operand.
         __m256 clamped = _mm256_max_ps(_mm256_set1_ps(-HALF_MAX),
                                        _mm256_min_ps(_mm256_set1_ps(HALF_MAX), _mm256_loadu_ps(values + i)));
         _mm_storeu_si128((void *)(halves + 2 * i), _mm256_cvtps_ph(clamped, _MM_FROUND_TO_NEAREST_INT));

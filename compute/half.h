@@ -1,4 +1,5 @@
-// IEEE half precision, with the processor's instructions where it has them. Both ways give the same bits.
+// Conversion to and from float16 (IEEE half precision). It uses the processor's instructions where there are any, and
+// gives the same bits without them.
 #pragma once
 
 #include <stddef.h>

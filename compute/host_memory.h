@@ -1,9 +1,9 @@
-// The parts of `struct device_ops` for any device that works in the host's memory, and at once.
+// Functions of `struct device_ops` that are shared by the devices that work synchronously in the host's memory.
 #pragma once
 
 #include "compute/device.h"
 
-// Enough to repay packing the weights; more would only need more memory.
+// This many rows amortize packing the weights; more would only need more memory.
 #define HOST_BLOCK_ROWS 2048
 
 void *host_allocate(struct device *device, size_t bytes, struct error *cause);

@@ -1,4 +1,4 @@
-// What a device can be asked to compute. Pointers are in its memory; matrices are float32 and row-major.
+// The operations that a device can compute. Pointers are in the device's memory; matrices are float32 and row-major.
 #pragma once
 
 #include <stdbool.h>
@@ -22,28 +22,29 @@ struct matrix {
     size_t batch_strides[2]; // between the matrices of a batch, along each of its axes
 };
 
-// output = activation(scale left right + bias), for each matrix of a batch with two axes.
+// output = activation(scale * left * right + bias), for each matrix of a batch with two axes.
 struct product {
     struct matrix output, left, right; // [rows, columns], [rows, depth] and [depth, columns], once transposed
     size_t rows, columns, depth;
     size_t batches[2]; // {1, 1} for one product
     float scale;
-    bool accumulates;  // onto the output
-    const float *bias; // [columns], or NULL. An activation needs one, and it needs a single product with unpadded rows
+    bool accumulates; // add to the output instead of overwriting it
+    // [columns], or NULL. An activation needs a bias, and a bias needs a single product with unpadded output rows.
+    const float *bias;
     enum activation activation;
 };
 
 enum map_kind {
     MAP_ADD,           // first + second
-    MAP_MULTIPLY,      // first second factor
-    MAP_GELU,          // of first
-    MAP_RELU,          // of first
-    MAP_GELU_BACKWARD, // first gelu'(second)
+    MAP_MULTIPLY,      // first * second * factor
+    MAP_GELU,          // applied to first
+    MAP_RELU,          // applied to first
+    MAP_GELU_BACKWARD, // first * gelu'(second)
     MAP_RELU_BACKWARD, // first where second > 0
-    MAP_DROPOUT,       // first factor where dropout_keeps, and else 0
+    MAP_DROPOUT,       // first * factor where dropout_keeps, and else 0
 };
 
-// Element by element. The output may be either input; `second` is `first` where it is not used.
+// An element-wise operation. The output may be either input; `second` is `first` where it is not used.
 struct map {
     enum map_kind kind;
     float *output;
@@ -59,7 +60,8 @@ struct map {
 #define ON_ANY_DEVICE
 #endif
 
-// A hash of the position, so that every device, and the backward pass, draws the same mask without storing it.
+// The mask is a hash of the position, so that every device, and the backward pass, draws the same mask without storing
+// it.
 ON_ANY_DEVICE static inline bool dropout_keeps(uint32_t seed, uint32_t threshold, uint32_t position)
 {
     uint32_t word = position * 0x9e3779b9U + seed;
@@ -68,7 +70,7 @@ ON_ANY_DEVICE static inline bool dropout_keeps(uint32_t seed, uint32_t threshold
     return (word ^ word >> 16) >= threshold;
 }
 
-// Along each row: values = normalize(values + bias + residual), and output = values scale + shift.
+// Along each row: values = normalize(values + bias + residual), and output = values * scale + shift.
 struct layer_norm {
     float *values;
     float *output;             // may be `values`
@@ -80,28 +82,28 @@ struct layer_norm {
     size_t rows, width;
 };
 
-// Turns the gradient by a layer_norm's output into that by its input.
+// Turns the gradient with respect to a layer_norm's output into that with respect to its input.
 struct layer_norm_backward {
     float *gradient;
     const float *normalized, *inverse_deviations, *scale;
     size_t rows, width;
 };
 
-// Along each row, in place. A hidden column gets 0, also where all are hidden.
+// A masked softmax along each row, in place. A hidden column gets 0, even if the whole row is hidden.
 struct softmax {
     float *values;
-    const float *hidden; // [rows / rows_per_mask, width]; not 0 hides that column
+    const float *hidden; // [rows / rows_per_mask, width]; a nonzero value hides that column
     size_t rows, width, rows_per_mask;
 };
 
-// Turns the gradient by a softmax's output into that by its input.
+// Turns the gradient with respect to a softmax's output into that with respect to its input.
 struct softmax_backward {
     float *gradient;
     const float *probabilities;
     size_t rows, width;
 };
 
-// Of the values, or of their products with the factors.
+// Sums each column of the values, or of their element-wise products with the factors.
 struct column_sums {
     float *sums;
     const float *values, *factors; // `factors` may be NULL
@@ -122,13 +124,13 @@ struct square_sum {
 #define ADAM_BETA2 0.999
 #define ADAM_EPSILON 1e-8
 
-// With g = gradient_scale gradients: Adam, or without moments weights -= rate g.
+// An optimizer step with g = gradient_scale * gradients: Adam, or without moments SGD (weights -= rate * g).
 struct update {
     float *weights, *first_moments, *second_moments;
     const float *gradients;
     size_t count;
     float gradient_scale;
-    float rate;            // for Adam, over its first correction, 1 - beta1^t
+    float rate;            // for Adam, already divided by the bias correction 1 - beta1^t
     float root_correction; // 1 / sqrt(1 - beta2^t)
     bool is_first;         // the moments count as 0, whatever they hold
 };
@@ -136,7 +138,7 @@ struct update {
 // The arithmetic of averaging. Nothing in it is fused or reordered, so every device gives the same bits. Where
 // `are_halves`, the values are IEEE halves, as the float16 codec has them, and else floats.
 
-// sums += factor values
+// sums += factor * values
 struct accumulate {
     float *sums;
     const void *values;
@@ -146,7 +148,7 @@ struct accumulate {
     bool is_first; // the sums count as 0, whatever they hold
 };
 
-// values = kept values + factor (mean - values)
+// values = kept * values + factor * (mean - values)
 struct delta {
     void *values;
     const float *mean;

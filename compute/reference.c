@@ -1,4 +1,4 @@
-// Each operation as its definition reads, summed in double precision and in index order.
+// The reference device: each operation as its definition reads, summed in double precision and in index order.
 #include "base/exact_math.h"
 #include "base/memory.h"
 #include "compute/host_memory.h"

@@ -12,20 +12,20 @@ struct named_tensor {
     struct tensor tensor;
 };
 
-// Owns its names, data and metadata. All zeros is an empty one.
+// Owns its names, data and metadata. Zero-initialize it for an empty file.
 struct tensor_file {
-    ARRAY(struct named_tensor) tensors; // by name, once read
-    json_t *metadata;                   // an object of texts, or NULL
+    ARRAY(struct named_tensor) tensors; // sorted by name, if they were read from a file
+    json_t *metadata;                   // an object of strings, or NULL
 };
 
-// Copies the name, and takes the tensor's data.
+// Copies the name, and takes over the reference to the tensor's data.
 void tensor_file_add(struct tensor_file *file, const char *name, struct tensor tensor);
-// NULL if there is none of that name.
+// Returns NULL if there is no tensor of that name.
 const struct tensor *tensor_file_find(const struct tensor_file *file, const char *name);
 void tensor_file_free(struct tensor_file *file);
 
-// The tensors are parts of `contents`. Call tensor_file_free after a failure too.
+// The tensors share the bytes of `contents`. Call tensor_file_free after a failure too.
 bool tensor_file_parse(struct tensor_file *file, const struct payload *contents, struct error *error);
 bool tensor_file_read(struct tensor_file *file, const char *path, struct error *error);
-// Whoever reads the path finds the whole old file or the whole new one, whenever this is cut off.
+// The write is atomic: even if it is interrupted, a reader finds either the whole old file or the whole new one.
 bool tensor_file_write(const struct tensor_file *file, const char *path, struct error *error);

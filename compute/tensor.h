@@ -1,4 +1,4 @@
-// A tensor as it travels: its description, and its elements in a payload.
+// A tensor as peers exchange it: its dtype, shape and codec, and its elements in a payload.
 #pragma once
 
 #include "base/error.h"
@@ -30,38 +30,39 @@ struct tensor {
     enum codec codec;     // of `data`; the type and shape are those of what it decodes to
 };
 
-// Owns its tensors' data. All zeros is an empty list.
+// Owns its tensors' data. Zero-initialize it for an empty list.
 struct tensor_list {
     struct tensor items[TENSOR_LIST_MAX];
     size_t count;
 };
 
-// PyTorch's names, without "torch.".
+// The names are PyTorch's, without "torch.".
 const char *dtype_name(enum dtype dtype);
 bool dtype_parse(enum dtype *dtype, struct span name);
 size_t dtype_bytes(enum dtype dtype);
 
-// These two are SIZE_MAX for a shape that no machine could hold.
+// These two return SIZE_MAX for a shape that no machine could hold.
 size_t tensor_count(const struct tensor *tensor);
-// What its data must come to.
+// Returns the size that the tensor's data must have.
 size_t tensor_bytes(const struct tensor *tensor);
-// "float32 [2, 3]"
+// Returns a text such as "float32 [2, 3]".
 struct short_text tensor_describe(const struct tensor *tensor);
 bool tensors_have_one_shape(const struct tensor *a, const struct tensor *b);
 
 // These look inside payloads, so they belong in jobs.
 
-// Its elements as float32, whatever their type and codec. NULL, with the cause, if they are malformed or do not fit.
+// Returns the elements as float32, whatever their type and codec. Returns NULL, with the cause, if they are malformed
+// or do not fit.
 struct payload *tensor_decode(const struct tensor *tensor, struct error *error);
-// Replaces the plain float32 data. False if there is no room.
+// Replaces the uncompressed float32 data by its encoding. Returns false if there is no memory.
 bool tensor_encode(struct tensor *tensor, enum codec codec);
 
 size_t tensor_list_bytes(const struct tensor_list *list);
 void tensor_list_clear(struct tensor_list *list);
-// With references of its own.
+// Returns a copy of the list that holds its own references to the data.
 struct tensor_list tensor_list_share(const struct tensor_list *list);
 
-// Takes the payload's reference.
+// Takes over the caller's reference to `data`.
 static inline struct tensor tensor_matrix(size_t rows, size_t columns, struct payload *data)
 {
     return (struct tensor){DTYPE_FLOAT32, 2, {(uint32_t)rows, (uint32_t)columns}, data};

@@ -1,3 +1,4 @@
+// Macros that let the compiler vectorize a loop with SIMD instructions without changing its results.
 #pragma once
 
 // Compiles a function for AVX2 as well, and lets the loader choose. Its arithmetic is the same either way, since

@@ -13,17 +13,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-// Both operands are packed anew for every tile, which large tiles repay best.
+// Both operands are packed anew for every tile, so larger tiles waste less time on packing.
 #define TILE_MAX_SIDE 4096
 #define TILE_MIN_SIDE 64
-// Below these oneDNN, which can do without packing, was as fast as our own product or faster, on a Skylake Xeon.
+// Below these sizes oneDNN, which can skip the packing, was as fast as our own product or faster, on a Skylake Xeon.
 #define PACKED_MIN_ROWS 8
 #define PACKED_MIN_COLUMNS 192
 #define PACKED_MIN_DEPTH 64
 // Less work than this is not worth waking another thread for.
 #define PIECE_MIN_FLOPS (2 * MIB)
 #define PIECE_MIN_FLOATS (64 * KIB)
-// The second batch fills the cores while the first copies, or waits for its last tile.
+// With two queues, a second batch uses the cores while the first one copies or waits for its last tile.
 #define QUEUES 2
 
 struct cpu_device {
@@ -34,13 +34,13 @@ struct cpu_device {
     const struct row_kernels *kernels;
     void (*set_openmp_threads)(int count); // NULL if this oneDNN has no OpenMP
     pthread_mutex_t workspaces_lock;
-    ARRAY(void *) idle_workspaces; // of packed products; as many as have run at once
+    ARRAY(void *) idle_workspaces; // for packed products; as many as have ever run at once
 };
 
 struct cpu_queue {
     struct device_queue queue;
     bool is_busy;      // from its first operation until finish
-    atomic_int status; // oneDNN's first complaint since the last finish
+    atomic_int status; // oneDNN's latest error since the last finish
 };
 
 struct tiling {
@@ -80,7 +80,8 @@ static float *corner(const struct product *product, const struct matrix *matrix,
 static void multiply_with_onednn(struct cpu_queue *queue, const struct product *tile)
 {
     const struct cpu_device *cpu = cpu_of(&queue->queue);
-    // The thread_pool is the only parallelism: OpenMP's threads would spin while they wait. The setting is per thread.
+    // oneDNN gets one thread, and our thread pool does the rest, since OpenMP's threads would spin while they wait. The
+    // setting is per thread.
     if (cpu->set_openmp_threads)
         cpu->set_openmp_threads(1);
     dnnl_status_t status =
@@ -95,7 +96,7 @@ static void multiply_with_onednn(struct cpu_queue *queue, const struct product *
                                       tile->columns);
 }
 
-// NULL if there is no memory for another.
+// Reuses an idle workspace or allocates one. Returns NULL if there is no memory.
 static void *take_workspace(struct cpu_device *cpu)
 {
     pthread_mutex_lock(&cpu->workspaces_lock);
@@ -104,7 +105,7 @@ static void *take_workspace(struct cpu_device *cpu)
     return workspace ? workspace : allocate_large(PACKED_PRODUCT_WORKSPACE_BYTES);
 }
 
-// False if it leaves the tile to oneDNN.
+// Returns false, having done nothing, if oneDNN should compute this tile.
 static bool multiply_packed(struct cpu_device *cpu, const struct product *tile)
 {
     if (!cpu->kernels->packed_product || tile->rows < PACKED_MIN_ROWS || tile->columns < PACKED_MIN_COLUMNS ||
@@ -174,7 +175,7 @@ static void run_band(void *context, size_t band)
     bands->kernel(bands->operation, band * bands->each, MIN((band + 1) * bands->each, bands->total));
 }
 
-// Shares out `total` rows or the like, each of which touches `floats` values.
+// Divides `total` items, usually rows, among the threads. Each item touches `floats` values.
 static void run_in_bands(struct device_queue *queue, range_fn *kernel, const void *operation, size_t total,
                          size_t floats)
 {
@@ -285,7 +286,8 @@ struct device *cpu_device_open(unsigned threads, const struct row_kernels *kerne
     cpu->threads = threads;
     cpu->kernels = kernels;
     pthread_mutex_init(&cpu->workspaces_lock, NULL);
-    // Looked up, so that it is the OpenMP library that oneDNN brought along, whichever compiler built this.
+    // The function is looked up at run time, so that it comes from the OpenMP library that oneDNN brought along,
+    // whichever compiler built this.
     *(void **)&cpu->set_openmp_threads = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
     struct buffer processor = {0};
     machine_describe_processor(&processor);

@@ -4,8 +4,8 @@
 #include "base/buffer.h"
 #include "compute/device_choice.h"
 
-// Several GPUs come as a chain. CUDA without a usable GPU is an error. After a success with `auto`, `error` says why
-// it took this device.
+// Several GPUs are returned as a list, linked through `next`. Asking for CUDA without a usable GPU is an error. After a
+// success with `auto`, `error` says why this device was chosen.
 struct device *device_open(struct device_choice choice, struct error *error);
-// The names of the whole chain.
+// Appends the names of all devices in the list.
 void device_describe(const struct device *device, struct buffer *text);

@@ -15,12 +15,12 @@
 #define PANEL_ROWS 8
 #define PANEL_VECTORS 3
 #define PANEL_COLUMNS (PANEL_VECTORS * VECTOR_FLOATS)
-// A block of the right operand fills half of a second-level cache of 1 MiB, and one of the left waits in the third.
+// A block of the right operand fills half of a 1 MiB L2 cache, and a block of the left one stays in L3.
 #define BLOCK_DEPTH 512
 #define BLOCK_COLUMNS 240
 #define BLOCK_ROWS 2048
 #define UNROLLED_STEPS 4
-// Far enough ahead to hide the second-level cache's latency.
+// Prefetching this far ahead hides the L2 cache's latency.
 #define PREFETCH_STEPS 8
 
 // Prefetches reach up to a panel beyond either block.
@@ -67,7 +67,7 @@ INLINE void interleave(__m512 *vectors, size_t count)
     }
 }
 
-// For lines that are contiguous along the depth.
+// Packs lines that are contiguous along the depth.
 INLINE void pack_transposing(float *packed, struct lines lines, size_t width)
 {
     size_t group = MIN(width, VECTOR_FLOATS), padded_depth = round_up(lines.depth, VECTOR_FLOATS);
@@ -89,7 +89,7 @@ INLINE void pack_transposing(float *packed, struct lines lines, size_t width)
     }
 }
 
-// For lines that lie side by side. It reads a few steps at a time, so that the source's pages are walked only once.
+// Packs lines that lie side by side. It reads a few steps at a time, so that the source's pages are walked only once.
 INLINE void pack_copying(float *packed, struct lines lines, size_t width)
 {
     size_t group = MIN(width, VECTOR_FLOATS), padded_depth = round_up(lines.depth, VECTOR_FLOATS);
@@ -106,7 +106,7 @@ INLINE void pack_copying(float *packed, struct lines lines, size_t width)
         }
 }
 
-// Into panels of `width` lines, with zeros up to a depth of whole vectors.
+// Packs into panels of `width` lines, padded with zeros up to a depth of whole vectors.
 INLINE void pack(float *packed, struct lines lines, size_t width)
 {
     if (lines.depth_stride == 1)
@@ -124,7 +124,7 @@ static struct lines lines_of(const struct matrix *matrix, bool are_stored_as_row
                           depth_stride, count, depth};
 }
 
-// From the intrinsic, GCC makes code that moves the sums between registers, and spills some.
+// This is inline assembly because, given the intrinsic, GCC moves the sums between registers and spills some.
 INLINE __m512 multiply_add(__m512 sum, __m512 first, __m512 second)
 {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second));
@@ -229,7 +229,7 @@ static void multiply_block(const struct product *product, bias_activation_fn *bi
     }
 }
 
-// The size of the next of as few blocks as possible, with no sliver at the end.
+// Returns the next block's size, so that there are as few blocks as possible and the last one is not tiny.
 static size_t next_size(size_t remaining, size_t limit, size_t multiple)
 {
     return MIN(remaining, round_up(divide_up(remaining, divide_up(remaining, limit)), multiple));

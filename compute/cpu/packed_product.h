@@ -1,5 +1,5 @@
-// A matrix product for AVX-512, on one thread. It packs its operands into blocks that fit the caches, as Goto and van
-// de Geijn describe, and applies the bias and the activation while the output is still in the cache.
+// A matrix product (GEMM) for AVX-512, on one thread. It packs its operands into blocks that fit the caches, as Goto
+// and van de Geijn describe, and applies the bias and the activation while the output is still in the cache.
 #pragma once
 
 #include "compute/cpu/rows.h"

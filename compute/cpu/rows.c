@@ -15,7 +15,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-// Good to 2 units in the last place. Arguments are clamped to where the result is a normal number.
+// The result is accurate to 2 units in the last place. Arguments are clamped to where the result is a normal number.
 INLINE float fast_exp(float x)
 {
     const float rounder = 0x1.8p23F; // adding it leaves the nearest integer in the low bits
@@ -33,7 +33,7 @@ INLINE float fast_exp(float x)
     return series * power;
 }
 
-// Below -9 it is 0: what is left there would make subnormal products.
+// Returns 0 below -9, where the tiny true value would make products subnormal.
 INLINE float gelu_gate(float x)
 {
     float gate = 1 / (1 + fast_exp(x * ((float)(-2 * GELU_SCALE) + (float)(-2 * GELU_SCALE * GELU_CUBIC) * x * x)));

@@ -24,7 +24,7 @@ __device__ void assign(float &place, float value)
     place = value;
 }
 
-// Comparisons, since fminf would turn a NaN into a number.
+// Clamps with comparisons, since fminf would turn a NaN into a number.
 __device__ void assign(uint16_t &place, float value)
 {
     place = __half_as_ushort(__float2half_rn(value > HALF_MAX ? HALF_MAX : value < -HALF_MAX ? -HALF_MAX : value));
@@ -67,7 +67,7 @@ template <int N> __global__ void pack_halves_kernel(pack_halves pass)
     }
 }
 
-// Threads may write the flag at once, but all write the same.
+// Several threads may write the flag at once, but all write the same value.
 template <int N> __global__ void flag_non_finite_kernel(flag_non_finite pass)
 {
     EACH_GROUP (pass.count) {

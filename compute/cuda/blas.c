@@ -17,7 +17,7 @@ static bool accept_blas(void *library, struct error *error)
 
 static bool find(struct error *error)
 {
-    // A module that was built with CUDA 11 also takes that toolkit's own.
+    // A module that was built with CUDA 11 also accepts that toolkit's cuBLAS.
     static const char *const FILES[] = {"libcublas.so.13", "libcublas.so.12",
                                         CUDART_VERSION < 12000 ? "libcublas.so.11" : NULL, NULL};
     if (LIBRARY_IS_EMULATED(BLAS_VARIABLE)) {

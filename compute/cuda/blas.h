@@ -17,5 +17,5 @@ struct blas_library {
     BLAS_FUNCTIONS(LIBRARY_DECLARE)
 };
 
-// The same for the whole process. NULL, with the reason, if there is none.
+// Loads cuBLAS once for the whole process. Returns NULL, with the reason, if none is usable.
 const struct blas_library *blas_load(struct error *error);

@@ -28,7 +28,8 @@ static void make_due(struct cleanup *cleanup, struct cleanup_task *task)
     task->waits = false;
 }
 
-// This and the next are called with the lock, and give it up meanwhile. False if no task was due.
+// This function and the next are called with the lock held, and release it while they work or wait. This one returns
+// false if no task was due.
 static bool run_first_due(struct cleanup *cleanup)
 {
     LIST_EACH (task, &cleanup->tasks, struct cleanup_task, link) {
@@ -137,11 +138,11 @@ void cleanup_expedite(struct cleanup *cleanup, struct cleanup_task *task)
     unlock_and_wake(cleanup);
 }
 
-size_t cleanup_await_frees(struct cleanup *cleanup, int patience_s)
+size_t cleanup_await_frees(struct cleanup *cleanup, int timeout_s)
 {
     struct timespec deadline;
     clock_gettime(CLOCK_MONOTONIC, &deadline);
-    deadline.tv_sec += patience_s;
+    deadline.tv_sec += timeout_s;
     pthread_mutex_lock(&cleanup->lock);
     for (bool is_late = false; cleanup->due_frees || (cleanup->waiting_frees && !is_late);) {
         if (cleanup->due_frees)

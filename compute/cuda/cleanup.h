@@ -1,5 +1,5 @@
-// A GPU's thread for the calls that may wait for the whole device: cudaFree and its like. Memory is given up on any
-// thread, an event loop's too, and none of those may wait that long.
+// Each GPU's cleanup thread, which makes the calls that may wait for the whole device, such as cudaFree. Memory may be
+// released on any thread, including an event loop's, and those threads must not wait that long.
 #pragma once
 
 #include "base/error.h"
@@ -7,24 +7,25 @@
 
 struct cleanup;
 
-// Its owner embeds it, and keeps it until it has run.
+// A task is embedded in its owner, which must keep it alive until it has run.
 struct cleanup_task {
-    void (*run)(struct cleanup_task *task); // once, with the GPU selected
-    // With `waits`, it runs once poll finds `descriptor` readable, hung up or in error.
+    void (*run)(struct cleanup_task *task); // called once, with the GPU selected
+    // If `waits` is set, the task runs only once poll finds `descriptor` readable, hung up or in error.
     bool waits;
     int descriptor;
-    bool frees_memory; // then cleanup_await_frees waits for it
+    bool frees_memory; // if set, cleanup_await_frees waits for this task
     struct list link;
 };
 
 struct cleanup *cleanup_start(int gpu_index, struct error *error);
-// Runs what is due. A task that still waits is never run.
+// Runs the tasks that are due, and stops the thread. A task that still waits for its descriptor is never run.
 void cleanup_stop(struct cleanup *cleanup);
 
 // These two never wait for the device. Tasks that are due run in order.
 void cleanup_submit(struct cleanup *cleanup, struct cleanup_task *task);
-// Ends the wait of a task that has been submitted, and may have begun to run.
+// Makes a submitted task due without waiting for its descriptor. The task may have begun to run already.
 void cleanup_expedite(struct cleanup *cleanup, struct cleanup_task *task);
 
-// Waits for the frees that are due, and up to `patience_s` for those that wait. Gives the number of those left.
-size_t cleanup_await_frees(struct cleanup *cleanup, int patience_s);
+// Waits for the frees that are due, and up to `timeout_s` for those that wait on a descriptor. Returns how many of the
+// latter are left.
+size_t cleanup_await_frees(struct cleanup *cleanup, int timeout_s);

@@ -6,33 +6,33 @@
 
 #include <string.h>
 
-static void settle(struct cuda_queue *queue, struct staging_buffer *staging)
+static void drain_staging_buffer(struct cuda_queue *queue, struct staging_buffer *staging)
 {
     if (staging->is_queued && cuda_check(queue, cudaEventSynchronize(staging->copied), "run its work")) {
         const uint8_t *next = staging->pinned;
-        for (size_t i = 0; i < staging->deliveries.count; next += staging->deliveries.items[i++].bytes)
-            memcpy(staging->deliveries.items[i].host, next, staging->deliveries.items[i].bytes);
+        for (size_t i = 0; i < staging->download_targets.count; next += staging->download_targets.items[i++].bytes)
+            memcpy(staging->download_targets.items[i].host, next, staging->download_targets.items[i].bytes);
     }
     staging->is_queued = false;
-    staging->deliveries.count = 0;
+    staging->download_targets.count = 0;
     staging->bytes = staging->run_bytes = 0;
 }
 
 static struct staging_buffer *take_oldest(struct cuda_queue *queue)
 {
     struct staging_buffer *staging = &queue->staging_buffers[queue->next_staging++ % STAGING_BUFFERS];
-    settle(queue, staging);
+    drain_staging_buffer(queue, staging);
     return staging;
 }
 
-void staging_settle(struct cuda_queue *queue)
+void staging_drain_all(struct cuda_queue *queue)
 {
     for (size_t i = 0; i < STAGING_BUFFERS; i++)
         take_oldest(queue);
     queue->filling = NULL;
 }
 
-void staging_queue_gathered(struct cuda_queue *queue)
+void staging_flush_run(struct cuda_queue *queue)
 {
     struct staging_buffer *staging = queue->filling;
     if (!staging || !staging->run_bytes || queue->has_failed)
@@ -48,8 +48,9 @@ void staging_queue_gathered(struct cuda_queue *queue)
     staging->run_bytes = 0;
 }
 
-// The stage in which a copy goes on at that address, with some room. NULL after a failure. A new run shares the stage
-// of the last, or the short slices between long ones would go round the ring and wait for the GPU.
+// Returns a staging buffer with room to continue a copy at that device address, or NULL after a failure. A new run
+// shares the previous run's buffer; otherwise short slices between long ones would use up the ring of buffers and wait
+// for the GPU.
 static struct staging_buffer *staging_for(struct cuda_queue *queue, enum cudaMemcpyKind direction, uint8_t *on_device)
 {
     struct staging_buffer *staging = queue->filling;
@@ -87,7 +88,7 @@ void cuda_download(struct device_queue *common, void *host, const void *source, 
          done < bytes && (staging = staging_for(queue, cudaMemcpyDeviceToHost, (uint8_t *)source + done));
          done += step) {
         step = MIN(bytes - done, STAGING_BYTES - staging->bytes);
-        *ARRAY_APPEND(staging->deliveries) = (struct delivery){(uint8_t *)host + done, step};
+        *ARRAY_APPEND(staging->download_targets) = (struct download_target){(uint8_t *)host + done, step};
         staging->bytes += step;
         staging->run_bytes += step;
     }

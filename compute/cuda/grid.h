@@ -1,5 +1,6 @@
-// What the kernels share. Each is a template over N, the size of the group of values that a thread moves at once: four
-// where sizes and addresses allow 16-byte loads, and else one. No kernel uses atomics, so results repeat bit for bit.
+// Helpers that the CUDA kernels share: vector loads, reductions and launching. Each kernel is a template over N, the
+// size of the group of values that a thread moves at once: four where sizes and addresses allow 16-byte loads, and else
+// one. No kernel uses atomics, so results repeat bit for bit.
 #pragma once
 
 #include "compute/cuda/kernels.h"
@@ -12,7 +13,7 @@ constexpr unsigned WARP_THREADS = 32;
 constexpr unsigned BLOCK_THREADS = 256;
 constexpr unsigned BLOCK_THREADS_MAX = 1024;
 constexpr unsigned WHOLE_WARP = 0xffffffff;
-// Many times what any GPU holds at once. Beyond it, blocks go round again.
+// This is many times the blocks that any GPU runs at once. With more work, each block loops over several shares.
 #ifndef BLOCKS_MAX
 #define BLOCKS_MAX 65535
 #endif
@@ -32,7 +33,7 @@ template <int N, typename Value> __device__ inline void store(Value *values, siz
     reinterpret_cast<Group<Value, N> *>(values)[group] = contents;
 }
 
-// The grid's threads share out the groups of `count` values.
+// A grid-stride loop over the groups of `count` values.
 #define EACH_GROUP(count)                                                                                              \
     for (size_t group = size_t(blockIdx.x) * blockDim.x + threadIdx.x; group < (count) / N;                            \
          group += size_t(gridDim.x) * blockDim.x)
@@ -51,18 +52,18 @@ struct Largest {
     }
 };
 
-// Over a team, which is a warp or the whole block. All of its threads must call it, and all get the result.
-template <unsigned TEAM_THREADS, typename Combine> __device__ inline float reduce(float value, Combine combine)
+// Reduces over THREADS threads, which are a warp or the whole block. All of them must call it, and all get the result.
+template <unsigned THREADS, typename Combine> __device__ inline float reduce(float value, Combine combine)
 {
     for (unsigned distance = WARP_THREADS / 2; distance > 0; distance /= 2)
         value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
-    if constexpr (TEAM_THREADS > WARP_THREADS) {
-        __shared__ float of_warps[TEAM_THREADS / WARP_THREADS];
+    if constexpr (THREADS > WARP_THREADS) {
+        __shared__ float of_warps[THREADS / WARP_THREADS];
         if (threadIdx.x % WARP_THREADS == 0)
             of_warps[threadIdx.x / WARP_THREADS] = value;
         __syncthreads();
         value = of_warps[0];
-        for (unsigned warp = 1; warp < TEAM_THREADS / WARP_THREADS; warp++)
+        for (unsigned warp = 1; warp < THREADS / WARP_THREADS; warp++)
             value = combine(value, of_warps[warp]);
         __syncthreads(); // or a fast warp's next reduction would overwrite what a slow one has yet to read
     }
@@ -88,7 +89,7 @@ cudaError_t launch(void (*kernel)(Pass), size_t blocks, unsigned threads, kernel
                   : cudaSuccess;
 }
 
-// For a kernel that is written with EACH_GROUP.
+// Launches a kernel that is written with EACH_GROUP: `wide` (N = 4) if the count and pointers allow, else `narrow`.
 template <typename Pass, typename... Values>
 cudaError_t launch_groups(void (*wide)(Pass), void (*narrow)(Pass), kernel_queue queue, const Pass *pass, size_t count,
                           const Values *...pointers)

@@ -14,10 +14,11 @@ static struct {
     pthread_mutex_t lock;
     struct block_pool *pool;
     size_t users;
-    int gpu_index; // one that is in use, so that pinning makes no context on another
+    int gpu_index; // a GPU that is in use, so that pinning creates no context on another one
 } shared = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-// Registered, and not allocated by CUDA, so that blocks can outlive the GPU. Portable means pinned for every GPU.
+// Slabs are registered with CUDA rather than allocated by it, so that blocks can outlive the GPU. The portable flag
+// pins them for every GPU.
 static bool pin(void *gpu_index, void *slab, size_t bytes)
 {
     return cudaSetDevice(*(int *)gpu_index) == cudaSuccess &&

@@ -1,4 +1,4 @@
-// Other processes' memory that is open in this one.
+// A cache of other processes' GPU memory that this process has open through CUDA IPC.
 #include "compute/cuda/memory.h"
 
 #include <stdlib.h>
@@ -11,9 +11,9 @@ struct import {
     struct shared_memory shared;
     void *memory;
     struct cleanup_task revocation; // its descriptor holds the lease, or is -1
-    // Under the GPU's lock.
-    struct list in_imports; // the longest unused first
-    unsigned references;    // of jobs, and of `revocation` until it has run
+    // The GPU's lock must be held.
+    struct list in_imports; // least recently used first
+    unsigned references;    // held by jobs, and by `revocation` until it has run
 };
 
 void import_release(struct import *import)
@@ -23,7 +23,7 @@ void import_release(struct import *import)
     pthread_mutex_unlock(&import->gpu->lock);
     if (!is_last)
         return;
-    // In this order, since the owner frees the memory as soon as the lease is given up.
+    // Close the memory before giving up the lease, since the owner may free it as soon as the lease is given up.
     if (import->memory && cudaIpcCloseMemHandle(import->memory) != cudaSuccess)
         cudaGetLastError(); // a lost device also fails the next job, which reports it
     if (import->revocation.descriptor >= 0)
@@ -31,7 +31,7 @@ void import_release(struct import *import)
     free(import);
 }
 
-// Under the GPU's lock.
+// The GPU's lock must be held.
 static void unlist(struct import *import)
 {
     import->gpu->import_count -= list_is_linked(&import->in_imports);
@@ -47,7 +47,7 @@ static void on_revoked(struct cleanup_task *task)
     import_release(import);
 }
 
-// Under the GPU's lock.
+// The GPU's lock must be held.
 static void evict_down_to(struct cuda_device *gpu, size_t count)
 {
     while (gpu->import_count > count) {
@@ -92,14 +92,14 @@ static void keep_until_revoked(struct import *import)
     pthread_mutex_unlock(&gpu->lock);
 }
 
-// Without a lease, nothing would say when to close it, so it stays open for one copy only.
+// Memory without a lease stays open for one copy only, since nothing would signal when to close it.
 static struct import *open_import(struct cuda_queue *queue, const struct shared_memory *shared)
 {
     struct error error = {""};
     bool has_lease = shared->lease.process != 0;
     int descriptor = has_lease ? lease_take(&shared->lease, &error) : -1;
     if (has_lease && descriptor < 0) {
-        cuda_note(queue, false, "open the sender's memory", error.message);
+        cuda_require(queue, false, "open the sender's memory", error.message);
         return NULL;
     }
     struct import *import = NEW(struct import);

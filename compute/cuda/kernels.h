@@ -9,7 +9,7 @@ extern "C" {
 
 #include "compute/operations.h"
 
-// Device memory that one stream's launches may use between two of their kernels.
+// The size of each stream's scratch memory, in which a launcher may keep results between two of its kernels.
 #define KERNEL_SCRATCH_FLOATS (128 * 1024)
 
 struct kernel_queue {

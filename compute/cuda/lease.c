@@ -38,7 +38,7 @@ static void watch_forks(void)
     pthread_atfork(take_lock, drop_lock, close_in_child);
 }
 
-// No fork comes between this and end_opening.
+// Holds off any fork until end_opening, so that no child inherits a descriptor that is not yet listed.
 static void begin_opening(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -80,7 +80,8 @@ bool lease_create(struct lease *lease, struct error *error)
     return true;
 }
 
-// The byte comes first. So a process that opens the pipe is either counted as a holder, or sees the byte.
+// The byte is written before the owner's reading end closes. A process that opens the pipe is therefore either counted
+// as a holder, or sees the byte.
 void lease_revoke(struct lease *lease)
 {
     while (write(lease->writing_end, "", 1) < 0 && errno == EINTR)

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// The build names those of its own toolkit, between colons.
+// The build sets this to the library folders of its own toolkit, separated by colons.
 #ifndef TOOLKIT_FOLDERS
 #define TOOLKIT_FOLDERS ""
 #endif
@@ -29,7 +29,7 @@ bool library_bind(void *library, const char *name, void *function, struct error 
     return (*(void **)function = dlsym(library, name)) || FAIL(error, "it has no function %s", name);
 }
 
-static void note_reason(struct attempt *attempt, const char *path, const char *reason)
+static void record_reason(struct attempt *attempt, const char *path, const char *reason)
 {
     if (!attempt->reason.message[0])
         error_set(&attempt->reason, "%s: %s", path, reason);
@@ -43,19 +43,19 @@ static bool try_file(struct attempt *attempt, const char *file, int flags)
     if (!library || dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0) {
         const char *cause = dlerror();
         if (cause && (strchr(file, '/') || strncmp(cause, file, strlen(file)) != 0))
-            note_reason(attempt, file, cause);
+            record_reason(attempt, file, cause);
         return false;
     }
     if (attempt->search->accept(library, &error)) {
         attempt->found = loaded->l_name;
         return true;
     }
-    note_reason(attempt, loaded->l_name, error.message);
+    record_reason(attempt, loaded->l_name, error.message);
     dlclose(library);
     return false;
 }
 
-// `top` has `length` characters, and `folders` is a pattern below it.
+// Tries `file` in each folder that matches the glob `folders` below the first `length` characters of `top`.
 static bool try_below(struct attempt *attempt, const char *top, size_t length, const char *folders, const char *file)
 {
     char pattern[PATH_MAX];
@@ -71,7 +71,7 @@ static bool try_below(struct attempt *attempt, const char *top, size_t length, c
     return attempt->found != NULL;
 }
 
-// `list` has folders between colons, and may be NULL.
+// `list` holds folders separated by colons, and may be NULL.
 static bool try_each(struct attempt *attempt, const char *list, const char *folders, const char *file)
 {
     for (size_t length; list && *list; list += length + (list[length] == ':'))

@@ -5,9 +5,9 @@
 
 struct library_search {
     const char *title;        // for messages
-    const char *variable;     // names the one file to try, if it is set
-    const char *const *files; // the preferred one first, up to NULL
-    // Takes the functions from a library. If it is false, with the reason, the search goes on.
+    const char *variable;     // an environment variable; if it is set, only the file that it names is tried
+    const char *const *files; // the preferred one first; ends with NULL
+    // Binds the functions of a candidate library. If it returns false, with the reason, the search goes on.
     bool (*accept)(void *library, struct error *error);
 };
 
@@ -18,8 +18,9 @@ bool library_find(const struct library_search *search, const char **path, struct
 // `function` points to a function pointer.
 bool library_bind(void *library, const char *name, void *function, struct error *error);
 
-// For lists of functions, in a scope with `library`, `error`, `is_bound`, and a struct `functions`. Names are expanded
-// first, since cuBLAS's header gives some of them a suffix. The emulation is part of the module, and passes no library.
+// These macros declare and bind lists of functions. LIBRARY_BIND needs a scope with `library`, `error`, `is_bound`, and
+// a struct `functions`. Names are expanded first, since cuBLAS's header gives some of them a suffix. The emulation is
+// part of the module, and passes no library.
 #define LIBRARY_DECLARE(name) __typeof__(name) *name;
 #define LIBRARY_QUOTE(name) #name
 #ifdef APIARY_EMULATED

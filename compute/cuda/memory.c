@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-// One that is exported, or about to be freed.
+// An allocation that is exported through CUDA IPC, or about to be freed.
 struct allocation {
     struct cleanup_task freeing;
     struct list in_exports;
@@ -13,14 +13,15 @@ struct allocation {
     bool has_untracked_importer;
 };
 
-// With a byte to spare, so that no allocation ends where another begins: a gathered transfer must stay within one.
+// Allocates one spare byte, so that no allocation ends where another begins: copies to adjacent addresses are merged,
+// and a merged copy must stay within one allocation.
 static cudaError_t try_to_allocate(const struct cuda_device *gpu, void **memory, size_t bytes)
 {
     cudaError_t status = cudaSetDevice(gpu->index);
     if (status == cudaSuccess)
         status = cudaMalloc(memory, MAX(bytes + 1, bytes));
     if (status != cudaSuccess)
-        cudaGetLastError(); // cuBLAS would take it for its own
+        cudaGetLastError(); // clears the error, which cuBLAS would otherwise report as its own
     return status;
 }
 
@@ -31,7 +32,7 @@ void *cuda_allocate(struct device *device, size_t bytes, struct error *cause)
     size_t still_open = 0;
     cudaError_t status = try_to_allocate(gpu, &memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
-        still_open = cleanup_await_frees(gpu->cleanup, IMPORTER_PATIENCE_S);
+        still_open = cleanup_await_frees(gpu->cleanup, IMPORTER_TIMEOUT_S);
         status = try_to_allocate(gpu, &memory, bytes);
     }
     if (status == cudaSuccess)
@@ -44,7 +45,7 @@ void *cuda_allocate(struct device *device, size_t bytes, struct error *cause)
     return NULL;
 }
 
-// Under the GPU's lock.
+// The GPU's lock must be held.
 static struct allocation *find_export(struct cuda_device *gpu, const void *memory)
 {
     LIST_EACH (allocation, &gpu->exports, struct allocation, in_exports)

@@ -5,8 +5,8 @@
 #include "compute/cuda/lease.h"
 #include "compute/cuda/queue.h"
 
-// How long an allocation without room, or a GPU that closes, waits for other processes to close what was released.
-#define IMPORTER_PATIENCE_S 2
+// How long a failed allocation, or a GPU that is closing, waits for other processes to close released memory.
+#define IMPORTER_TIMEOUT_S 2
 
 struct shared_memory {
     cudaIpcMemHandle_t handle;
@@ -18,16 +18,18 @@ void *cuda_allocate(struct device *device, size_t bytes, struct error *cause);
 // Never waits. Shared memory is freed once every other process has closed it, or has ended.
 void cuda_release(struct device *device, void *memory);
 bool cuda_holds(struct device *device, const void *address);
-// For the start of an allocation, once.
+// Makes an allocation available through CUDA IPC. Call it once, with the allocation's start.
 bool cuda_export(struct cuda_device *gpu, void *memory, struct error *error);
-// Of memory that has been exported. For an importer that takes no lease, it stays allocated until this process ends.
+// Describes exported memory for an importer. If that importer takes no lease, the memory stays allocated until this
+// process ends.
 struct shared_memory cuda_describe_export(struct cuda_device *gpu, const void *memory, bool importer_takes_lease);
 
 // imports.c. Opening takes far longer than copying a small tensor, so memory stays open until its lease is revoked.
 struct import;
-// NULL after a failure, which the queue keeps. `*memory` is valid until import_release.
+// Opens the memory. Returns NULL after a failure, which the queue's `finish` reports. `*memory` is valid until
+// import_release.
 struct import *import_acquire(struct cuda_queue *queue, const struct shared_memory *shared, const uint8_t **memory);
-// On a queue's thread, once its copies are done.
+// Call it on the queue's thread, once the copies from that memory are done.
 void import_release(struct import *import);
-// Never waits. Each is closed once it is out of use.
+// Never waits. Each import is closed once nothing uses it.
 void imports_close_all(struct cuda_device *gpu);

@@ -10,7 +10,7 @@
 // One batch is uploaded, one computed and one downloaded, and one more covers the time between jobs.
 #define QUEUES 4
 #define BLOCK_ROWS 16384
-// The first with tensor cores for TF32 and bfloat16.
+// Ampere is the first architecture with tensor cores for TF32 and bfloat16.
 #define AMPERE_MAJOR 8
 
 static struct device_queue *open_queue(struct device *device)
@@ -41,8 +41,8 @@ static void close_device(struct device *device)
     for (size_t i = 0; i < gpu->idle_queues.count; i++)
         cuda_queue_destroy(gpu->idle_queues.items[i]);
     imports_close_all(gpu);
-    // What another process keeps open for longer stays allocated until this one ends.
-    cleanup_await_frees(gpu->cleanup, IMPORTER_PATIENCE_S);
+    // Memory that another process keeps open beyond the timeout stays allocated until this process ends.
+    cleanup_await_frees(gpu->cleanup, IMPORTER_TIMEOUT_S);
     cleanup_stop(gpu->cleanup);
     if (device->host_pool)
         host_pool_release();
@@ -100,8 +100,9 @@ static const struct device_ops OPS = {
     .download_slice = cuda_download_slice,
 };
 
-// A copy each way, cuBLAS and a kernel, so that a GPU for which this build has no code fails now and not in a request.
-static bool try_out(struct cuda_queue *queue, struct error *error)
+// Runs a copy each way, a cuBLAS product and a kernel, so that a GPU for which this build has no code fails now and not
+// in a request.
+static bool run_self_test(struct cuda_queue *queue, struct error *error)
 {
     float values[] = {2, 3, 1, 0}, *left = queue->kernel_scratch, *right = left + 1, *bias = left + 2,
           *output = left + 3;
@@ -126,7 +127,7 @@ static bool describe_failure(cudaError_t status, struct error *error)
     return false;
 }
 
-static bool examine(int index, enum precision precision, struct cudaDeviceProp *properties, struct error *error)
+static bool check_gpu(int index, enum precision precision, struct cudaDeviceProp *properties, struct error *error)
 {
     int count;
     cudaError_t status = cudaGetDeviceCount(&count);
@@ -144,7 +145,7 @@ static bool start_queues(struct cuda_device *gpu, struct error *error)
     for (size_t i = 0; i < QUEUES; i++) {
         struct cuda_queue *queue = cuda_queue_create(gpu);
         *ARRAY_APPEND(gpu->idle_queues) = queue;
-        if (!try_out(queue, error))
+        if (!run_self_test(queue, error))
             return false;
     }
     return true;
@@ -159,7 +160,7 @@ struct device *apiary_cuda_open(int interface_version, int index, enum precision
         error_set(error, "the CUDA module is from another build of Apiary");
         return NULL;
     }
-    const struct blas_library *cublas = examine(index, precision, &properties, error) ? blas_load(error) : NULL;
+    const struct blas_library *cublas = check_gpu(index, precision, &properties, error) ? blas_load(error) : NULL;
     struct cleanup *cleanup = cublas ? cleanup_start(index, error) : NULL;
     if (!cleanup)
         return NULL;

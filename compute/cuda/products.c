@@ -12,7 +12,8 @@ static cublasOperation_t operation_on(const struct matrix *matrix)
     return matrix->transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
-// cuBLAS takes one axis of a batch. Along the first, the outputs do not interleave, which it might take for overlap.
+// cuBLAS batches along one axis only. We give it the first, along which the outputs do not interleave; it might take
+// interleaved outputs for overlapping ones.
 static cublasStatus_t multiply_along_first_axis(const struct cuda_queue *queue, const struct product *product,
                                                 size_t inner)
 {
@@ -45,7 +46,7 @@ void cuda_multiply(struct device_queue *common, const struct product *product)
 {
     struct cuda_queue *queue = cuda_queue_of(common);
     if (!cuda_queue_ready(queue) ||
-        !cuda_note(queue, fits_ints(product), "multiply matrices", "a side is longer than cuBLAS takes"))
+        !cuda_require(queue, fits_ints(product), "multiply matrices", "a side is longer than cuBLAS takes"))
         return;
     for (size_t inner = 0; inner < product->batches[1] && !queue->has_failed; inner++)
         cuda_check_blas(queue, multiply_along_first_axis(queue, product, inner), "multiply matrices");

@@ -2,12 +2,13 @@
 
 #include <stdlib.h>
 
-// What NVIDIA recommends for Hopper. With a workspace of its own for each stream, cuBLAS allocates nothing later.
+// This is the size that NVIDIA recommends for Hopper. With a workspace of its own for each stream, cuBLAS allocates
+// nothing later.
 #define BLAS_WORKSPACE_BYTES (32 * MIB)
-// A thread that waits sleeps: the cores are needed for the network.
+// Waiting threads sleep instead of spinning, since the network needs the cores.
 #define EVENT_FLAGS (cudaEventBlockingSync | cudaEventDisableTiming)
 
-bool cuda_note(struct cuda_queue *queue, bool succeeded, const char *action, const char *cause)
+bool cuda_require(struct cuda_queue *queue, bool succeeded, const char *action, const char *cause)
 {
     if (!succeeded && !queue->has_failed) {
         queue->has_failed = true;
@@ -18,15 +19,16 @@ bool cuda_note(struct cuda_queue *queue, bool succeeded, const char *action, con
 
 bool cuda_check(struct cuda_queue *queue, cudaError_t status, const char *action)
 {
-    return cuda_note(queue, status == cudaSuccess, action, cudaGetErrorString(status));
+    return cuda_require(queue, status == cudaSuccess, action, cudaGetErrorString(status));
 }
 
 bool cuda_check_blas(struct cuda_queue *queue, cublasStatus_t status, const char *action)
 {
-    return cuda_note(queue, status == CUBLAS_STATUS_SUCCESS, action, queue->gpu->cublas->cublasGetStatusString(status));
+    return cuda_require(queue, status == CUBLAS_STATUS_SUCCESS, action,
+                        queue->gpu->cublas->cublasGetStatusString(status));
 }
 
-// The choice belongs to the thread, which may have used another GPU in between.
+// CUDA's current device is set per thread, and this thread may have used another GPU since its last call.
 static bool select_gpu(struct cuda_queue *queue)
 {
     return cuda_check(queue, cudaSetDevice(queue->gpu->index), "become the current GPU");
@@ -68,7 +70,7 @@ static void release_blocks(struct cuda_queue *queue)
         block_release(queue->blocks_in_flight.items[--queue->blocks_in_flight.count]);
 }
 
-// Failures are noted, but nobody is left to tell.
+// Failures are recorded in the queue, but nobody reads them any more.
 static void destroy(struct cleanup_task *task)
 {
     struct cuda_queue *queue = CONTAINER_OF(task, struct cuda_queue, destruction);
@@ -78,7 +80,7 @@ static void destroy(struct cleanup_task *task)
             cuda_check(queue, cudaEventDestroy(staging->copied), "destroy an event");
         if (staging->pinned)
             cuda_check(queue, cudaFreeHost(staging->pinned), "unpin host memory");
-        free(staging->deliveries.items);
+        free(staging->download_targets.items);
     }
     if (queue->blas)
         cuda_check_blas(queue, queue->gpu->cublas->cublasDestroy(queue->blas), "stop cuBLAS");
@@ -103,7 +105,7 @@ bool cuda_queue_ready(struct cuda_queue *queue)
 {
     if (!queue->has_failed)
         select_gpu(queue);
-    staging_queue_gathered(queue);
+    staging_flush_run(queue);
     return !queue->has_failed;
 }
 
@@ -112,7 +114,7 @@ bool cuda_finish(struct device_queue *common, struct error *error)
     struct cuda_queue *queue = cuda_queue_of(common);
     bool is_recorded =
         cuda_queue_ready(queue) && cuda_check(queue, cudaEventRecord(queue->drained, queue->stream), "record an event");
-    staging_settle(queue);
+    staging_drain_all(queue);
     if (is_recorded && cuda_check(queue, cudaEventSynchronize(queue->drained), "run its work")) {
         release_blocks(queue);
         return true;
@@ -120,7 +122,7 @@ bool cuda_finish(struct device_queue *common, struct error *error)
     // What was queued before the failure still uses the workspace, the pinned buffers and the blocks.
     if (!queue->is_broken && cudaStreamSynchronize(queue->stream) == cudaSuccess)
         release_blocks(queue);
-    cudaGetLastError(); // cuBLAS would take it for its own
+    cudaGetLastError(); // clears the error, which cuBLAS would otherwise report as its own
     *error = queue->failure;
     queue->has_failed = queue->is_broken;
     return false;

@@ -1,23 +1,23 @@
-// The kernels that work along rows: LayerNorm, softmax and their gradients. A team of threads takes a row: a warp, or
-// for a long row a block. It keeps the row in registers, so that memory is read and written once.
+// The kernels that work along rows: LayerNorm, softmax and their gradients. ROW_THREADS threads share one row: a warp,
+// or a whole block for a long row. They keep the row in registers, so that memory is read and written once.
 #include "compute/cuda/grid.h"
 
 namespace
 {
 
-// By each thread. With groups of four, a warp holds 1,024 values and a block 8,192.
+// How many groups each thread holds in registers. With groups of four, a warp holds 1,024 values and a block 8,192.
 constexpr unsigned HELD_GROUPS = 8;
 
 #define EACH_ROW(rows)                                                                                                 \
-    for (size_t row = (size_t(blockIdx.x) * BLOCK_THREADS + threadIdx.x) / TEAM; row < (rows);                         \
-         row += size_t(gridDim.x) * (BLOCK_THREADS / TEAM))
+    for (size_t row = (size_t(blockIdx.x) * BLOCK_THREADS + threadIdx.x) / ROW_THREADS; row < (rows);                  \
+         row += size_t(gridDim.x) * (BLOCK_THREADS / ROW_THREADS))
 
 // One thread's share of a row that is changed in place. What the registers cannot hold goes through memory in each
 // pass, where a thread reads back only what it wrote itself.
-template <int N, unsigned TEAM> class Share
+template <int N, unsigned ROW_THREADS> class RowShare
 {
   public:
-    __device__ Share(float *row, size_t width) : values(row), groups(unsigned(width / N))
+    __device__ RowShare(float *row, size_t width) : values(row), groups(unsigned(width / N))
     {
         each_held([&](Floats<N> &x, unsigned group) { x = load<N>(values, group); });
     }
@@ -25,7 +25,8 @@ template <int N, unsigned TEAM> class Share
     template <typename Visit> __device__ void each(Visit visit)
     {
         each_held(visit);
-        for (unsigned group = HELD_GROUPS * TEAM + threadIdx.x % TEAM; group < groups; group += TEAM) {
+        for (unsigned group = HELD_GROUPS * ROW_THREADS + threadIdx.x % ROW_THREADS; group < groups;
+             group += ROW_THREADS) {
             Floats<N> x = load<N>(values, group);
             visit(x, group);
             store<N>(values, group, x);
@@ -42,7 +43,7 @@ template <int N, unsigned TEAM> class Share
     {
 #pragma unroll
         for (unsigned i = 0; i < HELD_GROUPS; i++) {
-            unsigned group = i * TEAM + threadIdx.x % TEAM;
+            unsigned group = i * ROW_THREADS + threadIdx.x % ROW_THREADS;
             if (group < groups)
                 visit(held[i], group);
         }
@@ -53,10 +54,10 @@ template <int N, unsigned TEAM> class Share
     Floats<N> held[HELD_GROUPS] = {};
 };
 
-template <int N, unsigned TEAM> __global__ void layer_norm_kernel(layer_norm norm)
+template <int N, unsigned ROW_THREADS> __global__ void layer_norm_kernel(layer_norm norm)
 {
     EACH_ROW (norm.rows) {
-        Share<N, TEAM> share(norm.values + row * norm.width, norm.width);
+        RowShare<N, ROW_THREADS> share(norm.values + row * norm.width, norm.width);
         float sum = 0, squares = 0;
         share.each([&](Floats<N> &x, unsigned group) {
             Floats<N> bias = norm.bias ? load<N>(norm.bias, group) : Floats<N>{};
@@ -66,13 +67,13 @@ template <int N, unsigned TEAM> __global__ void layer_norm_kernel(layer_norm nor
                 sum += x.at[i];
             }
         });
-        float mean = reduce<TEAM>(sum, Sum()) / float(norm.width);
+        float mean = reduce<ROW_THREADS>(sum, Sum()) / float(norm.width);
         share.each([&](Floats<N> &x, unsigned) {
             for (int i = 0; i < N; i++)
                 squares += (x.at[i] - mean) * (x.at[i] - mean);
         });
-        float inverse_deviation = rsqrtf(reduce<TEAM>(squares, Sum()) / float(norm.width) + norm.epsilon);
-        if (threadIdx.x % TEAM == 0)
+        float inverse_deviation = rsqrtf(reduce<ROW_THREADS>(squares, Sum()) / float(norm.width) + norm.epsilon);
+        if (threadIdx.x % ROW_THREADS == 0)
             norm.inverse_deviations[row] = inverse_deviation;
         share.each([&](Floats<N> &x, unsigned group) {
             Floats<N> scale = load<N>(norm.scale, group), y = load<N>(norm.shift, group);
@@ -89,10 +90,10 @@ template <int N, unsigned TEAM> __global__ void layer_norm_kernel(layer_norm nor
     }
 }
 
-template <int N, unsigned TEAM> __global__ void layer_norm_backward_kernel(layer_norm_backward norm)
+template <int N, unsigned ROW_THREADS> __global__ void layer_norm_backward_kernel(layer_norm_backward norm)
 {
     EACH_ROW (norm.rows) {
-        Share<N, TEAM> share(norm.gradient + row * norm.width, norm.width);
+        RowShare<N, ROW_THREADS> share(norm.gradient + row * norm.width, norm.width);
         const float *normalized = norm.normalized + row * norm.width;
         float sum = 0, along = 0, inverse_deviation = norm.inverse_deviations[row];
         share.each([&](Floats<N> &gradient, unsigned group) {
@@ -103,8 +104,8 @@ template <int N, unsigned TEAM> __global__ void layer_norm_backward_kernel(layer
                 along += gradient.at[i] * x.at[i];
             }
         });
-        float mean = reduce<TEAM>(sum, Sum()) / float(norm.width);
-        float mean_along = reduce<TEAM>(along, Sum()) / float(norm.width);
+        float mean = reduce<ROW_THREADS>(sum, Sum()) / float(norm.width);
+        float mean_along = reduce<ROW_THREADS>(along, Sum()) / float(norm.width);
         share.each([&](Floats<N> &gradient, unsigned group) {
             Floats<N> x = load<N>(normalized, group);
             for (int i = 0; i < N; i++)
@@ -114,10 +115,10 @@ template <int N, unsigned TEAM> __global__ void layer_norm_backward_kernel(layer
     }
 }
 
-template <int N, unsigned TEAM> __global__ void softmax_kernel(softmax pass)
+template <int N, unsigned ROW_THREADS> __global__ void softmax_kernel(softmax pass)
 {
     EACH_ROW (pass.rows) {
-        Share<N, TEAM> share(pass.values + row * pass.width, pass.width);
+        RowShare<N, ROW_THREADS> share(pass.values + row * pass.width, pass.width);
         const float *mask = pass.hidden + row / pass.rows_per_mask * pass.width;
         float largest = -INFINITY, sum = 0;
         share.each([&](Floats<N> &x, unsigned group) {
@@ -127,14 +128,14 @@ template <int N, unsigned TEAM> __global__ void softmax_kernel(softmax pass)
                 largest = fmaxf(largest, x.at[i]);
             }
         });
-        largest = reduce<TEAM>(largest, Largest());
+        largest = reduce<ROW_THREADS>(largest, Largest());
         share.each([&](Floats<N> &x, unsigned) {
             for (int i = 0; i < N; i++) {
                 x.at[i] = x.at[i] == -INFINITY ? 0 : expf(x.at[i] - largest);
                 sum += x.at[i];
             }
         });
-        sum = reduce<TEAM>(sum, Sum());
+        sum = reduce<ROW_THREADS>(sum, Sum());
         float inverse = sum == 0 ? 0 : 1 / sum;
         share.each([&](Floats<N> &x, unsigned) {
             for (int i = 0; i < N; i++)
@@ -144,10 +145,10 @@ template <int N, unsigned TEAM> __global__ void softmax_kernel(softmax pass)
     }
 }
 
-template <int N, unsigned TEAM> __global__ void softmax_backward_kernel(softmax_backward pass)
+template <int N, unsigned ROW_THREADS> __global__ void softmax_backward_kernel(softmax_backward pass)
 {
     EACH_ROW (pass.rows) {
-        Share<N, TEAM> share(pass.gradient + row * pass.width, pass.width);
+        RowShare<N, ROW_THREADS> share(pass.gradient + row * pass.width, pass.width);
         const float *probabilities = pass.probabilities + row * pass.width;
         float mean = 0;
         share.each([&](Floats<N> &gradient, unsigned group) {
@@ -155,7 +156,7 @@ template <int N, unsigned TEAM> __global__ void softmax_backward_kernel(softmax_
             for (int i = 0; i < N; i++)
                 mean += gradient.at[i] * p.at[i];
         });
-        mean = reduce<TEAM>(mean, Sum());
+        mean = reduce<ROW_THREADS>(mean, Sum());
         share.each([&](Floats<N> &gradient, unsigned group) {
             Floats<N> p = load<N>(probabilities, group);
             for (int i = 0; i < N; i++)

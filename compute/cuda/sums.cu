@@ -5,7 +5,7 @@ namespace
 {
 
 constexpr unsigned BLOCK_WARPS = BLOCK_THREADS / WARP_THREADS;
-// Fewer would not repay the second kernel.
+// With fewer rows in a band, the second kernel would cost more than the bands save.
 constexpr size_t BAND_ROWS_MIN = 8 * BLOCK_WARPS;
 
 // The rows are dealt out to `bands` bands, each of which gives one row of sums.
@@ -51,7 +51,7 @@ cudaError_t launch_bands(kernel_queue queue, column_sums pass, size_t bands)
                   banded_sums{pass, unsigned(strips), unsigned(bands)});
 }
 
-// A block for each part.
+// Each block computes one part.
 template <int N> __global__ void __launch_bounds__(BLOCK_THREADS_MAX) square_sum_kernel(square_sum pass)
 {
     float sum = 0;
@@ -68,7 +68,8 @@ template <int N> __global__ void __launch_bounds__(BLOCK_THREADS_MAX) square_sum
 
 } // namespace
 
-// The strips alone would leave most of a GPU idle, so the bands are summed side by side, and then their sums.
+// The strips alone would leave most of a GPU idle, so the bands are summed side by side, and then the bands' sums are
+// added up.
 cudaError_t launch_column_sums(kernel_queue queue, const column_sums *pass)
 {
     size_t bands = pass->rows / BAND_ROWS_MIN;

@@ -22,20 +22,20 @@ struct pass block_lay_out(const struct expert_spec *spec, enum direction directi
     return pass;
 }
 
-struct tally {
+struct counting_queue {
     struct device_queue queue;
     struct expert_cost cost;
 };
 
 static void count_floats(struct device_queue *queue, size_t floats)
 {
-    CONTAINER_OF(queue, struct tally, queue)->cost.traffic_bytes += (double)floats * sizeof(float);
+    CONTAINER_OF(queue, struct counting_queue, queue)->cost.traffic_bytes += (double)floats * sizeof(float);
 }
 
 static void count_product(struct device_queue *queue, const struct product *product)
 {
     size_t batches = product->batches[0] * product->batches[1];
-    CONTAINER_OF(queue, struct tally, queue)->cost.flops +=
+    CONTAINER_OF(queue, struct counting_queue, queue)->cost.flops +=
         2 * (double)(batches * product->rows) * (double)product->columns * (double)product->depth;
     count_floats(queue,
                  batches * ((product->rows + product->columns) * product->depth + product->rows * product->columns));
@@ -71,16 +71,16 @@ struct expert_cost block_cost(const struct expert_spec *spec, enum direction dir
     if (!class_of(spec)->run || samples == 0)
         return (struct expert_cost){0};
     struct device device = {.ops = &OPS};
-    struct tally tally = {.queue.device = &device};
-    float *nowhere = allocate(sizeof(float)); // addresses are counted from it, and never followed
-    struct pass pass = block_lay_out(spec, direction, samples, positions, nowhere);
-    pass.queue = &tally.queue;
-    pass.weights = nowhere;
-    pass.weight_gradients = spec_learns(spec, direction) ? nowhere : NULL;
+    struct counting_queue counting_queue = {.queue.device = &device};
+    float *dummy = allocate(sizeof(float)); // a base for addresses that are never dereferenced
+    struct pass pass = block_lay_out(spec, direction, samples, positions, dummy);
+    pass.queue = &counting_queue.queue;
+    pass.weights = dummy;
+    pass.weight_gradients = spec_learns(spec, direction) ? dummy : NULL;
     class_of(spec)->run(&pass);
-    free(nowhere);
-    tally.cost.workspace_bytes = (double)pass.scratch_floats * sizeof(float);
-    return tally.cost;
+    free(dummy);
+    counting_queue.cost.workspace_bytes = (double)pass.scratch_floats * sizeof(float);
+    return counting_queue.cost;
 }
 
 struct expert_cost expert_cost(const struct expert_spec *spec, enum direction direction, size_t samples,

@@ -3,10 +3,11 @@
 
 #include "compute/experts/layers.h"
 
-// A pass with its input, mask and gradient in place at the start of `scratch`. The caller adds the queue and weights.
+// Returns a pass with its input, mask and gradient in place at the start of `scratch`. The caller adds the queue and
+// weights.
 struct pass block_lay_out(const struct expert_spec *spec, enum direction direction, size_t samples, size_t positions,
                           float *scratch);
-// By running the class on a device that only counts. `spec` is as computed.
+// Measures the cost by running the class on a device that only counts. `spec` must come from spec_as_computed.
 struct expert_cost block_cost(const struct expert_spec *spec, enum direction direction, size_t samples,
                               size_t positions);
 

@@ -1,16 +1,17 @@
-// What sets one class of expert apart. Each is written once, in the layers of layers.h.
+// An expert class: its parameters, its mask and its computation. Each class is written once, with layers.h.
 #pragma once
 
 #include "compute/expert.h"
 
-// Sizes are in multiples of the hidden size, or this: the inner width, which is four times that unless the spec says.
+// A parameter's sizes are multiples of the hidden size. This special value means the inner width, which is four times
+// the hidden size unless the spec sets it.
 #define INNER 255
 
 struct parameter {
-    const char *name; // PyTorch's
+    const char *name; // as in PyTorch's state_dict
     uint8_t rows;
     uint8_t columns; // 0 for a vector
-    double fan_in;   // it starts uniform within 1 / sqrt(fan_in), or with 0 as `constant`
+    double fan_in;   // values start uniform within ±1 / sqrt(fan_in), or as `constant` if this is 0
     float constant;
 };
 
@@ -38,19 +39,19 @@ struct expert_class {
     size_t parameter_count;
     enum mask_kind mask;
     double delay_s; // for each batch
-    // Gives the output, or if the pass has a gradient, the gradient by the input. NULL for the identity.
+    // Returns the output, or in a backward pass the input's gradient. It is NULL in a class that is the identity.
     float *(*run)(struct pass *pass);
 };
 
 extern const struct expert_class FFN_CLASS, FFN_2020_CLASS, DET_DROPOUT_CLASS, TRANSFORMER_CLASS;
 
 const struct expert_class *class_of(const struct expert_spec *spec);
-// The sizes that the arithmetic really has, which a shadow's are not those of its spec.
+// Returns the spec with the sizes that are really computed, which for a shadow expert are far smaller.
 struct expert_spec spec_as_computed(const struct expert_spec *spec);
 size_t spec_size(const struct expert_spec *spec, unsigned multiple);
 size_t parameter_floats(const struct expert_spec *spec, size_t index);
-// Where it lies in a block of all parameters; at the count of parameters, that block's size.
+// Returns the parameter's offset in floats among all parameters. Passing the parameter count gives their total size.
 size_t parameter_offset(const struct expert_spec *spec, size_t index);
 
-// In floats. Every matrix starts on a 256-byte boundary, which suits vector loads and cuBLAS.
+// This is counted in floats. Every matrix starts on a 256-byte boundary, which suits vector loads and cuBLAS.
 #define MATRIX_ALIGNMENT 64

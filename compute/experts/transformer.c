@@ -61,7 +61,8 @@ static struct matrix squares_of(const struct pass *pass, float *data, bool trans
     return (struct matrix){data, pass->positions, transposed, {pass->spec.heads * area, area}};
 }
 
-// Either the output is a square, or the left operand is.
+// Multiplies for each sample and head. The output is [positions, positions] if `gives_square`, and else the left
+// operand is.
 static void multiply_heads(struct pass *pass, struct matrix output, struct matrix left, struct matrix right,
                            bool gives_square, bool is_scaled)
 {
@@ -94,7 +95,7 @@ static struct attention attend(struct pass *pass)
     return a;
 }
 
-// Gives the gradient by the projections.
+// Returns the gradient with respect to the projections.
 static float *attend_backward(struct pass *pass, const struct attention *a, float *by_attended)
 {
     float *by_projected = pass_take(pass, pass->rows * 3 * pass->spec.hidden),
@@ -115,17 +116,17 @@ static float *attend_backward(struct pass *pass, const struct attention *a, floa
     return by_projected;
 }
 
-static struct layer_norm close_block(struct pass *pass, size_t layer, float *input, unsigned site, size_t norm,
-                                     const float *residual)
+static struct layer_norm project_and_normalize(struct pass *pass, size_t layer, float *input, unsigned site,
+                                               size_t norm, const float *residual)
 {
     float *values = linear(pass, layer, input, ACTIVATION_NONE);
     return normalize(pass, norm, drop_out(pass, site, values, values, pass->rows * pass->spec.hidden), NULL, residual,
                      EPSILON);
 }
 
-// Leaves the gradient by the residual in the pass, and gives that by the layer's input.
-static float *close_block_backward(struct pass *pass, size_t layer, float *input, unsigned site, size_t norm,
-                                   const struct layer_norm *normed)
+// Leaves the residual's gradient in `pass->gradient`, and returns the gradient of the layer's input.
+static float *project_and_normalize_backward(struct pass *pass, size_t layer, float *input, unsigned site, size_t norm,
+                                             const struct layer_norm *normed)
 {
     normalize_backward(pass, norm, normed, pass->gradient);
     return linear_backward(pass, layer, input,
@@ -137,18 +138,18 @@ static float *run(struct pass *pass)
     size_t inner_floats = pass->rows * spec_size(&pass->spec, INNER);
     struct attention attention = attend(pass);
     struct layer_norm first =
-        close_block(pass, OUT_PROJECTION, attention.attended, DROP_ATTENDED, FIRST_NORM, pass->input);
+        project_and_normalize(pass, OUT_PROJECTION, attention.attended, DROP_ATTENDED, FIRST_NORM, pass->input);
     float *before_gelu, *inner = linear_gelu(pass, FIRST, first.output, &before_gelu);
     drop_out(pass, DROP_INNER, inner, inner, inner_floats);
-    struct layer_norm second = close_block(pass, SECOND, inner, DROP_OUTER, SECOND_NORM, first.output);
+    struct layer_norm second = project_and_normalize(pass, SECOND, inner, DROP_OUTER, SECOND_NORM, first.output);
     if (!pass->gradient)
         return second.output;
-    float *by_inner = close_block_backward(pass, SECOND, inner, DROP_OUTER, SECOND_NORM, &second);
+    float *by_inner = project_and_normalize_backward(pass, SECOND, inner, DROP_OUTER, SECOND_NORM, &second);
     drop_out(pass, DROP_INNER, by_inner, by_inner, inner_floats);
     apply(pass, MAP_GELU_BACKWARD, by_inner, by_inner, before_gelu, inner_floats, 1);
     linear_backward(pass, FIRST, first.output, by_inner, pass->gradient);
     float *by_attended =
-        close_block_backward(pass, OUT_PROJECTION, attention.attended, DROP_ATTENDED, FIRST_NORM, &first);
+        project_and_normalize_backward(pass, OUT_PROJECTION, attention.attended, DROP_ATTENDED, FIRST_NORM, &first);
     return linear_backward(pass, IN_PROJECTION, pass->input, attend_backward(pass, &attention, by_attended),
                            pass->gradient);
 }

@@ -1,3 +1,4 @@
+// The pool of pinned blocks, with stand-ins for pinning and unpinning.
 #include "base/block_pool.h"
 
 #include <criterion/criterion.h>
@@ -92,7 +93,7 @@ Test(block_pool, a_block_outlives_the_pinning)
     block_release(block);
 }
 
-// Each block is marked with its place in the thread's array. Gives NULL if a mark was overwritten.
+// Each block is marked with its place in the thread's array. Returns NULL if a mark was overwritten.
 static void *churn(void *pool)
 {
     struct block *held[16] = {0};

@@ -1,4 +1,4 @@
-// Seeded random operations, against plain arrays.
+// The heap, hash table and rope under seeded random operations, compared with plain arrays; and exact_math.
 #include "base/exact_math.h"
 #include "base/random.h"
 #include "base/rope.h"

@@ -1,3 +1,4 @@
+// Parsing and formatting of quantities with units.
 #include "base/memory.h"
 #include "base/units.h"
 

@@ -1,3 +1,4 @@
+// The compression codecs against hivemind's recorded bytes, float16 conversion, and damaged safetensors files.
 #include "base/random.h"
 #include "base/text.h"
 #include "compute/half.h"
@@ -79,7 +80,7 @@ Test(codec, keeps_large_tensors_zeros_and_empty_ones)
     }
 }
 
-// One value goes the plain way, and eight through the processor's instructions, where it has them.
+// A single value takes the scalar path, and eight take the processor's vector instructions, where it has them.
 Test(codec, both_ways_to_halves_give_the_same_bits)
 {
     struct random random = {1};

@@ -38,7 +38,8 @@ static void open_end(void)
     cr_assert(passage.transport->ops->invite(&passage, &invitation, &error));
 }
 
-// It copies the tensor for each answer that it is sent, and replies with the error, which is empty after a success.
+// The importer copies the tensor for each answer that it is sent, and replies with the error, which is empty after a
+// success.
 _Noreturn static void be_importer(int socket)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -116,7 +117,7 @@ static bool is_freed_within(int milliseconds)
 
 TestSuite(cuda_ipc, .init = begin, .fini = end);
 
-// As a DataLoader's workers do.
+// PyTorch's DataLoader forks its workers in this way.
 Test(cuda_ipc, a_child_that_was_forked_meanwhile_holds_nothing)
 {
     cr_assert(import(), "%s", error.message);

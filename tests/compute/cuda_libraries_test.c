@@ -33,7 +33,7 @@ static bool accept_sample(void *library, struct error *cause)
     return library_bind(library, "sample", &function, cause);
 }
 
-// The path or the error. The library is unloaded again.
+// Returns the path or the error. The library is unloaded again.
 static const char *find(void)
 {
     static const char *const FILES[] = {"libsample.so.13", "libsample.so.12", NULL};

@@ -11,7 +11,7 @@ static struct error error;
 
 TestSuite(emulated_gpu, .init = shell_enter, .fini = shell_leave);
 
-// The suite under AddressSanitizer, with a module of build/emulated.
+// Runs the device suite under AddressSanitizer, with a module of build/emulated.
 static struct shell_result run_suite(const char *module, const char *settings, const char *flags)
 {
     return shell("APIARY_CUDA_MODULE=" BINARY_DIR "/emulated/%s.so APIARY_EMULATION='%s' " BINARY_DIR
@@ -53,7 +53,7 @@ static void expect_caught(const char *fault, const char *settings, const char *o
     expect_contains(result.output, words);
 }
 
-// tests/emulation/CMakeLists.txt plants them.
+// tests/emulation/CMakeLists.txt plants these faults.
 Test(emulated_gpu, the_suite_catches_each_planted_fault)
 {
     expect_caught("no_barrier", "order=forward", "column_sums", "FAILED  column_sums");
@@ -67,7 +67,7 @@ Test(emulated_gpu, the_suite_catches_each_planted_fault)
 
 static const struct expert_spec SPEC = {EXPERT_FFN, 4, .optimizer.kind = OPTIMIZER_ADAM};
 
-// A digest of the answers; 0 after a failure, which `error` then explains.
+// Returns a digest of the answers, or 0 after a failure, which `error` then explains.
 static uint64_t run_requests(struct expert *expert, struct device_queue *queue, enum direction direction, size_t count,
                              size_t samples)
 {
@@ -101,7 +101,7 @@ static void expect_clear_cause(void)
     cr_assert(strstr(error.message, "cuda:0"), "%s", error.message);
 }
 
-static void live_once(uint64_t digests[PASSES])
+static void run_expert_lifecycle(uint64_t digests[PASSES])
 {
     struct device *device = device_open((struct device_choice){CHOOSE_CUDA}, &error);
     struct device_queue *queue = device ? device_queue_open(device) : NULL;
@@ -120,14 +120,14 @@ Test(emulated_gpu, whichever_call_fails_there_is_an_error_or_the_right_answer_an
 {
     struct emulation *emulation = emulated_gpu_install();
     uint64_t right[PASSES], got[PASSES], failures = 0, recoveries = 0;
-    live_once(right);
+    run_expert_lifecycle(right);
     cr_assert(right[BEFORE] && right[STEP] && right[AFTER] && right[AFTER] != right[BEFORE]);
     for (uint64_t call = 1, calls = emulation->calls; call <= calls; call++) {
         // The queues are set up alike, so most of those calls are left out.
         for (int is_lost = 0; is_lost <= (call % 7 == 0) && (call < 40 || call > calls / 3); is_lost++) {
             emulation->fail_at = emulation->calls + call;
             emulation->lose_at = is_lost ? emulation->fail_at : 0;
-            live_once(got);
+            run_expert_lifecycle(got);
             cr_assert(!got[BEFORE] || got[BEFORE] == right[BEFORE], "call %lu", call);
             cr_assert(!got[STEP] || got[STEP] == right[STEP], "call %lu", call);
             cr_assert(!got[AFTER] || got[AFTER] == right[got[STEP] ? AFTER : BEFORE], "call %lu", call);
@@ -215,7 +215,7 @@ Test(emulated_gpu, short_slices_between_long_ones_cause_no_wait_and_alone_are_st
     block_release(block);
 }
 
-// Of the bytes that a run has moved between host and GPU.
+// Returns the share of a run's bytes between host and GPU that went through staging buffers.
 static double staged_share(const char *settings, const char *run)
 {
     char *rest;
@@ -244,12 +244,12 @@ Test(emulated_gpu, large_requests_go_from_the_socket_to_the_gpu_and_back_without
 Test(emulated_gpu, transfers_over_tcp_and_the_parts_of_averaging_are_not_staged)
 {
     emulated_gpu_install();
-    // Two of the 13 copies of the tensor.
+    // Two of the tensor's 13 copies are staged.
     cr_expect_lt(staged_share("",
                               "real --preset transfer --sizes 9MiB --num_transfers 8 --transports tcp --memory device "
                               "--tests throughput_same_send_per_recv --security none --device cuda"),
                  0.2);
-    // 12 MB, beside the all-reduce's four kinds of copies with 2 MB each.
+    // 12 MB are staged, beside the all-reduce's four kinds of direct copies of 2 MB each.
     cr_expect_lt(staged_share("", "real --preset averaging_16peers --num_peers 3 --num_rounds 1 --spawn_dtime 0 "
                                   "--num_parameters 500000 --compression float16 --security none --device cuda"),
                  0.66);
@@ -324,7 +324,7 @@ Test(emulated_gpu, peers_average_tensors_that_live_on_it)
     }
 }
 
-// With a shell script in place of each program that it runs.
+// Runs gpu-check with a shell script in place of each program that it runs.
 static struct shell_result run_gpu_check(const char *program, const char *flags)
 {
     write_file("program", arena_print(&test_arena, "#!/bin/sh\n%s\n", program));

@@ -1,4 +1,4 @@
-// Every class on every device, against PyTorch's numbers, finite differences and the plain reference.
+// Every expert class on every device, against PyTorch's numbers, finite differences and the plain reference.
 #include "base/random.h"
 #include "base/text.h"
 #include "compute/cpu/cpu.h"
@@ -47,7 +47,7 @@ static struct expert *create(struct expert_spec spec, const json_t *weights)
     return expert;
 }
 
-// The caller clears it.
+// Runs one request. The caller clears the returned list.
 static struct tensor_list pass(struct expert *expert, enum direction direction, struct tensor_list inputs)
 {
     struct expert_task task = {inputs};
@@ -74,7 +74,7 @@ static struct tensor_list inputs_of(const json_t *vector)
     return inputs;
 }
 
-// With `before`, the weights are those less `expected`: one step of SGD at the rate 1 shows the gradients so.
+// With `before`, it compares `expected` with the weights' decrease, which after one SGD step at rate 1 is the gradient.
 static void expect_weights(const struct expert *expert, const json_t *expected, const json_t *before)
 {
     struct tensor_file state = {0};
@@ -139,7 +139,8 @@ static const struct expert_spec ODD_SPECS[] = {{EXPERT_FFN, 7},
                                                {EXPERT_TRANSFORMER, 15, .heads = 3, .inner = 11},
                                                {EXPERT_TRANSFORMER, 32}};
 
-// The outputs of one batch of three requests, their gradients, and then the weights after a step with clipping.
+// Collects the outputs of one batch of three requests, their gradients, and then the weights after a step with
+// clipping.
 static void run_batch(struct expert_spec spec, size_t rows, struct tensor_file *results)
 {
     spec.optimizer = (struct optimizer_spec){OPTIMIZER_SGD, 1, .clip_norm = 5};
@@ -230,7 +231,7 @@ Test(expert, a_batch_gives_the_same_in_small_blocks)
     }
 }
 
-// The output's product with the gradient, with one value moved.
+// Returns the dot product of the output and its gradient, with `*value` shifted.
 static double objective(struct expert *expert, struct tensor_list inputs, float *value, float shift)
 {
     float before = *value;
@@ -258,7 +259,7 @@ static void expect_slope(struct expert *expert, struct tensor_list inputs, float
     cr_expect_lt(miss, 3e-3 * (1 + fabs(expected)), "class %d: %g is off by %g", expert->spec.kind, expected, miss);
 }
 
-// With dropout too: one batch number draws the same masks.
+// This holds with dropout too, since the same batch number draws the same masks.
 Test(expert, gradients_agree_with_finite_differences)
 {
     take_device(reference_device_open());
@@ -345,7 +346,7 @@ Test(expert, training_goes_on_from_a_file_as_if_it_had_not_stopped, .init = shel
     }
     cr_assert(expert_export(experts[0], queue, states, &error) && tensor_file_write(states, "state", &error), "%s",
               error.message);
-    // The same, as the first version of the format holds it.
+    // This file holds the same state, in the first version of the format.
     cr_assert(tensor_file_read(states + 1, SOURCE_DIR "/tests/compute/checkpoint_format_1.safetensors", &error), "%s",
               error.message);
     spec.seed++;

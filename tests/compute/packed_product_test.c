@@ -1,4 +1,5 @@
-// Small whole numbers make every sum exact in any order, so the results must equal the reference's.
+// The AVX-512 matrix product. Small whole numbers make every sum exact in any order, so the results must equal the
+// reference's.
 #include "base/memory.h"
 #include "base/random.h"
 #include "compute/cpu/cpu.h"

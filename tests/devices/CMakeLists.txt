@@ -1,4 +1,4 @@
-# The suite for all back ends, and its program. It needs no Criterion, so that it can travel to a machine with a GPU.
+# The suite for all back ends, and its program. It needs no Criterion, so that it can be copied to a machine with a GPU.
 apiary_library(apiary_device_suite FOLDERS ${CMAKE_CURRENT_SOURCE_DIR} LINKS apiary_compute_cpu)
 add_executable(device-check main.c)
 target_link_libraries(device-check apiary_device_suite)

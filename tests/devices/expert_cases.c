@@ -1,4 +1,5 @@
-// Whole experts: a shape's rows are the samples of the largest request, and its width the hidden size.
+// The device suite's cases for whole experts. A shape's rows are the samples of the largest request, and its width the
+// hidden size.
 #include "base/thread.h"
 #include "compute/expert_state.h"
 #include "tests/devices/trial.h"
@@ -75,8 +76,8 @@ static void keep_answers(struct trial *trial, struct batch_of_requests *batch)
     }
 }
 
-// Forward, two steps, and then the weights and moments. Adam's rate is small, since it makes whole steps of the
-// rounding noise in a gradient that is truly 0.
+// Runs a forward pass and one or two optimizer steps, and then compares the weights and moments. Adam's rate is small,
+// since it makes whole steps of the rounding noise in a gradient that is truly 0.
 static void train(struct trial *trial, struct expert_spec spec)
 {
     spec.hidden = trial->width;

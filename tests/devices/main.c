@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-// As Automake and CTest have it.
+// Automake and CTest use this exit status for a skipped test.
 #define EXIT_SKIPPED 77
 
 static const char USAGE[] =
@@ -60,7 +60,7 @@ static void print_case(void *context, const char *name, size_t trials, const cha
         printf("  passed  %s (%zu trials)\n", name, trials);
 }
 
-static bool examine(struct request *request, struct device *device, struct error *error)
+static bool check_device(struct request *request, struct device *device, struct error *error)
 {
     printf("%s, %s\n", device->name, request->precision);
     if (device->blas_path)
@@ -94,7 +94,7 @@ int main(int count, char **all_arguments)
     }
     bool has_run = true;
     for (struct device *device = devices; device && has_run; device = device->next)
-        has_run = examine(&request, device, &error);
+        has_run = check_device(&request, device, &error);
     device_close(devices);
     if (!has_run)
         return log_exit(EXIT_FAILED, &error);

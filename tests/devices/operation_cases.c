@@ -1,4 +1,5 @@
-// Each operation alone. The shapes lie on both sides of a group of four, a warp, a block, and what a team holds.
+// The device suite's cases for single operations. The shapes lie on both sides of a group of four, a warp, a block, and
+// what the threads of one row hold in registers.
 #include "compute/half.h"
 #include "tests/devices/trial.h"
 
@@ -25,7 +26,7 @@ static const struct shape COLUMNS[] = {
     {1, 1}, {7, 33}, {9, 132}, {129, 5}, {200, 260}, {200, 43692, true}, {8192, 1024, true}, {130, 65540, true}, {0}};
 static const struct shape PRODUCTS[] = {{1, 1}, {1, 7}, {5, 4}, {6, 10}, {33, 68}, {130, 256, true}, {0}};
 static const struct shape SQUARES[] = {{1, 1}, {1, 8196}, {1, 65540}, {1, 4 << 20, true}, {0}};
-// More than all of a queue's pinned buffers hold, in many pieces or in one.
+// The larger shapes are more than all of a queue's pinned buffers hold, in many pieces or in one.
 static const struct shape COPIES[] = {
     {1, 1}, {300, 7}, {1, 1300001}, {300, 4099}, {1, 50000001, true}, {4500, 4099, true}, {0}};
 // The large one is more than the pool has pinned at first.
@@ -41,7 +42,7 @@ static bool has_bit(const struct trial *trial, unsigned bit)
     return trial->variant >> bit & 1;
 }
 
-// Up in pieces through one host buffer, across, and down in pieces in the reverse order.
+// Uploads in pieces through one host buffer, copies within the device, and downloads the pieces in reverse order.
 static void copies(struct trial *trial)
 {
     size_t bytes = count_of(trial);
@@ -56,11 +57,11 @@ static void copies(struct trial *trial)
     for (size_t row = 0; row < trial->rows; row++)
         trial->ops->download(trial->queue, result + (trial->rows - 1 - row) * trial->width, second + row * trial->width,
                              trial->width);
-    trial->ops->upload(trial->queue, second, piece, 1); // which the download must not see
+    trial->ops->upload(trial->queue, second, piece, 1); // the download before it must not see this
     free(piece);
 }
 
-// A slice at an odd offset. Every fifth is short, and every seventh in ordinary memory.
+// Returns a slice at an odd offset. Every fifth is short, and every seventh in ordinary memory.
 static struct slice received_slice(struct trial *trial, size_t index, size_t most_bytes)
 {
     size_t size = MIN(index % 5 == 4 ? 9 : trial->width, most_bytes), offset = index % 13;
@@ -69,7 +70,8 @@ static struct slice received_slice(struct trial *trial, size_t index, size_t mos
     return (struct slice){block, offset, size};
 }
 
-// Up from blocks as sockets fill them, each released at once and so free to be used again, and down into such blocks.
+// Uploads from blocks like those that sockets fill, releasing each at once so that it may be reused. Then it downloads
+// into such blocks.
 static void pinned_copies(struct trial *trial)
 {
     size_t bytes = count_of(trial), done = 0;
@@ -144,7 +146,7 @@ static void map(struct trial *trial)
     trial->ops->map(trial->queue, &map);
 }
 
-// Far from a mean of 0, where a variance from the sum of squares would lose its digits.
+// The values are far from a mean of 0, where a variance from the sum of squares would lose its digits.
 static void layer_norm(struct trial *trial)
 {
     struct layer_norm norm = {trial_floats(trial, count_of(trial), 18, 22), .epsilon = 1e-5F, .rows = trial->rows,
@@ -168,7 +170,7 @@ static void layer_norm_backward(struct trial *trial)
     trial->ops->layer_norm_backward(trial->queue, &norm);
 }
 
-// Values whose exponentials overflow, and a second mask that hides everything.
+// The values' exponentials would overflow, and the second mask hides everything.
 static void softmax(struct trial *trial)
 {
     size_t rows_per_mask = 2, mask_count = divide_up(trial->rows, rows_per_mask) * trial->width;
@@ -198,7 +200,7 @@ static void column_sums(struct trial *trial)
     trial->ops->column_sums(trial->queue, &sums);
 }
 
-// How the sum is split is each device's own affair, so the parts are added up in their first place and then wiped.
+// Each device splits the sum in its own way, so only the total of the parts is compared, and the parts are zeroed.
 static void square_sum(struct trial *trial)
 {
     static const float ZEROS[SQUARE_SUM_PARTS];
@@ -209,7 +211,7 @@ static void square_sum(struct trial *trial)
     trial->ops->upload(trial->queue, parts, ZEROS, sizeof ZEROS);
 }
 
-// SGD, Adam's first step, and a later one.
+// The variants are SGD, Adam's first step, and a later one.
 static void update(struct trial *trial)
 {
     struct update update = {trial_floats(trial, count_of(trial), -1, 1),
@@ -226,7 +228,7 @@ static void update(struct trial *trial)
     trial->ops->update(trial->queue, &update);
 }
 
-// Over the whole range of halves and beyond both of its ends.
+// Returns values over the whole range of halves and beyond both of its ends.
 static void *spread_values(struct trial *trial, bool as_halves)
 {
     static const float EDGES[] = {65519.9F,     -1e30F,       0x1p-25F, 0x1.8p-24F, -0.0F,

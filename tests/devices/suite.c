@@ -15,23 +15,23 @@ static size_t value_bytes(enum contents contents)
 
 void *trial_result(struct trial *trial, enum contents contents, size_t bytes)
 {
-    struct exhibit *exhibit = ARRAY_APPEND(trial->exhibits);
-    *exhibit = (struct exhibit){contents, allocate_zeroed(bytes, 1), .bytes = bytes};
-    return exhibit->host;
+    struct compared_array *array = ARRAY_APPEND(trial->arrays);
+    *array = (struct compared_array){contents, allocate_zeroed(bytes, 1), .bytes = bytes};
+    return array->host;
 }
 
 void *trial_upload(struct trial *trial, enum contents contents, const void *values, size_t count)
 {
     size_t margin_bytes = trial->margin * value_bytes(contents), bytes = count * value_bytes(contents);
     uint8_t *host = trial_result(trial, contents, bytes + 2 * margin_bytes);
-    struct exhibit *exhibit = &trial->exhibits.items[trial->exhibits.count - 1];
-    memset(host, MARGIN_BYTE, exhibit->bytes);
+    struct compared_array *array = &trial->arrays.items[trial->arrays.count - 1];
+    memset(host, MARGIN_BYTE, array->bytes);
     memcpy(host + margin_bytes, values, bytes);
-    if (!(exhibit->on_device = device_allocate(trial->queue->device, exhibit->bytes, &trial->error)))
+    if (!(array->on_device = device_allocate(trial->queue->device, array->bytes, &trial->error)))
         exit(log_exit(EXIT_FAILED, &trial->error));
-    trial->ops->upload(trial->queue, exhibit->on_device, host, exhibit->bytes);
-    memset(host, 0, exhibit->bytes); // the device may not rely on it
-    return exhibit->on_device + margin_bytes;
+    trial->ops->upload(trial->queue, array->on_device, host, array->bytes);
+    memset(host, 0, array->bytes); // the device may not rely on it
+    return array->on_device + margin_bytes;
 }
 
 float *trial_floats(struct trial *trial, size_t count, float low, float high)
@@ -50,39 +50,40 @@ float *trial_unset(struct trial *trial, size_t count)
     return trial_floats(trial, count, NAN, NAN);
 }
 
-static void perform(struct trial *trial, const struct suite_case *each, struct device_queue *queue)
+static void run_trial(struct trial *trial, const struct suite_case *each, struct device_queue *queue)
 {
     trial->queue = queue;
     trial->ops = queue->device->ops;
     each->run(trial);
-    struct exhibit *exhibits = trial->exhibits.items;
-    for (size_t i = 0; i < trial->exhibits.count; i++)
-        if (exhibits[i].on_device)
-            trial->ops->download(queue, exhibits[i].host, exhibits[i].on_device, exhibits[i].bytes);
+    struct compared_array *arrays = trial->arrays.items;
+    for (size_t i = 0; i < trial->arrays.count; i++)
+        if (arrays[i].on_device)
+            trial->ops->download(queue, arrays[i].host, arrays[i].on_device, arrays[i].bytes);
     trial->has_failed |= !trial->ops->finish(queue, &trial->error);
-    for (size_t i = 0; i < trial->exhibits.count; i++)
-        device_release(queue->device, exhibits[i].on_device, exhibits[i].bytes);
+    for (size_t i = 0; i < trial->arrays.count; i++)
+        device_release(queue->device, arrays[i].on_device, arrays[i].bytes);
 }
 
 static void trial_free(struct trial *trial)
 {
-    for (size_t i = 0; i < trial->exhibits.count; i++)
-        free(trial->exhibits.items[i].host);
-    free(trial->exhibits.items);
+    for (size_t i = 0; i < trial->arrays.count; i++)
+        free(trial->arrays.items[i].host);
+    free(trial->arrays.items);
 }
 
-static float value_at(const struct exhibit *exhibit, size_t index)
+static float value_at(const struct compared_array *array, size_t index)
 {
-    float value = exhibit->host[index];
-    if (exhibit->contents == CONTENTS_FLOATS)
-        memcpy(&value, exhibit->host + index * sizeof value, sizeof value);
-    else if (exhibit->contents == CONTENTS_HALVES)
-        halves_to_floats(&value, exhibit->host + index * sizeof(uint16_t), 1);
+    float value = array->host[index];
+    if (array->contents == CONTENTS_FLOATS)
+        memcpy(&value, array->host + index * sizeof value, sizeof value);
+    else if (array->contents == CONTENTS_HALVES)
+        halves_to_floats(&value, array->host + index * sizeof(uint16_t), 1);
     return value;
 }
 
 // A NaN agrees only with a NaN.
-static bool agree(const struct exhibit *got, const struct exhibit *expected, double tolerance, struct error *error)
+static bool agree(const struct compared_array *got, const struct compared_array *expected, double tolerance,
+                  struct error *error)
 {
     if (got->bytes != expected->bytes)
         return FAIL(error, "it has %zu bytes, and the reference's %zu", got->bytes, expected->bytes);
@@ -106,13 +107,13 @@ static bool try_both(const struct suite_case *each, struct trial trial, struct d
 {
     double tolerance = MAX(each->tolerance, precision_tolerance(tested->device->precision));
     struct trial expected = trial;
-    perform(&expected, each, reference);
-    perform(&trial, each, tested);
+    run_trial(&expected, each, reference);
+    run_trial(&trial, each, tested);
     bool passed = !trial.has_failed && !expected.has_failed;
     if (!passed)
         *error = trial.has_failed ? trial.error : expected.error;
-    for (size_t i = 0; passed && i < expected.exhibits.count; i++)
-        passed = agree(&trial.exhibits.items[i], &expected.exhibits.items[i], tolerance, error) ||
+    for (size_t i = 0; passed && i < expected.arrays.count; i++)
+        passed = agree(&trial.arrays.items[i], &expected.arrays.items[i], tolerance, error) ||
                  FAIL_WITHIN(error, "array %zu", i);
     trial_free(&trial);
     trial_free(&expected);
@@ -120,7 +121,7 @@ static bool try_both(const struct suite_case *each, struct trial trial, struct d
                                  trial.margin);
 }
 
-// Without a margin an overrun meets the sanitizer, and with one it shows on hardware too.
+// Without a margin an overrun is caught by the sanitizer, and with one it shows on hardware too.
 static void run_case(const struct suite_case *each, struct device_queue *tested, struct device_queue *reference,
                      const struct suite_options *options)
 {
@@ -144,9 +145,9 @@ static void run_case(const struct suite_case *each, struct device_queue *tested,
 void suite_run(struct device *device, const struct suite_options *options)
 {
     static const struct suite_case *const LISTS[] = {OPERATION_CASES, EXPERT_CASES};
-    struct device *judge = reference_device_open();
-    struct device_queue *tested = device_queue_open(device), *reference = device_queue_open(judge);
-    judge->block_rows = device->block_rows; // each block draws its own dropout
+    struct device *reference_device = reference_device_open();
+    struct device_queue *tested = device_queue_open(device), *reference = device_queue_open(reference_device);
+    reference_device->block_rows = device->block_rows; // each block draws its own dropout
     for (size_t i = 0; i < COUNT_OF(LISTS); i++)
         for (const struct suite_case *each = LISTS[i]; each->name; each++)
             if ((!options->only || strstr(each->name, options->only)) &&
@@ -154,5 +155,5 @@ void suite_run(struct device *device, const struct suite_options *options)
                 run_case(each, tested, reference, options);
     device_queue_close(tested);
     device_queue_close(reference);
-    device_close(judge);
+    device_close(reference_device);
 }

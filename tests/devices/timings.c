@@ -13,12 +13,12 @@
 #define SPAN_S 0.03
 #define ARRAYS 4
 #define PINNED_BYTES (16 * MIB)
-// What an encrypted message holds, and the most that a socket gives at once.
+// These are the most that one Noise message holds, and the most that one read of a socket gives.
 #define NOISE_SLICE_BYTES 65519
 #define READ_SLICE_BYTES (512 * KIB)
 #define ATTENTION_WIDTH TRANSFORMER_POSITIONS
 
-struct rig {
+struct benchmark {
     struct device_queue *queue;
     const struct device_ops *ops;
     size_t rows, hidden, count; // each array has `count` floats: the rows at four times the hidden size
@@ -32,171 +32,173 @@ struct rig {
     struct error *error;
 };
 
-typedef void timed_fn(struct rig *rig);
+typedef void timed_fn(struct benchmark *bench);
 
-// Random and positive values: a GPU multiplies zeros faster, and second moments have roots.
-static void refill(struct rig *rig)
+// The values are random, since a GPU multiplies zeros faster, and positive, since Adam takes roots of second moments.
+static void refill(struct benchmark *bench)
 {
-    float *arrays[] = {rig->a, rig->b, rig->c, rig->d};
+    float *arrays[] = {bench->a, bench->b, bench->c, bench->d};
     for (size_t i = 0; i < ARRAYS; i++)
-        rig->ops->upload(rig->queue, arrays[i], rig->host, rig->count * sizeof(float));
+        bench->ops->upload(bench->queue, arrays[i], bench->host, bench->count * sizeof(float));
 }
 
-static double time_repeats(struct rig *rig, timed_fn *work, size_t repeats)
+static double time_repeats(struct benchmark *bench, timed_fn *work, size_t repeats)
 {
     int64_t start_ns = machine_monotonic_ns();
-    for (size_t i = 0; i < repeats && !rig->has_failed; i++)
-        work(rig);
-    rig->has_failed = rig->has_failed || !rig->ops->finish(rig->queue, rig->error);
+    for (size_t i = 0; i < repeats && !bench->has_failed; i++)
+        work(bench);
+    bench->has_failed = bench->has_failed || !bench->ops->finish(bench->queue, bench->error);
     return to_seconds(machine_monotonic_ns() - start_ns) / (double)repeats;
 }
 
-// NaN after a failure.
-static double seconds_of(struct rig *rig, timed_fn *work)
+// Returns the time of one repetition, or NaN after a failure.
+static double seconds_of(struct benchmark *bench, timed_fn *work)
 {
-    time_repeats(rig, work, 1); // loads the kernel
-    size_t repeats = (size_t)MIN(1 + SPAN_S / time_repeats(rig, work, 1), 1000);
-    double a = time_repeats(rig, work, repeats), b = time_repeats(rig, work, repeats),
-           c = time_repeats(rig, work, repeats);
-    return rig->has_failed ? NAN : MAX(MIN(a, b), MIN(MAX(a, b), c));
+    time_repeats(bench, work, 1); // loads the kernel
+    size_t repeats = (size_t)MIN(1 + SPAN_S / time_repeats(bench, work, 1), 1000);
+    double a = time_repeats(bench, work, repeats), b = time_repeats(bench, work, repeats),
+           c = time_repeats(bench, work, repeats);
+    return bench->has_failed ? NAN : MAX(MIN(a, b), MIN(MAX(a, b), c));
 }
 
-static void copy(struct rig *rig)
+static void copy(struct benchmark *bench)
 {
-    rig->ops->copy(rig->queue, rig->a, rig->b, rig->count * sizeof(float));
+    bench->ops->copy(bench->queue, bench->a, bench->b, bench->count * sizeof(float));
 }
 
-static void map_of(struct rig *rig, enum map_kind kind, const float *second)
+static void map_of(struct benchmark *bench, enum map_kind kind, const float *second)
 {
-    rig->ops->map(rig->queue, &(struct map){kind, rig->a, rig->b, second, rig->count, 1, 1, UINT32_MAX / 10});
+    bench->ops->map(bench->queue, &(struct map){kind, bench->a, bench->b, second, bench->count, 1, 1, UINT32_MAX / 10});
 }
 
-static void residual(struct rig *rig)
+static void residual(struct benchmark *bench)
 {
-    map_of(rig, MAP_ADD, rig->c);
+    map_of(bench, MAP_ADD, bench->c);
 }
 
-static void gelu(struct rig *rig)
+static void gelu(struct benchmark *bench)
 {
-    map_of(rig, MAP_GELU, rig->b);
+    map_of(bench, MAP_GELU, bench->b);
 }
 
-static void gelu_backward(struct rig *rig)
+static void gelu_backward(struct benchmark *bench)
 {
-    map_of(rig, MAP_GELU_BACKWARD, rig->c);
+    map_of(bench, MAP_GELU_BACKWARD, bench->c);
 }
 
-static void dropout(struct rig *rig)
+static void dropout(struct benchmark *bench)
 {
-    map_of(rig, MAP_DROPOUT, rig->b);
+    map_of(bench, MAP_DROPOUT, bench->b);
 }
 
-static void layer_norm_at(struct rig *rig, size_t width)
+static void layer_norm_at(struct benchmark *bench, size_t width)
 {
-    rig->ops->layer_norm(rig->queue, &(struct layer_norm){rig->a, rig->a, rig->d, rig->c, rig->b, rig->c, rig->c, 1e-5F,
-                                                          rig->count / width, width});
+    bench->ops->layer_norm(bench->queue, &(struct layer_norm){bench->a, bench->a, bench->d, bench->c, bench->b,
+                                                              bench->c, bench->c, 1e-5F, bench->count / width, width});
 }
 
-static void layer_norm(struct rig *rig)
+static void layer_norm(struct benchmark *bench)
 {
-    layer_norm_at(rig, rig->hidden);
+    layer_norm_at(bench, bench->hidden);
 }
 
-static void wide_layer_norm(struct rig *rig)
+static void wide_layer_norm(struct benchmark *bench)
 {
-    layer_norm_at(rig, 4 * rig->hidden);
+    layer_norm_at(bench, 4 * bench->hidden);
 }
 
-static void layer_norm_backward(struct rig *rig)
+static void layer_norm_backward(struct benchmark *bench)
 {
-    rig->ops->layer_norm_backward(
-        rig->queue, &(struct layer_norm_backward){rig->a, rig->b, rig->d, rig->c, 4 * rig->rows, rig->hidden});
+    bench->ops->layer_norm_backward(bench->queue, &(struct layer_norm_backward){bench->a, bench->b, bench->d, bench->c,
+                                                                                4 * bench->rows, bench->hidden});
 }
 
-static void softmax(struct rig *rig)
+static void softmax(struct benchmark *bench)
 {
     static const float NONE_HIDDEN[ATTENTION_WIDTH];
-    size_t rows = rig->count / ATTENTION_WIDTH;
-    rig->ops->upload(rig->queue, rig->c, NONE_HIDDEN, sizeof NONE_HIDDEN);
-    rig->ops->softmax(rig->queue, &(struct softmax){rig->a, rig->c, rows, ATTENTION_WIDTH, rows});
+    size_t rows = bench->count / ATTENTION_WIDTH;
+    bench->ops->upload(bench->queue, bench->c, NONE_HIDDEN, sizeof NONE_HIDDEN);
+    bench->ops->softmax(bench->queue, &(struct softmax){bench->a, bench->c, rows, ATTENTION_WIDTH, rows});
 }
 
-static void softmax_backward(struct rig *rig)
+static void softmax_backward(struct benchmark *bench)
 {
-    rig->ops->softmax_backward(
-        rig->queue, &(struct softmax_backward){rig->a, rig->b, rig->count / ATTENTION_WIDTH, ATTENTION_WIDTH});
+    bench->ops->softmax_backward(
+        bench->queue, &(struct softmax_backward){bench->a, bench->b, bench->count / ATTENTION_WIDTH, ATTENTION_WIDTH});
 }
 
-static void column_sums(struct rig *rig)
+static void column_sums(struct benchmark *bench)
 {
-    rig->ops->column_sums(rig->queue, &(struct column_sums){rig->a, rig->b, NULL, 4 * rig->rows, rig->hidden});
+    bench->ops->column_sums(bench->queue,
+                            &(struct column_sums){bench->a, bench->b, NULL, 4 * bench->rows, bench->hidden});
 }
 
-static void square_sum(struct rig *rig)
+static void square_sum(struct benchmark *bench)
 {
-    rig->ops->square_sum(rig->queue, &(struct square_sum){rig->a, rig->b, rig->count});
+    bench->ops->square_sum(bench->queue, &(struct square_sum){bench->a, bench->b, bench->count});
 }
 
-static void adam(struct rig *rig)
+static void adam(struct benchmark *bench)
 {
-    rig->ops->update(rig->queue, &(struct update){rig->a, rig->c, rig->d, rig->b, rig->count, 1, 1e-6F, 1});
+    bench->ops->update(bench->queue,
+                       &(struct update){bench->a, bench->c, bench->d, bench->b, bench->count, 1, 1e-6F, 1});
 }
 
-static void accumulate(struct rig *rig)
+static void accumulate(struct benchmark *bench)
 {
-    rig->ops->accumulate(rig->queue, &(struct accumulate){rig->a, rig->b, rig->count, 0.5F});
+    bench->ops->accumulate(bench->queue, &(struct accumulate){bench->a, bench->b, bench->count, 0.5F});
 }
 
-static void delta(struct rig *rig)
+static void delta(struct benchmark *bench)
 {
-    rig->ops->delta(rig->queue, &(struct delta){rig->a, rig->b, rig->count, 1, 0.5F});
+    bench->ops->delta(bench->queue, &(struct delta){bench->a, bench->b, bench->count, 1, 0.5F});
 }
 
-static void pack_halves(struct rig *rig)
+static void pack_halves(struct benchmark *bench)
 {
-    rig->ops->pack_halves(rig->queue, &(struct pack_halves){(uint16_t *)(void *)rig->a, rig->b, rig->count});
+    bench->ops->pack_halves(bench->queue, &(struct pack_halves){(uint16_t *)(void *)bench->a, bench->b, bench->count});
 }
 
-static void upload(struct rig *rig)
+static void upload(struct benchmark *bench)
 {
-    rig->ops->upload(rig->queue, rig->b, rig->host, rig->count * sizeof(float));
+    bench->ops->upload(bench->queue, bench->b, bench->host, bench->count * sizeof(float));
 }
 
-static void download(struct rig *rig)
+static void download(struct benchmark *bench)
 {
-    rig->ops->download(rig->queue, rig->host, rig->b, rig->count * sizeof(float));
+    bench->ops->download(bench->queue, bench->host, bench->b, bench->count * sizeof(float));
 }
 
-static void copy_pinned(struct rig *rig, size_t slice_bytes, bool uploads)
+static void copy_pinned(struct benchmark *bench, size_t slice_bytes, bool uploads)
 {
-    size_t bytes = rig->count * sizeof(float), slices = PINNED_BYTES / slice_bytes;
+    size_t bytes = bench->count * sizeof(float), slices = PINNED_BYTES / slice_bytes;
     for (size_t i = 0, done = 0; done < bytes; i++, done += slice_bytes) {
-        struct slice slice = {rig->pinned, i % slices * slice_bytes, MIN(slice_bytes, bytes - done)};
+        struct slice slice = {bench->pinned, i % slices * slice_bytes, MIN(slice_bytes, bytes - done)};
         struct payload *payload = payload_of_slice(slice);
         if (uploads)
-            device_queue_upload_payload(rig->queue, (uint8_t *)rig->b + done, payload);
+            device_queue_upload_payload(bench->queue, (uint8_t *)bench->b + done, payload);
         else
-            device_queue_download_slice(rig->queue, slice, (uint8_t *)rig->b + done);
+            device_queue_download_slice(bench->queue, slice, (uint8_t *)bench->b + done);
         payload_release(payload);
     }
 }
 
-static void upload_noise_slices(struct rig *rig)
+static void upload_noise_slices(struct benchmark *bench)
 {
-    copy_pinned(rig, NOISE_SLICE_BYTES, true);
+    copy_pinned(bench, NOISE_SLICE_BYTES, true);
 }
 
-static void upload_read_slices(struct rig *rig)
+static void upload_read_slices(struct benchmark *bench)
 {
-    copy_pinned(rig, READ_SLICE_BYTES, true);
+    copy_pinned(bench, READ_SLICE_BYTES, true);
 }
 
-static void download_pinned(struct rig *rig)
+static void download_pinned(struct benchmark *bench)
 {
-    copy_pinned(rig, PINNED_BYTES, false);
+    copy_pinned(bench, PINNED_BYTES, false);
 }
 
-static void print_kernels(struct rig *rig)
+static void print_kernels(struct benchmark *bench)
 {
     static const struct {
         const char *name;
@@ -227,44 +229,44 @@ static void print_kernels(struct rig *rig)
     };
     double copy_rate = NAN;
     printf("  %-34s %10s %10s %12s\n", "kernel", "us", "GB/s", "of the copy");
-    for (size_t i = 0; i < COUNT_OF(KERNELS) && !rig->has_failed; i++) {
-        refill(rig);
-        double seconds = seconds_of(rig, KERNELS[i].work);
-        double rate = KERNELS[i].passes * (double)rig->count * sizeof(float) / seconds;
+    for (size_t i = 0; i < COUNT_OF(KERNELS) && !bench->has_failed; i++) {
+        refill(bench);
+        double seconds = seconds_of(bench, KERNELS[i].work);
+        double rate = KERNELS[i].passes * (double)bench->count * sizeof(float) / seconds;
         copy_rate = i == 0 ? rate : copy_rate;
         printf("  %-34s %10.1f %10.1f %11.0f%%\n", KERNELS[i].name, seconds * 1e6, rate / 1e9, 100 * rate / copy_rate);
     }
 }
 
-static void multiply(struct rig *rig)
+static void multiply(struct benchmark *bench)
 {
-    rig->ops->multiply(rig->queue, &rig->product);
+    bench->ops->multiply(bench->queue, &bench->product);
 }
 
-static size_t positions_of(const struct rig *rig)
+static size_t positions_of(const struct benchmark *bench)
 {
-    return task_positions(&rig->task);
+    return task_positions(&bench->task);
 }
 
-static size_t samples_of(const struct rig *rig)
+static size_t samples_of(const struct benchmark *bench)
 {
-    return rig->task.inputs.items[0].shape[0];
+    return bench->task.inputs.items[0].shape[0];
 }
 
-static void run_with_copies(struct rig *rig)
+static void run_with_copies(struct benchmark *bench)
 {
-    rig->has_failed =
-        !expert_run(rig->expert, rig->queue, rig->direction, &(struct expert_task *){&rig->task}, 1, 0, rig->error);
-    tensor_list_clear(&rig->task.outputs);
+    bench->has_failed = !expert_run(bench->expert, bench->queue, bench->direction,
+                                    &(struct expert_task *){&bench->task}, 1, 0, bench->error);
+    tensor_list_clear(&bench->task.outputs);
 }
 
-// On the inputs and mask that a forward run has left at the start of the workspace.
-static void run_forward_in_place(struct rig *rig)
+// Runs on the inputs and mask that a forward run has left at the start of the workspace.
+static void run_forward_in_place(struct benchmark *bench)
 {
     struct pass pass =
-        block_lay_out(&rig->expert->spec, FORWARD, samples_of(rig), positions_of(rig), rig->queue->workspace);
-    pass.queue = rig->queue;
-    pass.weights = rig->expert->weights;
+        block_lay_out(&bench->expert->spec, FORWARD, samples_of(bench), positions_of(bench), bench->queue->workspace);
+    pass.queue = bench->queue;
+    pass.weights = bench->expert->weights;
     class_of(&pass.spec)->run(&pass);
 }
 
@@ -276,45 +278,47 @@ static void print_flops(const char *name, const char *what, double flops, double
            100 * flops / seconds / best_rate);
 }
 
-static void print_pass(struct rig *rig, const char *name, const char *what, timed_fn *work, double best_rate)
+static void print_pass(struct benchmark *bench, const char *name, const char *what, timed_fn *work, double best_rate)
 {
-    double seconds = seconds_of(rig, work);
-    print_flops(name, what, expert_cost(&rig->expert->spec, rig->direction, samples_of(rig), positions_of(rig)).flops,
+    double seconds = seconds_of(bench, work);
+    print_flops(name, what,
+                expert_cost(&bench->expert->spec, bench->direction, samples_of(bench), positions_of(bench)).flops,
                 seconds, best_rate);
-    printf(" %12.0f\n", (double)samples_of(rig) / seconds);
+    printf(" %12.0f\n", (double)samples_of(bench) / seconds);
 }
 
-static void print_expert(struct rig *rig, const char *name, enum expert_kind kind, double best_rate)
+static void print_expert(struct benchmark *bench, const char *name, enum expert_kind kind, double best_rate)
 {
-    struct expert_spec spec = {kind, rig->hidden, .optimizer.kind = OPTIMIZER_ADAM};
+    struct expert_spec spec = {kind, bench->hidden, .optimizer.kind = OPTIMIZER_ADAM};
     size_t positions = kind == EXPERT_TRANSFORMER ? TRANSFORMER_POSITIONS : 1;
-    size_t samples = block_samples(MIN(rig->rows, rig->queue->device->block_rows), positions);
-    if (rig->has_failed || (rig->has_failed = !(rig->expert = expert_create(rig->queue, &spec, rig->error))))
+    size_t samples = block_samples(MIN(bench->rows, bench->queue->device->block_rows), positions);
+    if (bench->has_failed || (bench->has_failed = !(bench->expert = expert_create(bench->queue, &spec, bench->error))))
         return;
-    rig->task.inputs = random_expert_inputs(&spec, samples, (uint32_t)positions, 1);
-    rig->task.inputs.count--;
-    rig->direction = FORWARD;
-    print_pass(rig, name, " forward, with copies", run_with_copies, best_rate);
-    print_pass(rig, name, " forward", run_forward_in_place, best_rate);
-    rig->task.inputs.count++;
-    rig->direction = BACKWARD;
-    print_pass(rig, name, " step, with copies", run_with_copies, best_rate);
-    tensor_list_clear(&rig->task.inputs);
-    expert_destroy(rig->expert);
+    bench->task.inputs = random_expert_inputs(&spec, samples, (uint32_t)positions, 1);
+    bench->task.inputs.count--;
+    bench->direction = FORWARD;
+    print_pass(bench, name, " forward, with copies", run_with_copies, best_rate);
+    print_pass(bench, name, " forward", run_forward_in_place, best_rate);
+    bench->task.inputs.count++;
+    bench->direction = BACKWARD;
+    print_pass(bench, name, " step, with copies", run_with_copies, best_rate);
+    tensor_list_clear(&bench->task.inputs);
+    expert_destroy(bench->expert);
 }
 
-static void print_products(struct rig *rig)
+static void print_products(struct benchmark *bench)
 {
-    size_t side = (size_t)sqrt((double)rig->count);
+    size_t side = (size_t)sqrt((double)bench->count);
     side -= side > 256 ? side % 256 : 0;
-    refill(rig);
-    rig->product = (struct product){{rig->a, side}, {rig->b, side}, {rig->c, side, true}, side, side, side, {1, 1}, 1};
-    double flops = 2 * pow((double)side, 3), seconds = seconds_of(rig, multiply);
+    refill(bench);
+    bench->product =
+        (struct product){{bench->a, side}, {bench->b, side}, {bench->c, side, true}, side, side, side, {1, 1}, 1};
+    double flops = 2 * pow((double)side, 3), seconds = seconds_of(bench, multiply);
     printf("  %-34s %10s %10s %12s %12s\n", "on one queue", "us", "GFLOP/s", "of the first", "samples/s");
     print_flops("a large square product", "", flops, seconds, flops / seconds);
     printf("\n");
-    print_expert(rig, "ffn", EXPERT_FFN, flops / seconds);
-    print_expert(rig, "transformer", EXPERT_TRANSFORMER, flops / seconds);
+    print_expert(bench, "ffn", EXPERT_FFN, flops / seconds);
+    print_expert(bench, "transformer", EXPERT_TRANSFORMER, flops / seconds);
 }
 
 bool timings_print(struct device *device, size_t rows, size_t hidden, struct error *error)
@@ -323,30 +327,30 @@ bool timings_print(struct device *device, size_t rows, size_t hidden, struct err
     float *all = device_allocate(device, bytes, error);
     if (!all)
         return false;
-    struct rig rig = {device_queue_open(device),
-                      device->ops,
-                      rows,
-                      hidden,
-                      count,
-                      all,
-                      all + count,
-                      all + 2 * count,
-                      all + 3 * count,
-                      NEW_ARRAY(float, count),
-                      block_allocate_in(device->host_pool, PINNED_BYTES),
-                      .error = error};
-    memset(rig.pinned->data, 0, PINNED_BYTES);
-    if (device->host_pool && !rig.pinned->pool)
+    struct benchmark bench = {device_queue_open(device),
+                              device->ops,
+                              rows,
+                              hidden,
+                              count,
+                              all,
+                              all + count,
+                              all + 2 * count,
+                              all + 3 * count,
+                              NEW_ARRAY(float, count),
+                              block_allocate_in(device->host_pool, PINNED_BYTES),
+                              .error = error};
+    memset(bench.pinned->data, 0, PINNED_BYTES);
+    if (device->host_pool && !bench.pinned->pool)
         printf("  no memory could be pinned, so all copies are staged\n");
-    random_floats(&(struct random){1}, rig.host, count, 1);
+    random_floats(&(struct random){1}, bench.host, count, 1);
     for (size_t i = 0; i < count; i++)
-        rig.host[i] = fabsf(rig.host[i]);
+        bench.host[i] = fabsf(bench.host[i]);
     if (device->precision == PRECISION_FP32)
-        print_kernels(&rig);
-    print_products(&rig);
-    device_queue_close(rig.queue);
+        print_kernels(&bench);
+    print_products(&bench);
+    device_queue_close(bench.queue);
     device_release(device, all, bytes);
-    block_release(rig.pinned);
-    free(rig.host);
-    return !rig.has_failed;
+    block_release(bench.pinned);
+    free(bench.host);
+    return !bench.has_failed;
 }

@@ -1,4 +1,4 @@
-// How fast a device's operations are, against what it does at best.
+// Benchmarks of a device's operations, compared with its best rates of copying and multiplying.
 #pragma once
 
 #include "compute/device.h"

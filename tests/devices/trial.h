@@ -15,8 +15,9 @@ enum contents {
     CONTENTS_BYTES
 };
 
-// Something to compare: all of an allocation, inputs and margins too, or a result that came to the host.
-struct exhibit {
+// An array to compare with the reference's: all of an allocation, inputs and margins too, or a result that came to the
+// host.
+struct compared_array {
     enum contents contents;
     uint8_t *host, *on_device;
     size_t bytes;
@@ -29,7 +30,7 @@ struct trial {
     unsigned variant;
     size_t margin; // values before and after each array; 1 makes it misaligned
     struct random random;
-    ARRAY(struct exhibit) exhibits;
+    ARRAY(struct compared_array) arrays;
     bool has_failed;
     struct error error;
 };
@@ -38,20 +39,20 @@ struct suite_case {
     const char *name;
     void (*run)(struct trial *trial);
     unsigned variants;
-    const struct shape *shapes; // up to one with no rows
+    const struct shape *shapes; // ends with a shape that has no rows
     double tolerance;           // as a share of the largest value of an array, or of 1; 0 asks for the same bits
-    bool multiplies;            // so that it also runs, with more tolerance, at the lower precisions
+    bool multiplies;            // if set, the case also runs at the lower precisions, with more tolerance
     bool ignores_margin;
 };
 
-// Each up to a case with no name.
+// Each list ends with a case that has no name.
 extern const struct suite_case OPERATION_CASES[], EXPERT_CASES[];
 
-// These give arrays on the device, which live until the trial ends. Without room there, the program ends.
+// These return arrays on the device, which live until the trial ends. Without room there, the program ends.
 void *trial_upload(struct trial *trial, enum contents contents, const void *values, size_t count);
 // Uniform in [low, high).
 float *trial_floats(struct trial *trial, size_t count, float low, float high);
-// NaNs, for an output that must not be read.
+// Fills the array with NaNs, for an output that must not be read.
 float *trial_unset(struct trial *trial, size_t count);
-// Room on the host, to be filled by the end of the trial.
+// Returns host memory to be compared, which the case must fill by the end of the trial.
 void *trial_result(struct trial *trial, enum contents contents, size_t bytes);

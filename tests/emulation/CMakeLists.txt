@@ -13,7 +13,7 @@ foreach(path ${kernel_sources})
   list(APPEND module_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
 endforeach()
 
-# Few blocks and small pinned buffers, so that small inputs make both go round again.
+# Few blocks and small pinned buffers, so that even small inputs make the kernels loop and the ring of buffers wrap.
 add_compile_definitions(APIARY_EMULATED BLOCKS_MAX=5 STAGING_BYTES=262144UL)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions;-fno-strict-aliasing;-Wno-unknown-pragmas;-Wno-pass-failed;-g1>")
 include_directories(include)
@@ -77,7 +77,7 @@ planted_fault(no_barrier sums.cu sums.cu "__syncthreads();" "")
 planted_fault(no_second_barrier grid.h rows.cu "__syncthreads(); //" "//")
 planted_fault(overrun grid.h averaging.cu "group < (count) / N" "group <= (count) / N")
 planted_fault(misaligned grid.h averaging.cu "% (4 * sizeof(Values))" "% sizeof(Values)")
-planted_fault(early_reuse copies.c copies.c "if (staging->is_queued &&" "if (staging->is_queued && staging->deliveries.count &&")
+planted_fault(early_reuse copies.c copies.c "if (staging->is_queued &&" "if (staging->is_queued && staging->download_targets.count &&")
 planted_fault(early_release copies.c copies.c "*ARRAY_APPEND(queue->blocks_in_flight) = block_retain(host.block);" "")
 planted_fault(free_on_caller memory.c memory.c "cleanup_submit(gpu->cleanup, &allocation->freeing);"
   "free_allocation(&allocation->freeing);")

@@ -1,5 +1,5 @@
-// cuBLAS's products as its manual defines them: column-major, with its limits on leading dimensions, strides and the
-// workspace, on the handle's stream, and with the scalars read at the call.
+// Emulates cuBLAS's products as its manual defines them: column-major, with its limits on leading dimensions, strides
+// and the workspace, on the handle's stream, and with the scalars read at the call.
 #include "base/memory.h"
 #include "tests/emulation/runtime.h"
 
@@ -92,7 +92,7 @@ static float coarsen(float value, cublasComputeType_t type)
     return value;
 }
 
-// op(operand), column-major and without padding.
+// Writes op(operand), column-major and without padding.
 static void unpack(float *dense, const struct operand *operand, long long batch, cublasComputeType_t type)
 {
     for (long long column = 0; column < operand->columns; column++)
@@ -101,7 +101,7 @@ static void unpack(float *dense, const struct operand *operand, long long batch,
                 coarsen(operand->data[batch * operand->stride + column * operand->leading + row], type);
 }
 
-// On memory of its own, so that the sanitizers would only slow it down.
+// It touches only the emulation's own memory, so the sanitizers would only slow it down.
 __attribute__((no_sanitize("address", "undefined"))) static void
 multiply_column(float *restrict sums, const float *restrict a, const float *restrict b, long long m, long long k)
 {
@@ -142,7 +142,7 @@ static bool is_valid(const struct operand *operand)
     return operand->rows >= 0 && operand->columns >= 0 && operand->leading >= MAX(operand->rows, 1);
 }
 
-// From the first element to the last.
+// Returns the number of floats from the operand's first element to its last.
 static long long extent(const struct operand *operand, long long batches)
 {
     return (batches - 1) * operand->stride + (operand->columns - 1) * operand->leading + operand->rows;

@@ -1,5 +1,5 @@
-// A fiber is entered once through its ucontext. From then on it is a long jump, which unlike swapcontext makes no
-// system call, and which only its fortified form refuses to another stack.
+// A fiber is entered once through its ucontext. Later switches are long jumps, which unlike swapcontext make no system
+// call. The fortified longjmp refuses to jump to another stack, so fortification is turned off.
 #undef _FORTIFY_SOURCE
 
 #include "tests/emulation/fibers.h"
@@ -12,13 +12,13 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-// Enough for a sanitizer to write its report.
+// This is enough for a sanitizer to write its report.
 #define STACK_BYTES (256 * KIB)
 
 #pragma weak __sanitizer_start_switch_fiber
 #pragma weak __sanitizer_finish_switch_fiber
 
-// The compiler's own jump is hidden from AddressSanitizer, which would make a system call for each after all.
+// AddressSanitizer does not intercept the compiler's built-in jump. It would make a system call for each longjmp.
 #if defined(__x86_64__) || !defined(__clang__)
 typedef void *jump_place[5];
 #define MARK __builtin_setjmp
@@ -28,7 +28,7 @@ typedef jmp_buf jump_place;
 #define MARK _setjmp
 #define JUMP _longjmp
 #endif
-#define UNWATCHED __attribute__((noinline, no_sanitize("address")))
+#define UNSANITIZED __attribute__((noinline, no_sanitize("address")))
 
 struct fiber {
     jump_place place;
@@ -41,13 +41,13 @@ struct fiber {
 
 static struct fiber caller, *current, *idle;
 
-static void announce_switch(struct fiber *from, const struct fiber *to)
+static void sanitizer_start_switch(struct fiber *from, const struct fiber *to)
 {
     if (__sanitizer_start_switch_fiber)
         __sanitizer_start_switch_fiber(&from->sanitizer_state, to->stack, to->stack_bytes);
 }
 
-static void confirm_switch(const struct fiber *arrived)
+static void sanitizer_finish_switch(const struct fiber *arrived)
 {
     bool is_caller = arrived == &caller;
     if (__sanitizer_finish_switch_fiber)
@@ -55,18 +55,18 @@ static void confirm_switch(const struct fiber *arrived)
                                         is_caller ? NULL : &caller.stack_bytes);
 }
 
-UNWATCHED static void jump_to(struct fiber *fiber)
+UNSANITIZED static void jump_to(struct fiber *fiber)
 {
     JUMP(fiber->place, 1);
 }
 
-UNWATCHED static void switch_to(struct fiber *from, struct fiber *to)
+UNSANITIZED static void switch_to(struct fiber *from, struct fiber *to)
 {
     if (!MARK(from->place)) {
-        announce_switch(from, to);
+        sanitizer_start_switch(from, to);
         jump_to(to);
     }
-    confirm_switch(from);
+    sanitizer_finish_switch(from);
 }
 
 void fiber_yield(void)
@@ -76,14 +76,14 @@ void fiber_yield(void)
 
 static void serve(void)
 {
-    for (confirm_switch(current);; current->function = NULL) {
+    for (sanitizer_finish_switch(current);; current->function = NULL) {
         fiber_yield();
         current->function();
     }
 }
 
-// Fibers are kept for good.
-UNWATCHED static void add_idle_fiber(void)
+// Fibers are reused, and never freed.
+UNSANITIZED static void add_idle_fiber(void)
 {
     static ucontext_t context;
     void *stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
@@ -94,10 +94,10 @@ UNWATCHED static void add_idle_fiber(void)
     current->stack_bytes = context.uc_stack.ss_size = STACK_BYTES;
     makecontext(&context, serve, 0);
     if (!MARK(caller.place)) {
-        announce_switch(&caller, current);
+        sanitizer_start_switch(&caller, current);
         setcontext(&context);
     }
-    confirm_switch(&caller);
+    sanitizer_finish_switch(&caller);
 }
 
 struct fiber *fiber_run(struct fiber *fiber, void (*function)(void))

@@ -1,5 +1,5 @@
-// Device and pinned memory. An allocation ends within 256 bytes of a page that faults. AddressSanitizer watches those
-// bytes, and without it they are compared at the release.
+// Emulated device and pinned memory. An allocation ends within 256 bytes of a page that faults. AddressSanitizer
+// watches those bytes, and without it they are compared at the release.
 #include "base/memory.h"
 #include "base/list.h"
 #include "tests/emulation/runtime.h"
@@ -14,7 +14,7 @@
 
 #define ALIGNMENT_BYTES 256
 #define PINNED (-1)
-// Four of them are a NaN, so that reading what was never written shows.
+// Four of these bytes make a NaN, so that a read of unwritten memory shows in the results.
 #define UNSET_BYTE 0xff
 #define UNSET_BYTES_MAX (1 * MIB)
 
@@ -89,7 +89,7 @@ static void poison_margins(const struct region *region)
     ASAN_POISON_MEMORY_REGION(region->start + region->bytes, margin_bytes(region));
 }
 
-// Closed, between two guard pages.
+// Reserves inaccessible pages between two guard pages.
 static struct region *reserve_region(int gpu, size_t bytes)
 {
     size_t page_bytes = round_up(bytes, guard_bytes());
@@ -312,7 +312,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *memory)
     return call_end(cudaSuccess);
 }
 
-// As on a GPU, a process cannot open its own.
+// As on a GPU, a process cannot open its own handle.
 cudaError_t cudaIpcOpenMemHandle(void **memory, cudaIpcMemHandle_t handle, unsigned flags)
 {
     cudaError_t status = call_begin();

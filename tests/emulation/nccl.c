@@ -1,5 +1,5 @@
-// Communicators of two that do not block, over a Unix socket. They advance only while they are asked for their state.
-// As with NCCL at its worst, a peer that has died is not noticed: the wait for it never ends.
+// Emulated NCCL: non-blocking communicators of two ranks, over a Unix socket. They advance only while they are asked
+// for their state. As with NCCL at its worst, a peer that has died is not noticed: the wait for it never ends.
 #include "base/memory.h"
 #include "tests/emulation/runtime.h"
 
@@ -13,8 +13,8 @@
 #include <unistd.h>
 
 #define NAME_BYTES 40
-// Opening the memory is slow, so a transfer that has begun goes on through pauses this long.
-#define PATIENCE_MS 5
+// Unprotecting the GPU's memory is slow, so a transfer that has begun waits out pauses of up to this long.
+#define PAUSE_TIMEOUT_MS 5
 
 struct ncclComm {
     struct sockaddr_un address;
@@ -36,7 +36,7 @@ ncclResult_t ncclGetVersion(int *version)
     return ncclSuccess;
 }
 
-// As NCCL does it: to standard output, or to a file that is truncated first.
+// Logs as NCCL does: to standard output, or to a file that is truncated first.
 static void log_line(const char *text)
 {
     static FILE *file;
@@ -87,7 +87,7 @@ static void advance(struct ncclComm *communicator)
     if (communicator->left_bytes == 0 || poll(&ready, 1, 0) != 1)
         return;
     memory_open(communicator->gpu);
-    for (ssize_t step = 1; step > 0 && communicator->left_bytes > 0 && poll(&ready, 1, PATIENCE_MS) == 1;) {
+    for (ssize_t step = 1; step > 0 && communicator->left_bytes > 0 && poll(&ready, 1, PAUSE_TIMEOUT_MS) == 1;) {
         step = communicator->sends ? send(ready.fd, communicator->next, communicator->left_bytes, MSG_NOSIGNAL)
                                    : recv(ready.fd, communicator->next, communicator->left_bytes, 0);
         communicator->next += MAX(step, 0);

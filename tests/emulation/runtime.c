@@ -1,4 +1,4 @@
-// The settings, the failures that they inject, and the calls about devices and errors.
+// The emulated CUDA runtime: the settings, the failures that they inject, and the calls about devices and errors.
 #include "tests/emulation/runtime.h"
 
 #include "base/memory.h"
@@ -28,7 +28,7 @@ void rule_broken(const char *format, ...)
     abort();
 }
 
-// Any other thread may be running an event loop.
+// Only these threads may wait for the whole GPU. Any other may be running an event loop.
 void check_thread_may_block(const char *call)
 {
     char name[16] = "";

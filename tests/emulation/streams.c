@@ -1,4 +1,4 @@
-// Streams are queues that nothing works off until the host waits, and then only as far as it waits.
+// Emulated CUDA streams and events. Queued work runs only when the host waits, and only as far as it waits.
 #include "base/list.h"
 #include "base/memory.h"
 #include "tests/emulation/runtime.h"
@@ -99,7 +99,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
     return call_end(cudaSuccess);
 }
 
-// Like all that destroy, it does so even when it is made to fail, so that a leak is always the caller's.
+// Like every call that destroys something, this does so even if it is made to fail, so a leak is always the caller's.
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
     cudaError_t status = call_begin();

@@ -30,7 +30,7 @@ struct thread {
     struct fiber *fiber; // from its start to its exit
     const void *site;    // of the call at which it waits
     float offered, received;
-    unsigned partner;
+    unsigned source_thread;
 };
 
 struct emulated_position emulated_position;
@@ -51,12 +51,12 @@ void emulated_barrier(void)
     wait_at(AT_BARRIER, __builtin_return_address(0));
 }
 
-float emulated_shuffle(unsigned members, float value, unsigned distance)
+float emulated_shuffle(unsigned mask, float value, unsigned distance)
 {
-    if (members != UINT32_MAX || distance >= WARP_THREADS)
+    if (mask != UINT32_MAX || distance >= WARP_THREADS)
         rule_broken("only shuffles among a whole warp are emulated");
     threads[emulated_position.thread.x].offered = value;
-    threads[emulated_position.thread.x].partner = emulated_position.thread.x ^ distance;
+    threads[emulated_position.thread.x].source_thread = emulated_position.thread.x ^ distance;
     return wait_at(AT_SHUFFLE, __builtin_return_address(0))->received;
 }
 
@@ -88,7 +88,7 @@ static unsigned place_in(struct order order, unsigned turn)
     return (unsigned)((order.first + turn * order.step) % order.count);
 }
 
-// Until each of its threads has exited or is at a barrier.
+// Runs the warp until each of its threads has exited or is at a barrier.
 static void run_warp(struct thread *warp)
 {
     for (unsigned shuffling = WARP_THREADS; shuffling;) {
@@ -107,7 +107,7 @@ static void run_warp(struct thread *warp)
         for (unsigned i = 0; i < shuffling; i++) {
             if (warp[i].site != warp->site)
                 rule_broken("the threads of a warp came to different shuffles");
-            warp[i].received = threads[warp[i].partner].offered;
+            warp[i].received = threads[warp[i].source_thread].offered;
             warp[i].state = RUNNABLE;
         }
     }

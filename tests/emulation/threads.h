@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-// Of the thread that is running. Grids and blocks have one axis.
+// The position of the thread that is running. Grids and blocks have one axis.
 extern struct emulated_position {
     struct {
         unsigned x;
@@ -18,7 +18,7 @@ extern struct emulated_position {
 cudaError_t emulated_launch(void (*kernel)(const void *call), const void *call, size_t call_bytes, unsigned blocks,
                             unsigned block_threads, cudaStream_t stream);
 void emulated_barrier(void);
-float emulated_shuffle(unsigned members, float value, unsigned distance);
+float emulated_shuffle(unsigned mask, float value, unsigned distance);
 
 #ifdef __cplusplus
 }

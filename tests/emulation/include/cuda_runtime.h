@@ -8,7 +8,7 @@
 #define __device__
 #define __global__
 #define __launch_bounds__(threads)
-// One block runs at a time. It finds what the one before has left, as it may on a GPU.
+// One block runs at a time. Its shared memory holds what the previous block left there, as it may on a GPU.
 #define __shared__ static
 
 #define threadIdx emulated_position.thread

@@ -5,8 +5,8 @@
 
 #include <stdlib.h>
 
-// A receiver's invitation. Apiary 0.1 takes no leases: its invitation is empty, and its answer is a handle followed by
-// a count of frees, after a change of which the receiver closes what it has open.
+// The receiver sends this as its invitation. Apiary 0.1 has no leases: its invitation is empty, and its answer is a
+// handle followed by a count of frees. A receiver of that version closes what it has open when the count changes.
 static const char TAKES_LEASES[] = "lease";
 #define UNLEASED_ANSWER_BYTES (sizeof(cudaIpcMemHandle_t) + sizeof(uint64_t))
 

@@ -8,11 +8,11 @@
 
 struct device;
 
-// Opens cuda_ipc or nccl for a GPU of the same module. NULL, with the reason, if it cannot run.
+// Opens cuda_ipc or nccl for a GPU of the same module. Returns NULL, with the reason, if it cannot run.
 typedef struct tensor_transport *cuda_open_transport_fn(struct device *gpu, enum tensor_transport_kind kind,
                                                         struct error *error);
 
-// Within the module.
+// The rest is internal to the module.
 struct cuda_device;
 struct tensor_transport *cuda_ipc_open(struct cuda_device *gpu);
 struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *error);

@@ -1,5 +1,5 @@
-// nccl: a communicator of two for each peer and direction, on which a tensor is one send and one receive. It is set up
-// not to block, so that a job can give up on a dead peer.
+// nccl: one NCCL communicator of two ranks for each peer and direction, on which a tensor is one send and one receive.
+// Communicators are non-blocking, so that a job can give up on a dead peer.
 #include "compute/cuda/queue.h"
 #include "net/real/transports/cuda/module.h"
 
@@ -21,11 +21,11 @@ struct tensor_transport *cuda_nccl_open(struct cuda_device *gpu, struct error *e
 #include <stdlib.h>
 #include <time.h>
 
-// A wait looks this often without a pause, and then sleeps between its looks.
-#define EAGER_LOOKS 200
+// A wait polls this many times without a pause, and then sleeps between polls.
+#define BUSY_POLLS 200
 #define SLEEP_NS 50000
-// A sender may hear of the end on the stream before its own GPU is done: about half a second.
-#define GRACE_LOOKS 5000
+// A sender's stream may end before its own GPU is done, so it polls this many more times: about half a second.
+#define GRACE_POLLS 5000
 
 enum {
     RECEIVER_RANK,
@@ -44,7 +44,7 @@ struct nccl_session {
     struct session common;
     struct cuda_device *gpu;
     const struct nccl_library *library;
-    struct cleanup_task destruction; // which may run after the transport has closed
+    struct cleanup_task destruction; // may run after the transport has closed
     ncclUniqueId id;                 // the receiver makes it
     pthread_mutex_t lock;            // held by the job that uses the communicator
     ncclComm_t communicator;
@@ -60,7 +60,7 @@ static struct nccl *nccl_of(struct tensor_transport *transport)
     return CONTAINER_OF(transport, struct nccl, transport);
 }
 
-// It also ends the kernels that wait for the other side.
+// Aborting also ends the kernels that wait for the other side.
 static void abort_communicator(struct nccl_session *session)
 {
     atomic_store(&session->common.is_broken, true);
@@ -103,7 +103,7 @@ static struct nccl_session *add_session(const struct passage *passage, bool send
     return session;
 }
 
-// Either note is the communicator's id.
+// The invitation and the answer both consist of the communicator's id.
 static bool begin_message(struct passage *passage, struct nccl_session *session, struct transport_note *note)
 {
     session_retain(&session->common);
@@ -142,24 +142,25 @@ static bool attach(struct passage *passage, struct span answered, struct error *
            FAIL(error, "the sender's answer is malformed");
 }
 
-// Until NCCL has done what `result` began, and the queue's stream is empty. The queue keeps a failure.
+// Waits until NCCL has finished the call that returned `result`, and the queue's stream is empty. A failure is recorded
+// in the queue.
 static bool await(struct passage *passage, struct cuda_queue *queue, ncclResult_t result, const char *action)
 {
     struct nccl_session *session = ((struct message *)passage->state)->session;
     const struct nccl_library *nccl = session->library;
-    for (size_t looks = 0, unwanted_looks = 0; result == ncclSuccess || result == ncclInProgress; looks++) {
+    for (size_t polls = 0, polls_after_end = 0; result == ncclSuccess || result == ncclInProgress; polls++) {
         ncclResult_t asked = nccl->ncclCommGetAsyncError(session->communicator, &result);
         result = asked == ncclSuccess ? result : asked;
         cudaError_t status = result == ncclSuccess ? cudaStreamQuery(queue->stream) : cudaErrorNotReady;
         if (status != cudaErrorNotReady)
             return cuda_check(queue, status, action);
-        cudaGetLastError(); // cuBLAS would take it for its own
-        if (atomic_load(&passage->has_ended) && ++unwanted_looks > GRACE_LOOKS)
-            return cuda_note(queue, false, action, "the other peer has gone");
-        if (looks >= EAGER_LOOKS)
+        cudaGetLastError(); // clears the error, which cuBLAS would otherwise report as its own
+        if (atomic_load(&passage->has_ended) && ++polls_after_end > GRACE_POLLS)
+            return cuda_require(queue, false, action, "the other peer has gone");
+        if (polls >= BUSY_POLLS)
             nanosleep(&(struct timespec){.tv_nsec = SLEEP_NS}, NULL);
     }
-    return cuda_note(queue, false, action, nccl->ncclGetErrorString(result));
+    return cuda_require(queue, false, action, nccl->ncclGetErrorString(result));
 }
 
 static bool connect_ends(struct passage *passage, struct nccl_session *session, struct cuda_queue *queue)
@@ -167,7 +168,7 @@ static bool connect_ends(struct passage *passage, struct nccl_session *session, 
     if (session->communicator)
         return true;
     if (atomic_load(&session->common.is_broken))
-        return cuda_note(queue, false, "connect through NCCL", "an earlier transfer broke the connection");
+        return cuda_require(queue, false, "connect through NCCL", "an earlier transfer broke the connection");
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     int rank = session->common.sends ? SENDER_RANK : RECEIVER_RANK;

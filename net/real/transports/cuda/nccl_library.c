@@ -31,7 +31,7 @@ static bool check_version(struct error *error)
                 code / per_major, code % per_major / 100, code % 100, OLDEST_MINOR);
 }
 
-// The version comes first, since it explains a function that is missing.
+// The version is checked first, since an old version explains a missing function.
 static bool accept_nccl(void *library, struct error *error)
 {
     bool is_bound = true;

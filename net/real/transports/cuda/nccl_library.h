@@ -17,5 +17,5 @@ struct nccl_library {
     NCCL_FUNCTIONS(LIBRARY_DECLARE)
 };
 
-// The same for the whole process. NULL, with the reason, if there is none that is recent enough.
+// Loads NCCL once for the whole process. Returns NULL, with the reason, if there is none that is recent enough.
 const struct nccl_library *nccl_load(struct error *error);
