@@ -120,6 +120,8 @@ void cleanup_stop(struct cleanup *cleanup)
     cleanup->is_stopping = true;
     unlock_and_wake(cleanup);
     pthread_join(cleanup->thread, NULL);
+    for (struct cleanup_task *task; (task = LIST_POP(&cleanup->tasks, struct cleanup_task, link));)
+        task->abandon(task);
     destroy(cleanup);
 }
 

@@ -54,14 +54,20 @@ static struct allocation *find_export(struct cuda_device *gpu, const void *memor
     return NULL;
 }
 
+// Frees the host's record of the allocation, and leaves the GPU's memory as it is.
+static void forget_allocation(struct cleanup_task *task)
+{
+    if (task->descriptor >= 0)
+        close(task->descriptor);
+    free(CONTAINER_OF(task, struct allocation, freeing));
+}
+
 static void free_allocation(struct cleanup_task *task)
 {
     struct allocation *allocation = CONTAINER_OF(task, struct allocation, freeing);
     if (!allocation->has_untracked_importer)
         cudaFree(allocation->memory);
-    if (task->descriptor >= 0)
-        close(task->descriptor);
-    free(allocation);
+    forget_allocation(task);
 }
 
 void cuda_release(struct device *device, void *memory)
@@ -77,8 +83,9 @@ void cuda_release(struct device *device, void *memory)
         lease_revoke(&allocation->lease);
     else
         allocation = duplicate(&(struct allocation){.memory = memory, .lease.writing_end = -1}, sizeof *allocation);
-    allocation->freeing = (struct cleanup_task){free_allocation, .waits = is_exported,
-                                                .descriptor = allocation->lease.writing_end, .frees_memory = true};
+    allocation->freeing =
+        (struct cleanup_task){free_allocation, .waits = is_exported, .descriptor = allocation->lease.writing_end,
+                              .frees_memory = true, .abandon = forget_allocation};
     cleanup_submit(gpu->cleanup, &allocation->freeing);
 }
 

@@ -167,6 +167,7 @@ Test(cuda_ipc, the_death_of_an_importer_frees_the_tensor)
 Test(cuda_ipc, the_gpu_closes_although_an_importer_never_answers, .timeout = 60)
 {
     import_freeze_and_release();
+    passage.transport->ops->detach(&passage);
     passage.transport->ops->close(passage.transport);
     device_close(gpu);
     cr_assert_eq(emulation->live_objects, 1);

@@ -14,8 +14,11 @@ __attribute__((visibility("default"))) struct emulation apiary_emulation = {
     .gpus = 1, .memory_bytes = 16 * GIB, .nccl_version = 22602};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Thread_local int current;
-static _Thread_local cudaError_t last_error;
+// By default a loaded module's thread-local variables are allocated with malloc. If such a block starts 16 bytes into a
+// page, GCC 12's LeakSanitizer takes the bytes before it for an old glibc's header, and crashes on the address in them.
+#define STATIC_TLS _Thread_local __attribute__((tls_model("initial-exec")))
+static STATIC_TLS int current;
+static STATIC_TLS cudaError_t last_error;
 
 void rule_broken(const char *format, ...)
 {
