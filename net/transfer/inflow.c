@@ -5,19 +5,13 @@
 // Of a transport that copies: long enough to repay a job, and short enough to give up after.
 #define COPY_BYTES (8 * MIB)
 
-// The bytes of a shadow are one shadow again only if all of them came, in order.
 static void complete(struct flow *flow)
 {
-    struct region *region = flow->passage.region;
-    bool is_whole = true;
-    if (region->is_shadow) {
-        struct payload *received = rope_take(&flow->shadow, flow->shadow.size);
-        block_release(region->block);
-        is_whole = payload_probes(received) != NULL;
-        region->block = is_whole ? block_retain(received->slices[0].block) : NULL;
-        payload_release(received);
-    }
-    flow_report(flow, is_whole ? FAILURE_NONE : FAILURE_MALFORMED, is_whole ? NULL : "what came is not one shadow");
+    struct error error;
+    if (tensor_memory_finish_writing(flow_memory(flow), &error))
+        flow_report(flow, FAILURE_NONE, NULL);
+    else
+        flow_report(flow, FAILURE_MALFORMED, error.message);
 }
 
 // False once the flow is complete, and may be gone.
@@ -32,11 +26,7 @@ static bool count_finished(struct flow *flow, size_t size)
 
 static bool upload(struct piece *piece, struct device_queue *queue)
 {
-    const struct region *region = piece->flow->passage.region;
-    if (region->is_shadow)
-        return true;
-    device_queue_upload_payload(queue, region->device_memory + piece->offset, piece->bytes);
-    return queue->device->ops->finish(queue, &piece->error);
+    return tensor_memory_upload(flow_memory(piece->flow), queue, piece->offset, piece->bytes, &piece->error);
 }
 
 static void on_uploaded(struct piece *piece)
@@ -50,21 +40,18 @@ static void on_uploaded(struct piece *piece)
 
 static void take_chunk(struct flow *flow, struct payload *chunk)
 {
-    struct region *region = flow->passage.region;
+    struct tensor_memory *memory = flow_memory(flow);
     // The least size bounds the number of jobs.
     if (chunk->size > flow_unstarted_bytes(flow) || chunk->size < MIN(flow_unstarted_bytes(flow), CHUNK_BYTES) ||
-        region->is_shadow != !chunk->slices[0].block->data) {
+        !tensor_memory_accepts(memory, chunk)) {
         flow_report(flow, FAILURE_MALFORMED, "the sender's bytes are not those of this tensor");
         return;
     }
-    if (region->is_shadow)
-        rope_append_payload(&flow->shadow, chunk);
-    if (region->on_device) {
+    tensor_memory_write(memory, flow->started_bytes, chunk, flow->options.stream != 0);
+    if (memory->on_device) {
         piece_start(flow, "upload", chunk->size, payload_retain(chunk), upload, on_uploaded);
         return;
     }
-    if (!region->is_shadow && !flow->options.stream)
-        payload_read(chunk, 0, region->block->data + flow->started_bytes, chunk->size);
     flow->started_bytes += chunk->size;
     world_grant(flow->options.world, flow->options.stream, chunk->size);
     count_finished(flow, chunk->size);
@@ -148,12 +135,13 @@ static bool invite(struct flow *flow, struct error *error)
 struct flow *inflow_start(const struct flow_options *options, struct error *error)
 {
     struct flow *flow = flow_create(options);
-    struct region *region = options->region;
     if (options->stream && !invite(flow, error)) {
         flow_end(flow, true); // nothing has touched the region
         return NULL;
     }
-    if (!options->transport && !region->on_device && !region->is_shadow)
-        world_receive_into(options->world, options->stream, (struct slice){region->block, 0, region->size});
+    struct slice place;
+    tensor_memory_start_writing(flow_memory(flow));
+    if (!options->transport && tensor_memory_place(flow_memory(flow), &place))
+        world_receive_into(options->world, options->stream, place);
     return flow;
 }

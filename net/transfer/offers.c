@@ -69,7 +69,7 @@ struct payload *transfer_reference(struct transfer_node *node, uint64_t number)
     const struct region *region = offer->region;
     if (region->size <= TRANSFER_INLINE_MAX_BYTES && !region->on_device) {
         field_append_header(&reference, REFERENCE_ELEMENTS_FIELD, region->size);
-        rope_append_slice(&reference, (struct slice){region->block, 0, region->size});
+        rope_append_slice(&reference, tensor_memory_slice(&region->memory, 0, region->size));
     }
     return rope_take(&reference, reference.size);
 }

@@ -8,8 +8,8 @@
 static void send_from_host(struct flow *flow)
 {
     while (flow_unstarted_bytes(flow) > 0) {
-        struct slice slice = {flow->passage.region->block, flow->started_bytes,
-                              MIN(flow_unstarted_bytes(flow), CHUNK_BYTES)};
+        struct slice slice =
+            tensor_memory_slice(flow_memory(flow), flow->started_bytes, MIN(flow_unstarted_bytes(flow), CHUNK_BYTES));
         struct payload *chunk = payload_of_slice(slice);
         enum send_result result = world_send(flow->options.world, flow->options.stream, chunk);
         if (result == SEND_FULL)
@@ -22,15 +22,8 @@ static void send_from_host(struct flow *flow)
 
 static bool download(struct piece *piece, struct device_queue *queue)
 {
-    const struct region *region = piece->flow->passage.region;
-    if (region->is_shadow) {
-        piece->bytes = payload_of_slice((struct slice){region->block, piece->offset, piece->size});
-        return true;
-    }
-    uint8_t *host;
-    piece->bytes = device_queue_allocate_payload(queue, piece->size, &host);
-    device_queue_download_slice(queue, piece->bytes->slices[0], region->device_memory + piece->offset);
-    return queue->device->ops->finish(queue, &piece->error);
+    return tensor_memory_download(flow_memory(piece->flow), queue, piece->offset, piece->size, &piece->bytes,
+                                  &piece->error);
 }
 
 static void on_downloaded(struct piece *piece)

@@ -49,7 +49,6 @@ static void free_if_unused(struct flow *flow)
         piece_free(piece);
     if (flow->passage.state)
         flow->passage.transport->ops->detach(&flow->passage);
-    rope_clear(&flow->shadow);
     region_release(flow->passage.region);
     free(flow);
 }

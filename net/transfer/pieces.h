@@ -1,7 +1,6 @@
 // What inflows and outflows share: their state, and the jobs that each move a piece of the tensor.
 #pragma once
 
-#include "base/rope.h"
 #include "net/transfer/flow.h"
 
 #define PIECES_AT_ONCE 3
@@ -14,7 +13,6 @@ struct flow {
     size_t started_bytes, finished_bytes;
     struct list pieces; // in order
     unsigned piece_count, running_count;
-    struct rope shadow; // what an inflow has received of one
     bool attached, reported, ended;
 };
 
@@ -45,6 +43,11 @@ bool flow_check_memory(const struct flow *flow, struct error *error);
 void piece_start(struct flow *flow, const char *name, size_t size, struct payload *bytes, piece_run_fn *run,
                  piece_done_fn *done);
 void piece_free(struct piece *piece);
+
+static inline struct tensor_memory *flow_memory(const struct flow *flow)
+{
+    return &flow->passage.region->memory;
+}
 
 static inline size_t flow_unstarted_bytes(const struct flow *flow)
 {

@@ -5,9 +5,6 @@
 #include <assert.h>
 #include <stdlib.h>
 
-#define MAPPED_MIN_BYTES (128 * KIB)
-#define PAGE_BYTES (4 * KIB)
-
 struct region_pool {
     struct world *world;
     struct region_pool_options options;
@@ -42,7 +39,7 @@ static void drop_user(struct region_pool *pool)
 struct region *region_bare(size_t size)
 {
     struct region *region = NEW(struct region);
-    *region = (struct region){.size = size, .references = 1};
+    *region = (struct region){.size = size, .memory.size = size, .references = 1};
     return region;
 }
 
@@ -51,8 +48,7 @@ static void destroy(struct region *region)
     list_remove(&region->in_idle);
     if (region->transport_state)
         region->transport->ops->reclaim(region->transport, region);
-    block_release(region->block);
-    device_release(region->device, region->device_memory, region->size);
+    tensor_memory_free(&region->memory);
     if (region->pool) {
         region->pool->held_bytes -= region->size;
         region->pool->users--; // never the last: whoever destroys a region holds the pool
@@ -60,36 +56,24 @@ static void destroy(struct region *region)
     free(region);
 }
 
-static bool provide_host_memory(struct region *region, struct error *error)
+static bool allocate_memory(struct region *region, struct device_queue *queue, struct error *error)
 {
-    if (!region->block) {
-        region->block = region->size < MAPPED_MIN_BYTES ? block_allocate(region->size) : block_try_map(region->size);
-        if (!region->block)
-            return FAIL(error, "there is no memory for a tensor of %s",
-                        unit_format(UNIT_BYTES, (double)region->size).text);
-        region->block->allows_zero_copy = region->block->is_mapping;
-    }
-    // Here, so that the faults do not fall to the thread that reads the sockets.
-    for (size_t offset = 0; offset < region->size; offset += PAGE_BYTES)
-        region->block->data[offset] = 0;
-    return true;
+    bool allocated = tensor_memory_allocate(&region->memory, queue, error);
+    region->block = region->memory.block;
+    region->device = region->memory.device;
+    region->device_memory = region->memory.device_bytes;
+    return allocated;
 }
 
+// A transport exports device memory that exists already, whereas it may bring host memory of its own.
 static bool provide(struct region *region, struct device_queue *queue, struct error *error)
 {
     struct tensor_transport *transport = region->transport;
-    if (region->is_shadow)
-        return true;
-    if (region->on_device) {
-        if (!queue)
-            return FAIL(error, "this peer has no device");
-        region->device = queue->device;
-        if (!(region->device_memory = device_allocate(queue->device, region->size, error)))
-            return false;
-    }
+    if (region->on_device && !allocate_memory(region, queue, error))
+        return false;
     if (transport && transport->ops->provide && !transport->ops->provide(transport, region, error))
         return false;
-    return region->on_device || provide_host_memory(region, error);
+    return region->on_device || allocate_memory(region, queue, error);
 }
 
 static void run_allocation(struct job *job, struct device_queue *queue)
@@ -148,8 +132,8 @@ static void allocate_for(struct claim *claim)
     struct region_pool *pool = claim->pool;
     struct region *region = claim->region = region_bare(claim->size);
     region->pool = pool;
-    region->on_device = pool->options.on_device;
-    region->is_shadow = pool->options.shadow;
+    region->on_device = region->memory.on_device = pool->options.on_device;
+    region->memory.contents = pool->options.contents;
     region->transport = pool->options.transport;
     pool->held_bytes += region->size;
     pool->users++;
@@ -225,10 +209,7 @@ void region_release(struct region *region)
         return;
     }
     pool->users++;
-    if (region->is_shadow) {
-        block_release(region->block);
-        region->block = NULL;
-    }
+    tensor_memory_reset(&region->memory);
     if (region->is_spoiled || pool->closed)
         destroy(region);
     else

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/list.h"
-#include "compute/device.h"
+#include "compute/tensor_memory.h"
 #include "net/transfer/transport.h"
 #include "net/world.h"
 
@@ -11,15 +11,16 @@ struct region_pool;
 
 // References are counted on the peer's thread only. Its taker fills it in a job, before it is offered.
 struct region {
+    // The first five fields are read-only views of `memory`, which owns the bytes. They are fixed once it is allocated.
     size_t size;
     bool on_device;
-    bool is_shadow;      // then it has no memory, and its filler puts a shadow in `block`
-    struct block *block; // in the host's memory
+    struct block *block; // NULL unless the bytes are in the host's memory
     struct device *device;
     uint8_t *device_memory;
     struct tensor_transport *transport; // that it can be offered through, besides tcp
     void *transport_state;
 
+    struct tensor_memory memory;
     struct region_pool *pool;
     struct list in_idle;
     unsigned references;
@@ -28,7 +29,8 @@ struct region {
 
 struct region_pool_options {
     size_t limit_bytes; // a tensor that is larger than this gets its turn alone
-    bool on_device, shadow;
+    bool on_device;
+    enum tensor_contents contents;
     struct tensor_transport *transport; // for a pool whose regions are offered; it must outlive them
 };
 
@@ -45,6 +47,13 @@ handle region_take(struct region_pool *pool, size_t size, region_fn *done, void 
 struct region *region_bare(size_t size);
 // NULL is ignored.
 void region_release(struct region *region);
+
+// For a transport that brings the host memory itself. Takes over the caller's reference to the block.
+static inline void region_adopt(struct region *region, struct block *block)
+{
+    region->block = block;
+    tensor_memory_adopt(&region->memory, block);
+}
 
 static inline struct region *region_retain(struct region *region)
 {

@@ -41,7 +41,7 @@ struct passage {
 // Notes come from strangers. Only `close` and `answer` are required.
 struct tensor_transport_ops {
     void (*close)(struct tensor_transport *transport);
-    // In a job: readies a region that is to be offered. It may bring the host memory itself, as region->block.
+    // In a job: readies a region that is to be offered. It may bring the host memory itself, with region_adopt.
     bool (*provide)(struct tensor_transport *transport, struct region *region, struct error *error);
     void (*reclaim)(struct tensor_transport *transport, struct region *region);
 
@@ -51,8 +51,8 @@ struct tensor_transport_ops {
     bool (*attach)(struct passage *passage, struct span answer, struct error *error);
     // In a job, where the sender has a part to play. It has a queue if the region is on a device.
     bool (*send)(struct passage *passage, struct device_queue *queue, struct error *error);
-    // Likewise at the receiver. Without it the transport is a hand-over: `attach` maps the sender's memory as
-    // region->block, and nothing moves.
+    // Likewise at the receiver. Without it the transport is a hand-over: `attach` maps the sender's memory with
+    // region_adopt, and nothing moves.
     bool (*receive)(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error);
     // For a passage that has a state, once no job runs for it.

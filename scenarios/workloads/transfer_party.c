@@ -24,7 +24,8 @@ bool party_begin_round(struct party *party, enum tensor_transport_kind kind, siz
     struct region_pool_options options = {
         .limit_bytes = party->size->depth * party->size->bytes,
         .on_device = transfer_is_on_device(party->params, kind),
-        .shadow = env->shadow_payloads && party->size->bytes > TRANSFER_INLINE_MAX_BYTES,
+        .contents = env->shadow_payloads && party->size->bytes > TRANSFER_INLINE_MAX_BYTES ? TENSOR_CONTENTS_SHADOW
+                                                                                           : TENSOR_CONTENTS_BYTES,
         .transport = party->peer == SENDER_PEER ? party->transport : NULL,
     };
     party->pool = region_pool_open(party->world, &options);

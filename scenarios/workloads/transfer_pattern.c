@@ -107,11 +107,10 @@ static void run_fill(struct job *job, struct device_queue *queue)
 {
     struct marking *marking = CONTAINER_OF(job, struct marking, job);
     struct region *region = marking->region;
-    if (region->is_shadow) {
+    if (region->memory.contents == TENSOR_CONTENTS_SHADOW) {
         float probes[SHADOW_PROBES];
         write_probes(probes, marking->serial);
-        block_release(region->block);
-        region->block = block_shadow(region->size, probes);
+        tensor_memory_adopt(&region->memory, block_shadow(region->size, probes));
     } else if (marking->every_byte) {
         fill_every_byte(marking, queue);
     } else {
@@ -166,7 +165,7 @@ static bool check_probes(struct marking *marking)
     float probes[SHADOW_PROBES];
     write_probes(probes, marking->serial);
     for (size_t i = 0; i < SHADOW_PROBES; i++)
-        if (probes[i] != marking->region->block->probes[i])
+        if (probes[i] != marking->region->memory.block->probes[i])
             return FAIL(&marking->error, "the shadow is not the one that was sent");
     return true;
 }
@@ -174,9 +173,10 @@ static bool check_probes(struct marking *marking)
 static void run_check(struct job *job, struct device_queue *queue)
 {
     struct marking *marking = CONTAINER_OF(job, struct marking, job);
-    marking->succeeded = marking->region->is_shadow ? check_probes(marking)
-                                                    : (!marking->every_byte || check_every_byte(marking, queue)) &&
-                                                          check_and_wipe_stamp(marking, queue);
+    marking->succeeded =
+        marking->region->memory.contents == TENSOR_CONTENTS_SHADOW
+            ? check_probes(marking)
+            : (!marking->every_byte || check_every_byte(marking, queue)) && check_and_wipe_stamp(marking, queue);
 }
 
 static void on_done(struct job *job, enum failure failure)

@@ -88,7 +88,7 @@ static bool provide(struct tensor_transport *transport, struct region *region, s
     if (data == MAP_FAILED)
         return FAIL(error, "cannot make %s of shared memory: %s", unit_format(UNIT_BYTES, (double)region->size).text,
                     strerror(errno));
-    region->block = block_of_mapping(data, region->size);
+    region_adopt(region, block_of_mapping(data, region->size));
     return true;
 }
 
@@ -158,7 +158,7 @@ static bool map(struct passage *passage, struct span answered, struct error *err
     if (data == MAP_FAILED)
         error_set(error, "cannot map the sender's shared memory: %s", strerror(errno));
     else
-        region->block = block_of_mapping(data, region->size);
+        region_adopt(region, block_of_mapping(data, region->size));
     close(descriptor);
     return data != MAP_FAILED;
 }
