@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #define BANS_MAX 1024
-// With a first ban of 5 s, a peer is given up after about a day.
+// With a first ban of 5 s, a peer is forgotten after about a day.
 #define FAILURES_MAX 14
 
 struct ban {
@@ -49,7 +49,7 @@ void bans_add(struct bans *bans, const struct contact *contact, int64_t now_ns)
 {
     struct ban *ban = find(bans, &contact->peer);
     if (ban && ban->until_ns > now_ns)
-        return; // calls that were under way together are one failure
+        return; // concurrent calls that fail count as one failure
     if (ban && ban->failures == FAILURES_MAX) {
         drop(bans, ban);
         return;

@@ -1,5 +1,6 @@
-// Peers that failed to answer. Lookups pass them over for a time that doubles with each failure, and upkeep tries them
-// again now and then, which is how the halves of a split swarm find each other.
+// The blacklist of peers that failed to answer, like hivemind's Blacklist. Lookups skip a banned peer for a time that
+// doubles with each failure. Upkeep retries such peers now and then, which reconnects the halves of a partitioned
+// swarm.
 #pragma once
 
 #include "base/list.h"
@@ -8,7 +9,7 @@
 
 struct bans {
     struct table table;
-    struct list by_age; // the longest untried first
+    struct list by_age; // the peer that was tried longest ago comes first
     uint64_t table_seed;
     int64_t first_ban_ns;
 };
@@ -19,5 +20,5 @@ void bans_free(struct bans *bans);
 void bans_add(struct bans *bans, const struct contact *contact, int64_t now_ns);
 void bans_lift(struct bans *bans, const struct peer_id *peer);
 bool bans_cover(const struct bans *bans, const struct peer_id *peer, int64_t now_ns);
-// The longest untried peer whose ban has run out. False if there is none.
+// Picks the peer that was tried longest ago among those whose ban has run out. False if there is none.
 bool bans_pick_for_retry(struct bans *bans, int64_t now_ns, struct contact *contact);

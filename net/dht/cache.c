@@ -59,7 +59,7 @@ static void refresh_due_keys(void *context, enum failure failure)
     double now_s = world_unix_time_s(dht->world);
     for (struct due_key *due; request.count < KEYS_PER_REFRESH && (due = first_due(refresh)) &&
                               due->due_s <= now_s + 1e-3;) { // a timer may be early by the clock's rounding
-        // Only a value that outlives the cached one is news.
+        // Keep searching until a value turns up that expires later than the cached one.
         const struct dht_value *cached = storage_read(&dht->cache, &due->key, now_s);
         request.sufficient_s = MAX(request.sufficient_s, (cached ? cached->expiration_s : now_s) + 1);
         keys[request.count++] = due->key;
@@ -104,7 +104,8 @@ void cache_after_store(struct dht *dht, const struct dht_record *record, enum dh
     double now_s = world_unix_time_s(dht->world);
     const struct dht_value *cached = storage_read(&dht->cache, &record->key, now_s);
     bool outdated = verdict == DHT_SUPERSEDED || verdict == DHT_REFUSED;
-    // One subkey says little about a dictionary, so it only updates a cached one, and has the rest fetched.
+    // One subkey is not the whole dictionary. So it only updates a dictionary that is cached already, and the other
+    // subkeys are fetched.
     if (cached && (record->subkey.size > 0 || (outdated && cached->expiration_s <= record->expiration_s)))
         schedule(dht, &record->key, now_s);
     if (verdict == DHT_STORED && (cached || record->subkey.size == 0))

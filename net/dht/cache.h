@@ -1,4 +1,5 @@
-// Keeping a node's own cache true: after its stores, and shortly before values that it reads would expire.
+// Refreshes a node's cache of values: after its own stores, and shortly before a cached value that it has read would
+// expire. It matches hivemind's DHTNode._update_cache_on_store and _refresh_stale_cache_entries.
 #pragma once
 
 #include "net/dht/node.h"

@@ -7,12 +7,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-// A key that the network is asked for.
-struct sought {
+// A key that has no sufficient local value, so that other nodes are asked for it.
+struct pending_key {
     struct dht_id id;
     struct dht_value *value;
     bool finished;
-    bool improved; // the network had something that this node had not
+    bool improved; // another node had an entry that this node lacked
     bool has_lacking;
     struct contact lacking; // the nearest node that answered without a value
 };
@@ -23,8 +23,8 @@ struct get {
     struct get_request request;
     struct dht_value *values; // in the order of the request's keys
     struct dht_id *keys;
-    struct sought *sought;
-    size_t sought_count;
+    struct pending_key *pending;
+    size_t pending_count;
     struct lookup *lookup;
 };
 
@@ -35,18 +35,19 @@ static bool suffices(const struct dht_value *value, double sufficient_s)
 
 static void close_key(struct get *get, uint32_t key)
 {
-    get->sought[key].finished = true;
+    get->pending[key].finished = true;
     lookup_close_key(get->lookup, key);
 }
 
-// Other gets of the same key that ask for no more than this one has found need not go on.
-static void share(struct get *get, const struct sought *found, double now_s)
+// Finishes the key in concurrent gets too, if this result satisfies them. hivemind calls this reuse_get_requests.
+static void share_result(struct get *get, const struct pending_key *found, double now_s)
 {
     double covered_s = MAX(found->value->expiration_s, get->request.sufficient_s);
     LIST_EACH (other, &get->dht->gets, struct get, in_dht) {
-        for (uint32_t i = 0; other != get && other->request.sufficient_s <= covered_s && i < other->sought_count; i++) {
-            if (!other->sought[i].finished && dht_id_equal(&other->sought[i].id, &found->id)) {
-                dht_value_merge(other->sought[i].value, found->value, now_s, get->dht->options.key_bytes);
+        for (uint32_t i = 0; other != get && other->request.sufficient_s <= covered_s && i < other->pending_count;
+             i++) {
+            if (!other->pending[i].finished && dht_id_equal(&other->pending[i].id, &found->id)) {
+                dht_value_merge(other->pending[i].value, found->value, now_s, get->dht->options.key_bytes);
                 close_key(other, i);
                 mark_reached(MARK_SHARED_GET);
             }
@@ -57,14 +58,14 @@ static void share(struct get *get, const struct sought *found, double now_s)
 static void finish_key(void *context, uint32_t key)
 {
     struct get *get = context;
-    const struct sought *sought = &get->sought[key];
+    const struct pending_key *pending = &get->pending[key];
     close_key(get, key);
-    if (sought->value->entries.count == 0)
+    if (pending->value->entries.count == 0)
         return;
     double now_s = world_unix_time_s(get->dht->world);
-    if (sought->improved && get->dht->options.cache)
-        storage_write_value(&get->dht->cache, &sought->id, sought->value, now_s);
-    share(get, sought, now_s);
+    if (pending->improved && get->dht->options.cache)
+        storage_write_value(&get->dht->cache, &pending->id, pending->value, now_s);
+    share_result(get, pending, now_s);
 }
 
 static void decode(struct dht_value *value, const struct find_result *result, double now_s, size_t limit_bytes)
@@ -79,41 +80,41 @@ static void decode(struct dht_value *value, const struct find_result *result, do
 static void on_result(void *context, uint32_t key, const struct contact *from, const struct find_result *result)
 {
     struct get *get = context;
-    struct sought *sought = &get->sought[key];
+    struct pending_key *pending = &get->pending[key];
     if (result->type == FOUND_NOTHING) {
-        if (!sought->has_lacking || dht_id_nearer(&sought->id, &from->id, &sought->lacking.id))
-            sought->lacking = *from;
-        sought->has_lacking = true;
+        if (!pending->has_lacking || dht_id_nearer(&pending->id, &from->id, &pending->lacking.id))
+            pending->lacking = *from;
+        pending->has_lacking = true;
         return;
     }
-    // Stock peers hold values of any size, and reading those is no burden on this node's storage.
+    // The limit is generous: stock peers hold values of any size, and reading one takes none of this node's storage.
     double now_s = world_unix_time_s(get->dht->world);
     struct dht_value offered = {0};
     decode(&offered, result, now_s, 2 * CALL_MAX_BYTES);
-    if (validators_accept_value(get->dht, &sought->id, &offered))
-        sought->improved |= dht_value_merge(sought->value, &offered, now_s, 2 * CALL_MAX_BYTES);
+    if (validators_accept_value(get->dht, &pending->id, &offered))
+        pending->improved |= dht_value_merge(pending->value, &offered, now_s, 2 * CALL_MAX_BYTES);
     dht_value_clear(&offered);
-    if (suffices(sought->value, get->request.sufficient_s))
+    if (suffices(pending->value, get->request.sufficient_s))
         finish_key(get, key);
 }
 
-static bool should_spread(const struct sought *sought)
+static bool should_cache_at_nearest(const struct pending_key *pending)
 {
-    return sought->improved && sought->has_lacking && sought->value->entries.count > 0;
+    return pending->improved && pending->has_lacking && pending->value->entries.count > 0;
 }
 
-// Leaves a copy with the nearest node that lacked each value, in one call for each such node.
-static void spread(struct get *get)
+// Caches each value at the nearest node that lacked it, with one call for each such node.
+static void cache_at_nearest(struct get *get)
 {
-    for (size_t first = 0; first < get->sought_count; first++) {
-        if (!should_spread(&get->sought[first]))
+    for (size_t first = 0; first < get->pending_count; first++) {
+        if (!should_cache_at_nearest(&get->pending[first]))
             continue;
-        const struct contact *node = &get->sought[first].lacking;
+        const struct contact *node = &get->pending[first].lacking;
         struct arena arena = {0};
         ARRAY(struct store_item) items = {0};
         size_t bytes = 0;
-        for (struct sought *each = &get->sought[first]; each < get->sought + get->sought_count; each++) {
-            if (!should_spread(each) || !dht_id_equal(&each->lacking.id, &node->id) ||
+        for (struct pending_key *each = &get->pending[first]; each < get->pending + get->pending_count; each++) {
+            if (!should_cache_at_nearest(each) || !dht_id_equal(&each->lacking.id, &node->id) ||
                 bytes + each->value->bytes > DHT_MESSAGE_VALUE_BYTES)
                 continue;
             struct store_item *item = ARRAY_APPEND(items);
@@ -129,7 +130,7 @@ static void spread(struct get *get)
     }
 }
 
-// A validator's `strip` gives the front of the value, so the entry is cut where it lies.
+// A validator's `strip` returns a prefix of the value, so each entry is shortened in place.
 static void strip(const struct dht *dht, const struct dht_id *key, struct dht_value *value)
 {
     for (size_t i = 0; dht->options.validator_count && i < value->entries.count; i++) {
@@ -145,10 +146,10 @@ static void on_looked_up(void *context, const struct lookup *lookup)
     struct dht *dht = get->dht;
     list_remove(&get->in_dht);
     if (dht->options.cache && !lookup_was_stopped(lookup))
-        spread(get);
+        cache_at_nearest(get);
     double now_s = world_unix_time_s(dht->world);
     for (size_t i = 0; i < get->request.count; i++) {
-        dht_value_drop_expired(&get->values[i], now_s); // the slowest key may have taken long
+        dht_value_drop_expired(&get->values[i], now_s); // entries may expire while other keys are pending
         strip(dht, &get->keys[i], &get->values[i]);
     }
     if (get->request.done)
@@ -157,11 +158,11 @@ static void on_looked_up(void *context, const struct lookup *lookup)
         dht_value_clear(&get->values[i]);
     free(get->values);
     free(get->keys);
-    free(get->sought);
+    free(get->pending);
     free(get);
 }
 
-// True if what this node holds is enough.
+// Merges the stored and the cached value into `value`. True if the result is sufficient.
 static bool read_locally(struct get *get, const struct dht_id *key, struct dht_value *value, double now_s)
 {
     struct dht *dht = get->dht;
@@ -186,17 +187,17 @@ void get_start(struct dht *dht, const struct get_request *request)
     get->request = *request;
     get->request.keys = get->keys = duplicate(request->keys, request->count * sizeof *request->keys);
     get->values = NEW_ARRAY(struct dht_value, request->count);
-    get->sought = NEW_ARRAY(struct sought, request->count);
+    get->pending = NEW_ARRAY(struct pending_key, request->count);
     struct dht_id *ids = NEW_ARRAY(struct dht_id, request->count);
     double now_s = world_unix_time_s(dht->world);
     for (size_t i = 0; i < request->count; i++) {
         if (!read_locally(get, &get->keys[i], &get->values[i], now_s)) {
-            ids[get->sought_count] = get->keys[i];
-            get->sought[get->sought_count++] = (struct sought){.id = get->keys[i], .value = &get->values[i]};
+            ids[get->pending_count] = get->keys[i];
+            get->pending[get->pending_count++] = (struct pending_key){.id = get->keys[i], .value = &get->values[i]};
         }
     }
     list_append(&dht->gets, &get->in_dht);
-    get->lookup = lookup_start(dht, ids, get->sought_count, &EVENTS, get);
+    get->lookup = lookup_start(dht, ids, get->pending_count, &EVENTS, get);
     if (isfinite(request->sufficient_s))
         lookup_seek_first_copies(get->lookup);
     free(ids);

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-// A stock joiner waits 3 s for the answer that depends on this call.
+// A joining stock peer waits 3 s for the ping reply, which is sent only after this call back has ended.
 #define CALL_BACK_TIMEOUT_NS (2500 * NS_PER_MS)
 
 struct call_back {
@@ -33,12 +33,13 @@ static void on_called_back(void *context, struct outcome outcome, struct payload
                      dht_id_equal(&ping.sender.id, &call->caller.id);
     answer_ping(call->dht, call->request, available);
     if (available)
-        node_heard_from(call->dht, &call->caller.peer, &ping.sender);
+        node_update_routing(call->dht, &call->caller.peer, &ping.sender);
     arena_free(&arena);
     free(call);
 }
 
-// Stock peers call back over the joiner's own connection, which works behind NAT too and so proves nothing.
+// Dials the joining peer on a new connection, to learn whether it is reachable. Stock peers reuse the joiner's own
+// connection, which also works behind NAT and so proves nothing.
 static void call_back(struct dht *dht, const struct request *request, const struct dht_id *caller)
 {
     struct call_back *call = NEW(struct call_back);
@@ -63,7 +64,7 @@ void handle_ping(void *context, const struct request *request)
         call_back(dht, request, &ping.sender.id);
     } else {
         answer_ping(dht, request->id, false);
-        node_heard_from(dht, request->from, &ping.sender);
+        node_update_routing(dht, request->from, &ping.sender);
     }
     arena_free(&arena);
 }
@@ -102,7 +103,8 @@ void handle_store(void *context, const struct request *request)
     struct arena arena = arena_over(scratch, sizeof scratch);
     struct store_request store;
     if (dht_read_store(&store, request->message, &arena)) {
-        node_heard_from(dht, request->from, &store.sender); // first, or it would be handed its own records back
+        node_update_routing(dht, request->from,
+                            &store.sender); // before storing, or a new node is handed its own records
         double now_s = world_unix_time_s(dht->world);
         uint8_t *verdicts = arena_allocate(&arena, store.count);
         struct buffer subkey = {0};
@@ -116,15 +118,15 @@ void handle_store(void *context, const struct request *request)
     arena_free(&arena);
 }
 
-// A find reply in the making.
+// A find reply that is being built.
 struct answer {
     struct dht *dht;
     const struct find_request *request;
     struct arena *arena;
     struct find_reply reply;
     size_t value_bytes;
-    bool is_full;        // a value has been withheld, so no more are merged only to be withheld too
-    uint32_t *positions; // an open hash set of 1 + position in the reply's neighbours; NULL for a single key
+    bool is_full;        // a value did not fit, so later dictionaries are not merged in vain
+    uint32_t *positions; // an open-addressing hash set of 1 + index into reply.neighbours; NULL for a single key
     size_t position_mask;
 };
 
@@ -160,7 +162,7 @@ static void answer_key(struct answer *answer, const struct dht_id *key, struct f
         result->value = item.record.value;
         result->expiration_s = value->expiration_s;
     }
-    dht_value_clear(&merged); // a dictionary has been encoded into the arena
+    dht_value_clear(&merged); // safe, since a dictionary has been encoded into the arena
     const struct sender *caller = &answer->request->sender;
     const struct contact *nearest[DHT_BUCKET_SIZE_MAX];
     result->nearest_count =
@@ -199,7 +201,7 @@ void handle_find(void *context, const struct request *request)
     routing_prefetch(&dht->routing);
     if (dht_read_find(&find, request->message, &arena)) {
         world_reply(dht->world, request->id, answer_find(dht, &find, &arena));
-        node_heard_from(dht, request->from, &find.sender);
+        node_update_routing(dht, request->from, &find.sender);
     } else {
         refuse_malformed(dht, request);
     }

@@ -1,4 +1,5 @@
-// What a node answers. The context of each is the `struct dht`.
+// The server side of the DHT: hivemind's DHTProtocol.rpc_ping, rpc_store and rpc_find. The context of each handler is
+// the `struct dht`.
 #pragma once
 
 #include "net/world.h"

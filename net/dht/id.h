@@ -1,4 +1,4 @@
-// The 160-bit ids of keys and nodes, and the XOR distance between them.
+// The 160-bit ids of DHT keys and nodes (hivemind's DHTID), and Kademlia's XOR distance between them.
 #pragma once
 
 #include "base/digest.h"
@@ -46,7 +46,7 @@ static inline bool dht_id_bit(const struct dht_id *id, unsigned bit)
     return id->bytes[bit / 8] >> (7 - bit % 8) & 1;
 }
 
-// The highest 64 bits, which settle nearly every comparison.
+// The highest 64 bits, which decide nearly every comparison.
 static inline uint64_t dht_id_head(const struct dht_id *id)
 {
     uint64_t head;

@@ -1,4 +1,21 @@
-// dht_join: greets the initial peers, checks the clock and the way back, and then looks for its neighbours.
+// dht_join: bootstraps a node through its initial peers. It matches the bootstrap in hivemind's DHTNode.create.
+//
+//   state    message                        deadline            next
+//   -----    -------                        --------            ----
+//   pinging  rpc_ping to each initial peer  call timeout + 3 s  Looking, once a peer has dialed back; a client needs
+//                                                               only a reply. If all have ended and some replied but
+//                                                               none could dial back, the node becomes a client and
+//                                                               goes on. With no usable reply, waiting.
+//   waiting  none                           250 ms, up to 15 s  Pinging. The wait doubles each time. The join fails
+//                                                               instead if all refused, a clock differs by over 3 s, or
+//                                                               join_timeout_ns would pass.
+//   looking  rpc_find for its own id        see lookup.h        The same again, up to 8 lookups, while replies are
+//                                                               short and new nodes turn up. Then filling; a client has
+//                                                               joined.
+//   filling  rpc_find, then rpc_ping        call timeout each   Joined (gaps.h). Upkeep starts.
+//
+// Unlike in hivemind, the pings are retried, an unreachable node becomes a client instead of failing, and the repeated
+// lookups and the filling of gaps keep peers that join at one instant from forming separate swarms.
 #include "net/dht/gaps.h"
 #include "net/dht/lookup.h"
 #include "net/dht/upkeep.h"
@@ -7,7 +24,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-// The initial peer calls back before it answers, and may wait this long for that.
+// An initial peer dials back before it replies, which may take this long.
 #define CALL_BACK_ALLOWANCE_NS (3 * NS_PER_S)
 #define FIRST_RETRY_NS (250 * NS_PER_MS)
 #define LONGEST_RETRY_NS (15 * NS_PER_S)
@@ -16,27 +33,27 @@
 struct join {
     struct dht *dht;
     int64_t started_ns, retry_ns;
-    size_t waiting;                     // greetings without an answer so far
-    size_t welcomes, callbacks_arrived; // of those answered by a peer whose clock agrees
-    size_t refusals;                    // of the latest greetings
+    size_t waiting;                         // pings that have not ended yet
+    size_t good_replies, callbacks_arrived; // replies from peers whose clock agrees; those that could dial back
+    size_t refusals;                        // in the latest round of pings
     bool clock_is_off, stopped;
     bool looking, reported;
     unsigned lookups;
     size_t nodes_before_lookup;
-    bool met_young_table;
-    struct peer_id guide; // the first initial peer that answered
+    bool saw_sparse_table;
+    struct peer_id first_responder; // the first initial peer that answered
     struct error error, warning;
     dht_joined_fn *done;
     void *context;
 };
 
-struct greeting {
+struct bootstrap_ping {
     struct join *join;
     struct peer_id to;
     double sent_s;
 };
 
-// Slower initial peers may still answer after the report, and are then added to the table.
+// Slower initial peers may still reply after the join has been reported, and are then added to the routing table.
 static void free_if_over(struct join *join)
 {
     if (join->reported && join->waiting == 0)
@@ -59,7 +76,7 @@ static void on_result(void *context, uint32_t key, const struct contact *from, c
     (void)key;
     (void)from;
     struct join *join = context;
-    join->met_young_table |= result->nearest_count < join->dht->options.bucket_size;
+    join->saw_sparse_table |= result->nearest_count < join->dht->options.bucket_size;
 }
 
 static void on_gaps_filled(void *context, bool stopped)
@@ -67,54 +84,54 @@ static void on_gaps_filled(void *context, bool stopped)
     report(context, stopped ? outcome_of(FAILURE_STOPPED).detail : NULL);
 }
 
-// Peers that join together first meet each other's nearly empty tables, and stock peers then stay in separate cliques.
-// Looking again while that is so, and while it still turns up somebody new, knits them into one swarm.
+// Peers that join together first see each other's nearly empty tables, and stock peers then stay in separate cliques.
+// Repeating the lookup, while tables are sparse and new nodes still turn up, merges them into one swarm.
 static void on_looked_up(void *context, const struct lookup *lookup)
 {
     struct join *join = context;
     if (lookup_was_stopped(lookup))
         report(join, outcome_of(FAILURE_STOPPED).detail);
-    else if (join->met_young_table && join->dht->routing.node_count > join->nodes_before_lookup &&
+    else if (join->saw_sparse_table && join->dht->routing.node_count > join->nodes_before_lookup &&
              join->lookups < LOOKUPS_MAX)
         look_for_neighbours(join);
     else if (join->dht->options.client)
         report(join, NULL);
     else
-        gaps_fill(join->dht, &join->guide, on_gaps_filled, join);
+        gaps_fill(join->dht, &join->first_responder, on_gaps_filled, join);
 }
 
 static void look_for_neighbours(struct join *join)
 {
     static const struct lookup_events EVENTS = {.result = on_result, .done = on_looked_up};
     join->looking = true;
-    join->met_young_table = false;
+    join->saw_sparse_table = false;
     join->nodes_before_lookup = join->lookups++ ? join->dht->routing.node_count : 0;
     lookup_start(join->dht, &join->dht->routing.own_id, 1, &EVENTS, join);
 }
 
-static timer_fn greet_all;
+static timer_fn ping_initial_peers;
 
 static void decide(struct join *join)
 {
     struct dht *dht = join->dht;
-    bool accepted = join->callbacks_arrived > 0 || (join->welcomes > 0 && dht->options.client);
+    bool accepted = join->callbacks_arrived > 0 || (join->good_replies > 0 && dht->options.client);
     if (join->looking || (!accepted && join->waiting > 0))
         return;
     int64_t spent_ns = world_now_ns(dht->world) - join->started_ns;
-    if (join->welcomes > 0 && !accepted) {
+    if (join->good_replies > 0 && !accepted) {
         error_set(&join->warning, "the initial peers cannot dial this peer back, so it is probably behind NAT or a "
                                   "firewall; it goes on as a client, which uses the DHT and stores nothing for others");
         node_set_client(dht, true);
         mark_reached(MARK_BECAME_CLIENT);
     }
-    if (join->welcomes > 0) {
+    if (join->good_replies > 0) {
         look_for_neighbours(join);
     } else if (join->stopped || join->clock_is_off || join->refusals == dht->initial_peers.count) {
         report(join, join->error.message);
     } else if (spent_ns + join->retry_ns < dht->options.join_timeout_ns) {
         mark_reached(MARK_JOIN_RETRIED);
         int64_t jitter_ns = (int64_t)random_below(&dht->random, (uint64_t)join->retry_ns / 2);
-        world_after(dht->world, join->retry_ns - jitter_ns, greet_all, join);
+        world_after(dht->world, join->retry_ns - jitter_ns, ping_initial_peers, join);
         join->retry_ns = MIN(2 * join->retry_ns, LONGEST_RETRY_NS);
     } else {
         error_prefix(&join->error, "no initial peer answered in %s",
@@ -123,44 +140,44 @@ static void decide(struct join *join)
     }
 }
 
-static void take_answer(struct greeting *greeting, const struct ping *answer)
+static void take_answer(struct bootstrap_ping *call, const struct ping *answer)
 {
-    struct join *join = greeting->join;
+    struct join *join = call->join;
     double received_s = world_unix_time_s(join->dht->world);
-    if (answer->time_s != 0 && !(answer->time_s >= greeting->sent_s - DHT_CLOCK_TOLERANCE_S &&
+    if (answer->time_s != 0 && !(answer->time_s >= call->sent_s - DHT_CLOCK_TOLERANCE_S &&
                                  answer->time_s <= received_s + DHT_CLOCK_TOLERANCE_S)) {
-        // The answer was stamped as it left, after any call back, so it is nearer to its arrival than to the request.
+        // The reply was timestamped after any call back, so compare it with its arrival and not with the request.
         double ahead_s = received_s - answer->time_s;
         join->clock_is_off = true;
         error_set(&join->error,
                   "this peer's clock is %.1f s %s that of the initial peer %s, and records need clocks within %.0f s; "
                   "synchronize it, for example with NTP",
-                  fabs(ahead_s), ahead_s > 0 ? "ahead of" : "behind", peer_id_to_text(&greeting->to).text,
+                  fabs(ahead_s), ahead_s > 0 ? "ahead of" : "behind", peer_id_to_text(&call->to).text,
                   DHT_CLOCK_TOLERANCE_S);
         return;
     }
-    if (join->welcomes++ == 0)
-        join->guide = greeting->to;
+    if (join->good_replies++ == 0)
+        join->first_responder = call->to;
     join->callbacks_arrived += answer->available;
-    node_heard_from(join->dht, &greeting->to, &answer->sender);
+    node_update_routing(join->dht, &call->to, &answer->sender);
 }
 
-static void on_greeted(void *context, struct outcome outcome, struct payload *message)
+static void on_ping_reply(void *context, struct outcome outcome, struct payload *message)
 {
-    struct greeting *greeting = context;
-    struct join *join = greeting->join;
+    struct bootstrap_ping *call = context;
+    struct join *join = call->join;
     struct arena arena = {0};
     struct ping answer;
     if (message && dht_read_ping_reply(&answer, message, &arena) && answer.sender.is_node)
-        take_answer(greeting, &answer);
+        take_answer(call, &answer);
     else if (outcome.failure == FAILURE_UNSUPPORTED || !outcome.failure)
-        error_set(&join->error, "%s serves no DHT; it may be a client", peer_id_to_text(&greeting->to).text);
+        error_set(&join->error, "%s serves no DHT; it may be a client", peer_id_to_text(&call->to).text);
     else if (!join->clock_is_off)
         error_set(&join->error, "%s", outcome.detail);
     join->refusals += outcome.failure == FAILURE_REFUSED;
     join->stopped |= outcome.failure == FAILURE_STOPPED;
     arena_free(&arena);
-    free(greeting);
+    free(call);
     join->waiting--;
     if (join->reported)
         free_if_over(join);
@@ -168,7 +185,7 @@ static void on_greeted(void *context, struct outcome outcome, struct payload *me
         decide(join);
 }
 
-static void greet_all(void *context, enum failure failure)
+static void ping_initial_peers(void *context, enum failure failure)
 {
     struct join *join = context;
     struct dht *dht = join->dht;
@@ -178,15 +195,15 @@ static void greet_all(void *context, enum failure failure)
     }
     join->refusals = 0;
     for (size_t i = 0; i < dht->initial_peers.count; i++) {
-        struct greeting *greeting = NEW(struct greeting);
-        *greeting = (struct greeting){join, dht->initial_peers.items[i], world_unix_time_s(dht->world)};
+        struct bootstrap_ping *call = NEW(struct bootstrap_ping);
+        *call = (struct bootstrap_ping){join, dht->initial_peers.items[i], world_unix_time_s(dht->world)};
         join->waiting++;
-        world_call(dht->world, &(struct call){.to = &greeting->to,
+        world_call(dht->world, &(struct call){.to = &call->to,
                                               .name = DHT_PING,
                                               .request = dht_write_ping(node_sender(dht), true),
                                               .timeout_ns = dht->options.call_timeout_ns + CALL_BACK_ALLOWANCE_NS,
-                                              .done = on_greeted,
-                                              .context = greeting});
+                                              .done = on_ping_reply,
+                                              .context = call});
     }
 }
 
@@ -202,5 +219,5 @@ void dht_join(struct dht *dht, const struct peer_id *initial_peers, size_t count
     join->retry_ns = FIRST_RETRY_NS;
     join->done = done;
     join->context = context;
-    world_after(dht->world, 0, greet_all, join);
+    world_after(dht->world, 0, ping_initial_peers, join);
 }

@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-// More keys than this wait their turn, which keeps the choice of each call cheap.
+// Further keys wait, which keeps choosing each call cheap.
 #define ACTIVE_KEYS_MAX 256
 #define KEYS_PER_CALL_MAX 128
 #define CALLS_IN_FLIGHT_MAX 64
-// An honest swarm of any size needs far fewer. Liars could invent ever nearer nodes without end.
+// An honest swarm of any size needs far fewer calls. Malicious nodes could invent ever nearer nodes without end.
 #define CALLS_PER_KEY_MAX 256
-// A call that has outlasted a whole tick no longer holds up others. Its node is most likely dead.
+// A call that has been pending for a whole tick stops counting as in flight, since its node is most likely dead.
 #define TICK_NS (400 * NS_PER_MS)
 
 struct lookup {
@@ -17,7 +17,7 @@ struct lookup {
     bool *closed; // by key
     size_t open_keys, next_waiting_key;
     struct list calls;
-    size_t prompt_calls, calls_left;
+    size_t counted_calls, calls_left;
     handle ticker;
     bool stopped, reported;
     const struct lookup_events *events;
@@ -29,12 +29,13 @@ struct find_call {
     struct list in_lookup;
     uint32_t node;
     unsigned ticks;
-    bool prompt; // it still counts as under way
+    bool is_counted; // it still counts against the limits on calls in flight
     size_t key_count;
     uint32_t keys[];
 };
 
-// NO_NODE for one that must not be asked.
+// Adds the node to the traversal and returns its number, or NO_NODE for this peer itself. A banned node is added as
+// failed.
 static uint32_t admit(struct lookup *lookup, const struct contact *contact, struct span address_hint)
 {
     struct dht *dht = lookup->dht;
@@ -61,7 +62,7 @@ static void seed(struct lookup *lookup, uint32_t key)
     }
 }
 
-// The ticker's last callback reports the end, so that it never comes inside somebody's call.
+// `done` is called from the cancelled ticker's callback, so that it never runs inside the caller's own call.
 void lookup_close_key(struct lookup *lookup, uint32_t key)
 {
     if (lookup->closed[key])
@@ -105,13 +106,13 @@ static bool start_call(struct lookup *lookup)
     if (node == NO_NODE)
         return false;
     struct find_call *call = allocate(sizeof *call + count * sizeof *keys);
-    *call = (struct find_call){.lookup = lookup, .node = node, .prompt = true, .key_count = count};
+    *call = (struct find_call){.lookup = lookup, .node = node, .is_counted = true, .key_count = count};
     for (size_t i = 0; i < count; i++) {
         call->keys[i] = keys[i];
         ids[i] = lookup->traversal.keys[keys[i]].id;
     }
     list_append(&lookup->calls, &call->in_lookup);
-    lookup->prompt_calls++;
+    lookup->counted_calls++;
     lookup->calls_left--;
     dht->find_calls++;
     node_call(dht, &lookup->traversal.nodes.items[node].contact.peer, DHT_FIND,
@@ -130,7 +131,7 @@ static void advance(struct lookup *lookup)
         seed(lookup, key);
         settle_if_due(lookup, key);
     }
-    while (lookup->prompt_calls < CALLS_IN_FLIGHT_MAX && lookup->calls_left > 0 && start_call(lookup))
+    while (lookup->counted_calls < CALLS_IN_FLIGHT_MAX && lookup->calls_left > 0 && start_call(lookup))
         continue;
     if (list_is_empty(&lookup->calls))
         give_up(lookup);
@@ -138,10 +139,10 @@ static void advance(struct lookup *lookup)
 
 static void release(struct find_call *call)
 {
-    if (!call->prompt)
+    if (!call->is_counted)
         return;
-    call->prompt = false;
-    call->lookup->prompt_calls--;
+    call->is_counted = false;
+    call->lookup->counted_calls--;
     traversal_release(&call->lookup->traversal, call->keys, call->key_count);
 }
 
@@ -149,7 +150,8 @@ static void take_reply(struct find_call *call, const struct contact *from, const
                        struct arena *arena)
 {
     struct lookup *lookup = call->lookup;
-    // Each neighbour is looked up once, however many keys name it. 0 is not yet; NO_NODE + 1 wraps to that too.
+    // Admit each neighbour once, however many keys name it. An element is 1 + the node's number, or 0 if it is not
+    // admitted; NO_NODE + 1 wraps to 0 too.
     uint32_t *nodes = ARENA_ARRAY(arena, uint32_t, reply->neighbour_count);
     for (size_t i = 0; i < call->key_count; i++) {
         uint32_t key = call->keys[i];
@@ -182,7 +184,7 @@ static void take_failure(struct lookup *lookup, uint32_t node)
             continue; // settling one key can close others
         uint32_t key = traversal->active.items[i];
         if (traversal->keys[key].candidate_count < traversal->beam_width)
-            seed(lookup, key); // the table may have more, or replacements by now
+            seed(lookup, key); // the routing table may have more nodes, or replacements by now
         settle_if_due(lookup, key);
     }
 }
@@ -196,7 +198,7 @@ static void free_if_over(struct lookup *lookup)
     free(lookup);
 }
 
-// Calls outlive the lookup's report, so that a node that never answers is still found out.
+// Calls go on after the lookup has reported, so that a node that never answers still gets banned.
 static void on_reply(void *context, struct outcome outcome, struct payload *message)
 {
     struct find_call *call = context;

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-// In place of a subkey, msgpack's nil marks a plain value, and nothing at all a whole dictionary.
+// In the subkey field, msgpack's nil marks a plain value, and an empty field marks a whole dictionary.
 static const uint8_t PLAIN_MARK[] = {0xc0};
 
 #define NEIGHBOUR_MIN_BYTES (DHT_ID_BYTES + 2)
@@ -186,7 +186,7 @@ static struct span write_contacts(const struct find_reply *reply, struct arena *
         room += reply->neighbours[i].address_hint.size;
     uint8_t *start = arena_allocate(arena, room), *next = start;
     for (const struct neighbour *each = reply->neighbours; each < reply->neighbours + reply->neighbour_count; each++) {
-        // A peer id's size is one byte, and so its own varint: the contact is copied as it lies.
+        // A peer id starts with its size in one byte, which is also a valid varint, so the struct is copied as it is.
         memcpy(next, &each->contact, sizeof each->contact);
         next = put_delimited(next + DHT_ID_BYTES + 1 + each->contact.peer.size, each->address_hint);
     }
@@ -239,7 +239,8 @@ struct payload *dht_write_find_reply(const struct dht_id *sender, const struct f
 static bool read_contacts(struct find_reply *reply, struct span contacts)
 {
     while (contacts.size > 0) {
-        // Filled in place, since a copy would wait for the narrow stores. There is room only for valid ones.
+        // The neighbour is filled in place, since copying it would stall on the narrow stores. The array has room only
+        // for valid ones.
         struct neighbour *neighbour = &reply->neighbours[reply->neighbour_count];
         struct span id, peer, address_hint;
         if (!span_take(&contacts, DHT_ID_BYTES, &id) || !varint_take_delimited(&contacts, &peer) ||

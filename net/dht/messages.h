@@ -1,4 +1,4 @@
-// The messages of hivemind's DHTProtocol. `sender` is the node id of whoever writes one, or NULL for a client.
+// Encodes and decodes the messages of hivemind's DHTProtocol. `sender` is the writer's node id, or NULL for a client.
 #pragma once
 
 #include "net/dht/value.h"
@@ -8,11 +8,11 @@
 #define DHT_STORE "DHTProtocol.rpc_store"
 #define DHT_FIND "DHTProtocol.rpc_find"
 
-// These two and the limit on one key's bytes keep every message under the 4 MiB of a call.
+// These two limits, with the limit on one key's bytes, keep every message under the 4 MiB that a call allows.
 #define DHT_FIND_MAX_KEYS 512
 #define DHT_MESSAGE_VALUE_BYTES (2 * MIB)
 
-// What a reader learns about the writer.
+// The writer of a message. A client is not a node, and has no id.
 struct sender {
     bool is_node;
     struct dht_id id;
@@ -20,7 +20,8 @@ struct sender {
 
 struct ping {
     struct sender sender;
-    bool validate; // in a request: call me back before you answer
+    bool validate; // in a request: asks the callee to dial back before it replies
+    // In a reply: whether dialing back worked, and the callee's Unix time.
     bool available;
     double time_s;
 };
@@ -47,6 +48,7 @@ struct find_request {
     struct sender sender;
     struct dht_id *keys;
     size_t count;
+    // Asks for Apiary's form of the reply, which lists each neighbour once and with its address.
     bool compact;
 };
 
@@ -61,10 +63,11 @@ struct find_result {
         FOUND_PLAIN,
         FOUND_DICTIONARY
     } type;
+    // The node has a value, but it did not fit into this reply.
     bool withheld;
     struct span value;
     double expiration_s;
-    uint32_t *nearest; // positions in the reply's neighbours, nearest first
+    uint32_t *nearest; // indexes into the reply's neighbours, nearest first
     size_t nearest_count;
 };
 
@@ -85,7 +88,7 @@ struct payload *dht_write_find(const struct dht_id *sender, const struct dht_id 
 struct payload *dht_write_find_reply(const struct dht_id *sender, const struct find_reply *reply, bool compact,
                                      struct arena *arena);
 
-// Each is false for a malformed message. What they give lives in the arena.
+// Each returns false for a malformed message. The results live in the arena.
 bool dht_read_ping(struct ping *ping, const struct payload *message, struct arena *arena);
 bool dht_read_ping_reply(struct ping *ping, const struct payload *message, struct arena *arena);
 bool dht_read_store(struct store_request *request, const struct payload *message, struct arena *arena);

@@ -124,7 +124,7 @@ struct store_item node_item_of(const struct dht_id *key, const struct dht_value 
     return item;
 }
 
-// Of all who hold the key, only the nearest hands it on, and only to a newcomer that belongs among its replicas.
+// Of the nodes that hold a key, only the nearest hands it off, and only to a new node that belongs among its replicas.
 static bool should_hand_off(struct dht *dht, const struct dht_id *key, const struct dht_id *newcomer)
 {
     const struct contact *nearest[DHT_BUCKET_SIZE_MAX];
@@ -152,7 +152,7 @@ static void hand_off(struct dht *dht, const struct contact *newcomer)
     arena_free(&arena);
 }
 
-void node_heard_from(struct dht *dht, const struct peer_id *peer, const struct sender *sender)
+void node_update_routing(struct dht *dht, const struct peer_id *peer, const struct sender *sender)
 {
     if (!sender->is_node || dht_id_equal(&sender->id, &dht->routing.own_id))
         return;
@@ -170,12 +170,12 @@ bool node_call_ended(struct dht *dht, const struct contact *called, enum failure
 {
     if (failure == FAILURE_STOPPED || failure == FAILURE_CANCELLED)
         return false;
-    // A peer that restarts with its identity file comes back as another node.
+    // A peer that restarts with its identity file keeps its peer id, but has a new node id.
     bool as_itself = sender && sender->is_node && dht_id_equal(&sender->id, &called->id);
     if (!as_itself)
         routing_remove(&dht->routing, called);
     if (sender)
-        node_heard_from(dht, &called->peer, sender);
+        node_update_routing(dht, &called->peer, sender);
     else
         bans_add(&dht->bans, called, world_now_ns(dht->world));
     return as_itself;
@@ -192,41 +192,41 @@ handle node_call(struct dht *dht, const struct peer_id *to, const char *name, st
                                                  .context = context});
 }
 
-struct errand {
+struct background_call {
     struct dht *dht;
     struct contact to;
     bool is_ping;
 };
 
-static void on_errand_done(void *context, struct outcome outcome, struct payload *message)
+static void on_background_reply(void *context, struct outcome outcome, struct payload *message)
 {
-    struct errand *errand = context;
+    struct background_call *call = context;
     struct arena arena = {0};
     struct ping ping;
     struct store_reply stored;
     const struct sender *sender = NULL;
-    if (message && errand->is_ping && dht_read_ping_reply(&ping, message, &arena))
+    if (message && call->is_ping && dht_read_ping_reply(&ping, message, &arena))
         sender = &ping.sender;
-    else if (message && !errand->is_ping && dht_read_store_reply(&stored, message, &arena))
+    else if (message && !call->is_ping && dht_read_store_reply(&stored, message, &arena))
         sender = &stored.sender;
-    node_call_ended(errand->dht, &errand->to, outcome.failure, sender);
+    node_call_ended(call->dht, &call->to, outcome.failure, sender);
     arena_free(&arena);
-    free(errand);
+    free(call);
 }
 
-static void run_errand(struct dht *dht, const struct contact *to, bool is_ping, struct payload *request)
+static void call_in_background(struct dht *dht, const struct contact *to, bool is_ping, struct payload *request)
 {
-    struct errand *errand = NEW(struct errand);
-    *errand = (struct errand){dht, *to, is_ping};
-    node_call(dht, &to->peer, is_ping ? DHT_PING : DHT_STORE, request, on_errand_done, errand);
+    struct background_call *call = NEW(struct background_call);
+    *call = (struct background_call){dht, *to, is_ping};
+    node_call(dht, &to->peer, is_ping ? DHT_PING : DHT_STORE, request, on_background_reply, call);
 }
 
 void node_send_store(struct dht *dht, const struct contact *to, struct payload *request)
 {
-    run_errand(dht, to, false, request);
+    call_in_background(dht, to, false, request);
 }
 
 void node_ping(struct dht *dht, const struct contact *to)
 {
-    run_errand(dht, to, true, dht_write_ping(node_sender(dht), false));
+    call_in_background(dht, to, true, dht_write_ping(node_sender(dht), false));
 }

@@ -1,4 +1,4 @@
-// A node's state and the steps that its parts share, for the files of this folder.
+// The internal state of a DHT node, and the helpers that the files of net/dht share. Other code uses dht.h.
 #pragma once
 
 #include "base/list.h"
@@ -8,7 +8,7 @@
 #include "net/dht/routing.h"
 #include "net/dht/storage.h"
 
-// Enough for a typical message to be handled without the heap.
+// The size of a stack arena in which a typical message is handled without the heap.
 #define SCRATCH_WORDS 2048
 
 struct dht {
@@ -20,41 +20,42 @@ struct dht {
     struct random random;
     uint64_t table_seed;
     uint64_t lookups, find_calls;
-    struct list gets;                    // under way
+    struct list gets;                    // the gets in progress
     struct cache_refresh *cache_refresh; // NULL until a key needs it
     ARRAY(struct peer_id) initial_peers;
     unsigned upkeep_rounds;
     bool upkeep_started;
 };
 
-// What to write as a message's sender.
+// The `sender` argument for this node's messages.
 static inline const struct dht_id *node_sender(const struct dht *dht)
 {
     return dht->options.client ? NULL : &dht->routing.own_id;
 }
 
-// Starts or ends serving.
+// Registers the handlers, or withdraws them for a client.
 void node_set_client(struct dht *dht, bool client);
-// A request or reply came from this peer.
-void node_heard_from(struct dht *dht, const struct peer_id *peer, const struct sender *sender);
-// Settles the standing of a node that was called. `sender` is NULL if the call failed or the reply was malformed.
-// True if the node answered as itself.
+// Call it for each request or reply. It lifts the peer's ban, adds the node to the routing table, and hands a new node
+// the records that it should hold. This is hivemind's DHTProtocol.update_routing_table.
+void node_update_routing(struct dht *dht, const struct peer_id *peer, const struct sender *sender);
+// Updates the routing table and the bans after a call. `sender` is NULL if the call failed or the reply was malformed.
+// True if the node replied with the id that was expected.
 bool node_call_ended(struct dht *dht, const struct contact *called, enum failure failure, const struct sender *sender);
 handle node_call(struct dht *dht, const struct peer_id *to, const char *name, struct payload *request, reply_fn *done,
                  void *context);
-// Calls that nobody waits for. The first gives up the request.
+// These two make calls in the background. The first takes over the reference to `request`.
 void node_send_store(struct dht *dht, const struct contact *to, struct payload *request);
 void node_ping(struct dht *dht, const struct contact *to);
 
-// What the main store and the cache hold together, or NULL. Unless one alone is over `room_bytes`, that may be made in
-// `merged`, which the caller clears.
+// Returns the value that storage and the cache hold together, or NULL. Two dictionaries are merged into `merged`, which
+// the caller clears; but if one alone exceeds `room_bytes`, the larger is returned unmerged.
 const struct dht_value *node_read(struct dht *dht, const struct dht_id *key, double now_s, size_t room_bytes,
                                   struct dht_value *merged);
-// A value as one item of a store request. A dictionary is encoded into the arena.
+// Turns a value into one item of a store request. A dictionary is encoded into the arena.
 struct store_item node_item_of(const struct dht_id *key, const struct dht_value *value, struct arena *arena);
 
 bool validators_accept(const struct dht *dht, struct dht_record record);
 bool validators_accept_value(const struct dht *dht, const struct dht_id *key, const struct dht_value *value);
-// The value to store, which lives in the arena if it differs.
+// Returns the value to store, which lives in the arena if a validator has changed it.
 struct span validators_sign(const struct dht *dht, struct dht_record record, struct arena *arena);
 struct span validators_strip(const struct dht *dht, struct dht_record record);

@@ -23,7 +23,7 @@ void routing_free(struct routing_table *table)
 
 static struct bucket *bucket_for(const struct routing_table *table, const struct dht_id *id)
 {
-    static const struct dht_id ZERO = {0}; // distance from it is the plain order
+    static const struct dht_id ZERO = {0}; // the distance from zero is the numeric order
     size_t low = 0, high = table->buckets.count;
     while (high - low > 1) {
         size_t middle = (low + high) / 2;
@@ -35,42 +35,42 @@ static struct bucket *bucket_for(const struct routing_table *table, const struct
     return &table->buckets.items[low];
 }
 
-static struct member *find(const struct members *members, const struct dht_id *id)
+static struct bucket_entry *find(const struct bucket_entries *entries, const struct dht_id *id)
 {
-    for (size_t i = members->count; i-- > 0;)
-        if (dht_id_equal(&members->items[i].contact.id, id))
-            return &members->items[i];
+    for (size_t i = entries->count; i-- > 0;)
+        if (dht_id_equal(&entries->items[i].contact.id, id))
+            return &entries->items[i];
     return NULL;
 }
 
-static void append(struct members *members, struct member member)
+static void append(struct bucket_entries *entries, struct bucket_entry entry)
 {
-    if (members->count == members->capacity) {
-        members->capacity += 4; // most buckets of most tables stay small, and a large swarm has many tables
-        members->items = reallocate(members->items, members->capacity * sizeof member);
+    if (entries->count == entries->capacity) {
+        entries->capacity += 4; // most buckets of most tables stay small, and a large swarm has many tables
+        entries->items = reallocate(entries->items, entries->capacity * sizeof entry);
     }
-    members->items[members->count++] = member;
+    entries->items[entries->count++] = entry;
 }
 
-static struct member take(struct members *members, struct member *member)
+static struct bucket_entry take(struct bucket_entries *entries, struct bucket_entry *entry)
 {
-    struct member taken = *member;
-    members->count--;
-    memmove(member, member + 1, (size_t)(members->items + members->count - member) * sizeof *member);
+    struct bucket_entry taken = *entry;
+    entries->count--;
+    memmove(entry, entry + 1, (size_t)(entries->items + entries->count - entry) * sizeof *entry);
     return taken;
 }
 
-// True if the node became a member.
-static bool insert(struct routing_table *table, struct bucket *bucket, struct member member)
+// True if the node went into the bucket, and false if it became a replacement.
+static bool insert(struct routing_table *table, struct bucket *bucket, struct bucket_entry entry)
 {
     if (bucket->nodes.count < table->bucket_size) {
-        append(&bucket->nodes, member);
+        append(&bucket->nodes, entry);
         table->node_count++;
         return true;
     }
     if (bucket->replacements.count == table->replacement_limit)
         take(&bucket->replacements, bucket->replacements.items);
-    append(&bucket->replacements, member);
+    append(&bucket->replacements, entry);
     return false;
 }
 
@@ -90,7 +90,7 @@ static void split(struct routing_table *table, size_t index)
         (struct bucket){.lower = old.lower, .depth = (uint16_t)(old.depth + 1), .seen_ns = old.seen_ns};
     halves[1].lower.bytes[old.depth / 8] |= (uint8_t)(0x80 >> old.depth % 8);
     table->node_count -= old.nodes.count;
-    const struct members *lists[] = {&old.nodes, &old.replacements};
+    const struct bucket_entries *lists[] = {&old.nodes, &old.replacements};
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         for (size_t i = 0; i < lists[list]->count; i++)
             insert(table, &halves[dht_id_bit(&lists[list]->items[i].contact.id, old.depth)], lists[list]->items[i]);
@@ -108,17 +108,17 @@ const struct contact *routing_add(struct routing_table *table, const struct cont
 {
     struct bucket *bucket = bucket_for(table, &contact->id);
     bucket->seen_ns = now_ns;
-    struct member *known = find(&bucket->nodes, &contact->id);
+    struct bucket_entry *known = find(&bucket->nodes, &contact->id);
     if (known) {
-        // Anybody can claim a node id; a member keeps its own until it fails to answer.
+        // Any peer can claim any node id, so the peer that is listed keeps the id until it fails to answer.
         if (peer_id_equal(&known->contact.peer, &contact->peer))
-            append(&bucket->nodes, (struct member){.contact = take(&bucket->nodes, known).contact});
+            append(&bucket->nodes, (struct bucket_entry){.contact = take(&bucket->nodes, known).contact});
         return NULL;
     }
     known = find(&bucket->replacements, &contact->id);
     if (known)
         take(&bucket->replacements, known);
-    if (insert(table, bucket, (struct member){.contact = *contact}))
+    if (insert(table, bucket, (struct bucket_entry){.contact = *contact}))
         return NULL;
     while (may_split(table, bucket)) {
         split(table, (size_t)(bucket - table->buckets.items));
@@ -126,10 +126,10 @@ const struct contact *routing_add(struct routing_table *table, const struct cont
         if (find(&bucket->nodes, &contact->id))
             return NULL;
     }
-    for (struct member *member = bucket->nodes.items; member < bucket->nodes.items + bucket->nodes.count; member++) {
-        if (!member->being_pinged) {
-            member->being_pinged = true;
-            return &member->contact;
+    for (struct bucket_entry *entry = bucket->nodes.items; entry < bucket->nodes.items + bucket->nodes.count; entry++) {
+        if (!entry->being_pinged) {
+            entry->being_pinged = true;
+            return &entry->contact;
         }
     }
     return NULL;
@@ -138,44 +138,44 @@ const struct contact *routing_add(struct routing_table *table, const struct cont
 void routing_remove(struct routing_table *table, const struct contact *contact)
 {
     struct bucket *bucket = bucket_for(table, &contact->id);
-    struct member *member = find(&bucket->replacements, &contact->id);
-    if (member && peer_id_equal(&member->contact.peer, &contact->peer))
-        take(&bucket->replacements, member);
-    member = find(&bucket->nodes, &contact->id);
-    if (!member || !peer_id_equal(&member->contact.peer, &contact->peer))
+    struct bucket_entry *entry = find(&bucket->replacements, &contact->id);
+    if (entry && peer_id_equal(&entry->contact.peer, &contact->peer))
+        take(&bucket->replacements, entry);
+    entry = find(&bucket->nodes, &contact->id);
+    if (!entry || !peer_id_equal(&entry->contact.peer, &contact->peer))
         return;
-    take(&bucket->nodes, member);
+    take(&bucket->nodes, entry);
     table->node_count--;
     if (bucket->replacements.count)
         insert(table, bucket, bucket->replacements.items[--bucket->replacements.count]);
 }
 
-struct gathering {
+struct nearest_search {
     const struct dht_id *target, *excluded;
     const struct contact **nearest;
     size_t count, limit;
 };
 
-// Every node of this bucket is farther than those gathered before.
-static void gather_bucket(struct gathering *gathering, const struct bucket *bucket)
+// Appends the bucket's nodes, nearest first. All of them are farther than those gathered before.
+static void gather_bucket(struct nearest_search *search, const struct bucket *bucket)
 {
     // Ranking by counting has no branch to mispredict, and reading all ids first lets their cache misses overlap.
-    const struct member *members = bucket->nodes.items;
-    uint64_t target = dht_id_head(gathering->target);
-    int32_t distances[DHT_BUCKET_SIZE_MAX]; // their first 31 bits, which every vector unit can compare
+    const struct bucket_entry *entries = bucket->nodes.items;
+    uint64_t target = dht_id_head(search->target);
+    int32_t distances[DHT_BUCKET_SIZE_MAX]; // the top 31 bits, which every vector unit can compare
     const struct contact *ranked[DHT_BUCKET_SIZE_MAX];
     size_t count = bucket->nodes.count;
     for (size_t i = 0; i < count; i++) {
-        distances[i] = (int32_t)((dht_id_head(&members[i].contact.id) ^ target) >> 33);
+        distances[i] = (int32_t)((dht_id_head(&entries[i].contact.id) ^ target) >> 33);
         ranked[i] = NULL;
     }
     for (size_t i = 0; i < count; i++) {
-        const struct contact *contact = &members[i].contact;
+        const struct contact *contact = &entries[i].contact;
         uint32_t rank = 0;
         for (size_t j = 0; j < count; j++)
             rank += distances[j] < distances[i];
-        for (; ranked[rank]; rank++) { // ids that share those bits
-            if (dht_id_nearer(gathering->target, &contact->id, &ranked[rank]->id)) {
+        for (; ranked[rank]; rank++) { // break ties in those 31 bits
+            if (dht_id_nearer(search->target, &contact->id, &ranked[rank]->id)) {
                 const struct contact *farther = ranked[rank];
                 ranked[rank] = contact;
                 contact = farther;
@@ -183,20 +183,20 @@ static void gather_bucket(struct gathering *gathering, const struct bucket *buck
         }
         ranked[rank] = contact;
     }
-    for (size_t i = 0; i < count && gathering->count < gathering->limit; i++)
-        if (!gathering->excluded || !dht_id_equal(&ranked[i]->id, gathering->excluded))
-            gathering->nearest[gathering->count++] = ranked[i];
+    for (size_t i = 0; i < count && search->count < search->limit; i++)
+        if (!search->excluded || !dht_id_equal(&ranked[i]->id, search->excluded))
+            search->nearest[search->count++] = ranked[i];
 }
 
 // The buckets are the leaves of a binary tree; those from `first` to `end` are the subtree at that depth.
-static void gather(struct gathering *gathering, const struct bucket *first, const struct bucket *end, unsigned depth)
+static void gather(struct nearest_search *search, const struct bucket *first, const struct bucket *end, unsigned depth)
 {
-    if (gathering->count == gathering->limit)
+    if (search->count == search->limit)
         return;
     for (const struct bucket *bucket = first; end - first <= 2 && bucket < end; bucket++)
-        prefetch(bucket->nodes.items, bucket->nodes.count * sizeof(struct member));
+        prefetch(bucket->nodes.items, bucket->nodes.count * sizeof(struct bucket_entry));
     if (end - first == 1) {
-        gather_bucket(gathering, first);
+        gather_bucket(search, first);
         return;
     }
     const struct bucket *low = first, *middle = end - 1;
@@ -204,17 +204,17 @@ static void gather(struct gathering *gathering, const struct bucket *first, cons
         const struct bucket *probe = low + (middle - low) / 2;
         *(dht_id_bit(&probe->lower, depth) ? &middle : &low) = probe;
     }
-    bool upper_first = dht_id_bit(gathering->target, depth);
-    gather(gathering, upper_first ? middle : first, upper_first ? end : middle, depth + 1);
-    gather(gathering, upper_first ? first : middle, upper_first ? middle : end, depth + 1);
+    bool upper_first = dht_id_bit(search->target, depth);
+    gather(search, upper_first ? middle : first, upper_first ? end : middle, depth + 1);
+    gather(search, upper_first ? first : middle, upper_first ? middle : end, depth + 1);
 }
 
 size_t routing_nearest(const struct routing_table *table, const struct dht_id *target, const struct dht_id *excluded,
                        const struct contact **nearest, size_t limit)
 {
-    struct gathering gathering = {target, excluded, nearest, 0, limit};
-    gather(&gathering, table->buckets.items, table->buckets.items + table->buckets.count, 0);
-    return gathering.count;
+    struct nearest_search search = {target, excluded, nearest, 0, limit};
+    gather(&search, table->buckets.items, table->buckets.items + table->buckets.count, 0);
+    return search.count;
 }
 
 bool routing_pick_stale(struct routing_table *table, int64_t before_ns, int64_t now_ns, struct random *random,

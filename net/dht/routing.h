@@ -1,26 +1,26 @@
-// The routing table: buckets that partition the ids, as in hivemind's RoutingTable. Unlike there, replacement lists are
-// bounded, and an id on a split's midpoint goes to the half that covers it.
+// Kademlia's routing table: k-buckets that partition the id space, as in hivemind's RoutingTable. Unlike there,
+// replacement lists are bounded, and an id on the midpoint of a split goes to the half that covers it.
 #pragma once
 
 #include "base/memory.h"
 #include "base/random.h"
 #include "net/dht/id.h"
 
-struct member {
+struct bucket_entry {
     struct contact contact;
     bool being_pinged;
 };
 
-// The least recently seen first.
-struct members {
-    struct member *items;
+// The least recently seen entry comes first.
+struct bucket_entries {
+    struct bucket_entry *items;
     uint16_t count, capacity;
 };
 
 struct bucket {
     struct dht_id lower;
     uint16_t depth; // it covers the ids that share this many leading bits with `lower`
-    struct members nodes, replacements;
+    struct bucket_entries nodes, replacements;
     int64_t seen_ns; // when one of its nodes was last heard from
 };
 
@@ -35,23 +35,24 @@ void routing_init(struct routing_table *table, const struct dht_id *own_id, unsi
                   unsigned replacement_limit);
 void routing_free(struct routing_table *table);
 
-// Starts fetching the list of buckets into the cache.
+// Prefetches the list of buckets into the CPU's cache.
 static inline void routing_prefetch(const struct routing_table *table)
 {
     prefetch(table->buckets.items, table->buckets.count * sizeof(struct bucket));
 }
 
-// As a member or as a replacement.
+// True if the node is in a bucket or in a replacement list.
 bool routing_knows(struct routing_table *table, const struct dht_id *id);
-// Notes that the node was heard from. If that left it waiting at a full bucket, gives the member that should be pinged
-// to see whether it is still there; else NULL. Like those below, the pointer lasts until the next change.
+// Records that the node was heard from. If its bucket is full, it becomes a replacement, and this returns an old node
+// to ping, to see whether that one is still alive. Otherwise it returns NULL. Pointers into the table, here and below,
+// are valid until the table changes.
 const struct contact *routing_add(struct routing_table *table, const struct contact *contact, int64_t now_ns);
-// The newest replacement takes the place of a member.
+// The newest replacement takes the removed node's place in its bucket.
 void routing_remove(struct routing_table *table, const struct contact *contact);
-// Gives up to `limit` members, nearest first, and their number. `excluded` may be NULL.
+// Finds up to `limit` nodes, nearest first and without replacements, and returns their number. `excluded` may be NULL.
 size_t routing_nearest(const struct routing_table *table, const struct dht_id *target, const struct dht_id *excluded,
                        const struct contact **nearest, size_t limit);
-// A random id in the bucket that was heard from longest ago, which then counts as seen; false if that was after
-// `before_ns`.
+// Picks a random id in the bucket that was heard from longest ago, and marks that bucket as seen. False if every bucket
+// has been seen after `before_ns`.
 bool routing_pick_stale(struct routing_table *table, int64_t before_ns, int64_t now_ns, struct random *random,
                         struct dht_id *id);

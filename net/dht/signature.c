@@ -32,7 +32,8 @@ static bool take_tagged(struct span *rest, const char *tag, struct span *content
 static void append_base64(struct buffer *text, struct span bytes)
 {
     size_t size = divide_up(bytes.size, 3) * 4;
-    EVP_EncodeBlock(buffer_extend(text, size), bytes.data, (int)bytes.size); // its terminator takes the spare byte
+    // The final NUL goes in the buffer's spare byte.
+    EVP_EncodeBlock(buffer_extend(text, size), bytes.data, (int)bytes.size);
 }
 
 static bool decode_base64(struct buffer *bytes, struct span text)
@@ -116,7 +117,7 @@ static void append_signed_bytes(struct buffer *bytes, const struct dht_record *r
     pack_wrap(bytes, 0, PACK_TUPLE);
 }
 
-// PSS over SHA-256 with the longest salt. Signs into an empty `signature`, and otherwise verifies it.
+// RSA-PSS over SHA-256 with the longest salt. It signs if `signature` is empty, and otherwise verifies it.
 static bool run_pss(EVP_PKEY *key, const struct dht_record *record, struct buffer *signature)
 {
     bool signing = signature->size == 0;
@@ -141,7 +142,8 @@ static bool run_pss(EVP_PKEY *key, const struct dht_record *record, struct buffe
     return succeeded;
 }
 
-// Takes the one signature off the value's end, where every signer puts it.
+// Splits the stored bytes into the value and its signature. There must be exactly one, at the end, where every signer
+// puts it.
 static bool split_value(struct span stored, struct span *value, struct span *signature)
 {
     struct span rest = stored;
@@ -178,7 +180,7 @@ static bool validate(const struct dht_validator *self, const struct dht_record *
     return valid;
 }
 
-// A record that could not be signed goes without, and is then refused as invalid.
+// A record that cannot be signed is left unsigned, and validation then refuses it.
 static void sign(const struct dht_validator *self, const struct dht_record *record, struct buffer *stored)
 {
     const struct signature_validator *signer = (const struct signature_validator *)self;

@@ -12,6 +12,6 @@ struct signature_validator {
     struct buffer owner; // the marker to put into a subkey, as a byte string
 };
 
-// Takes a reference of its own to the RSA private key. With NULL the validator checks records and signs none.
+// Takes its own reference to the RSA private key. With NULL, the validator checks records but signs none.
 bool signature_validator_init(struct signature_validator *validator, EVP_PKEY *key, struct error *error);
 void signature_validator_free(struct signature_validator *validator);

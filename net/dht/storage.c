@@ -43,7 +43,7 @@ static struct stored_value *find_live(struct storage *storage, const struct dht_
     struct stored_value *stored = table_find(&storage->values, hash_key(storage, key), has_key, key);
     if (stored) {
         storage->bytes -= stored->value.bytes;
-        dht_value_drop_expired(&stored->value, now_s); // its latest entry stays
+        dht_value_drop_expired(&stored->value, now_s); // never empties it: the latest entry is live
         storage->bytes += stored->value.bytes;
     }
     return stored;

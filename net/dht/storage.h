@@ -1,4 +1,9 @@
-// A node's bounded store of values, which forgets them as they expire. The main store and the cache are one each.
+// A node's bounded local storage of records, and the place where they expire. A node has two: its main storage and its
+// cache. It matches hivemind's DHTLocalStorage and TimedStorage.
+//
+// No timer fires at a record's expiration time. storage_drop_expired removes expired keys before each read and write,
+// and in each round of upkeep. The expired subkeys of a live dictionary go when its key is next used
+// (dht_value_drop_expired).
 #pragma once
 
 #include "base/heap.h"
@@ -8,7 +13,7 @@
 struct storage_limits {
     size_t total_bytes, key_bytes;
     double lifetime_s;
-    bool evicts; // when full, drop what expires first rather than refuse
+    bool evicts; // when full, evict the keys that expire first instead of refusing the write
 };
 
 struct stored_value {
@@ -17,7 +22,7 @@ struct stored_value {
     struct heap_node by_expiration;
 };
 
-// Start with the first two fields.
+// Set the first two fields and zero the rest.
 struct storage {
     struct storage_limits limits;
     uint64_t table_seed;
@@ -27,10 +32,11 @@ struct storage {
 };
 
 enum dht_verdict storage_write(struct storage *storage, const struct dht_record *record, double now_s);
-// Writes every entry, also after one was refused, and gives the first refusal.
+// Writes every entry, even after one is refused, and returns the first refusal.
 enum dht_verdict storage_write_value(struct storage *storage, const struct dht_id *key, const struct dht_value *value,
                                      double now_s);
-// What is live under the key, or NULL. It lasts until the storage is next used.
+// Returns the key's unexpired entries, or NULL. The pointer is valid until the storage is next used.
 const struct dht_value *storage_read(struct storage *storage, const struct dht_id *key, double now_s);
+// Removes every key whose entries have all expired before `now_s`.
 void storage_drop_expired(struct storage *storage, double now_s);
 void storage_free(struct storage *storage);

@@ -1,4 +1,17 @@
-// dht_store: finds the nearest nodes of every key, then sends each of them all of its records in one call.
+// dht_store: writes records to the nodes nearest to their keys. It matches hivemind's DHTNode.store_many.
+//
+//   state     message    deadline         what happens
+//   -----     -------    --------         ------------
+//   checking  none       none             Records are signed. One that is malformed, expired, too long-lived, too large
+//                                         or invalid gets its verdict here.
+//   looking   rpc_find   see lookup.h     One lookup finds the nearest nodes of all keys.
+//   storing   rpc_store  call_timeout_ns  Each key goes to its `replicas` nearest nodes, which may include this one. If
+//                                         a call fails, the next nearest node takes that one's place.
+//   done      none       none             A record counts as stored if a replica accepted it, and no more replicas had
+//                                         a later record than accepted it.
+//
+// Unlike in hivemind, a replica gets all of its records in one call (or one for each MiB or so), a refusal has a
+// reason, and a client is never a replica.
 #include "net/dht/cache.h"
 #include "net/dht/lookup.h"
 #include "net/marks.h"
@@ -17,7 +30,7 @@ struct item {
 struct replica {
     struct contact contact;
     bool failed;
-    ARRAY(struct stored_key *) queued; // keys to go into its next call
+    ARRAY(struct stored_key *) queued; // the keys for its next call
 };
 
 struct stored_key {
@@ -25,7 +38,7 @@ struct stored_key {
     size_t first_item, last_item;
     struct replica **nearest; // NULL stands for this node
     size_t nearest_count, next_nearest;
-    unsigned wanted; // answers that are neither in hand nor on their way
+    unsigned wanted; // how many more replicas must be asked
 };
 
 struct store {
@@ -49,7 +62,7 @@ struct store_call {
     ARRAY(struct stored_key *) keys;
 };
 
-// For keys and replicas alike, which both start with an id.
+// Compares a stored_key or a replica, since both start with an id.
 static bool starts_with_id(const void *item, const void *id)
 {
     return dht_id_equal(item, id);
@@ -66,7 +79,7 @@ static void count_verdict(struct item *item, enum dht_verdict verdict)
     item->acceptances += verdict == DHT_STORED;
     item->supersessions += verdict == DHT_SUPERSEDED || verdict == DHT_REFUSED;
     if (verdict != DHT_STORED)
-        item->refusal = MIN(item->refusal, verdict); // the later ones say less
+        item->refusal = MIN(item->refusal, verdict); // lower verdicts are more specific
 }
 
 static void finish(struct store *store)
@@ -74,7 +87,8 @@ static void finish(struct store *store)
     enum dht_verdict *verdicts = ARENA_ARRAY(&store->arena, enum dht_verdict, store->item_count);
     for (size_t i = 0; i < store->item_count; i++) {
         const struct item *item = &store->items[i];
-        // A replica that has only just joined accepts what the others know to be out of date.
+        // One acceptance is not enough: a replica that has just joined accepts a record that the others know to be
+        // outdated.
         verdicts[i] = item->acceptances > 0 && item->acceptances >= item->supersessions ? DHT_STORED : item->refusal;
         if (!store->stopped)
             cache_after_store(store->dht, &item->record, verdicts[i]);
@@ -180,18 +194,18 @@ static void list_nearest(struct store *store, const struct lookup *lookup, uint3
 {
     struct dht *dht = store->dht;
     struct stored_key *key = store->keys.items[position];
-    bool own_turn_is_to_come = !dht->options.client; // nobody could read from a client
+    bool self_is_unlisted = !dht->options.client; // a client is no replica, since nobody can read from it
     key->nearest = ARENA_ARRAY(&store->arena, struct replica *, dht->options.bucket_size + 2);
     const struct contact *contact;
     for (size_t cursor = 0;
          key->nearest_count < dht->options.bucket_size && (contact = lookup_next_nearest(lookup, position, &cursor));) {
-        if (own_turn_is_to_come && dht_id_nearer(&key->id, &dht->routing.own_id, &contact->id)) {
+        if (self_is_unlisted && dht_id_nearer(&key->id, &dht->routing.own_id, &contact->id)) {
             key->nearest_count++;
-            own_turn_is_to_come = false;
+            self_is_unlisted = false;
         }
         key->nearest[key->nearest_count++] = replica_for(store, contact);
     }
-    key->nearest_count += own_turn_is_to_come;
+    key->nearest_count += self_is_unlisted;
 }
 
 static void on_looked_up(void *context, const struct lookup *lookup)
@@ -203,7 +217,7 @@ static void on_looked_up(void *context, const struct lookup *lookup)
     send_to_replicas(store, store->keys.items, store->keys.count);
 }
 
-// Fills the item in. What this node can tell to be hopeless is not sent at all.
+// Copies and signs the record into `item`. Any verdict but DHT_STORED means that it is not worth sending.
 static enum dht_verdict prepare(struct store *store, struct item *item, const struct dht_record *record, double now_s)
 {
     struct dht *dht = store->dht;
@@ -249,10 +263,10 @@ void dht_store(struct dht *dht, const struct dht_record *records, size_t count, 
     double now_s = world_unix_time_s(dht->world);
     for (size_t i = 0; i < count; i++) {
         struct item *item = &store->items[i];
-        enum dht_verdict objection = prepare(store, item, &records[i], now_s);
+        enum dht_verdict local_verdict = prepare(store, item, &records[i], now_s);
         item->next_of_key = NO_ITEM;
-        item->refusal = objection == DHT_STORED ? DHT_NO_ANSWER : objection;
-        if (objection == DHT_STORED)
+        item->refusal = local_verdict == DHT_STORED ? DHT_NO_ANSWER : local_verdict;
+        if (local_verdict == DHT_STORED)
             group_by_key(store, &keys, i);
     }
     table_free(&keys);

@@ -92,8 +92,9 @@ static size_t count_nearer(const struct traversal_key *key, uint64_t head)
     return place;
 }
 
-// Most nodes in a reply are candidates already, and this tells so without a look at any node. Two honest ids do not
-// share 64 bits, and one who makes up such an id could as well make up a whole beam of nearer ones.
+// Most nodes in a reply are candidates already, and the top 64 bits of the distance show that without reading any node.
+// Two honest ids never share those bits, and an attacker who forges such an id could as well forge a whole beam of
+// nearer ones.
 bool traversal_wants(const struct traversal *traversal, uint32_t key, const struct dht_id *id)
 {
     const struct traversal_key *state = &traversal->keys[key];
@@ -103,7 +104,7 @@ bool traversal_wants(const struct traversal *traversal, uint32_t key, const stru
            (place == state->candidate_count || state->candidates[place].distance_head != head);
 }
 
-// Where the node is among the key's candidates, or would go.
+// Returns the node's index among the key's candidates, or the index at which it would be inserted.
 static size_t place_of(const struct traversal *traversal, const struct traversal_key *key, uint32_t node)
 {
     uint64_t head = distance_head(key, id_of(traversal, node));
@@ -143,15 +144,16 @@ static struct candidate *nearest_unasked(const struct traversal *traversal, cons
     return NULL;
 }
 
-static bool may_ride(const struct traversal *traversal, const struct traversal_key *key, const struct candidate *rider)
+static bool may_piggyback(const struct traversal *traversal, const struct traversal_key *key,
+                          const struct candidate *candidate)
 {
     size_t nearer = 0;
-    for (const struct candidate *each = key->candidates; traversal->replicas && each < rider; each++)
+    for (const struct candidate *each = key->candidates; traversal->replicas && each < candidate; each++)
         nearer += each->state != CANDIDATE_ANSWERED;
-    return rider->state == CANDIDATE_NEW && nearer < MAX(traversal->replicas, 1);
+    return candidate->state == CANDIDATE_NEW && nearer < MAX(traversal->replicas, 1);
 }
 
-static uint16_t calls_per_ride(const struct traversal *traversal)
+static uint16_t calls_per_piggyback(const struct traversal *traversal)
 {
     return traversal->replicas ? 2 : 0;
 }
@@ -183,10 +185,10 @@ uint32_t traversal_next(struct traversal *traversal, unsigned calls_per_key, uin
         size_t beam = beam_of(traversal, key);
         if (beam == 0 || distance_head(key, id_of(traversal, best->node)) > key->candidates[beam - 1].distance_head)
             continue;
-        struct candidate *rider = find_candidate(traversal, key, best->node);
-        if (rider && may_ride(traversal, key, rider)) {
-            key->calls_in_flight += calls_per_ride(traversal);
-            rider->state = CANDIDATE_ASKED;
+        struct candidate *candidate = find_candidate(traversal, key, best->node);
+        if (candidate && may_piggyback(traversal, key, candidate)) {
+            key->calls_in_flight += calls_per_piggyback(traversal);
+            candidate->state = CANDIDATE_ASKED;
             keys[(*count)++] = traversal->active.items[i];
         }
     }
@@ -196,7 +198,7 @@ uint32_t traversal_next(struct traversal *traversal, unsigned calls_per_key, uin
 void traversal_release(struct traversal *traversal, const uint32_t *keys, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        traversal->keys[keys[i]].calls_in_flight -= i ? calls_per_ride(traversal) : 1;
+        traversal->keys[keys[i]].calls_in_flight -= i ? calls_per_piggyback(traversal) : 1;
 }
 
 void traversal_answered(struct traversal *traversal, uint32_t key, uint32_t node, bool again)

@@ -13,7 +13,7 @@ static timer_fn run_round;
 
 static void schedule_round(struct dht *dht)
 {
-    // Spread out, so that peers that started together do not all go at once.
+    // The delay is random, so that peers that started together do not all run their rounds at once.
     uint64_t period_ns = (uint64_t)dht->options.refresh_period_ns;
     world_after(dht->world, (int64_t)(period_ns / 2 + random_below(&dht->random, period_ns)), run_round, dht);
 }
@@ -34,11 +34,11 @@ static void look_up(struct dht *dht, const struct dht_id *keys, size_t count)
 struct probe {
     struct dht *dht;
     struct contact to;
-    bool is_lost; // else an initial peer, whose node id may have changed
+    bool is_lost; // a banned peer; otherwise an initial peer, whose node id may have changed
 };
 
-// A stranger who answers may belong to another part of a split swarm. This node's neighbours there are found by asking
-// that one, which an ordinary lookup would not do unless it happened to be near.
+// A peer that replies may be in another part of a partitioned swarm. Its reply names this node's neighbours in that
+// part. An ordinary lookup would ask it only if it happened to be near.
 static void on_probed(void *context, struct outcome outcome, struct payload *message)
 {
     struct probe *probe = context;
@@ -50,7 +50,7 @@ static void on_probed(void *context, struct outcome outcome, struct payload *mes
     if (probe->is_lost)
         node_call_ended(dht, &probe->to, outcome.failure, valid ? &reply.sender : NULL);
     else if (valid)
-        node_heard_from(dht, &probe->to.peer, &reply.sender);
+        node_update_routing(dht, &probe->to.peer, &reply.sender);
     for (size_t i = 0; valid && i < MIN(reply.results[0].nearest_count, RETRIES_PER_ROUND); i++) {
         const struct neighbour *neighbour = &reply.neighbours[reply.results[0].nearest[i]];
         if (routing_knows(&dht->routing, &neighbour->contact.id) ||

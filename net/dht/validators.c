@@ -1,3 +1,4 @@
+// Runs a node's record validators in order, as hivemind's CompositeValidator does. node.h declares these functions.
 #include "net/dht/node.h"
 
 bool validators_accept(const struct dht *dht, struct dht_record record)

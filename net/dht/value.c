@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-// With fewer, a search through the entries is quicker. With 40,000, a stranger could make it take seconds.
+// With fewer entries a linear search is quicker. With 40,000, a remote peer could make linear searches take seconds.
 #define INDEXED_MIN_ENTRIES 64
 
 static const char *const VERDICTS[DHT_VERDICT_COUNT] = {
@@ -52,7 +52,7 @@ static bool has_subkey(const struct dht_entry *entry, struct span subkey, uint32
     return entry->subkey_hash == hash && span_equal(span_of(entry->bytes, entry->subkey_size), subkey);
 }
 
-// The index's address is its seed: a stranger cannot know it, and no result depends on it.
+// The index's address seeds the hash: a remote peer cannot know it, and no result depends on it.
 static uint32_t *slot_of(const struct dht_value *value, struct span subkey, uint32_t hash)
 {
     size_t slots = 2 * value->entries.capacity, slot = hash_combine((uintptr_t)value->index, hash) % slots;
@@ -151,7 +151,8 @@ enum dht_verdict dht_value_write(struct dht_value *value, const struct dht_recor
 
 bool dht_value_merge(struct dht_value *value, const struct dht_value *other, double now_s, size_t limit_bytes)
 {
-    // A later dictionary replaces a plain value whole, its earlier entries included.
+    // A dictionary that expires later replaces a plain value, and brings even those entries that expire before the
+    // plain value.
     if (!dht_value_is_dictionary(value) && other->expiration_s > value->expiration_s && other->expiration_s >= now_s)
         dht_value_clear(value);
     bool changed = false;
@@ -167,7 +168,7 @@ void dht_dictionary_encode(struct buffer *bytes, const struct dht_value *diction
     msgpack_packer packer = pack_into(bytes);
     size_t start = bytes->size;
     msgpack_pack_array(&packer, 3);
-    msgpack_pack_double(&packer, INFINITY); // the most entries that it may have
+    msgpack_pack_double(&packer, INFINITY); // hivemind's maxsize
     msgpack_pack_double(&packer, dictionary->expiration_s);
     msgpack_pack_array(&packer, dictionary->entries.count);
     for (size_t i = 0; i < dictionary->entries.count; i++) {

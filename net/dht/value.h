@@ -1,4 +1,5 @@
-// What a key holds, a plain value or a dictionary, and the newest-wins rules by which writes change it.
+// The value under a DHT key, which is plain or a dictionary of subkeys, and the rule for writes: the latest expiration
+// time wins. It matches hivemind's DHTLocalStorage.store and store_subkey.
 #pragma once
 
 #include "base/buffer.h"
@@ -13,7 +14,7 @@ struct dht_record {
     double expiration_s; // Unix time; the record is live up to and including it
 };
 
-// What became of a write. The numbers travel between Apiary peers.
+// The result of a write. These values are sent on the wire between Apiary peers: do not renumber.
 enum dht_verdict {
     DHT_STORED,
     DHT_SUPERSEDED,
@@ -37,18 +38,20 @@ struct dht_entry {
     double expiration_s;
 };
 
-// All zeros is nothing. A plain value is one entry without a subkey; a dictionary's are in order of first insertion.
+// Zero-initialize it for an empty value. A plain value is one entry without a subkey. A dictionary's entries are in
+// order of first insertion.
 struct dht_value {
     ARRAY(struct dht_entry) entries;
-    double expiration_s; // the latest of its entries'
+    double expiration_s; // the latest expiration time among the entries
     double earliest_s;   // no entry expires before it
-    uint32_t *index;     // of a large dictionary: an open hash set of 1 + position, of twice the entries' capacity
-    size_t bytes;        // about what it takes in memory, and more than on the wire
+    // Only for a large dictionary: an open-addressing hash set of 1 + index into `entries`, with twice their capacity.
+    uint32_t *index;
+    size_t bytes; // roughly its size in memory, which exceeds its size on the wire
 };
 
 #define DHT_ENTRY_OVERHEAD_BYTES 48
 
-// Refuses only what has expired or is superseded, or would make the value larger than `limit_bytes`.
+// Refuses a record only if it has expired, is superseded, or would make the value larger than `limit_bytes`.
 enum dht_verdict dht_value_write(struct dht_value *value, const struct dht_record *record, double now_s,
                                  size_t limit_bytes);
 // Writes all of `other`. True if that changed anything.
@@ -56,15 +59,16 @@ bool dht_value_merge(struct dht_value *value, const struct dht_value *other, dou
 void dht_value_drop_expired(struct dht_value *value, double now_s);
 void dht_value_clear(struct dht_value *value);
 
-// The entry as a record, without its key.
+// Returns an entry as a record whose key is unset.
 struct dht_record dht_value_at(const struct dht_value *value, size_t index);
 
-// hivemind's DictionaryDHTValue.
+// Encodes it as hivemind's DictionaryDHTValue.
 void dht_dictionary_encode(struct buffer *bytes, const struct dht_value *dictionary);
-// Into an empty value, leaving out expired entries. False, with the value empty, for malformed or too many bytes.
+// Decodes into an empty value, leaving out expired entries. If the bytes are malformed or exceed the limit, it returns
+// false and leaves the value empty.
 bool dht_dictionary_decode(struct dht_value *dictionary, struct span bytes, double now_s, size_t limit_bytes);
-// Subkeys are compared by what they mean, so they are kept in their shortest form. False for bytes that are not one
-// msgpack value, or that a stock peer could not use as a key.
+// Rewrites a subkey in msgpack's shortest form, so that equal subkeys have equal bytes. False if the bytes are not one
+// msgpack value, or are one that a stock peer could not use as a key.
 bool dht_subkey_normalize(struct buffer *subkey, struct span bytes);
 
 static inline bool dht_value_is_dictionary(const struct dht_value *value)

@@ -6,7 +6,7 @@ static void on_declared(void *context, const enum dht_verdict *verdicts, size_t 
 {
     struct announcer *announcer = context;
     const char *problem = NULL;
-    // Another server's newer entry under a shared prefix is as it should be.
+    // Servers share prefix keys, so losing to another server's newer entry is not a problem.
     for (size_t i = 0; i < count; i++)
         if (verdicts[i] != DHT_STORED && verdicts[i] != DHT_SUPERSEDED && verdicts[i] != DHT_REFUSED)
             problem = dht_verdict_text(verdicts[i]);

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 // How long a queue with fewer than min_batch_rows waits for more. hivemind waits for ever.
-#define PATIENCE_NS NS_PER_S
+#define MIN_BATCH_TIMEOUT_NS NS_PER_S
 
-// From here on, the arithmetic of a backward batch outweighs its step.
+// From this many rows on, a backward batch's arithmetic costs more than its optimizer step.
 #define GATHERED_ROWS_MAX 128
 
 struct batch {
@@ -40,7 +40,7 @@ static enum work_kind kind_of(const struct batch_queue *queue)
 
 static size_t rows_of(const struct batch_task *task)
 {
-    return task->visit ? 0 : task->work.inputs.items[0].shape[0];
+    return task->read_state ? 0 : task->work.inputs.items[0].shape[0];
 }
 
 static struct batch_task *task_at(const struct batch *batch, size_t index)
@@ -52,7 +52,7 @@ static void run_batch(struct job *job, struct device_queue *device_queue)
 {
     struct batch *batch = CONTAINER_OF(job, struct batch, job);
     if (batch->kind == WORK_VISIT)
-        batch->succeeded = task_at(batch, 0)->visit(task_at(batch, 0), device_queue, &batch->error);
+        batch->succeeded = task_at(batch, 0)->read_state(task_at(batch, 0), device_queue, &batch->error);
     else
         batch->succeeded = expert_run(batch->owner->expert, device_queue, (enum direction)batch->kind,
                                       batch->tasks.items, batch->tasks.count, batch->number, &batch->error);
@@ -70,7 +70,7 @@ static void await_callers(const struct batch *batch)
 static void on_gathered(void *context, enum failure failure)
 {
     struct batched_expert *expert = context;
-    expert->gathering = 0;
+    expert->gather_timer = 0;
     expert->awaited_callers = failure ? 0 : expert->awaited_callers;
     dispatch(expert->batcher);
 }
@@ -82,8 +82,8 @@ static bool is_gathering(struct batched_expert *expert)
     if (left_ns <= 0 || expert->awaited_callers == 0 ||
         expert->queues[WORK_BACKWARD].rows >= MIN(GATHERED_ROWS_MAX, expert->batcher->max_batch_rows))
         return false;
-    if (!expert->gathering)
-        expert->gathering = world_after(world, left_ns, on_gathered, expert);
+    if (!expert->gather_timer)
+        expert->gather_timer = world_after(world, left_ns, on_gathered, expert);
     return true;
 }
 
@@ -110,31 +110,31 @@ static void on_batch_done(struct job *job, enum failure failure)
     free(batch);
 }
 
-static void on_patience_over(void *context, enum failure failure)
+static void on_min_batch_timeout(void *context, enum failure failure)
 {
     struct batch_queue *queue = context;
     if (failure == FAILURE_CANCELLED)
         return;
     const struct batch_task *first = LIST_FIRST(&queue->tasks, struct batch_task, in_queue);
-    queue->patience = 0;
+    queue->min_batch_timer = 0;
     queue->is_due = first != NULL;
     mark_if(first && !failure, MARK_SMALL_BATCH);
     if (first)
-        heap_set(&queue->owner->batcher->queues, &queue->turn, first->arrival);
+        heap_set(&queue->owner->batcher->queues, &queue->by_arrival, first->arrival);
     dispatch(queue->owner->batcher);
 }
 
-// Gives the queue its place in line, if it has enough.
-static void line_up(struct batch_queue *queue)
+// Puts the queue in the batcher's heap if it is ready. If it has too few rows, starts its timer.
+static void schedule_queue(struct batch_queue *queue)
 {
     struct batcher *batcher = queue->owner->batcher;
     const struct batch_task *first = LIST_FIRST(&queue->tasks, struct batch_task, in_queue);
-    if (first && (queue->rows >= batcher->min_batch_rows || queue->is_due || first->visit)) {
-        world_cancel(batcher->world, queue->patience);
-        queue->patience = 0;
-        heap_set(&batcher->queues, &queue->turn, first->arrival);
-    } else if (first && !queue->patience) {
-        queue->patience = world_after(batcher->world, PATIENCE_NS, on_patience_over, queue);
+    if (first && (queue->rows >= batcher->min_batch_rows || queue->is_due || first->read_state)) {
+        world_cancel(batcher->world, queue->min_batch_timer);
+        queue->min_batch_timer = 0;
+        heap_set(&batcher->queues, &queue->by_arrival, first->arrival);
+    } else if (first && !queue->min_batch_timer) {
+        queue->min_batch_timer = world_after(batcher->world, MIN_BATCH_TIMEOUT_NS, on_min_batch_timeout, queue);
     }
 }
 
@@ -142,8 +142,8 @@ static void fill(struct batch *batch, struct batch_queue *queue)
 {
     struct batcher *batcher = batch->owner->batcher;
     LIST_EACH (task, &queue->tasks, struct batch_task, in_queue) {
-        bool wanted = task->visit || world_is_pending(batcher->world, task->request);
-        if (wanted && batch->tasks.count && (task->visit || batch->rows + rows_of(task) > batcher->max_batch_rows))
+        bool wanted = task->read_state || world_is_pending(batcher->world, task->request);
+        if (wanted && batch->tasks.count && (task->read_state || batch->rows + rows_of(task) > batcher->max_batch_rows))
             break;
         list_remove(&task->in_queue);
         queue->rows -= rows_of(task);
@@ -156,12 +156,12 @@ static void fill(struct batch *batch, struct batch_queue *queue)
         }
     }
     queue->is_due = false;
-    line_up(queue);
+    schedule_queue(queue);
 }
 
 static void start_job(void *context, enum failure failure)
 {
-    (void)failure; // the job fails likewise
+    (void)failure; // if the peer has stopped, the job fails too
     struct batch *batch = context;
     world_compute(batch->owner->batcher->world, &batch->job);
 }
@@ -197,15 +197,16 @@ static void begin_batch(struct batch_queue *queue)
         start_job(batch, FAILURE_NONE);
 }
 
-// Once a queue has been passed over, so are the later ones of its expert, or they could keep it waiting for ever.
+// Starts batches while the device has room. Once a queue has been skipped, so are its expert's later queues, which
+// could otherwise starve it.
 static void dispatch(struct batcher *batcher)
 {
     ARRAY(struct batch_queue *) passed_over = {0};
     batcher->rounds++;
     while (batcher->running < batcher->world->device_queues && heap_first(&batcher->queues)) {
-        struct batch_queue *queue = CONTAINER_OF(heap_first(&batcher->queues)->node, struct batch_queue, turn);
+        struct batch_queue *queue = CONTAINER_OF(heap_first(&batcher->queues)->node, struct batch_queue, by_arrival);
         struct batched_expert *owner = queue->owner;
-        heap_remove(&batcher->queues, &queue->turn);
+        heap_remove(&batcher->queues, &queue->by_arrival);
         if (owner->has_writer || (kind_of(queue) == WORK_BACKWARD && (owner->readers || is_gathering(owner))) ||
             owner->passed_over_in == batcher->rounds) {
             owner->passed_over_in = batcher->rounds;
@@ -216,7 +217,7 @@ static void dispatch(struct batcher *batcher)
         }
     }
     for (size_t i = 0; i < passed_over.count; i++)
-        line_up(passed_over.items[i]);
+        schedule_queue(passed_over.items[i]);
     free(passed_over.items);
 }
 
@@ -227,7 +228,7 @@ void batcher_submit(struct batched_expert *expert, enum work_kind kind, struct b
     list_append(&queue->tasks, &task->in_queue);
     queue->rows += rows_of(task);
     expert->awaited_callers -= kind == WORK_BACKWARD && expert->awaited_callers > 0;
-    line_up(queue);
+    schedule_queue(queue);
     dispatch(expert->batcher);
 }
 

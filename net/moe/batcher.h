@@ -1,9 +1,18 @@
-// Merges waiting requests into batches. A batch closes only when the device has a free device_queue, so it keeps
-// growing while the device is busy. The queue whose oldest request has waited longest goes next, unless its expert is
-// taken: a backward batch changes the weights, and so has its expert alone.
+// Merges waiting expert requests into batches and runs them on the device, like hivemind's TaskPool and Runtime. Each
+// expert has a queue for each kind of work.
 //
-// The optimizer's step costs the same for one row as for hundreds. So a small backward batch waits for the callers
-// whose forward pass has just been answered, at most as long again as that took.
+//   state of a queue  how it ends                                             deadline
+//   ----------------  -----------                                             --------
+//   too few rows      It reaches min_batch_rows.                              1 s; hivemind waits for ever
+//   ready             A device queue is free, and its expert is not busy.     none
+//   gathering         The awaited callers have sent their backward requests.  see below
+//
+// A batch is formed only when the device can take it, so it keeps growing while the device is busy. The queue whose
+// oldest request has waited longest goes next, unless its expert is busy: a backward batch changes the weights, and so
+// needs its expert to itself.
+//
+// An optimizer step costs the same for one row as for hundreds. So, unlike in hivemind, a backward batch of under 128
+// rows waits for the callers whose forward pass has just been answered, at most as long as that pass took.
 #pragma once
 
 #include "base/heap.h"
@@ -14,7 +23,7 @@
 enum work_kind {
     WORK_FORWARD = FORWARD,
     WORK_BACKWARD = BACKWARD,
-    WORK_VISIT, // a look at an expert between two of its steps
+    WORK_VISIT, // reads an expert's state between two of its steps
     WORK_KINDS,
 };
 
@@ -22,9 +31,9 @@ struct batch_queue {
     struct batched_expert *owner;
     struct list tasks;
     size_t rows;
-    struct heap_node turn;
-    handle patience; // the timer, while it has too few rows
-    bool is_due;     // it has waited long enough for more
+    struct heap_node by_arrival;
+    handle min_batch_timer; // runs while the queue has too few rows
+    bool is_due;            // that timer has expired, so a small batch may go
 };
 
 struct batched_expert {
@@ -33,18 +42,19 @@ struct batched_expert {
     struct batch_queue queues[WORK_KINDS];
     unsigned readers;
     bool has_writer;
+    // Callers whose forward pass has been answered, and whose backward request is expected.
     size_t awaited_callers;
     int64_t awaited_until_ns;
-    handle gathering;        // the timer for that
-    uint64_t passed_over_in; // the round of dispatching in which one of its queues could not go
+    handle gather_timer;     // the timer that ends the wait for those callers
+    uint64_t passed_over_in; // the last round of dispatch that skipped one of its queues
 };
 
 struct batch_task {
     struct expert_task work;
     handle request; // the task is dropped if this is no longer pending when its turn comes
-    bool (*visit)(struct batch_task *task, struct device_queue *device_queue,
-                  struct error *error); // in place of both, for a visit
-    // Always comes, and may come before batcher_submit returns. `error` is NULL if `work` has its outputs.
+    // For WORK_SNAPSHOT, set this in place of the two fields above. It runs inside the job.
+    bool (*read_state)(struct batch_task *task, struct device_queue *device_queue, struct error *error);
+    // Always called, possibly before batcher_submit returns. `error` is NULL if `work` has its outputs.
     void (*done)(struct batch_task *task, const char *error);
     struct list in_queue;
     int64_t arrival;
@@ -56,10 +66,10 @@ struct batch_counts {
     int64_t busy_ns; // while at least one batch was on the device
 };
 
-// Start with the first four fields.
+// Set the first four fields and zero the rest.
 struct batcher {
     struct world *world;
-    const struct expert_spec *spec; // at its full size
+    const struct expert_spec *spec; // at its full size, from which the cost of a job follows
     size_t min_batch_rows, max_batch_rows;
     struct heap queues;
     int64_t arrivals;
@@ -70,8 +80,8 @@ struct batcher {
 };
 
 void batched_expert_init(struct batched_expert *expert, struct batcher *batcher);
-// The task may have max_batch_rows at most.
+// The task must not have more than max_batch_rows rows.
 void batcher_submit(struct batched_expert *expert, enum work_kind kind, struct batch_task *task);
 struct batch_counts batcher_counts(const struct batcher *batcher);
-// After the peer has stopped.
+// Call it only after the peer has stopped.
 void batcher_free(struct batcher *batcher);

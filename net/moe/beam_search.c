@@ -7,8 +7,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-// How long what a prefix held, or that it held nothing, is relied on. Servers declare themselves every 30 s.
-#define MEMORY_NS (10 * NS_PER_S)
+// How long a prefix's successors, or their absence, stay cached. Servers declare their experts every 30 s by default.
+#define CACHE_LIFETIME_NS (10 * NS_PER_S)
 // The subkey under which a one-dimensional grid lists its experts.
 #define FLAT_COORDINATE (-1)
 
@@ -18,10 +18,10 @@ struct successor {
 };
 
 struct prefix {
-    struct grid_cell cell; // 0 past its depth
+    struct grid_cell cell; // coordinates beyond `depth` are 0
     size_t depth;
     int64_t known_until_ns;
-    uint64_t wanted_in;                 // the round that last listed it
+    uint64_t wanted_in;                 // the last round in which a search listed it for lookup
     ARRAY(struct successor) successors; // in a flat grid, the expert itself
 };
 
@@ -90,7 +90,7 @@ static struct prefix *prefix_at(struct beam_searcher *searcher, const struct gri
     return prefix;
 }
 
-void beam_searcher_shun(struct beam_searcher *searcher, const struct grid_cell *cell)
+void beam_searcher_exclude(struct beam_searcher *searcher, const struct grid_cell *cell)
 {
     size_t last = searcher->grid.axes - 1;
     struct prefix *prefix = prefix_at(searcher, cell, MAX(last, 1));
@@ -105,7 +105,7 @@ void beam_searcher_forget(struct beam_searcher *searcher)
         prefix->known_until_ns = INT64_MIN;
 }
 
-// Lists the prefix to be looked up, unless it is known.
+// True if the cached prefix can be used. Otherwise it is listed for lookup.
 static bool is_known(struct search *search, struct prefix *prefix)
 {
     if (search->is_late || prefix->known_until_ns > search->started_ns)
@@ -133,7 +133,8 @@ static void offer(struct beam *beam, struct found_expert entry)
         *ARRAY_APPEND(beam->entries) = entry;
 }
 
-// Keeps the best of the prefixes that have successors, or of the experts. False if more must be looked up first.
+// Cuts the beam to its best entries: prefixes that have successors, or at the last level experts. False if some
+// prefixes must be looked up first.
 static bool narrow(struct search *search, struct beam *beam, size_t depth)
 {
     bool are_experts = depth == search->searcher->grid.axes && depth > 1, settled = true;
@@ -171,7 +172,7 @@ static void extend(struct search *search, struct beam *beam, size_t depth, const
     *beam = longer;
 }
 
-// From the start each time: with what is remembered, that is little work.
+// Each round searches the row from the start, which is cheap since prefixes are cached.
 static void search_row(struct search *search, size_t row)
 {
     const struct expert_grid *grid = &search->searcher->grid;
@@ -225,7 +226,7 @@ static void on_found(void *context, const struct dht_value *values, size_t count
     for (size_t i = 0; i < count; i++) {
         struct prefix *prefix = search->wanted.items[i];
         struct successor successor;
-        prefix->known_until_ns = world_now_ns(dht_world(search->searcher->dht)) + MEMORY_NS;
+        prefix->known_until_ns = world_now_ns(dht_world(search->searcher->dht)) + CACHE_LIFETIME_NS;
         prefix->successors.count = 0;
         for (size_t j = 0; j < values[i].entries.count; j++)
             if (read_successor(search->searcher, prefix, dht_value_at(&values[i], j), &successor))
@@ -257,7 +258,8 @@ static void search_rows(struct search *search)
         search_row(search, row);
 }
 
-// The search ends in this timer's callback, at the deadline or once it is cancelled, and so never inside a call.
+// The search always reports from this timer's callback, at the deadline or when the timer is cancelled. So `done` never
+// runs inside beam_search.
 static void on_deadline(void *context, enum failure failure)
 {
     struct search *search = context;

@@ -1,5 +1,15 @@
-// Finding the best experts of a grid for each row of a batch, as hivemind's MoEBeamSearcher does. All rows go through
-// the grid together, so each prefix is looked up once, and what was found is remembered for a while.
+// Beam search for the best experts of a grid, for each row of a batch. It matches hivemind's
+// MoEBeamSearcher.batch_find_best_experts.
+//
+//   state      message      next
+//   -----      -------      ----
+//   searching  none         Every row is searched with the cached prefixes. Done if that needed no others, and else
+//                           looking.
+//   looking    one dht_get  The latest values of all missing prefixes are fetched and cached. Then searching.
+//   done       none         The callback runs. At `timeout_ns` it runs from any state, with what the cache holds.
+//
+// Unlike in hivemind, all rows share one search, so each prefix is looked up once. A prefix's successors, or the fact
+// that it has none, are cached for 10 s.
 #pragma once
 
 #include "compute/gate.h"
@@ -11,21 +21,21 @@ struct found_expert {
     double score;
 };
 
-// For each row, `beam_size` places, of which the first counts[row] are filled, the best first. They are borrowed.
+// `experts` has `beam_size` elements for each row, of which the first counts[row] are filled, the best first. Both
+// arrays are borrowed.
 typedef void beams_found_fn(void *context, const struct found_expert *experts, const size_t *counts);
 
-// `prefix` is the uids' name, without its dot.
+// `prefix` is the part of the uids before their first dot.
 struct beam_searcher *beam_searcher_create(struct dht *dht, const char *prefix, const struct expert_grid *grid);
-// After the peer has stopped.
+// Call it only after the peer has stopped.
 void beam_searcher_free(struct beam_searcher *searcher);
-// `scores` is [rows, grid_scores], and is copied; an index with -infinity is never chosen. At the deadline the search
-// goes on with what it knows.
+// `scores` is [rows, grid_scores], and is copied. An index whose score is -infinity is never chosen.
 void beam_search(struct beam_searcher *searcher, const float *scores, size_t rows, size_t beam_size, int64_t timeout_ns,
                  beams_found_fn *done, void *context);
-// Searches pass the expert over until its prefix has been looked up anew.
-void beam_searcher_shun(struct beam_searcher *searcher, const struct grid_cell *cell);
-// The next search looks every prefix up anew.
+// Makes searches skip the expert until its prefix is next looked up.
+void beam_searcher_exclude(struct beam_searcher *searcher, const struct grid_cell *cell);
+// Expires the cache, so that the next search looks every prefix up again.
 void beam_searcher_forget(struct beam_searcher *searcher);
-// The uid of a cell, or with fewer coordinates, a prefix without its last dot.
+// Appends the uid of a cell to `name`. With a smaller `depth`, it appends a prefix without its final dot.
 void beam_searcher_name(const struct beam_searcher *searcher, const struct grid_cell *cell, size_t depth,
                         struct buffer *name);

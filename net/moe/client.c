@@ -63,7 +63,7 @@ handle expert_call(struct world *world, const struct expert_call *call)
     pending->outputs.limit_bytes = call->reply_limit_bytes;
     pending->done = call->done;
     pending->context = call->context;
-    // Before compression, since the reply may come without.
+    // Count the uncompressed size too, since the reply may come uncompressed and must also fit into a unary message.
     size_t plain_bytes = 0;
     for (size_t i = 0; i < call->inputs->count; i++)
         plain_bytes += tensor_count(&call->inputs->items[i]) * dtype_bytes(call->inputs->items[i].dtype);

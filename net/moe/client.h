@@ -1,4 +1,11 @@
-// Calling one remote expert, as hivemind's RemoteExpert does.
+// Calls one remote expert, as hivemind's RemoteExpert does through expert_forward and expert_backward.
+//
+//   inputs       message                    states                               what timeout_ns limits
+//   ------       -------                    ------                               ----------------------
+//   up to 2 MiB  rpc_forward, rpc_backward  one request, then one reply          the whole call
+//   larger       the same with _stream      sending chunks, then receiving them  each wait without progress
+//
+// Unlike in hivemind, a call has a deadline, and the size of its reply is bounded.
 #pragma once
 
 #include "compute/expert.h"
@@ -12,12 +19,12 @@ struct expert_call {
     const struct peer_id *server;
     const char *uid; // copied
     enum direction direction;
-    const struct tensor_list *inputs; // the call takes references of its own
+    const struct tensor_list *inputs; // the call takes its own references
     size_t reply_limit_bytes;
-    int64_t timeout_ns; // for a streamed call, how long nothing may move; either way it includes the server's queue
+    int64_t timeout_ns; // time in the server's queue counts against it
     expert_reply_fn *done;
     void *context;
 };
 
-// Gives a handle for world_cancel.
+// Returns a handle for world_cancel.
 handle expert_call(struct world *world, const struct expert_call *call);

@@ -27,7 +27,7 @@ bool expert_uid_is_valid(const char *uid)
 
 struct record_maker {
     struct expert_records *records;
-    struct table slots; // of positions in the records, which move as they grow
+    struct table slots; // holds indexes into the records, since the array moves as it grows
     struct buffer scratch;
     double expiration_s;
 };
@@ -51,7 +51,7 @@ static struct span keep_scratch(struct record_maker *maker)
     return kept;
 }
 
-// Within a batch, the last expert takes a slot that several share.
+// If several experts of one declaration share a key and subkey, the last one wins.
 static void add_record(struct record_maker *maker, const char *key, struct span subkey, struct span value)
 {
     struct expert_records *records = maker->records;

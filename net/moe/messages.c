@@ -53,7 +53,7 @@ static void pack_word(struct buffer *info, const char *word)
     pack_text(info, span_of_text(word));
 }
 
-// hivemind's BatchTensorDescriptor, for that tensor with any number of samples.
+// Packs hivemind's BatchTensorDescriptor for the tensor, with the batch size left open.
 static void pack_descriptor(struct buffer *info, const struct tensor *tensor, bool requires_grad)
 {
     msgpack_packer packer = pack_into(info);

@@ -1,4 +1,4 @@
-// The messages of hivemind's ConnectionHandler.
+// Encodes and decodes the messages of the expert protocol, hivemind's ConnectionHandler.
 #pragma once
 
 #include "base/buffer.h"
@@ -17,20 +17,22 @@
 #define MOE_CHUNK_BYTES (4 * MIB)
 #define EXPERT_UID_MAX_BYTES 256
 
-// An ExpertRequest, or with a NULL uid an ExpertResponse.
+// Writes an ExpertRequest, or an ExpertResponse if `uid` is NULL.
 struct payload *moe_write(const char *uid, const struct tensor_list *tensors);
-// Adds the message's tensors to the reader. `uid`, unless NULL, gets the message's, or "" if it has none.
+// Adds the message's tensors to the reader. Unless `uid` is NULL, it receives the message's uid, or "" if there is
+// none.
 bool moe_read(const struct payload *message, char uid[EXPERT_UID_MAX_BYTES], struct tensor_reader *reader,
               struct error *error);
-// The ExpertInfo from which a stock client learns an expert's inputs and outputs.
+// Writes the ExpertInfo from which a stock client learns an expert's inputs and outputs.
 struct payload *moe_write_info(const struct expert_spec *spec);
 
-// Sends tensors in chunks as a stream has room. Start with the first two fields; what they point to must stay.
+// Sends tensors in chunks whenever a stream has room. Set the first two fields and zero the rest. The uid and the
+// tensors must outlive the sender.
 struct moe_sender {
     const char *uid;
     const struct tensor_list *tensors;
     size_t next_tensor, next_offset;
 };
 
-// Call it at first and after each `writable`. It finishes the stream after the last chunk.
+// Call it once to start, and again after each `writable`. It finishes the stream after the last chunk.
 void moe_sender_pump(struct moe_sender *sender, struct world *world, handle stream);

@@ -7,14 +7,14 @@
 #include <math.h>
 #include <stdlib.h>
 
-// One expert's part of a pass.
-struct errand {
+// The rows of a pass that are routed to one expert, and the call that carries them.
+struct expert_share {
     struct mixture *mixture;
     struct found_expert expert;
     ARRAY(size_t) routes;
     struct tensor_list request, reply;
     handle call;
-    bool answered; // in the direction that was last taken
+    bool answered; // in the latest direction, forward or backward
 };
 
 struct mixture {
@@ -25,19 +25,19 @@ struct mixture {
     struct mixture_counts counts;
 
     struct gate_pass pass;
-    ARRAY(struct errand *) errands;
+    ARRAY(struct expert_share *) shares;
     enum direction direction;
     bool trains, searched_anew;
     size_t rows;
-    float *given; // the inputs, and later the gradient by the outputs
+    float *given; // the inputs, and later the gradient with respect to the outputs
     float *input_gradient;
     double balancing_weight;
-    size_t *answers; // by row
+    size_t *answers; // the number of answers for each row
     size_t calls_left, rows_short;
     int64_t deadline_ns, search_started_ns;
-    handle grace;
+    handle cutoff_timer;
     struct job job;
-    void (*then)(struct mixture *mixture); // after the job
+    void (*then)(struct mixture *mixture); // called when the job is done
     struct error last_failure;
     mixture_done_fn *done;
     void *context;
@@ -54,13 +54,13 @@ struct mixture *mixture_create(struct dht *dht, const struct mixture_options *op
 
 static void forget_pass(struct mixture *mixture)
 {
-    for (size_t i = 0; i < mixture->errands.count; i++) {
-        tensor_list_clear(&mixture->errands.items[i]->request);
-        tensor_list_clear(&mixture->errands.items[i]->reply);
-        free(mixture->errands.items[i]->routes.items);
-        free(mixture->errands.items[i]);
+    for (size_t i = 0; i < mixture->shares.count; i++) {
+        tensor_list_clear(&mixture->shares.items[i]->request);
+        tensor_list_clear(&mixture->shares.items[i]->reply);
+        free(mixture->shares.items[i]->routes.items);
+        free(mixture->shares.items[i]);
     }
-    mixture->errands.count = 0;
+    mixture->shares.count = 0;
     gate_pass_free(&mixture->pass);
     free(mixture->given);
     free(mixture->input_gradient);
@@ -70,7 +70,7 @@ static void forget_pass(struct mixture *mixture)
 void mixture_free(struct mixture *mixture)
 {
     forget_pass(mixture);
-    free(mixture->errands.items);
+    free(mixture->shares.items);
     gate_free(&mixture->gate);
     beam_searcher_free(mixture->searcher);
     free(mixture);
@@ -107,12 +107,12 @@ static void compute(struct mixture *mixture, const char *name, void (*run)(struc
 }
 
 // False if the reply is not a finite matrix of the right shape.
-static bool take_reply(struct mixture *mixture, const struct errand *errand)
+static bool take_reply(struct mixture *mixture, const struct expert_share *share)
 {
-    size_t width = width_of(mixture), count = errand->routes.count * width;
+    size_t width = width_of(mixture), count = share->routes.count * width;
     struct error ignored;
-    struct payload *decoded = tensors_have_one_shape(errand->reply.items, errand->request.items)
-                                  ? tensor_decode(errand->reply.items, &ignored)
+    struct payload *decoded = tensors_have_one_shape(share->reply.items, share->request.items)
+                                  ? tensor_decode(share->reply.items, &ignored)
                                   : NULL;
     float *values = NEW_ARRAY(float, count);
     bool valid = decoded != NULL;
@@ -121,7 +121,7 @@ static bool take_reply(struct mixture *mixture, const struct errand *errand)
     for (size_t i = 0; i < count; i++)
         valid &= isfinite(values[i]) != 0;
     for (size_t i = 0; valid && i < count; i++) {
-        size_t route = errand->routes.items[i / width];
+        size_t route = share->routes.items[i / width];
         if (mixture->direction == FORWARD)
             mixture->pass.answers[route * width + i % width] = values[i];
         else
@@ -137,14 +137,14 @@ static void combine(struct job *job, struct device_queue *queue)
     (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
     memset(mixture->answers, 0, mixture->rows * sizeof *mixture->answers);
-    for (size_t i = 0; i < mixture->errands.count; i++) {
-        struct errand *errand = mixture->errands.items[i];
-        errand->answered = errand->reply.count && take_reply(mixture, errand);
-        if (errand->reply.count && !errand->answered)
+    for (size_t i = 0; i < mixture->shares.count; i++) {
+        struct expert_share *share = mixture->shares.items[i];
+        share->answered = share->reply.count && take_reply(mixture, share);
+        if (share->reply.count && !share->answered)
             error_set(&mixture->last_failure, "an answer had a wrong shape, a NaN or an infinity");
-        for (size_t j = 0; errand->answered && j < errand->routes.count; j++) {
-            mixture->pass.routes[errand->routes.items[j]].answered = true;
-            mixture->answers[mixture->pass.routes[errand->routes.items[j]].row]++;
+        for (size_t j = 0; share->answered && j < share->routes.count; j++) {
+            mixture->pass.routes[share->routes.items[j]].answered = true;
+            mixture->answers[mixture->pass.routes[share->routes.items[j]].row]++;
         }
     }
     if (mixture->direction == FORWARD)
@@ -154,14 +154,14 @@ static void combine(struct job *job, struct device_queue *queue)
 static void conclude(struct mixture *mixture)
 {
     size_t rows_short = 0;
-    for (size_t i = 0; i < mixture->errands.count; i++) {
-        struct errand *errand = mixture->errands.items[i];
-        mixture->counts.calls += errand->call != 0;
-        mixture->counts.failed_calls += errand->call && !errand->answered;
-        if (errand->reply.count && !errand->answered)
-            beam_searcher_shun(mixture->searcher, &errand->expert.cell);
-        tensor_list_clear(&errand->reply);
-        errand->call = 0;
+    for (size_t i = 0; i < mixture->shares.count; i++) {
+        struct expert_share *share = mixture->shares.items[i];
+        mixture->counts.calls += share->call != 0;
+        mixture->counts.failed_calls += share->call && !share->answered;
+        if (share->reply.count && !share->answered)
+            beam_searcher_exclude(mixture->searcher, &share->expert.cell);
+        tensor_list_clear(&share->reply);
+        share->call = 0;
     }
     for (size_t row = 0; row < mixture->rows; row++)
         rows_short += mixture->answers[row] < least_answers(mixture);
@@ -173,97 +173,98 @@ static void conclude(struct mixture *mixture)
     mixture->done(mixture->context, rows_short ? NULL : result, rows_short ? error.message : NULL);
 }
 
-static void give_up_on_the_rest(void *context, enum failure failure)
+static void cancel_remaining_calls(void *context, enum failure failure)
 {
     struct mixture *mixture = context;
-    for (size_t i = 0; !failure && i < mixture->errands.count; i++)
-        world_cancel(mixture->world, mixture->errands.items[i]->call);
+    for (size_t i = 0; !failure && i < mixture->shares.count; i++)
+        world_cancel(mixture->world, mixture->shares.items[i]->call);
 }
 
 static void end_call(struct mixture *mixture)
 {
     if (--mixture->calls_left == 0) {
-        world_cancel(mixture->world, mixture->grace);
+        world_cancel(mixture->world, mixture->cutoff_timer);
         compute(mixture, "combine", combine, conclude);
     } else if (mixture->rows_short == 0 &&
                mixture->deadline_ns - world_now_ns(mixture->world) > mixture->options.timeout_after_k_min_ns) {
         mixture->deadline_ns = world_now_ns(mixture->world) + mixture->options.timeout_after_k_min_ns;
-        world_cancel(mixture->world, mixture->grace);
-        mixture->grace =
-            world_after(mixture->world, mixture->options.timeout_after_k_min_ns, give_up_on_the_rest, mixture);
+        world_cancel(mixture->world, mixture->cutoff_timer);
+        mixture->cutoff_timer =
+            world_after(mixture->world, mixture->options.timeout_after_k_min_ns, cancel_remaining_calls, mixture);
     }
 }
 
 static void on_reply(void *context, struct outcome outcome, const struct tensor_list *outputs)
 {
-    struct errand *errand = context;
-    struct mixture *mixture = errand->mixture;
+    struct expert_share *share = context;
+    struct mixture *mixture = share->mixture;
     if (outputs) {
-        errand->reply = tensor_list_share(outputs);
-        for (size_t i = 0; i < errand->routes.count; i++)
+        share->reply = tensor_list_share(outputs);
+        for (size_t i = 0; i < share->routes.count; i++)
             mixture->rows_short -=
-                ++mixture->answers[mixture->pass.routes[errand->routes.items[i]].row] == MAX(least_answers(mixture), 1);
+                ++mixture->answers[mixture->pass.routes[share->routes.items[i]].row] == MAX(least_answers(mixture), 1);
     } else {
         error_set(&mixture->last_failure, "%s",
                   outcome.failure == FAILURE_CANCELLED ? "the time was up" : outcome.detail);
-        beam_searcher_shun(mixture->searcher, &errand->expert.cell);
+        beam_searcher_exclude(mixture->searcher, &share->expert.cell);
     }
     end_call(mixture);
 }
 
-// A streamed call has no deadline while it moves, so one timer ends them all.
+// A streamed call has no deadline while its bytes move, so one timer cancels all calls.
 static void call_experts(struct mixture *mixture)
 {
     struct buffer uid = {0};
     memset(mixture->answers, 0, mixture->rows * sizeof *mixture->answers);
     mixture->rows_short = mixture->rows;
     mixture->calls_left = 1;
-    mixture->grace =
-        world_after(mixture->world, mixture->deadline_ns - world_now_ns(mixture->world), give_up_on_the_rest, mixture);
-    for (size_t i = 0; i < mixture->errands.count; i++, uid.size = 0) {
-        struct errand *errand = mixture->errands.items[i];
-        if (errand->request.count != (mixture->direction == FORWARD ? 1 : 2))
+    mixture->cutoff_timer = world_after(mixture->world, mixture->deadline_ns - world_now_ns(mixture->world),
+                                        cancel_remaining_calls, mixture);
+    for (size_t i = 0; i < mixture->shares.count; i++, uid.size = 0) {
+        struct expert_share *share = mixture->shares.items[i];
+        if (share->request.count != (mixture->direction == FORWARD ? 1 : 2))
             continue;
-        beam_searcher_name(mixture->searcher, &errand->expert.cell, mixture->options.gate.grid.axes, &uid);
+        beam_searcher_name(mixture->searcher, &share->expert.cell, mixture->options.gate.grid.axes, &uid);
         mixture->calls_left++;
-        errand->call = expert_call(mixture->world,
-                                   &(struct expert_call){&errand->expert.server, buffer_text(&uid), mixture->direction,
-                                                         &errand->request,
-                                                         4 * tensor_count(errand->request.items) * sizeof(float) + MIB,
-                                                         INT64_MAX, on_reply, errand});
+        share->call = expert_call(mixture->world,
+                                  &(struct expert_call){&share->expert.server, buffer_text(&uid), mixture->direction,
+                                                        &share->request,
+                                                        4 * tensor_count(share->request.items) * sizeof(float) + MIB,
+                                                        INT64_MAX, on_reply, share});
     }
     buffer_free(&uid);
     end_call(mixture);
 }
 
-// Adds the errand's rows of `given` to its request, times their routes' weights if it `weighs`.
-static void add_rows(struct mixture *mixture, struct errand *errand, bool weighs)
+// Appends the expert's rows of `given` to its request as one tensor. With `weighs`, each row is multiplied by its
+// route's weight.
+static void add_rows(struct mixture *mixture, struct expert_share *share, bool weighs)
 {
     size_t width = width_of(mixture);
     uint8_t *bytes;
-    struct tensor tensor = tensor_matrix(errand->routes.count, width,
-                                         payload_allocate(errand->routes.count * width * sizeof(float), &bytes));
+    struct tensor tensor = tensor_matrix(share->routes.count, width,
+                                         payload_allocate(share->routes.count * width * sizeof(float), &bytes));
     float *values = (float *)(void *)bytes;
-    for (size_t i = 0; i < errand->routes.count; i++) {
-        const struct route *route = &mixture->pass.routes[errand->routes.items[i]];
+    for (size_t i = 0; i < share->routes.count; i++) {
+        const struct route *route = &mixture->pass.routes[share->routes.items[i]];
         for (size_t j = 0; j < width; j++)
             values[i * width + j] = (float)(mixture->given[route->row * width + j] * (weighs ? route->weight : 1));
     }
-    tensor_encode(&tensor, mixture->options.codec); // without room it goes as it is
-    errand->request.items[errand->request.count++] = tensor;
+    tensor_encode(&tensor, mixture->options.codec); // if memory is short, it is sent uncompressed
+    share->request.items[share->request.count++] = tensor;
 }
 
 static void pack_inputs(struct job *job, struct device_queue *queue)
 {
     (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
-    for (size_t i = 0; i < mixture->errands.count; i++)
-        add_rows(mixture, mixture->errands.items[i], false);
+    for (size_t i = 0; i < mixture->shares.count; i++)
+        add_rows(mixture, mixture->shares.items[i], false);
 }
 
-static bool is_for_cell(const void *errand, const void *cell)
+static bool is_for_cell(const void *share, const void *cell)
 {
-    return grid_cells_equal(&((const struct errand *)errand)->expert.cell, cell);
+    return grid_cells_equal(&((const struct expert_share *)share)->expert.cell, cell);
 }
 
 static void search(struct mixture *mixture);
@@ -279,7 +280,8 @@ static bool some_row_lacks_experts(const struct mixture *mixture, const size_t *
 static void on_searched(void *context, const struct found_expert *experts, const size_t *counts)
 {
     struct mixture *mixture = context;
-    // The pass would fail on what is remembered, though experts may have come, or come back.
+    // With the cached prefixes the pass would fail. Experts may have appeared or recovered since, so search once more
+    // without the cache.
     if (!mixture->searched_anew && some_row_lacks_experts(mixture, counts)) {
         mixture->searched_anew = true;
         beam_searcher_forget(mixture->searcher);
@@ -287,7 +289,7 @@ static void on_searched(void *context, const struct found_expert *experts, const
         return;
     }
     struct gate_pass *pass = &mixture->pass;
-    struct table errands = {0};
+    struct table shares = {0};
     size_t k_best = mixture->options.k_best;
     mixture->counts.last_search_ns = world_now_ns(mixture->world) - mixture->search_started_ns;
     pass->routes = NEW_ARRAY(struct route, pass->rows * k_best);
@@ -297,15 +299,15 @@ static void on_searched(void *context, const struct found_expert *experts, const
         if (place % k_best >= counts[place / k_best])
             continue;
         uint64_t hash = hash_bytes(0, span_of(&expert->cell, sizeof expert->cell));
-        struct errand *errand = table_find(&errands, hash, is_for_cell, &expert->cell);
-        if (!errand) {
-            errand = *ARRAY_APPEND(mixture->errands) = duplicate(&(struct errand){mixture, *expert}, sizeof *errand);
-            table_add(&errands, hash, errand);
+        struct expert_share *share = table_find(&shares, hash, is_for_cell, &expert->cell);
+        if (!share) {
+            share = *ARRAY_APPEND(mixture->shares) = duplicate(&(struct expert_share){mixture, *expert}, sizeof *share);
+            table_add(&shares, hash, share);
         }
-        *ARRAY_APPEND(errand->routes) = pass->route_count;
+        *ARRAY_APPEND(share->routes) = pass->route_count;
         pass->routes[pass->route_count++] = (struct route){place / k_best, expert->cell};
     }
-    table_free(&errands);
+    table_free(&shares);
     compute(mixture, "pack", pack_inputs, call_experts);
 }
 
@@ -355,9 +357,9 @@ static void pack_gradients(struct job *job, struct device_queue *queue)
     (void)queue;
     struct mixture *mixture = CONTAINER_OF(job, struct mixture, job);
     gate_backward(&mixture->gate, &mixture->pass, mixture->given, mixture->balancing_weight, mixture->input_gradient);
-    for (size_t i = 0; i < mixture->errands.count; i++)
-        if (mixture->errands.items[i]->answered)
-            add_rows(mixture, mixture->errands.items[i], true);
+    for (size_t i = 0; i < mixture->shares.count; i++)
+        if (mixture->shares.items[i]->answered)
+            add_rows(mixture, mixture->shares.items[i], true);
 }
 
 void mixture_backward(struct mixture *mixture, const float *output_gradient, double balancing_weight,

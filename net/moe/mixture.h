@@ -1,6 +1,19 @@
-// A layer of remote experts behind a trainable gate. All rows for one expert travel in one call.
+// A mixture-of-experts layer: remote experts behind a trainable gate. It matches hivemind's RemoteMixtureOfExperts,
+// RemoteSwitchMixtureOfExperts and _RemoteCallMany. It takes one batch at a time: a forward pass, and then a backward
+// pass if wanted. Callbacks follow world.h.
 //
-// It takes one batch at a time: forward, and then backward if wanted. Callbacks follow world.h.
+//   state      pass     work or message                                    deadline
+//   -----      ----     ---------------                                    --------
+//   scoring    forward  a job runs the gate                                none
+//   searching  forward  beam_search.h, twice if a row lacks k_min experts  half of timeout_ns
+//   packing    both     a job builds each expert's request                 none
+//   calling    both     rpc_forward or rpc_backward (client.h)             timeout_ns from the start of the pass, or
+//                                                                          timeout_after_k_min_ns after every row has
+//                                                                          enough answers
+//   combining  both     a job checks and sums the replies                  none
+//
+// Unlike in hivemind, all rows for one expert travel in one call, one deadline covers the search and the calls, and
+// k_min holds for each row. An expert that fails is skipped until its prefix is looked up again.
 #pragma once
 
 #include "net/moe/beam_search.h"
@@ -10,9 +23,9 @@ struct mixture_options {
     struct gate_spec gate;
     size_t k_best;
     size_t k_min, backward_k_min;   // a pass fails if any row has fewer answers
-    int64_t timeout_ns;             // of a whole pass, the search included, which may take half of it
+    int64_t timeout_ns;             // for a whole pass; the search may take half of it
     int64_t timeout_after_k_min_ns; // how much longer to wait once every row has enough; may be INT64_MAX
-    enum codec codec;               // of what is sent
+    enum codec codec;               // compresses the requests
 };
 
 struct mixture_counts {
@@ -20,21 +33,22 @@ struct mixture_counts {
     int64_t last_search_ns;
 };
 
-// `rows` is [rows, width] and borrowed: the outputs, or the gradient by the inputs. It is NULL after an error.
+// `rows` is a borrowed [rows, width] matrix: the outputs, or the gradient with respect to the inputs. It is NULL after
+// an error.
 typedef void mixture_done_fn(void *context, const float *rows, const char *error);
 
 struct mixture *mixture_create(struct dht *dht, const struct mixture_options *options);
-// After the peer has stopped.
+// Call it only after the peer has stopped.
 void mixture_free(struct mixture *mixture);
-// Copies the inputs. An answer with a NaN or an infinity counts as none.
+// Copies the inputs. An answer that holds a NaN or an infinity counts as missing.
 void mixture_forward(struct mixture *mixture, const float *inputs, size_t rows, bool trains, mixture_done_fn *done,
                      void *context);
-// After a forward pass that succeeded. Copies the gradient. The experts take their steps, and the gate gathers its
-// gradients.
+// Call it only after a forward pass that succeeded. It copies the gradient. The experts take their optimizer steps, and
+// the gate accumulates its gradients.
 void mixture_backward(struct mixture *mixture, const float *output_gradient, double balancing_weight,
                       mixture_done_fn *done, void *context);
 
-// These two are for the times between passes.
+// Use these two only between passes.
 struct gate *mixture_gate(struct mixture *mixture);
 const struct gate_pass *mixture_last_pass(const struct mixture *mixture);
 struct mixture_counts mixture_counts(const struct mixture *mixture);

@@ -9,9 +9,10 @@
 
 #define DEFAULT_HELD_BYTES_LIMIT (1 * GIB)
 #define UNARY_LIMIT_FACTOR 8
-// One caller's streams take one of this many shares at most, so that it cannot keep the others out by stalling.
+// One caller's streams may take only this fraction of the memory limit, so that a stalled caller cannot lock the others
+// out.
 #define CALLER_SHARES 8
-// What an admitted stream counts for until its first message has told its size.
+// The size assumed for an admitted stream until its first message gives the real one.
 #define PRESUMED_STREAM_BYTES (2 * MOE_CHUNK_BYTES)
 #define REQUEST_MAX_BYTES (8 * GIB)
 #define DRAINING "the server is shutting down"
@@ -23,18 +24,18 @@ struct served_expert {
     uint64_t version;
 };
 
-// What the handlers of one direction are given.
-struct entrance {
+// The context of the forward handlers, or of the backward ones.
+struct handler_context {
     struct expert_server *server;
     enum direction direction;
 };
 
-// A peer that has requests in hand.
+// A peer that has requests in progress.
 struct caller {
     struct peer_id id;
     size_t requests, held_bytes;
     struct list unadmitted; // streams, in order of arrival
-    struct list in_turn;
+    struct list in_admission_queue;
 };
 
 struct expert_server {
@@ -45,15 +46,15 @@ struct expert_server {
     struct table experts_by_uid;
     struct batcher batcher;
     size_t held_bytes, held_bytes_limit;
-    size_t shared_bytes;    // what is held, but for no caller more than its share
-    size_t submitted_bytes; // what has really arrived, as opposed to what streams have announced
+    size_t shared_bytes;    // like held_bytes, but each caller counts for at most its share
+    size_t submitted_bytes; // bytes of complete requests, as opposed to sizes that streams have announced
     struct table callers;
     uint64_t table_seed;
-    struct list turns; // callers with a stream that waits, and room in their share
+    struct list admission_queue; // a round-robin queue of callers with a waiting stream and room in their share
     size_t requests;
     uint64_t refusals;
     bool is_draining;
-    struct entrance entrances[2];
+    struct handler_context handlers[2];
 
     struct job creation;
     struct error creation_error;
@@ -64,7 +65,7 @@ struct expert_server {
 };
 
 // One request, from its first byte until both the batcher and the network are done with it.
-struct exchange {
+struct served_request {
     struct expert_server *server;
     struct caller *caller;
     struct served_expert *expert; // once it is submitted
@@ -119,49 +120,49 @@ static size_t share_bytes(const struct expert_server *server)
     return divide_up(server->held_bytes_limit, CALLER_SHARES);
 }
 
-// Also gives the caller a turn, or takes it away.
-static void set_held(struct exchange *exchange, size_t bytes)
+// Sets the bytes that the request counts for, and adds its caller to the admission queue or removes it.
+static void set_held(struct served_request *served, size_t bytes)
 {
-    struct expert_server *server = exchange->server;
-    struct caller *caller = exchange->caller;
+    struct expert_server *server = served->server;
+    struct caller *caller = served->caller;
     server->shared_bytes -= MIN(caller->held_bytes, share_bytes(server));
-    server->held_bytes += bytes - exchange->held_bytes;
-    caller->held_bytes += bytes - exchange->held_bytes;
+    server->held_bytes += bytes - served->held_bytes;
+    caller->held_bytes += bytes - served->held_bytes;
     server->shared_bytes += MIN(caller->held_bytes, share_bytes(server));
-    exchange->held_bytes = bytes;
+    served->held_bytes = bytes;
     if (list_is_empty(&caller->unadmitted) || caller->held_bytes >= share_bytes(server))
-        list_remove(&caller->in_turn);
-    else if (!list_is_linked(&caller->in_turn))
-        list_append(&server->turns, &caller->in_turn);
+        list_remove(&caller->in_admission_queue);
+    else if (!list_is_linked(&caller->in_admission_queue))
+        list_append(&server->admission_queue, &caller->in_admission_queue);
 }
 
 static void admit_waiting(struct expert_server *server)
 {
     struct caller *caller;
     while (server->shared_bytes < server->held_bytes_limit &&
-           (caller = LIST_POP(&server->turns, struct caller, in_turn))) {
-        struct exchange *exchange = LIST_POP(&caller->unadmitted, struct exchange, in_unadmitted);
-        set_held(exchange, PRESUMED_STREAM_BYTES);
-        world_grant(server->world, exchange->task.request, MOE_CHUNK_BYTES);
+           (caller = LIST_POP(&server->admission_queue, struct caller, in_admission_queue))) {
+        struct served_request *served = LIST_POP(&caller->unadmitted, struct served_request, in_unadmitted);
+        set_held(served, PRESUMED_STREAM_BYTES);
+        world_grant(server->world, served->task.request, MOE_CHUNK_BYTES);
     }
 }
 
-static void release_if_done(struct exchange *exchange)
+static void release_if_done(struct served_request *served)
 {
-    if (exchange->stream_open || exchange->in_batcher)
+    if (served->stream_open || served->in_batcher)
         return;
-    struct expert_server *server = exchange->server;
-    struct caller *caller = exchange->caller;
-    server->submitted_bytes -= exchange->expert ? exchange->held_bytes : 0;
-    set_held(exchange, 0);
+    struct expert_server *server = served->server;
+    struct caller *caller = served->caller;
+    server->submitted_bytes -= served->expert ? served->held_bytes : 0;
+    set_held(served, 0);
     if (--caller->requests == 0) {
         table_remove(&server->callers, peer_id_hash(server->table_seed, &caller->id), caller);
         free(caller);
     }
-    tensor_reader_clear(&exchange->inputs);
-    tensor_list_clear(&exchange->task.work.outputs);
+    tensor_reader_clear(&served->inputs);
+    tensor_list_clear(&served->task.work.outputs);
     server->requests--;
-    free(exchange);
+    free(served);
     admit_waiting(server);
 }
 
@@ -173,69 +174,69 @@ static void refuse(struct expert_server *server, handle request, const char *rea
 
 static void on_computed(struct batch_task *task, const char *error)
 {
-    struct exchange *exchange = CONTAINER_OF(task, struct exchange, task);
-    struct world *world = exchange->server->world;
-    exchange->in_batcher = false;
-    tensor_reader_clear(&exchange->inputs);
-    exchange->expert->version += exchange->direction == BACKWARD && !error;
+    struct served_request *served = CONTAINER_OF(task, struct served_request, task);
+    struct world *world = served->server->world;
+    served->in_batcher = false;
+    tensor_reader_clear(&served->inputs);
+    served->expert->version += served->direction == BACKWARD && !error;
     if (error)
-        refuse(exchange->server, task->request, error);
-    else if (exchange->streamed)
-        moe_sender_pump(&exchange->sender, world, task->request);
+        refuse(served->server, task->request, error);
+    else if (served->streamed)
+        moe_sender_pump(&served->sender, world, task->request);
     else
         world_reply(world, task->request, moe_write(NULL, &task->work.outputs));
-    release_if_done(exchange);
+    release_if_done(served);
 }
 
-static struct exchange *begin_exchange(const struct entrance *entrance, const struct request *request)
+static struct served_request *begin_request(const struct handler_context *handler, const struct request *request)
 {
-    struct expert_server *server = entrance->server;
-    struct exchange *exchange = NEW(struct exchange);
-    exchange->server = server;
-    exchange->direction = entrance->direction;
-    exchange->caller = caller_of(server, request->from);
-    exchange->caller->requests++;
+    struct expert_server *server = handler->server;
+    struct served_request *served = NEW(struct served_request);
+    served->server = server;
+    served->direction = handler->direction;
+    served->caller = caller_of(server, request->from);
+    served->caller->requests++;
     server->requests++;
-    exchange->task = (struct batch_task){.request = request->id, .done = on_computed};
-    exchange->sender.tensors = &exchange->task.work.outputs;
-    // Room for a batch that is too large or of doubles, so that it is refused with its true fault.
+    served->task = (struct batch_task){.request = request->id, .done = on_computed};
+    served->sender.tensors = &served->task.work.outputs;
+    // The limit leaves room for a batch that has too many rows or is of doubles, so that it is refused for that reason
+    // and not for its size.
     struct tensor_list largest = expert_schema(&server->spec, server->batcher.max_batch_rows);
-    exchange->inputs.limit_bytes =
-        MIN(8 * MIN(tensor_bytes(largest.items), REQUEST_MAX_BYTES) + MIB, REQUEST_MAX_BYTES);
-    return exchange;
+    served->inputs.limit_bytes = MIN(8 * MIN(tensor_bytes(largest.items), REQUEST_MAX_BYTES) + MIB, REQUEST_MAX_BYTES);
+    return served;
 }
 
-// What can be told from the descriptions alone, so that a stream is refused at its first message.
-static bool check_request(struct exchange *exchange, bool complete, struct error *error)
+// Checks only the uid and the tensors' descriptions, so that a bad stream is refused at its first message.
+static bool check_request(struct served_request *served, bool complete, struct error *error)
 {
-    struct expert_server *server = exchange->server;
-    const struct tensor_list *inputs = &exchange->inputs.list;
-    if (!find_expert(server, exchange->uid, error) ||
-        !expert_accepts(&server->spec, exchange->direction, inputs, complete, error))
+    struct expert_server *server = served->server;
+    const struct tensor_list *inputs = &served->inputs.list;
+    if (!find_expert(server, served->uid, error) ||
+        !expert_accepts(&server->spec, served->direction, inputs, complete, error))
         return false;
     return inputs->items[0].shape[0] <= server->batcher.max_batch_rows ||
            FAIL(error, "the request has %u rows, and max_batch_size is %zu", inputs->items[0].shape[0],
                 server->batcher.max_batch_rows);
 }
 
-// True if the batcher has taken the exchange, which may then be gone already.
-static bool submit(struct exchange *exchange, struct error *error)
+// True if the batcher has taken the request, which may then have been freed already.
+static bool submit(struct served_request *served, struct error *error)
 {
-    if (!check_request(exchange, true, error) || !tensor_reader_finish(&exchange->inputs, error))
+    if (!check_request(served, true, error) || !tensor_reader_finish(&served->inputs, error))
         return false;
-    set_held(exchange, tensor_list_bytes(&exchange->inputs.list));
-    exchange->server->submitted_bytes += exchange->held_bytes;
-    exchange->task.work.inputs = exchange->inputs.list; // borrowed
-    exchange->expert = find_expert(exchange->server, exchange->uid, error);
-    exchange->in_batcher = true;
-    batcher_submit(&exchange->expert->batched, (enum work_kind)exchange->direction, &exchange->task);
+    set_held(served, tensor_list_bytes(&served->inputs.list));
+    served->server->submitted_bytes += served->held_bytes;
+    served->task.work.inputs = served->inputs.list; // borrowed
+    served->expert = find_expert(served->server, served->uid, error);
+    served->in_batcher = true;
+    batcher_submit(&served->expert->batched, (enum work_kind)served->direction, &served->task);
     return true;
 }
 
-static bool has_room(const struct exchange *exchange, struct error *error)
+static bool has_room(const struct served_request *served, struct error *error)
 {
-    const struct expert_server *server = exchange->server;
-    bool has_its_own = exchange->caller->held_bytes / UNARY_LIMIT_FACTOR >= share_bytes(server);
+    const struct expert_server *server = served->server;
+    bool has_its_own = served->caller->held_bytes / UNARY_LIMIT_FACTOR >= share_bytes(server);
     if (!has_its_own && server->submitted_bytes / UNARY_LIMIT_FACTOR < server->held_bytes_limit)
         return true;
     mark_reached(MARK_OVERLOADED);
@@ -244,73 +245,73 @@ static bool has_room(const struct exchange *exchange, struct error *error)
 
 static void on_call(void *context, const struct request *request)
 {
-    struct expert_server *server = ((struct entrance *)context)->server;
+    struct expert_server *server = ((struct handler_context *)context)->server;
     if (server->is_draining) {
         refuse(server, request->id, DRAINING);
         return;
     }
-    struct exchange *exchange = begin_exchange(context, request);
+    struct served_request *served = begin_request(context, request);
     struct error error;
-    if (!has_room(exchange, &error) || !moe_read(request->message, exchange->uid, &exchange->inputs, &error) ||
-        !submit(exchange, &error)) {
+    if (!has_room(served, &error) || !moe_read(request->message, served->uid, &served->inputs, &error) ||
+        !submit(served, &error)) {
         refuse(server, request->id, error.message);
-        release_if_done(exchange);
+        release_if_done(served);
     }
 }
 
 static void on_chunk(void *context, struct payload *message)
 {
-    struct exchange *exchange = context;
-    struct expert_server *server = exchange->server;
+    struct served_request *served = context;
+    struct expert_server *server = served->server;
     struct error error;
-    if (!moe_read(message, exchange->uid[0] ? NULL : exchange->uid, &exchange->inputs, &error) ||
-        !check_request(exchange, false, &error)) {
-        refuse(server, exchange->task.request, error.message);
+    if (!moe_read(message, served->uid[0] ? NULL : served->uid, &served->inputs, &error) ||
+        !check_request(served, false, &error)) {
+        refuse(server, served->task.request, error.message);
         return;
     }
-    set_held(exchange, tensor_list_bytes(&exchange->inputs.list));
-    world_grant(server->world, exchange->task.request, message->size);
+    set_held(served, tensor_list_bytes(&served->inputs.list));
+    world_grant(server->world, served->task.request, message->size);
     admit_waiting(server);
 }
 
 static void on_chunks_ended(void *context)
 {
-    struct exchange *exchange = context;
+    struct served_request *served = context;
     struct error error;
-    if (!submit(exchange, &error))
-        refuse(exchange->server, exchange->task.request, error.message);
+    if (!submit(served, &error))
+        refuse(served->server, served->task.request, error.message);
 }
 
 static void on_writable(void *context)
 {
-    struct exchange *exchange = context;
-    moe_sender_pump(&exchange->sender, exchange->server->world, exchange->task.request);
+    struct served_request *served = context;
+    moe_sender_pump(&served->sender, served->server->world, served->task.request);
 }
 
 static void on_stream_closed(void *context, struct outcome outcome)
 {
     (void)outcome;
-    struct exchange *exchange = context;
-    exchange->stream_open = false;
-    list_remove(&exchange->in_unadmitted);
-    release_if_done(exchange);
+    struct served_request *served = context;
+    served->stream_open = false;
+    list_remove(&served->in_unadmitted);
+    release_if_done(served);
 }
 
 static void on_stream(void *context, const struct request *request)
 {
     static const struct stream_events EVENTS = {on_chunk, on_chunks_ended, on_writable, on_stream_closed};
-    struct expert_server *server = ((struct entrance *)context)->server;
+    struct expert_server *server = ((struct handler_context *)context)->server;
     if (server->is_draining) {
         refuse(server, request->id, DRAINING);
         return;
     }
-    struct exchange *exchange = begin_exchange(context, request);
-    exchange->streamed = exchange->stream_open = true;
-    world_accept(server->world, request->id, &(struct stream_reader){&EVENTS, exchange, 0, IDLE_TIMEOUT_NS});
-    list_append(&exchange->caller->unadmitted, &exchange->in_unadmitted);
-    set_held(exchange, 0);
+    struct served_request *served = begin_request(context, request);
+    served->streamed = served->stream_open = true;
+    world_accept(server->world, request->id, &(struct stream_reader){&EVENTS, served, 0, IDLE_TIMEOUT_NS});
+    list_append(&served->caller->unadmitted, &served->in_unadmitted);
+    set_held(served, 0);
     admit_waiting(server);
-    mark_if(list_is_linked(&exchange->in_unadmitted), MARK_STREAM_WAITS);
+    mark_if(list_is_linked(&served->in_unadmitted), MARK_STREAM_WAITS);
 }
 
 static void on_info(void *context, const struct request *request)
@@ -349,10 +350,10 @@ static void on_created(struct job *job, enum failure failure)
         return;
     }
     world_serve(server->world, MOE_INFO, HANDLER_CALL, on_info, server);
-    world_serve(server->world, MOE_FORWARD, HANDLER_CALL, on_call, &server->entrances[FORWARD]);
-    world_serve(server->world, MOE_FORWARD_STREAM, HANDLER_STREAM, on_stream, &server->entrances[FORWARD]);
-    world_serve(server->world, MOE_BACKWARD, HANDLER_CALL, on_call, &server->entrances[BACKWARD]);
-    world_serve(server->world, MOE_BACKWARD_STREAM, HANDLER_STREAM, on_stream, &server->entrances[BACKWARD]);
+    world_serve(server->world, MOE_FORWARD, HANDLER_CALL, on_call, &server->handlers[FORWARD]);
+    world_serve(server->world, MOE_FORWARD_STREAM, HANDLER_STREAM, on_stream, &server->handlers[FORWARD]);
+    world_serve(server->world, MOE_BACKWARD, HANDLER_CALL, on_call, &server->handlers[BACKWARD]);
+    world_serve(server->world, MOE_BACKWARD_STREAM, HANDLER_STREAM, on_stream, &server->handlers[BACKWARD]);
     server->ready(server->ready_context, NULL);
 }
 
@@ -363,14 +364,14 @@ struct expert_server *expert_server_start(struct world *world, const struct expe
     server->world = world;
     server->spec = options->spec;
     server->batcher = (struct batcher){world, &server->spec, options->min_batch_rows, options->max_batch_rows};
-    server->entrances[FORWARD] = (struct entrance){server, FORWARD};
-    server->entrances[BACKWARD] = (struct entrance){server, BACKWARD};
+    server->handlers[FORWARD] = (struct handler_context){server, FORWARD};
+    server->handlers[BACKWARD] = (struct handler_context){server, BACKWARD};
     server->restore = options->restore;
     server->held_bytes_limit = options->held_bytes_limit ? options->held_bytes_limit : DEFAULT_HELD_BYTES_LIMIT;
     server->ready = ready;
     server->ready_context = context;
     server->table_seed = world_random(world, "callers").state;
-    list_init(&server->turns);
+    list_init(&server->admission_queue);
     server->expert_count = options->expert_count;
     server->experts = NEW_ARRAY(struct served_expert, options->expert_count);
     for (size_t i = 0; i < options->expert_count; i++) {
@@ -428,7 +429,7 @@ void expert_server_snapshot(struct expert_server *server, size_t index, snapshot
     struct batched_expert *expert = &server->experts[index].batched;
     struct snapshot *snapshot = NEW(struct snapshot);
     *snapshot = (struct snapshot){
-        {.visit = take_snapshot, .done = on_snapshot_taken}, expert->expert, .done = done, .context = context};
+        {.read_state = take_snapshot, .done = on_snapshot_taken}, expert->expert, .done = done, .context = context};
     batcher_submit(expert, WORK_VISIT, &snapshot->task);
 }
 

@@ -1,3 +1,4 @@
+// The receiver's side of a tensor transfer: transfer_fetch. transfer.h has the table of its states.
 #include "net/marks.h"
 #include "net/transfer/node.h"
 #include "net/wire/fields.h"
@@ -6,17 +7,18 @@
 
 #include <stdlib.h>
 
-// Its timer never expires. It is the caller's handle, and cancelling it is how a fetch ends, whoever does so.
-struct fetching {
+// One fetch in progress. Its timer never expires, and serves as the caller's handle. Every fetch ends by the cancelling
+// of that timer, whether by the caller or by `decide`.
+struct pending_fetch {
     struct transfer_node *node;
     struct fetch fetch;
     struct peer_id owner;
     uint64_t offer;
     struct tensor_layout layout;
-    struct payload *elements; // if the reference had them
+    struct payload *elements; // the tensor's bytes, if they were inside the reference
 
-    handle timer, claim, stream;
-    unsigned pending; // of those three
+    handle timer, region_request, stream;
+    unsigned pending; // how many of those three have yet to call back
     struct list in_serial;
     struct region *region;
     struct flow *flow;
@@ -25,21 +27,21 @@ struct fetching {
     struct error error;
 };
 
-static struct world *world_of(const struct fetching *fetching)
+static struct world *world_of(const struct pending_fetch *fetching)
 {
     return fetching->node->world;
 }
 
-static void drop_pending(struct fetching *fetching)
+static void drop_pending(struct pending_fetch *fetching)
 {
     if (--fetching->pending == 0)
         free(fetching);
 }
 
-// The first outcome counts.
+// Ends the fetch with this outcome, unless it has ended already.
 static void decide(void *context, struct outcome outcome)
 {
-    struct fetching *fetching = context;
+    struct pending_fetch *fetching = context;
     if (fetching->decided || !world_is_pending(world_of(fetching), fetching->timer))
         return;
     fetching->decided = true;
@@ -51,7 +53,7 @@ static void decide(void *context, struct outcome outcome)
 
 static void on_message(void *context, struct payload *message)
 {
-    struct fetching *fetching = context;
+    struct pending_fetch *fetching = context;
     if (fetching->flow)
         inflow_message(fetching->flow, message);
 }
@@ -62,7 +64,7 @@ static void on_closed(void *context, struct outcome outcome)
     drop_pending(context);
 }
 
-static void open_stream(struct fetching *fetching)
+static void open_stream(struct pending_fetch *fetching)
 {
     static const struct stream_events EVENTS = {.message = on_message, .closed = on_closed};
     struct stream_reader reader = {&EVENTS, fetching, FLOW_CREDIT_BYTES, fetching->node->timeout_ns};
@@ -73,7 +75,7 @@ static void open_stream(struct fetching *fetching)
     world_send(world_of(fetching), fetching->stream, payload_copy_of(span_of(number, sizeof number)));
 }
 
-static void start_flow(struct fetching *fetching)
+static void start_flow(struct pending_fetch *fetching)
 {
     if (!fetching->elements)
         open_stream(fetching);
@@ -91,7 +93,7 @@ static void start_flow(struct fetching *fetching)
         inflow_message(fetching->flow, fetching->elements);
 }
 
-static void start_in_turn(struct fetching *fetching)
+static void start_or_enqueue(struct pending_fetch *fetching)
 {
     struct list *queue = &fetching->node->serial_fetches;
     bool is_serial = fetching->fetch.transport && fetching->fetch.transport->is_serial;
@@ -101,22 +103,22 @@ static void start_in_turn(struct fetching *fetching)
         start_flow(fetching);
 }
 
-static void leave_queue(struct fetching *fetching)
+static void leave_queue(struct pending_fetch *fetching)
 {
     struct list *queue = &fetching->node->serial_fetches;
     bool was_first = queue->next == &fetching->in_serial;
     list_remove(&fetching->in_serial);
-    struct fetching *next = LIST_FIRST(queue, struct fetching, in_serial);
+    struct pending_fetch *next = LIST_FIRST(queue, struct pending_fetch, in_serial);
     if (was_first && next && world_is_pending(world_of(next), next->timer))
         start_flow(next);
 }
 
 static void on_region(void *context, struct outcome outcome, struct region *region)
 {
-    struct fetching *fetching = context;
+    struct pending_fetch *fetching = context;
     if (region && world_is_pending(world_of(fetching), fetching->timer)) {
         fetching->region = region;
-        start_in_turn(fetching);
+        start_or_enqueue(fetching);
     } else {
         region_release(region);
         decide(fetching, outcome);
@@ -126,13 +128,13 @@ static void on_region(void *context, struct outcome outcome, struct region *regi
 
 static void conclude(void *context, enum failure failure)
 {
-    struct fetching *fetching = context;
+    struct pending_fetch *fetching = context;
     struct outcome outcome = outcome_of(failure);
     if (fetching->decided && failure == FAILURE_CANCELLED)
         outcome =
             fetching->failure ? (struct outcome){fetching->failure, fetching->error.message} : outcome_of(FAILURE_NONE);
     bool succeeded = !outcome.failure;
-    world_cancel(world_of(fetching), fetching->claim);
+    world_cancel(world_of(fetching), fetching->region_request);
     if (succeeded)
         world_finish(world_of(fetching), fetching->stream);
     else
@@ -148,7 +150,7 @@ static void conclude(void *context, enum failure failure)
     drop_pending(fetching);
 }
 
-static bool read_fields(struct fetching *fetching, const Pb__TensorReference *fields)
+static bool read_fields(struct pending_fetch *fetching, const Pb__TensorReference *fields)
 {
     if (!fields || fields->n_shape > TENSOR_MAX_RANK ||
         !peer_id_from_bytes(&fetching->owner, proto_span(fields->owner)) ||
@@ -162,7 +164,7 @@ static bool read_fields(struct fetching *fetching, const Pb__TensorReference *fi
            (!fetching->elements || (fetching->elements->size == size && size <= TRANSFER_INLINE_MAX_BYTES));
 }
 
-static bool read_reference(struct fetching *fetching, const struct payload *reference)
+static bool read_reference(struct pending_fetch *fetching, const struct payload *reference)
 {
     struct buffer rest = {0};
     uint64_t scratch[64];
@@ -177,7 +179,7 @@ static bool read_reference(struct fetching *fetching, const struct payload *refe
     return valid;
 }
 
-static void find_room(struct fetching *fetching)
+static void find_room(struct pending_fetch *fetching)
 {
     size_t size = tensor_layout_bytes(&fetching->layout);
     if (fetching->elements)
@@ -189,16 +191,16 @@ static void find_room(struct fetching *fetching)
         decide(fetching, (struct outcome){FAILURE_TOO_LARGE, error.message});
     } else if (tensor_transport_hands_over(fetching->fetch.transport)) {
         fetching->region = region_bare(size);
-        start_in_turn(fetching);
+        start_or_enqueue(fetching);
     } else {
-        fetching->claim = region_take(fetching->fetch.pool, size, on_region, fetching);
+        fetching->region_request = region_take(fetching->fetch.pool, size, on_region, fetching);
         fetching->pending++;
     }
 }
 
 handle transfer_fetch(struct transfer_node *node, const struct fetch *fetch)
 {
-    struct fetching *fetching = NEW(struct fetching);
+    struct pending_fetch *fetching = NEW(struct pending_fetch);
     fetching->node = node;
     fetching->fetch = *fetch;
     fetching->timer = world_after(node->world, NEVER_NS, conclude, fetching);

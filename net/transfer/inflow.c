@@ -1,8 +1,10 @@
+// The receiving end of a flow (flow.h).
 #include "net/transfer/pieces.h"
 #include "net/wire/proto.h"
 #include "net/wire/transfer.pb-c.h"
 
-// Of a transport that copies: long enough to repay a job, and short enough to give up after.
+// The piece size for a transport that copies: large enough to be worth a job, and small enough that a cancelled flow
+// ends soon.
 #define COPY_BYTES (8 * MIB)
 
 static void complete(struct flow *flow)
@@ -14,7 +16,7 @@ static void complete(struct flow *flow)
         flow_report(flow, FAILURE_MALFORMED, error.message);
 }
 
-// False once the flow is complete, and may be gone.
+// Returns false once the flow is complete; it may then have been freed.
 static bool count_finished(struct flow *flow, size_t size)
 {
     flow->finished_bytes += size;
@@ -41,7 +43,7 @@ static void on_uploaded(struct piece *piece)
 static void take_chunk(struct flow *flow, struct payload *chunk)
 {
     struct tensor_memory *memory = flow_memory(flow);
-    // The least size bounds the number of jobs.
+    // Requiring a minimum size for chunks bounds the number of jobs.
     if (chunk->size > flow_unstarted_bytes(flow) || chunk->size < MIN(flow_unstarted_bytes(flow), CHUNK_BYTES) ||
         !tensor_memory_accepts(memory, chunk)) {
         flow_report(flow, FAILURE_MALFORMED, "the sender's bytes are not those of this tensor");
@@ -57,7 +59,7 @@ static void take_chunk(struct flow *flow, struct payload *chunk)
     count_finished(flow, chunk->size);
 }
 
-static bool receive_beside(struct piece *piece, struct device_queue *queue)
+static bool receive_through_transport(struct piece *piece, struct device_queue *queue)
 {
     struct passage *passage = &piece->flow->passage;
     return passage->transport->ops->receive(passage, piece->offset, piece->size, queue, &piece->error);
@@ -69,7 +71,8 @@ static void start_receiving(struct flow *flow)
 {
     size_t piece_bytes = flow->passage.transport->is_serial ? SIZE_MAX : COPY_BYTES;
     while (flow->piece_count < PIECES_AT_ONCE && flow_unstarted_bytes(flow) > 0)
-        piece_start(flow, "receive", MIN(flow_unstarted_bytes(flow), piece_bytes), NULL, receive_beside, on_received);
+        piece_start(flow, "receive", MIN(flow_unstarted_bytes(flow), piece_bytes), NULL, receive_through_transport,
+                    on_received);
 }
 
 static void on_received(struct piece *piece)
@@ -79,7 +82,7 @@ static void on_received(struct piece *piece)
     piece_free(piece);
     if (!count_finished(flow, size))
         return;
-    flow_send_sign_of_life(flow);
+    flow_send_keepalive(flow);
     start_receiving(flow);
 }
 
@@ -114,15 +117,15 @@ void inflow_message(struct flow *flow, struct payload *message)
 static bool invite(struct flow *flow, struct error *error)
 {
     struct tensor_transport *transport = flow->passage.transport;
-    struct transport_note note;
-    note.size = 0;
+    struct transport_note handshake;
+    handshake.size = 0;
     bool invited = flow_check_memory(flow, error) &&
-                   (!transport || !transport->ops->invite || transport->ops->invite(&flow->passage, &note, error));
+                   (!transport || !transport->ops->invite || transport->ops->invite(&flow->passage, &handshake, error));
     if (invited) {
         Pb__TensorInvitation invitation = PB__TENSOR_INVITATION__INIT;
         invitation.size = flow->passage.region->size;
         invitation.transport = proto_bytes(span_of_text(tensor_transport_name(transport)));
-        invitation.note = proto_bytes(span_of(note.bytes, note.size));
+        invitation.note = proto_bytes(span_of(handshake.bytes, handshake.size));
         struct payload *message = proto_pack(&invitation.base);
         if (world_send(flow->options.world, flow->options.stream, message) == SEND_FULL) {
             payload_release(message);

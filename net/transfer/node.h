@@ -1,4 +1,4 @@
-// What the offering and the fetching side of a peer share.
+// The internal state that offers.c and fetch.c share. Other code uses transfer.h.
 #pragma once
 
 #include "base/table.h"
@@ -6,7 +6,7 @@
 #include "net/transfer/transfer.h"
 
 #define REFERENCE_ELEMENTS_FIELD 1
-// The first message of a fetch is the offer's number. The invitation follows, and the caller's finish confirms.
+// The first message of a fetch is the offer's number, big-endian.
 #define OFFER_NUMBER_BYTES 8
 
 struct transfer_node {
@@ -14,5 +14,5 @@ struct transfer_node {
     int64_t timeout_ns;
     struct random random;
     struct table offers;
-    struct list serial_fetches; // of transports that take one at a time; the first is under way
+    struct list serial_fetches; // fetches over serial transports; only the first is running
 };

@@ -1,3 +1,4 @@
+// The sender's side of a tensor transfer: its offers, and the handler that serves fetches. See transfer.h.
 #include "net/marks.h"
 #include "net/transfer/node.h"
 #include "net/wire/fields.h"
@@ -13,15 +14,15 @@ struct offer {
     uint64_t number;
     struct region *region;
     struct tensor_layout layout;
-    struct peer_id receiver; // of size 0 for anybody
+    struct peer_id receiver; // its size is 0 if anybody may fetch
 };
 
 // One fetch, at the sender.
-struct delivery {
+struct served_fetch {
     struct transfer_node *node;
     handle stream;
     struct peer_id receiver;
-    struct region *region; // between the offer's number and the invitation
+    struct region *region; // set once the offer's number has arrived
     struct flow *flow;
     bool confirmed;
 };
@@ -89,9 +90,9 @@ void transfer_release(struct transfer_node *node, uint64_t number)
     free_offer(offer);
 }
 
-static void refuse(struct delivery *delivery, const char *reason)
+static void refuse(struct served_fetch *fetch, const char *reason)
 {
-    world_refuse(delivery->node->world, delivery->stream, reason);
+    world_refuse(fetch->node->world, fetch->stream, reason);
 }
 
 static void on_flow_failed(void *context, struct outcome outcome)
@@ -99,78 +100,78 @@ static void on_flow_failed(void *context, struct outcome outcome)
     refuse(context, outcome.detail);
 }
 
-static void take_number(struct delivery *delivery, const struct payload *message)
+static void take_number(struct served_fetch *fetch, const struct payload *message)
 {
     uint8_t number[OFFER_NUMBER_BYTES];
     if (message->size != sizeof number) {
-        refuse(delivery, "a fetch starts with the number of an offer");
+        refuse(fetch, "a fetch starts with the number of an offer");
         return;
     }
     payload_read(message, 0, number, sizeof number);
-    const struct offer *offer = find_offer(delivery->node, read_big_endian(number, sizeof number));
+    const struct offer *offer = find_offer(fetch->node, read_big_endian(number, sizeof number));
     mark_if(!offer, MARK_FETCH_TOO_LATE);
-    if (offer && (offer->receiver.size == 0 || peer_id_equal(&offer->receiver, &delivery->receiver)))
-        delivery->region = region_retain(offer->region);
+    if (offer && (offer->receiver.size == 0 || peer_id_equal(&offer->receiver, &fetch->receiver)))
+        fetch->region = region_retain(offer->region);
     else
-        refuse(delivery, "the tensor has been released, or was never offered to this peer");
+        refuse(fetch, "the tensor has been released, or was never offered to this peer");
 }
 
-static void take_invitation(struct delivery *delivery, const struct payload *message)
+static void take_invitation(struct served_fetch *fetch, const struct payload *message)
 {
     struct error error;
-    struct flow_options options = {.world = delivery->node->world,
-                                   .stream = delivery->stream,
-                                   .remote = &delivery->receiver,
-                                   .region = delivery->region,
+    struct flow_options options = {.world = fetch->node->world,
+                                   .stream = fetch->stream,
+                                   .remote = &fetch->receiver,
+                                   .region = fetch->region,
                                    .done = on_flow_failed,
-                                   .context = delivery};
-    if (!(delivery->flow = outflow_start(&options, message, &error)))
-        refuse(delivery, error.message);
+                                   .context = fetch};
+    if (!(fetch->flow = outflow_start(&options, message, &error)))
+        refuse(fetch, error.message);
 }
 
 static void on_message(void *context, struct payload *message)
 {
-    struct delivery *delivery = context;
-    world_grant(delivery->node->world, delivery->stream, message->size);
-    if (!delivery->region)
-        take_number(delivery, message);
-    else if (!delivery->flow)
-        take_invitation(delivery, message);
+    struct served_fetch *fetch = context;
+    world_grant(fetch->node->world, fetch->stream, message->size);
+    if (!fetch->region)
+        take_number(fetch, message);
+    else if (!fetch->flow)
+        take_invitation(fetch, message);
     else if (message->size == 0)
-        outflow_echo(delivery->flow);
+        outflow_echo(fetch->flow);
     else
-        refuse(delivery, "a fetch has one invitation");
+        refuse(fetch, "a fetch has one invitation");
 }
 
 static void on_ended(void *context)
 {
-    struct delivery *delivery = context;
-    delivery->confirmed = true;
-    world_finish(delivery->node->world, delivery->stream);
+    struct served_fetch *fetch = context;
+    fetch->confirmed = true;
+    world_finish(fetch->node->world, fetch->stream);
 }
 
 static void on_writable(void *context)
 {
-    struct delivery *delivery = context;
-    if (delivery->flow)
-        outflow_writable(delivery->flow);
+    struct served_fetch *fetch = context;
+    if (fetch->flow)
+        outflow_writable(fetch->flow);
 }
 
 static void on_closed(void *context, struct outcome outcome)
 {
-    struct delivery *delivery = context;
-    flow_end(delivery->flow, delivery->confirmed && !outcome.failure);
-    region_release(delivery->region);
-    free(delivery);
+    struct served_fetch *fetch = context;
+    flow_end(fetch->flow, fetch->confirmed && !outcome.failure);
+    region_release(fetch->region);
+    free(fetch);
 }
 
 static void on_fetch(void *context, const struct request *request)
 {
     static const struct stream_events EVENTS = {on_message, on_ended, on_writable, on_closed};
     struct transfer_node *node = context;
-    struct delivery *delivery = NEW(struct delivery);
-    *delivery = (struct delivery){.node = node, .stream = request->id, .receiver = *request->from};
-    world_accept(node->world, request->id, &(struct stream_reader){&EVENTS, delivery, 1, node->timeout_ns});
+    struct served_fetch *fetch = NEW(struct served_fetch);
+    *fetch = (struct served_fetch){.node = node, .stream = request->id, .receiver = *request->from};
+    world_accept(node->world, request->id, &(struct stream_reader){&EVENTS, fetch, 1, node->timeout_ns});
 }
 
 struct transfer_node *transfer_start(struct world *world, int64_t timeout_ns)

@@ -1,3 +1,4 @@
+// The sending end of a flow (flow.h).
 #include "net/transfer/pieces.h"
 #include "net/wire/proto.h"
 #include "net/wire/transfer.pb-c.h"
@@ -57,10 +58,10 @@ void outflow_writable(struct flow *flow)
 
 void outflow_echo(struct flow *flow)
 {
-    flow_send_sign_of_life(flow);
+    flow_send_keepalive(flow);
 }
 
-static bool send_beside(struct piece *piece, struct device_queue *queue)
+static bool send_through_transport(struct piece *piece, struct device_queue *queue)
 {
     return piece->flow->passage.transport->ops->send(&piece->flow->passage, queue, &piece->error);
 }
@@ -68,18 +69,18 @@ static bool send_beside(struct piece *piece, struct device_queue *queue)
 static bool answer(struct flow *flow, struct span invitation, struct error *error)
 {
     const struct tensor_transport_ops *ops = flow->passage.transport->ops;
-    struct transport_note note;
-    note.size = 0;
-    bool answered = flow_check_memory(flow, error) && ops->answer(&flow->passage, invitation, &note, error);
+    struct transport_note handshake;
+    handshake.size = 0;
+    bool answered = flow_check_memory(flow, error) && ops->answer(&flow->passage, invitation, &handshake, error);
     if (answered) {
-        struct payload *message = payload_copy_of(span_of(note.bytes, note.size));
+        struct payload *message = payload_copy_of(span_of(handshake.bytes, handshake.size));
         if (world_send(flow->options.world, flow->options.stream, message) == SEND_FULL) {
             payload_release(message);
             answered = FAIL(error, "the receiver does not read");
         }
     }
     if (answered && ops->send)
-        piece_start(flow, "send", flow_unstarted_bytes(flow), NULL, send_beside, piece_free);
+        piece_start(flow, "send", flow_unstarted_bytes(flow), NULL, send_through_transport, piece_free);
     return answered;
 }
 

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-// What a core copies in the time that it takes to hand a job to another.
+// A core copies about this much in the time that it takes to hand a job to another thread.
 #define BRIEF_MAX_BYTES (256 * KIB)
 
 struct flow *flow_create(const struct flow_options *options)
@@ -59,7 +59,7 @@ void flow_end(struct flow *flow, bool confirmed)
         return;
     flow->ended = true;
     atomic_store(&flow->passage.has_ended, true);
-    flow->passage.region->is_spoiled |= !confirmed;
+    flow->passage.region->is_unusable |= !confirmed;
     free_if_unused(flow);
 }
 

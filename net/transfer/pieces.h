@@ -1,10 +1,10 @@
-// What inflows and outflows share: their state, and the jobs that each move a piece of the tensor.
+// The internal state of inflows and outflows, and the jobs that each move one piece of the tensor.
 #pragma once
 
 #include "net/transfer/flow.h"
 
 #define PIECES_AT_ONCE 3
-// For tensors in the host's memory. Each costs a few system calls, and a stream has room for 8.
+// The message size for a host tensor. Each message costs a few system calls, and a stream has room for 8 of them.
 #define CHUNK_BYTES (1 * MIB)
 
 struct flow {
@@ -18,7 +18,7 @@ struct flow {
 
 struct piece;
 typedef bool piece_run_fn(struct piece *piece, struct device_queue *queue);
-// After a success, and unless the flow is over.
+// Called after the piece has succeeded, unless the flow has already reported or ended.
 typedef void piece_done_fn(struct piece *piece);
 
 struct piece {
@@ -34,12 +34,12 @@ struct piece {
 };
 
 struct flow *flow_create(const struct flow_options *options);
-// The flow may be gone afterwards.
+// Calls the flow's `done` unless it has reported or ended. The flow may have been freed when this returns.
 void flow_report(struct flow *flow, enum failure failure, const char *detail);
-// False, with the cause, unless the flow's transport can work with its region.
+// Fails unless the flow's transport supports the kind of memory, host or device, that its region has.
 bool flow_check_memory(const struct flow *flow, struct error *error);
 
-// For the next `size` bytes of the tensor. It takes `bytes`.
+// Starts a job for the next `size` bytes of the tensor. It takes over the reference to `bytes`.
 void piece_start(struct flow *flow, const char *name, size_t size, struct payload *bytes, piece_run_fn *run,
                  piece_done_fn *done);
 void piece_free(struct piece *piece);
@@ -54,9 +54,9 @@ static inline size_t flow_unstarted_bytes(const struct flow *flow)
     return flow->passage.region->size - flow->started_bytes;
 }
 
-static inline void flow_send_sign_of_life(struct flow *flow)
+static inline void flow_send_keepalive(struct flow *flow)
 {
-    struct payload *sign = payload_with_slices(0, 0);
-    if (world_send(flow->options.world, flow->options.stream, sign) == SEND_FULL)
-        payload_release(sign);
+    struct payload *keepalive = payload_with_slices(0, 0);
+    if (world_send(flow->options.world, flow->options.stream, keepalive) == SEND_FULL)
+        payload_release(keepalive);
 }

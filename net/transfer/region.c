@@ -8,15 +8,16 @@
 struct region_pool {
     struct world *world;
     struct region_pool_options options;
-    struct list idle;    // the latest used last
-    struct list waiting; // claims
+    struct list idle;    // the most recently used region comes last
+    struct list waiting; // region requests, in order of arrival
     size_t held_bytes;
-    size_t users; // its owner, its claims and its regions
+    size_t users; // a reference count: the owner, the requests and the regions
     bool closed;
 };
 
-// Its timer never expires: cancelling it is how a claim ends, whoever does so.
-struct claim {
+// One call of region_take. Its timer never expires, and serves as the caller's handle. Every request ends by the
+// cancelling of that timer, whether by the caller or by `settle`.
+struct region_request {
     struct region_pool *pool;
     struct list in_waiting;
     size_t size;
@@ -51,7 +52,7 @@ static void destroy(struct region *region)
     tensor_memory_free(&region->memory);
     if (region->pool) {
         region->pool->held_bytes -= region->size;
-        region->pool->users--; // never the last: whoever destroys a region holds the pool
+        region->pool->users--; // never reaches 0, since the caller holds the pool
     }
     free(region);
 }
@@ -78,75 +79,76 @@ static bool provide(struct region *region, struct device_queue *queue, struct er
 
 static void run_allocation(struct job *job, struct device_queue *queue)
 {
-    struct claim *claim = CONTAINER_OF(job, struct claim, job);
-    claim->region->is_spoiled = !provide(claim->region, queue, &claim->error);
+    struct region_request *request = CONTAINER_OF(job, struct region_request, job);
+    request->region->is_unusable = !provide(request->region, queue, &request->error);
 }
 
 static void serve(struct region_pool *pool);
 
-static void conclude(struct claim *claim)
+static void conclude(struct region_request *request)
 {
-    struct region_pool *pool = claim->pool;
-    struct outcome outcome = outcome_of(claim->failure);
-    if (!claim->failure && claim->region->is_spoiled)
-        outcome = (struct outcome){FAILURE_TOO_LARGE, claim->error.message};
+    struct region_pool *pool = request->pool;
+    struct outcome outcome = outcome_of(request->failure);
+    if (!request->failure && request->region->is_unusable)
+        outcome = (struct outcome){FAILURE_TOO_LARGE, request->error.message};
     if (outcome.failure) {
-        region_release(claim->region);
-        claim->region = NULL;
+        region_release(request->region);
+        request->region = NULL;
         serve(pool);
     }
-    claim->done(claim->context, outcome, claim->region);
-    free(claim);
+    request->done(request->context, outcome, request->region);
+    free(request);
     drop_user(pool);
 }
 
-static void settle(struct claim *claim)
+static void settle(struct region_request *request)
 {
-    claim->settled = world_is_pending(claim->pool->world, claim->timer);
-    world_cancel(claim->pool->world, claim->timer);
+    request->settled = world_is_pending(request->pool->world, request->timer);
+    world_cancel(request->pool->world, request->timer);
 }
 
 static void on_allocated(struct job *job, enum failure failure)
 {
-    struct claim *claim = CONTAINER_OF(job, struct claim, job);
-    claim->allocating = false;
-    claim->region->is_spoiled |= failure != FAILURE_NONE;
-    if (claim->timer_ended)
-        conclude(claim);
+    struct region_request *request = CONTAINER_OF(job, struct region_request, job);
+    request->allocating = false;
+    request->region->is_unusable |= failure != FAILURE_NONE;
+    if (request->timer_ended)
+        conclude(request);
     else
-        settle(claim);
+        settle(request);
 }
 
 static void on_timer_ended(void *context, enum failure failure)
 {
-    struct claim *claim = context;
-    list_remove(&claim->in_waiting);
-    claim->timer_ended = true;
-    claim->failure = claim->settled && failure == FAILURE_CANCELLED ? FAILURE_NONE : failure;
-    if (!claim->allocating)
-        conclude(claim);
+    struct region_request *request = context;
+    list_remove(&request->in_waiting);
+    request->timer_ended = true;
+    request->failure = request->settled && failure == FAILURE_CANCELLED ? FAILURE_NONE : failure;
+    if (!request->allocating)
+        conclude(request);
 }
 
-static void allocate_for(struct claim *claim)
+static void allocate_for(struct region_request *request)
 {
-    struct region_pool *pool = claim->pool;
-    struct region *region = claim->region = region_bare(claim->size);
+    struct region_pool *pool = request->pool;
+    struct region *region = request->region = region_bare(request->size);
     region->pool = pool;
     region->on_device = region->memory.on_device = pool->options.on_device;
     region->memory.contents = pool->options.contents;
     region->transport = pool->options.transport;
     pool->held_bytes += region->size;
     pool->users++;
-    claim->allocating = true;
-    claim->job = (struct job){.run = run_allocation,
-                              .done = on_allocated,
-                              .name = "allocate",
-                              .on_device = region->on_device,
-                              .bytes = region->on_device ? 0 : (double)region->size};
-    world_compute(pool->world, &claim->job);
+    request->allocating = true;
+    request->job = (struct job){.run = run_allocation,
+                                .done = on_allocated,
+                                .name = "allocate",
+                                .on_device = region->on_device,
+                                .bytes = region->on_device ? 0 : (double)region->size};
+    world_compute(pool->world, &request->job);
 }
 
-// The latest used is the likeliest to be in the cache. One whose bytes a payload still shares must keep them.
+// Prefers the most recently used region, which is the likeliest to be in the CPU's cache. A region whose bytes a
+// payload still shares must not be overwritten.
 static struct region *reuse(struct region_pool *pool, size_t size)
 {
     for (struct list *node = pool->idle.previous; node != &pool->idle; node = node->previous) {
@@ -170,33 +172,33 @@ static bool make_room(struct region_pool *pool, size_t size)
 
 static void serve(struct region_pool *pool)
 {
-    for (struct claim *claim; (claim = LIST_FIRST(&pool->waiting, struct claim, in_waiting));) {
-        if (world_is_pending(pool->world, claim->timer)) {
-            if ((claim->region = reuse(pool, claim->size)))
-                settle(claim);
-            else if (make_room(pool, claim->size))
-                allocate_for(claim);
+    for (struct region_request *request; (request = LIST_FIRST(&pool->waiting, struct region_request, in_waiting));) {
+        if (world_is_pending(pool->world, request->timer)) {
+            if ((request->region = reuse(pool, request->size)))
+                settle(request);
+            else if (make_room(pool, request->size))
+                allocate_for(request);
             else
                 return;
         }
-        list_remove(&claim->in_waiting);
+        list_remove(&request->in_waiting);
     }
 }
 
 handle region_take(struct region_pool *pool, size_t size, region_fn *done, void *context)
 {
     assert(size > 0 && !pool->closed);
-    struct claim *claim = NEW(struct claim);
-    claim->pool = pool;
-    claim->size = size;
-    claim->done = done;
-    claim->context = context;
-    claim->timer = world_after(pool->world, NEVER_NS, on_timer_ended, claim);
+    struct region_request *request = NEW(struct region_request);
+    request->pool = pool;
+    request->size = size;
+    request->done = done;
+    request->context = context;
+    request->timer = world_after(pool->world, NEVER_NS, on_timer_ended, request);
     pool->users++;
-    list_append(&pool->waiting, &claim->in_waiting);
+    list_append(&pool->waiting, &request->in_waiting);
     serve(pool);
-    mark_if(list_is_linked(&claim->in_waiting), MARK_POOL_WAITS);
-    return claim->timer;
+    mark_if(list_is_linked(&request->in_waiting), MARK_POOL_WAITS);
+    return request->timer;
 }
 
 void region_release(struct region *region)
@@ -210,7 +212,7 @@ void region_release(struct region *region)
     }
     pool->users++;
     tensor_memory_reset(&region->memory);
-    if (region->is_spoiled || pool->closed)
+    if (region->is_unusable || pool->closed)
         destroy(region);
     else
         list_append(&pool->idle, &region->in_idle);

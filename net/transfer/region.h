@@ -1,5 +1,5 @@
-// The memory of one tensor, and pools that bound how much of it a peer holds. Regions are used again, since touching
-// new memory is far slower than sending it.
+// A region is the reference-counted buffer of one tensor, and a pool bounds how many bytes of regions a peer holds.
+// Pools reuse their regions, since touching new memory is far slower than sending it.
 #pragma once
 
 #include "base/list.h"
@@ -9,7 +9,7 @@
 
 struct region_pool;
 
-// References are counted on the peer's thread only. Its taker fills it in a job, before it is offered.
+// Retain and release it on the peer's thread only. Whoever takes it from a pool fills it in a job, before offering it.
 struct region {
     // The first five fields are read-only views of `memory`, which owns the bytes. They are fixed once it is allocated.
     size_t size;
@@ -17,33 +17,35 @@ struct region {
     struct block *block; // NULL unless the bytes are in the host's memory
     struct device *device;
     uint8_t *device_memory;
-    struct tensor_transport *transport; // that it can be offered through, besides tcp
+    struct tensor_transport *transport; // the transport that it can be offered through, besides tcp
     void *transport_state;
 
     struct tensor_memory memory;
     struct region_pool *pool;
     struct list in_idle;
     unsigned references;
-    bool is_spoiled; // a transfer broke off, and may still read or write it: it is not used again
+    bool is_unusable; // a broken transfer may still access it, or its allocation failed
 };
 
 struct region_pool_options {
-    size_t limit_bytes; // a tensor that is larger than this gets its turn alone
+    size_t limit_bytes; // a larger tensor waits until it can have the pool to itself
     bool on_device;
     enum tensor_contents contents;
     struct tensor_transport *transport; // for a pool whose regions are offered; it must outlive them
 };
 
-// The callee owns the region's one reference. `region` is NULL after a failure.
+// The callback owns the region's only reference. `region` is NULL after a failure.
 typedef void region_fn(void *context, struct outcome outcome, struct region *region);
 
 struct region_pool *region_pool_open(struct world *world, const struct region_pool_options *options);
-// Nothing may be taken from it afterwards. It goes once its regions are back. NULL is ignored.
+// Nothing may be taken from the pool afterwards. It is freed once all of its regions have been released. NULL is
+// ignored.
 void region_pool_close(struct region_pool *pool);
 
-// Waits, in order, until the pool has room. `size` is at least 1. world_cancel takes the handle.
+// Takes a region once the pool has room; requests are served in order. `size` is at least 1. Returns a handle for
+// world_cancel.
 handle region_take(struct region_pool *pool, size_t size, region_fn *done, void *context);
-// One of no pool, which has no memory yet.
+// Creates a region that belongs to no pool and has no memory yet.
 struct region *region_bare(size_t size);
 // NULL is ignored.
 void region_release(struct region *region);

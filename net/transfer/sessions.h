@@ -1,5 +1,6 @@
-// What a transport keeps from one passage to the next: a session for each peer and direction, and a bound on them.
-// All of it happens on the peer's thread. It is inline because the CUDA module uses it too.
+// The connections that a tensor transport keeps between transfers: one session for each peer and direction, in a
+// bounded least-recently-used list. Use it on the peer's thread only. The functions are inline because the CUDA module
+// uses them too.
 #pragma once
 
 #include "base/list.h"
@@ -7,18 +8,18 @@
 
 #define SESSIONS_MAX 16
 
-// A transport embeds this in its own.
+// A transport embeds this in its own session struct.
 struct session {
     struct sessions *sessions;
     struct list link;
     struct peer_id remote;
     bool sends;
     unsigned references;
-    atomic_bool is_broken; // a job may set it; the next passage then gets a new session
+    atomic_bool is_broken; // a job may set it; the next transfer then gets a new session
 };
 
 struct sessions {
-    struct list all; // the longest unused first
+    struct list all; // the least recently used session comes first
     size_t count;
     void (*destroy)(struct session *session);
 };
@@ -29,7 +30,7 @@ static inline void session_unlist(struct session *session)
     list_remove(&session->link);
 }
 
-// It goes with its last passage.
+// Removes the session from the list. It is destroyed once no transfer uses it.
 static inline void session_forget(struct session *session)
 {
     session_unlist(session);
@@ -50,7 +51,7 @@ static inline struct session *session_retain(struct session *session)
     return session;
 }
 
-// NULL unless there is one that works.
+// Returns NULL if there is no such session, or if it is broken.
 static inline struct session *sessions_find(struct sessions *sessions, const struct peer_id *remote, bool sends)
 {
     LIST_EACH (session, &sessions->all, struct session, link) {
@@ -62,7 +63,7 @@ static inline struct session *sessions_find(struct sessions *sessions, const str
     return NULL;
 }
 
-// In place of any other with that peer in that direction.
+// Replaces any session with that peer in that direction. Otherwise a full list evicts its least recently used session.
 static inline void sessions_add(struct sessions *sessions, struct session *session, const struct peer_id *remote,
                                 bool sends)
 {
@@ -80,7 +81,7 @@ static inline void sessions_init(struct sessions *sessions, void (*destroy)(stru
     list_init(&sessions->all);
 }
 
-// No passage may be left.
+// No transfer may be in progress.
 static inline void sessions_clear(struct sessions *sessions)
 {
     LIST_EACH (session, &sessions->all, struct session, link)

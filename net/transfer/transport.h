@@ -1,6 +1,6 @@
-// A way for a tensor's bytes to travel beside the peers' connection: shared memory, UCX, or from GPU to GPU. The two
-// ends exchange one note each over a stream, and then move the bytes in jobs. Wherever a transport is asked for, NULL
-// stands for `tcp`, which is the stream itself and so exists in both worlds.
+// The interface of a tensor transport, which moves a tensor's bytes outside the peers' connection: shared memory, UCX,
+// CUDA IPC or NCCL. The two ends exchange one handshake message each over a stream, and then move the bytes in jobs. A
+// NULL transport always stands for `tcp`, which is the stream itself and so exists in both worlds.
 #pragma once
 
 #include "base/error.h"
@@ -23,57 +23,61 @@ struct device_queue;
 struct region;
 struct tensor_transport;
 
-// From one end's transport to the other's.
+// A handshake message from one end's transport to the other's.
 struct transport_note {
     size_t size;
     uint8_t bytes[16384];
 };
 
-// One tensor on its way, at one end.
+// One side, sending or receiving, of one tensor's transfer.
 struct passage {
     struct tensor_transport *transport;
     struct region *region;
     struct peer_id remote;
-    void *state;           // the transport's
+    void *state;           // belongs to the transport
     atomic_bool has_ended; // a job that waits for the other end must give up soon after this is set
 };
 
-// Notes come from strangers. Only `close` and `answer` are required.
+// Handshakes come from remote peers: do not trust them. Only `close` and `answer` are required.
 struct tensor_transport_ops {
     void (*close)(struct tensor_transport *transport);
-    // In a job: readies a region that is to be offered. It may bring the host memory itself, with region_adopt.
+    // Runs in a job, and prepares a region that will be offered. It may supply the host memory itself, with
+    // region_adopt.
     bool (*provide)(struct tensor_transport *transport, struct region *region, struct error *error);
     void (*reclaim)(struct tensor_transport *transport, struct region *region);
 
-    // These three follow each other: at the receiver, at the sender, and at the receiver again. An answer is not empty.
+    // The handshake: `invite` runs at the receiver, `answer` at the sender, and `attach` at the receiver again. An
+    // answer must not be empty.
     bool (*invite)(struct passage *passage, struct transport_note *invitation, struct error *error);
     bool (*answer)(struct passage *passage, struct span invitation, struct transport_note *answer, struct error *error);
     bool (*attach)(struct passage *passage, struct span answer, struct error *error);
-    // In a job, where the sender has a part to play. It has a queue if the region is on a device.
+    // Runs in a job at the sender, for a transport in which the sender is active. `queue` is set if the region is on a
+    // device.
     bool (*send)(struct passage *passage, struct device_queue *queue, struct error *error);
-    // Likewise at the receiver. Without it the transport is a hand-over: `attach` maps the sender's memory with
-    // region_adopt, and nothing moves.
+    // Runs in a job at the receiver. Without it the transport is a hand-over: `attach` maps the sender's memory and
+    // passes it to region_adopt, and nothing is copied.
     bool (*receive)(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error);
-    // For a passage that has a state, once no job runs for it.
+    // Frees `state`, if that is set, once no job runs for the transfer.
     void (*detach)(struct passage *passage);
 };
 
 struct tensor_transport {
     const struct tensor_transport_ops *ops;
     const char *name;
-    bool takes_host, takes_device; // as the memory of its regions
-    // It receives a tensor whole, and one at a time. Others take pieces side by side, and never wait for the sender.
+    bool takes_host, takes_device; // which kinds of memory it can move
+    // A serial transport receives a tensor in one piece, and one tensor at a time. The others receive pieces in
+    // parallel, and never wait for the sender.
     bool is_serial;
 };
 
-// False if it does not fit.
-static inline bool transport_note_append(struct transport_note *note, const void *bytes, size_t size)
+// Returns false if the bytes do not fit.
+static inline bool transport_note_append(struct transport_note *handshake, const void *bytes, size_t size)
 {
-    if (size > sizeof note->bytes - note->size)
+    if (size > sizeof handshake->bytes - handshake->size)
         return false;
-    memcpy(note->bytes + note->size, bytes, size);
-    note->size += size;
+    memcpy(handshake->bytes + handshake->size, bytes, size);
+    handshake->size += size;
     return true;
 }
 

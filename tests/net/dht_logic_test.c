@@ -1,4 +1,4 @@
-// Storage, routing, traversal and signatures against hivemind's.
+// Tests the DHT's storage, routing table, traversal and signatures against vectors recorded from hivemind.
 #include "net/dht/routing.h"
 #include "net/dht/signature.h"
 #include "net/dht/storage.h"
@@ -62,7 +62,7 @@ Test(dht_logic, the_newest_wins_as_in_hivemind)
     }
 }
 
-Test(dht_logic, a_refused_store_does_not_shorten_a_life)
+Test(dht_logic, a_refused_store_does_not_shorten_the_lifetime_of_a_record)
 {
     struct storage storage = {{MIB, KIB, 1000}};
     follow_script("stock_bug_rejected_store_shortens_life", 3, &storage);
@@ -88,11 +88,11 @@ Test(dht_logic, storage_is_bounded_and_says_which_bound)
     storage_free(&storage);
 }
 
-static void expect_members(const struct members *members, const json_t *numbers)
+static void expect_entries(const struct bucket_entries *entries, const json_t *numbers)
 {
-    cr_assert_eq(members->count, json_array_size(numbers));
-    for (size_t i = 0; i < members->count; i++)
-        expect_node(&members->items[i].contact, json_array_get(numbers, i));
+    cr_assert_eq(entries->count, json_array_size(numbers));
+    for (size_t i = 0; i < entries->count; i++)
+        expect_node(&entries->items[i].contact, json_array_get(numbers, i));
 }
 
 Test(dht_logic, routing_tables_grow_as_in_hivemind)
@@ -115,8 +115,8 @@ Test(dht_logic, routing_tables_grow_as_in_hivemind)
         cr_assert_eq(table.buckets.count, json_array_size(at(vector, "buckets")));
         json_array_foreach (at(vector, "buckets"), j, item) {
             expect_bytes(dht_id_span(&table.buckets.items[j].lower), hex_at(item, "lower"), "lower bound");
-            expect_members(&table.buckets.items[j].nodes, at(item, "nodes"));
-            expect_members(&table.buckets.items[j].replacements, at(item, "replacements"));
+            expect_entries(&table.buckets.items[j].nodes, at(item, "nodes"));
+            expect_entries(&table.buckets.items[j].replacements, at(item, "replacements"));
         }
         json_array_foreach (at(vector, "nearest"), j, item) {
             const struct contact *nearest[8];

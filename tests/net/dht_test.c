@@ -1,4 +1,4 @@
-// Whole nodes, driven by hand.
+// Tests of whole DHT nodes: joining, storing, getting, caching and upkeep, in small swarms and at scale.
 #include "net/dht/node.h"
 #include "tests/support/playground.h"
 #include "tests/support/shell.h"
@@ -65,7 +65,7 @@ static void on_stored(void *context, const enum dht_verdict *verdicts, size_t co
     playground_wake();
 }
 
-// Subkeys and values are msgpack, in which a letter is a small number.
+// Subkeys and values are msgpack, in which a single ASCII character is a valid small integer.
 static enum dht_verdict put(unsigned peer, const char *key, const char *subkey, const char *value, double lifetime_s)
 {
     struct dht_record record = {dht_id_of_text(key), span_of_text(subkey), span_of_text(value),
@@ -87,7 +87,7 @@ static void on_found(void *context, const struct dht_value *values, size_t count
     playground_wake();
 }
 
-// Each entry's subkey and then its value.
+// Returns each entry's subkey and value, concatenated.
 static const char *get(unsigned peer, const char *key, bool latest)
 {
     struct dht_id id = dht_id_of_text(key);
@@ -222,7 +222,7 @@ Test(dht_sim, a_cached_value_costs_no_message_and_latest_asks_anyway)
     end();
 }
 
-Test(dht_sim, a_silent_peer_is_paid_for_once)
+Test(dht_sim, a_silent_peer_costs_only_one_timeout)
 {
     begin(&SIM_BACKEND, 12, 12, "");
     playground.env->ops->freeze(playground.env, 5, true);
@@ -233,7 +233,7 @@ Test(dht_sim, a_silent_peer_is_paid_for_once)
     end();
 }
 
-Test(dht_sim, upkeep_clears_out_the_dead_and_mends_a_split)
+Test(dht_sim, upkeep_removes_dead_nodes_and_heals_a_partition)
 {
     begin(&SIM_BACKEND, 40, 40, "");
     struct cut cut = {.sides = arena_zeroed(&test_arena, 40 * sizeof *cut.sides)};
@@ -262,8 +262,8 @@ static bool knows_its_nearest(unsigned peer, unsigned count)
     return routing_knows(&nodes[peer]->routing, nearest);
 }
 
-// Half of the seeds have every peer come through the first, and half through a random earlier one that is itself
-// joining.
+// With odd seeds, every peer joins through the first. With even seeds, each joins through a random earlier peer, which
+// is itself still joining.
 static void join_at_one_instant(unsigned first_seed, unsigned end_seed)
 {
     for (unsigned seed = first_seed; seed < end_seed; seed++) {
@@ -325,7 +325,7 @@ Test(dht_at_scale, messages_per_lookup_grow_with_the_logarithm)
                          "workload = 'dht'\nparams = {num_peers = %zu, join_concurrency = %zu, expert_batch_size = 1}",
                          peers, peers / 100),
             "metrics.messages_per_lookup");
-    // Each sixfold adds about as many as the last. Growth by any power of the size would add ever more.
+    // Each sixfold growth of the swarm adds about as many messages as the last. A power law would add more each time.
     cr_assert(messages[1] > messages[0] && messages[2] - messages[1] < 2 * (messages[1] - messages[0]) &&
                   messages[2] < 1.5 * messages[0],
               "%g, %g, %g", messages[0], messages[1], messages[2]);

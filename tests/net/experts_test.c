@@ -1,4 +1,4 @@
-// The expert server and its client. The simulated world has a device, and its timing can be relied on.
+// Tests of the expert server and its client. They run in the simulator, which has a device and exact timing.
 #include "net/moe/client.h"
 #include "net/moe/server.h"
 #include "tests/support/playground.h"

@@ -1,9 +1,10 @@
-// `real dht`, `real dht get` and `real dht put`, on loopback.
+// Tests of the commands `real dht`, `real dht get` and `real dht put`, on loopback.
 #include "tests/support/shell.h"
 
 TestSuite(live_peer, .init = shell_enter, .fini = shell_leave);
 
-// `peer NAME FLAGS...` starts one and waits for it; its address is then in the file NAME.
+// The shell function `peer NAME FLAGS...` starts a DHT peer and waits until it is ready. Its address is then in the
+// file NAME.
 #define PEERS                                                                                                          \
     "set -e; trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n"                                                  \
     "peer() { real dht --host_maddrs /ip4/127.0.0.1/tcp/0 \"${@:2}\" >$1.out 2>$1.log &\n"                             \

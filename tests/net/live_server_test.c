@@ -1,10 +1,10 @@
-// `real server` and `real train`, on loopback.
+// Tests of the commands `real server` and `real train`, on loopback.
 #include "tests/support/shell.h"
 
 TestSuite(live_server, .init = shell_enter, .fini = shell_leave);
 
-// `serve NAME FLAGS...` starts one and waits for it; its address is then in the file NAME, and its process id in
-// $server.
+// The shell function `serve NAME FLAGS...` starts a server and waits until it is ready. Its address is then in the file
+// NAME, and its process id in $server.
 #define SERVERS                                                                                                        \
     "set -e; trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n"                                                  \
     "serve() { rm -f $1.out; real server --device cpu \"${@:2}\" >$1.out 2>$1.log & server=$!\n"                       \

@@ -1,4 +1,4 @@
-// Beam search and the mixture layers against hivemind's, through a simulated swarm.
+// Tests beam search and the mixture layers against vectors recorded from hivemind, in a simulated swarm.
 #include "net/moe/directory.h"
 #include "net/moe/messages.h"
 #include "net/moe/mixture.h"

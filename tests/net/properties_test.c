@@ -1,4 +1,5 @@
-// Seeded random operations on the routing table, the storage and the division of work, against plain models.
+// Property tests: seeded random operations on the routing table, the DHT's storage, the division of averaging work,
+// handles and the scheduler, checked against simple models.
 #include "base/handles.h"
 #include "base/scheduler.h"
 #include "net/averaging/allreduce/shares.h"
@@ -12,7 +13,7 @@
 #define SEEDS 40
 #define NODES 150
 
-// Criterion's own assertions send a message each, which would take all the time.
+// Each of Criterion's own assertions sends a message, which would dominate the running time.
 #define HOLDS(condition)                                                                                               \
     if (!(condition))                                                                                                  \
     cr_assert_fail("with the seed %d: %s", seed, #condition)
@@ -25,8 +26,8 @@ static unsigned shared_bits(const struct dht_id *a, const struct dht_id *b)
     return bit;
 }
 
-// Gives the members.
-static size_t check_buckets(int seed, const struct routing_table *table, const struct contact **members)
+// Checks that the buckets partition the id space. Lists their nodes in `contacts`, and returns how many there are.
+static size_t check_buckets(int seed, const struct routing_table *table, const struct contact **contacts)
 {
     size_t count = 0;
     double covered = 0;
@@ -38,8 +39,8 @@ static size_t check_buckets(int seed, const struct routing_table *table, const s
         HOLDS(bucket->nodes.count <= table->bucket_size && bucket->replacements.count <= table->replacement_limit);
         covered += ldexp(1, -bucket->depth);
         for (size_t i = 0; i < bucket->nodes.count; i++) {
-            members[count] = &bucket->nodes.items[i].contact;
-            HOLDS(shared_bits(&members[count++]->id, &bucket->lower) >= bucket->depth);
+            contacts[count] = &bucket->nodes.items[i].contact;
+            HOLDS(shared_bits(&contacts[count++]->id, &bucket->lower) >= bucket->depth);
         }
     }
     HOLDS(fabs(covered - 1) < 1e-12 && count == table->node_count);
@@ -48,14 +49,14 @@ static size_t check_buckets(int seed, const struct routing_table *table, const s
 
 static void check_nearest(int seed, const struct routing_table *table, const struct dht_id *target, size_t limit)
 {
-    const struct contact *members[NODES], *nearest[NODES];
-    size_t count = check_buckets(seed, table, members);
+    const struct contact *contacts[NODES], *nearest[NODES];
+    size_t count = check_buckets(seed, table, contacts);
     size_t found = routing_nearest(table, target, NULL, nearest, limit);
     HOLDS(found == MIN(count, limit));
     for (size_t rank = 0; rank < found; rank++) {
         size_t nearer = 0;
         for (size_t i = 0; i < count; i++)
-            nearer += dht_id_nearer(target, &members[i]->id, &nearest[rank]->id);
+            nearer += dht_id_nearer(target, &contacts[i]->id, &nearest[rank]->id);
         HOLDS(nearer == rank);
     }
 }
@@ -152,7 +153,8 @@ Test(properties, the_fullest_honest_store_unpacks_and_a_flood_of_empty_fields_do
 #define MEMBERS_MAX 12
 #define PARTS_MAX 60
 
-// Of the slowest member, which sends all that is not its own, and takes its share from each of the others.
+// The time that the slowest member takes. A member sends all but its own share, and receives its share from each of the
+// others.
 static double transfer_time(const double *bandwidths, const double *shares, size_t count)
 {
     double longest = 0;
@@ -232,7 +234,7 @@ Test(properties, a_handle_names_its_object_until_it_is_removed_and_never_another
 
 static struct task *last_run;
 
-static void note_run(struct task *task)
+static void record_run(struct task *task)
 {
     last_run = task;
 }
@@ -249,7 +251,7 @@ Test(properties, the_scheduler_runs_tasks_by_time_and_equals_in_order_however_fa
         for (int step = 0; step < 3000; step++) {
             size_t index = random_below(&random, COUNT_OF(tasks)), first = SIZE_MAX;
             int64_t unit_ns = step % 3 ? NS_PER_S / 4 : 8 * NS_PER_S;
-            tasks[index].run = note_run;
+            tasks[index].run = record_run;
             times_ns[index] = (scheduler.now_ns / unit_ns + 1 + (int64_t)random_below(&random, 4)) * unit_ns;
             steps[index] = step;
             if (step % 7)

@@ -1,4 +1,4 @@
-// Offers, fetches and pools in both worlds, and the transports of the real one.
+// Tests of tensor offers, fetches and region pools in both worlds, and of the real world's transports.
 #include "net/real/loop/workers.h"
 #include "net/real/real_peer.h"
 #include "net/real/transports/transports.h"
@@ -116,7 +116,7 @@ static struct region *take(struct end *end, size_t size)
     return result.region;
 }
 
-// Its bytes follow from its size.
+// Offers a tensor of random bytes that are seeded by its size.
 static uint64_t offer(size_t size, const struct peer_id *to)
 {
     struct region *region = take(&sender, size);
@@ -221,11 +221,11 @@ IN_BOTH_WORLDS(transfer, a_full_pool_makes_its_takers_wait_in_order_and_uses_its
 {
     begin(backend, NULL, TRANSPORT_TCP);
     struct result results[8] = {0};
-    handle claims[COUNT_OF(results)];
+    handle requests[COUNT_OF(results)];
     for (size_t i = 0; i < COUNT_OF(results); i++)
-        claims[i] = region_take(sender.pool, i == 5 ? 4 * LARGE_BYTES : LARGE_BYTES, on_region, &results[i]);
+        requests[i] = region_take(sender.pool, i == 5 ? 4 * LARGE_BYTES : LARGE_BYTES, on_region, &results[i]);
     AWAIT(results[0].count && results[1].count && results[2].count);
-    world_cancel(sender.world, claims[3]);
+    world_cancel(sender.world, requests[3]);
     AWAIT_RESULT(results[3], FAILURE_CANCELLED);
     playground_pass(0.02);
     cr_assert_eq(results[4].count, 0);
@@ -233,7 +233,8 @@ IN_BOTH_WORLDS(transfer, a_full_pool_makes_its_takers_wait_in_order_and_uses_its
     region_release(results[1].region);
     AWAIT_RESULT(results[4], FAILURE_NONE);
     cr_assert_eq(results[4].region->block->data[1], 42);
-    // The next is larger than the pool, so it waits for all; and those behind it wait for it.
+    // The next request is larger than the pool, so it waits until all regions are back, and later requests wait behind
+    // it.
     region_release(results[0].region);
     region_release(results[2].region);
     playground_pass(0.02);
@@ -286,7 +287,7 @@ IN_BOTH_WORLDS(transfer, what_may_not_be_fetched_is_refused_with_the_reason)
     finish();
 }
 
-IN_BOTH_WORLDS(transfer, a_fetch_can_be_cancelled_at_any_stage_and_outlives_the_release)
+IN_BOTH_WORLDS(transfer, a_fetch_can_be_cancelled_at_any_point_and_outlives_the_release)
 {
     begin(backend, "none", TRANSPORT_TCP);
     uint64_t number = offer(LARGE_BYTES, NULL);
@@ -358,21 +359,22 @@ Test(transfer_real, shm_opens_nothing_but_the_segment_that_was_meant)
 {
     begin(&REAL_BACKEND, NULL, TRANSPORT_SHM);
     struct region *region = take(&sender, MIB), *longer = region_bare(MIB + 1);
-    struct transport_note note = {0};
+    struct transport_note handshake = {0};
     struct error error;
     const struct tensor_transport_ops *ops = sender.transport->ops;
     struct passage passage = {sender.transport, region};
-    cr_assert(ops->answer(&passage, (struct span){0}, &note, &error));
-    cr_assert(ops->attach(&passage, span_of(note.bytes, note.size), &error));
+    cr_assert(ops->answer(&passage, (struct span){0}, &handshake, &error));
+    cr_assert(ops->attach(&passage, span_of(handshake.bytes, handshake.size), &error));
     ops->detach(&passage);
-    cr_assert_not(ops->attach(&(struct passage){sender.transport, longer}, span_of(note.bytes, note.size), &error));
-    cr_assert_not(ops->attach(&passage, span_of(note.bytes, note.size - 1), &error));
-    note.bytes[0] ^= 1; // another key
-    cr_assert_not(ops->attach(&passage, span_of(note.bytes, note.size), &error));
-    note.bytes[0] ^= 1;
+    cr_assert_not(
+        ops->attach(&(struct passage){sender.transport, longer}, span_of(handshake.bytes, handshake.size), &error));
+    cr_assert_not(ops->attach(&passage, span_of(handshake.bytes, handshake.size - 1), &error));
+    handshake.bytes[0] ^= 1; // another key
+    cr_assert_not(ops->attach(&passage, span_of(handshake.bytes, handshake.size), &error));
+    handshake.bytes[0] ^= 1;
     int32_t file = open(SOURCE_DIR "/README.md", O_RDONLY);
-    memcpy(note.bytes + note.size - sizeof file, &file, sizeof file);
-    cr_assert_not(ops->attach(&passage, span_of(note.bytes, note.size), &error));
+    memcpy(handshake.bytes + handshake.size - sizeof file, &file, sizeof file);
+    cr_assert_not(ops->attach(&passage, span_of(handshake.bytes, handshake.size), &error));
     expect_contains(error.message, "something else is there");
     close(file);
     region_release(region);
@@ -418,7 +420,7 @@ Test(transfer_sim, the_checks_of_the_workload_can_fail)
     finish();
 }
 
-// Below, the other peer is a process, which is killed while a receiver fetches without a pause.
+// In the tests below, the two peers are separate processes, and one is killed while the receiver fetches continuously.
 
 static struct payload *fetched_reference;
 static struct result latest_fetch;
@@ -495,7 +497,7 @@ static void kill_in_mid_transfer(enum tensor_transport_kind kind, bool kills_sen
         be_receiver(sockets[1], kind);
     while (!victim) // NOLINT(bugprone-infinite-loop): until it is killed
         playground_run(TIMEOUT_S);
-    // The sender has by then sent a few tensors, in chunks or as signs of life.
+    // Wait until the sender has sent a few tensors. Its messages are chunks over tcp, and keepalives otherwise.
     while (kills_sender ? latest_fetch.count < 3 : playground.env->thread_context->traffic.messages < (kind ? 6 : 60))
         playground_run(0.001);
     cr_assert(!latest_fetch.failure && !call.count, "%s%s", latest_fetch.detail, call.detail);

@@ -1,5 +1,6 @@
-// Shared memory. A sender's region is a memfd, which has no name in any file system and so cannot outlive the processes
-// that use it. A receiver opens it through /proc, as any process of the same user may.
+// The shared-memory tensor transports, shm and shm_handover. A sender's region is a memfd, which has no name in any
+// file system and so cannot outlive the processes that use it. A receiver opens it through /proc, as any process of the
+// same user may.
 #include "net/real/transports/transports.h"
 #include "net/transfer/region.h"
 
@@ -13,12 +14,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-// The length is fixed, so that a receiver's mapping cannot fault.
+// The seals fix the length, so that a receiver's mapping cannot fault.
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 #define PATH_MAX_BYTES 64
 
-// Also the sender's answer. The key is part of the memfd's name: it shows that a descriptor is the segment that was
-// meant, and not some other file of this machine that a stranger would like to have read.
+// This struct is also sent as the sender's handshake. The key is part of the memfd's name. It proves that a descriptor
+// is the intended segment, and not some other local file that a malicious peer wants the receiver to read.
 struct segment {
     uint64_t key[2];
     int32_t process, descriptor;
@@ -31,7 +32,7 @@ static void name_segment(char name[PATH_MAX_BYTES], const struct segment *segmen
              after);
 }
 
-// Its descriptor is -1 after a failure, with errno set.
+// After a failure, the descriptor is -1 and errno is set.
 static struct segment create_segment(size_t size)
 {
     struct segment segment = {.process = getpid(), .descriptor = -1};
@@ -51,7 +52,8 @@ static struct segment create_segment(size_t size)
     return segment;
 }
 
-// -1 after a failure. O_PATH opens nothing, so the file's name is checked before anything can happen to it.
+// Returns a descriptor, or -1. O_PATH does not really open the file, so its name is checked before opening can have any
+// effect.
 static int open_segment(const struct segment *segment, size_t size, struct error *error)
 {
     char path[PATH_MAX_BYTES], expected[PATH_MAX_BYTES], found[PATH_MAX_BYTES] = {0};
@@ -100,11 +102,12 @@ static void reclaim(struct tensor_transport *transport, struct region *region)
     free(segment);
 }
 
-static bool answer(struct passage *passage, struct span invitation, struct transport_note *note, struct error *error)
+static bool answer(struct passage *passage, struct span invitation, struct transport_note *handshake,
+                   struct error *error)
 {
     (void)invitation;
     (void)error;
-    return transport_note_append(note, passage->region->transport_state, sizeof(struct segment));
+    return transport_note_append(handshake, passage->region->transport_state, sizeof(struct segment));
 }
 
 static int open_answered(const struct passage *passage, struct span answered, struct error *error)
@@ -126,7 +129,7 @@ static bool attach(struct passage *passage, struct span answered, struct error *
     return descriptor >= 0;
 }
 
-// Reading needs no page tables, which for one copy would cost more than the copy.
+// It uses pread and not mmap, since setting up page tables for a single copy would cost more than the copy.
 static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error)
 {

@@ -1,5 +1,6 @@
-// UCX, which takes RDMA where there is any, and else shared memory or TCP. A tensor is one tagged message, so no peer
-// ever names an address in another's memory. The library is opened at first use: loading it hooks the allocator.
+// The UCX tensor transport, which uses RDMA where there is any, and otherwise shared memory or TCP. A tensor is one
+// tagged message, so no peer ever names an address in another's memory. The library is loaded only at first use,
+// because loading it hooks the allocator.
 #include "net/real/transports/transports.h"
 
 #if !__has_include(<ucp/api/ucp.h>)
@@ -26,7 +27,7 @@ struct tensor_transport *ucx_transport_open(bool on_one_machine, struct error *e
 // After this long without progress, a job sleeps until UCX has something to do.
 #define SPIN_NS (200 * NS_PER_US)
 #define SLEEP_MS 10
-// A sender may hear of the end on the stream before UCX has told it.
+// The stream may report the end of a transfer before UCX does, so a job waits this much longer.
 #define GRACE_NS (500 * NS_PER_MS)
 
 // clang-format off
@@ -47,13 +48,14 @@ struct ucx {
     uint64_t last_tag;
 };
 
-// Destroying a worker is the one sure way to make UCX let go of a tensor.
+// Each session has its own UCX worker, because destroying the worker is the only sure way to make UCX stop using a
+// tensor's memory.
 struct ucx_session {
     struct session common;
     struct ucx *ucx;
     struct buffer own_address, address;
 
-    pthread_mutex_t lock; // held by the job that uses the rest
+    pthread_mutex_t lock; // a job holds it while it uses the fields below
     ucp_worker_h worker;
     int wake_descriptor;
     ucp_ep_h endpoint;
@@ -118,7 +120,7 @@ static bool start_worker(struct ucx_session *session, struct error *error)
     return true;
 }
 
-// A sender gives the address that it is to reach.
+// Finds or creates the session. A sender passes the receiver's UCX address, and a receiver passes NULL.
 static struct ucx_session *session_with(struct ucx *ucx, const struct peer_id *remote, const struct span *address,
                                         struct error *error)
 {
@@ -149,37 +151,38 @@ static bool begin_message(struct passage *passage, const struct span *address, u
     return true;
 }
 
-// Either note is the tag and the address of its writer.
-static bool write_note(const struct passage *passage, struct transport_note *note, struct error *error)
+// In both directions, a handshake is the tag followed by the writer's UCX address.
+static bool write_handshake(const struct passage *passage, struct transport_note *handshake, struct error *error)
 {
     const struct message *message = passage->state;
     const struct buffer *address = &message->session->own_address;
-    return (transport_note_append(note, &message->tag, sizeof message->tag) &&
-            transport_note_append(note, address->data, address->size)) ||
+    return (transport_note_append(handshake, &message->tag, sizeof message->tag) &&
+            transport_note_append(handshake, address->data, address->size)) ||
            FAIL(error, "UCX's address is too long; name fewer devices in UCX_NET_DEVICES");
 }
 
-static bool read_note(struct span note, uint64_t *tag, struct span *address, struct error *error)
+static bool read_handshake(struct span handshake, uint64_t *tag, struct span *address, struct error *error)
 {
-    if (note.size <= sizeof *tag)
+    if (handshake.size <= sizeof *tag)
         return FAIL(error, "the other end has sent no UCX address");
-    memcpy(tag, note.data, sizeof *tag);
-    *address = span_from(note, sizeof *tag);
+    memcpy(tag, handshake.data, sizeof *tag);
+    *address = span_from(handshake, sizeof *tag);
     return true;
 }
 
-static bool invite(struct passage *passage, struct transport_note *note, struct error *error)
+static bool invite(struct passage *passage, struct transport_note *handshake, struct error *error)
 {
     uint64_t tag = ++CONTAINER_OF(passage->transport, struct ucx, transport)->last_tag;
-    return begin_message(passage, NULL, tag, error) && write_note(passage, note, error);
+    return begin_message(passage, NULL, tag, error) && write_handshake(passage, handshake, error);
 }
 
-static bool answer(struct passage *passage, struct span invitation, struct transport_note *note, struct error *error)
+static bool answer(struct passage *passage, struct span invitation, struct transport_note *handshake,
+                   struct error *error)
 {
     uint64_t tag;
     struct span address;
-    return read_note(invitation, &tag, &address, error) && begin_message(passage, &address, tag, error) &&
-           write_note(passage, note, error);
+    return read_handshake(invitation, &tag, &address, error) && begin_message(passage, &address, tag, error) &&
+           write_handshake(passage, handshake, error);
 }
 
 static bool attach(struct passage *passage, struct span answered, struct error *error)
@@ -187,7 +190,7 @@ static bool attach(struct passage *passage, struct span answered, struct error *
     struct ucx_session *session = ((struct message *)passage->state)->session;
     uint64_t tag;
     struct span address;
-    if (!read_note(answered, &tag, &address, error))
+    if (!read_handshake(answered, &tag, &address, error))
         return false;
     if (session->address.size == 0)
         buffer_append(&session->address, address);
@@ -228,7 +231,7 @@ static void on_peer_failed(void *context, ucp_ep_h endpoint, ucs_status_t status
     ((struct ucx_session *)context)->peer_status = status;
 }
 
-// A receiver too: only closing an endpoint of its own ends a reception that has begun.
+// The receiver creates an endpoint too, because only closing its own endpoint aborts a receive that has begun.
 static ucs_status_t connect_ends(struct ucx_session *session)
 {
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
@@ -257,7 +260,7 @@ static ucs_status_t exchange(struct passage *passage, const struct message *mess
                      ucx->ucp_tag_send_sync_nbx(session->endpoint, bytes, region->size, message->tag, &params));
     status = await(passage, session,
                    ucx->ucp_tag_recv_nbx(session->worker, bytes, region->size, message->tag, UINT64_MAX, &params));
-    // Its acknowledgement must leave now, since nothing drives this worker between tensors.
+    // Flush the acknowledgement now, since nothing drives this worker between tensors.
     return status != UCS_OK
                ? status
                : await(passage, session, ucx->ucp_worker_flush_nbx(session->worker, &(ucp_request_param_t){0}));
@@ -301,12 +304,12 @@ static void close_transport(struct tensor_transport *transport)
     free(ucx);
 }
 
-// It is never closed: its hooks stay. The user's own settings win over these.
+// The library is never unloaded, since its hooks stay installed. The user's own environment variables override these.
 static bool load(struct ucx *ucx, struct error *error)
 {
     setenv("UCX_LOG_FILE", "stderr", false);
-    setenv("UCX_DEBUG_SIGNO", "0", false);       // it would take SIGHUP
-    setenv("UCX_MM_ERROR_HANDLING", "y", false); // or shared memory is passed over, as unable to notice a death
+    setenv("UCX_DEBUG_SIGNO", "0", false);       // otherwise UCX takes over SIGHUP
+    setenv("UCX_MM_ERROR_HANDLING", "y", false); // otherwise UCX skips shared memory, as unable to detect a dead peer
     setenv("UCX_WARN_UNUSED_ENV_VARS", "n", false);
     void *library = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
     bool loaded = library != NULL;
@@ -320,7 +323,7 @@ static bool start_context(struct ucx *ucx, bool on_one_machine, struct error *er
     ucp_config_t *config;
     if (!check(ucx, ucx->ucp_config_read(NULL, NULL, &config), "read its settings", error))
         return false;
-    // It listens on every device that it may use.
+    // UCX listens on every network device that it may use, so keep it to loopback when that is enough.
     if (on_one_machine && !getenv("UCX_NET_DEVICES"))
         ucx->ucp_config_modify(config, "NET_DEVICES", "lo");
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
