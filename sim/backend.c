@@ -4,20 +4,21 @@
 #include "compute/device.h"
 #include "scenarios/runner/run.h"
 #include "sim/bottleneck.h"
-#include "sim/cores.h"
+#include "sim/compute_jobs.h"
+#include "sim/cpu_contention.h"
 #include "sim/dial.h"
-#include "sim/jobs.h"
-#include "sim/pipe.h"
-#include "sim/travel.h"
+#include "sim/network_path.h"
+#include "sim/tcp_flow.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-// 2025-01-01, so that a run does not depend on the day.
+// Simulated calendar time starts at 2025-01-01, so that a run does not depend on the real date.
 #define EPOCH_UNIX_TIME_S 1735689600.0
-// Beyond these, "auto" takes shadows: about a second of plain arithmetic, or memory that a laptop notices.
+// Above these limits, payload = "auto" uses shadows. They are about a second of plain arithmetic, and an amount of
+// memory that matters on a laptop.
 #define REAL_BYTES_MAX_FLOPS 2e9
 #define REAL_BYTES_MAX_BYTES (256.0 * MIB)
 #define EVENTS_PER_POLL 4096
@@ -33,7 +34,8 @@ static double unix_time_s(struct peer *peer)
            host_of(peer)->group->clock_offset_s;
 }
 
-// An id is all that a simulated dial needs. The hint has the size of one IPv4 address, so that messages have theirs.
+// A simulated dial needs only the id. The dummy hint is as long as one IPv4 address, so that messages have realistic
+// sizes.
 static struct span address_hint(struct peer *peer, const struct peer_id *other)
 {
     static const uint8_t HINT[9] = {8};
@@ -50,11 +52,11 @@ static void learn_address(struct peer *peer, const struct peer_id *other, struct
 }
 
 static const struct world_backend WORLD_BACKEND = {
-    .open = exchange_open,
-    .send = exchange_send,
-    .resume = exchange_resume,
-    .detach = exchange_detach,
-    .is_moving = exchange_is_moving,
+    .open = rpc_open,
+    .send = rpc_send,
+    .resume = rpc_resume,
+    .detach = rpc_detach,
+    .is_moving = rpc_is_moving,
     .submit = jobs_submit,
     .withdraw = jobs_withdraw,
     .unix_time_s = unix_time_s,
@@ -68,12 +70,12 @@ static struct world *start(struct run_env *env, uint32_t peer, bool listens, str
     struct simulation *simulation = simulation_of_env(env);
     struct host *host = &simulation->hosts[peer];
     peer_init(&host->peer, &simulation->thread_context, &WORLD_BACKEND,
-              hash_combine(hash_combine(simulation->seed, peer), host->lives++));
+              hash_combine(hash_combine(simulation->seed, peer), host->incarnations++));
     host->serial = ++simulation->last_serial;
     host->listens = listens;
     host->peer.world.self = host_id(host, host->serial);
     host->peer.world.device_queues = (unsigned)MAX(host->group->profile.devices, 1);
-    witness(host, host->peer.seed);
+    fingerprint_add(host, host->peer.seed);
     return &host->peer.world;
 }
 
@@ -82,8 +84,8 @@ static void freeze(struct run_env *env, uint32_t peer, bool frozen)
     struct host *host = &simulation_of_env(env)->hosts[peer];
     host->frozen = frozen;
     peer_pause(&host->peer, frozen);
-    pipes_reconsider(host);
-    witness(host, frozen);
+    tcp_flows_refresh(host);
+    fingerprint_add(host, frozen);
 }
 
 static void stop(struct run_env *env, uint32_t peer, stopped_fn *stopped, void *context)
@@ -107,21 +109,21 @@ static void slow(struct run_env *env, uint32_t peer, double factor)
 {
     struct host *host = &simulation_of_env(env)->hosts[peer];
     set_speed(host, factor);
-    pipes_update_caps(host);
-    pipes_reconsider(host);
+    tcp_flows_update_caps(host);
+    tcp_flows_refresh(host);
 }
 
-static void set_cut(struct run_env *env, struct cut *cut, bool active)
+static void set_partition(struct run_env *env, struct cut *cut, bool active)
 {
     struct simulation *simulation = simulation_of_env(env);
     if (active)
-        list_append(&simulation->cuts, &cut->link);
+        list_append(&simulation->partitions, &cut->link);
     else
         list_remove(&cut->link);
-    travel_release_held(simulation);
+    network_path_release_held(simulation);
     for (uint32_t peer = 0; peer < simulation->host_count; peer++)
         if (cut->sides[peer] == CUT_INSIDE)
-            pipes_reconsider(&simulation->hosts[peer]);
+            tcp_flows_refresh(&simulation->hosts[peer]);
 }
 
 static struct peer_id introduce(struct run_env *env, uint32_t peer, uint32_t other)
@@ -153,12 +155,12 @@ static void perform(struct run_env *env, struct run *run)
 {
     struct simulation *simulation = simulation_of_env(env);
     while (!run->over) {
-        travel_look_ahead(simulation);
+        network_path_prefetch(simulation);
         if (!scheduler_step(&simulation->thread_context.scheduler, NEVER_NS - 1)) {
             run_fail(run, "the run cannot go on: nothing more will happen in the 290 years that the clock holds");
             return;
         }
-        // With real bytes, a single job may take long.
+        // With real bytes a single job may take long, so poll after every event while jobs are running.
         if (++simulation->events % EVENTS_PER_POLL == 0 || (simulation->running_jobs && !env->shadow_payloads))
             run_poll(run);
     }
@@ -184,8 +186,8 @@ static void report(struct run_env *env, struct run *run)
 static void close_simulation(struct run_env *env)
 {
     struct simulation *simulation = simulation_of_env(env);
-    travel_drop_all(simulation);
-    pipes_free(simulation);
+    network_path_drop_all(simulation);
+    tcp_flows_free(simulation);
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {
         free(host->processor.bulk);
         free(host->uplink.bulk);
@@ -218,11 +220,11 @@ static const struct run_env_ops ENV_OPS = {
     .close = close_simulation,
     .freeze = freeze,
     .slow = slow,
-    .cut = set_cut,
+    .cut = set_partition,
     .is_busy = is_busy,
 };
 
-static void lay_routes(struct simulation *simulation)
+static void build_routes(struct simulation *simulation)
 {
     const struct topology *topology = simulation->topology;
     size_t regions = topology->regions.count;
@@ -260,8 +262,8 @@ static void place_hosts(struct simulation *simulation, uint64_t first_peer_io_th
         simulation->env.io_threads = MAX(simulation->env.io_threads, host->io_threads);
         set_speed(host, 1);
         list_init(&host->dials);
-        list_init(&host->pipes_out);
-        list_init(&host->pipes_in);
+        list_init(&host->tcp_flows_out);
+        list_init(&host->tcp_flows_in);
     }
     simulation->env.first_peer_io_threads = simulation->hosts[0].io_threads;
 }
@@ -295,11 +297,11 @@ static struct run_env *open_simulation(const struct scenario *scenario, const st
     };
     simulation->queue = device_queue_open(simulation->device);
     thread_context_init(&simulation->thread_context, NULL);
-    list_init(&simulation->cuts);
+    list_init(&simulation->partitions);
     list_init(&simulation->held);
     list_init(&simulation->frames);
-    pipes_init(simulation);
-    lay_routes(simulation);
+    tcp_flows_init(simulation);
+    build_routes(simulation);
     place_hosts(simulation, run_env_first_peer_io_threads_max(scenario));
     if (scenario->colocated)
         cores_colocate(simulation, scenario->workload->first_peer_apart);

@@ -1,4 +1,4 @@
-// The simulated world, as the runner sees it.
+// The simulator's backend for the runner: it sets up the hosts, runs the discrete-event loop and applies faults.
 #pragma once
 
 #include "scenarios/runner/run_env.h"

@@ -1,8 +1,8 @@
 #include "sim/bottleneck.h"
 
 #include "scenarios/runner/run.h"
-#include "sim/jobs.h"
-#include "sim/pipe.h"
+#include "sim/compute_jobs.h"
+#include "sim/tcp_flow.h"
 
 static void restart_count(struct resource *resource, int64_t now_ns)
 {
@@ -23,7 +23,7 @@ void bottleneck_start_measuring(struct simulation *simulation)
         restart_count(&host->processor, now_ns);
         restart_count(&host->uplink, now_ns);
         restart_count(&host->downlink, now_ns);
-        pipes_start_measuring(host);
+        tcp_flows_start_measuring(host);
         jobs_start_measuring(host);
     }
 }
@@ -35,7 +35,7 @@ static double busy_share(const struct simulation *simulation, struct resource *r
     return ratio_of((double)resource->busy_ns, (double)(now_ns - simulation->measuring_since_ns));
 }
 
-// Of several threads, messages can fill only the first, and bulk data all together.
+// With several I/O threads, messages can saturate only the first, while bulk data saturates all of them together.
 static void offer_io_threads(struct host *host, struct run *run, int64_t measured_ns)
 {
     struct simulation *simulation = simulation_of(host);
@@ -62,7 +62,7 @@ void bottleneck_report(struct simulation *simulation, struct run *run)
         run_offer_bottleneck(run, busy_share(simulation, &host->downlink), "the downlink of peer %u", peer);
         offer_io_threads(host, run, measured_ns);
         jobs_offer_bottlenecks(host, run, measured_ns);
-        pipes_offer_bottlenecks(host, run, measured_ns);
+        tcp_flows_offer_bottlenecks(host, run, measured_ns);
     }
     for (size_t i = 0; i < topology->links.count; i++) {
         const uint32_t *regions = topology->links.items[i].regions;

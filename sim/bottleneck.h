@@ -1,7 +1,7 @@
-// Which link, window or processor was full for the largest share of the time.
+// Finds a run's bottleneck: the link, TCP window or processor that was saturated for the largest share of the time.
 #pragma once
 
-#include "sim/model.h"
+#include "sim/simulation.h"
 
 struct run;
 

@@ -1,16 +1,16 @@
 #include "sim/dial.h"
 
-#include "sim/cores.h"
+#include "sim/cpu_contention.h"
 
 #include <stdlib.h>
 
-// As in the real world. Until then, SYN is sent again after 1, 2, 4 and 8 seconds.
+// This is the real world's dial timeout. Until it expires, the SYN is retransmitted after 1, 2, 4 and 8 seconds.
 #define DIAL_TIMEOUT_NS (15 * NS_PER_S)
 #define KEY_WORDS (ED25519_KEY_BYTES / sizeof(uint64_t))
 
 struct dial {
     struct task task;
-    struct list link, exchanges;
+    struct list link, rpcs;
     struct host *from, *to;
     uint32_t to_serial;
     bool is_fresh;
@@ -45,7 +45,7 @@ bool host_is_reachable(const struct host *host)
     return host->group->reachable || host_number(host) == 0 || host_number(host) == simulation_of(host)->root;
 }
 
-static uint32_t *find_slot(const struct acquaintances *set, uint32_t serial)
+static uint32_t *find_slot(const struct connection_set *set, uint32_t serial)
 {
     uint32_t mask = set->capacity - 1, place = (uint32_t)hash_word(serial) & mask;
     while (set->serials[place] && set->serials[place] != serial)
@@ -53,18 +53,19 @@ static uint32_t *find_slot(const struct acquaintances *set, uint32_t serial)
     return &set->serials[place];
 }
 
-// The younger peer keeps the record: peers do most of their dialing as they join, while their own set is in the cache.
+// The peer that started later records the connection. Peers dial most while they join, when their own set is in the CPU
+// cache.
 static bool are_connected(const struct host *a, const struct host *b)
 {
-    const struct acquaintances *set = &(a->serial > b->serial ? a : b)->acquaintances;
+    const struct connection_set *set = &(a->serial > b->serial ? a : b)->connections;
     return set->count && *find_slot(set, MIN(a->serial, b->serial));
 }
 
 static void record_connection(struct host *a, struct host *b)
 {
-    struct acquaintances *set = &(a->serial > b->serial ? a : b)->acquaintances;
+    struct connection_set *set = &(a->serial > b->serial ? a : b)->connections;
     if (set->count >= set->capacity / 4 * 3) {
-        struct acquaintances old = *set;
+        struct connection_set old = *set;
         set->capacity = MAX(2 * old.capacity, 16);
         set->serials = NEW_ARRAY(uint32_t, set->capacity);
         for (uint32_t i = 0; i < old.capacity; i++)
@@ -77,15 +78,15 @@ static void record_connection(struct host *a, struct host *b)
     *slot = MIN(a->serial, b->serial);
 }
 
-// A NULL `failure` is a success.
-static void conclude(struct dial *dial, const char *failure)
+// Completes the dial. A NULL `failure` means success.
+static void complete_dial(struct dial *dial, const char *failure)
 {
-    witness(dial->from, hash_combine(dial->to_serial, failure != NULL));
-    for (struct exchange *exchange; (exchange = LIST_POP(&dial->exchanges, struct exchange, dialing));) {
+    fingerprint_add(dial->from, hash_combine(dial->to_serial, failure != NULL));
+    for (struct rpc *rpc; (rpc = LIST_POP(&dial->rpcs, struct rpc, dialing));) {
         if (failure)
-            channel_fail(exchange->caller.channel, FAILURE_UNREACHABLE, failure);
+            channel_fail(rpc->caller.channel, FAILURE_UNREACHABLE, failure);
         else
-            exchange_connected(exchange);
+            rpc_connected(rpc);
     }
     scheduler_cancel(host_scheduler(dial->from), &dial->task);
     list_remove(&dial->link);
@@ -99,7 +100,7 @@ static bool is_gone(const struct dial *dial)
 
 static void on_refused(struct task *task)
 {
-    conclude(CONTAINER_OF(task, struct dial, task), "Connection refused");
+    complete_dial(CONTAINER_OF(task, struct dial, task), "Connection refused");
 }
 
 static void on_handshake_done(struct task *task)
@@ -107,7 +108,7 @@ static void on_handshake_done(struct task *task)
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
     if (!is_gone(dial))
         record_connection(dial->from, dial->to);
-    conclude(dial, is_gone(dial) ? "the connection broke during the handshake" : NULL);
+    complete_dial(dial, is_gone(dial) ? "the connection broke during the handshake" : NULL);
 }
 
 static int64_t handshake_work_ns(struct host *host)
@@ -124,34 +125,34 @@ static void send_syn(struct task *task)
     const struct path_spec *path = &route_between(from, to)->path;
     int64_t waited_ns = scheduler->now_ns - dial->started_ns;
     if (waited_ns > 0 && !dial->is_fresh && !is_gone(dial) && are_connected(from, to)) {
-        conclude(dial, NULL);
+        complete_dial(dial, NULL);
     } else if (waited_ns >= DIAL_TIMEOUT_NS) {
-        conclude(dial, "Connection timed out");
-    } else if (!host_is_reachable(to) || to->frozen || is_cut_off(from, to) || is_cut_off(to, from) ||
+        complete_dial(dial, "Connection timed out");
+    } else if (!host_is_reachable(to) || to->frozen || is_partitioned(from, to) || is_partitioned(to, from) ||
                (path->loss > 0 && random_fraction(&from->noise) < path->loss)) {
         scheduler_after(scheduler, task, waited_ns + NS_PER_S);
     } else if (is_gone(dial) || !to->listens) {
         task->run = on_refused;
         scheduler_after(scheduler, task, to_ns(path->rtt_s));
     } else {
-        // One round trip for TCP, and one for Noise with the negotiation sent along.
+        // TCP takes one round trip, and Noise takes another, with protocol negotiation piggybacked on it.
         int64_t done_ns = time_after(to_ns(2 * path->rtt_s), handshake_work_ns(from));
         task->run = on_handshake_done;
         scheduler_after(scheduler, task, time_after(done_ns, handshake_work_ns(to)));
     }
 }
 
-void dial_connect(struct exchange *exchange, bool fresh_connection)
+void dial_connect(struct rpc *rpc, bool fresh_connection)
 {
-    struct host *from = exchange->caller.host, *to = exchange->callee.host;
-    uint32_t to_serial = exchange->callee.serial;
+    struct host *from = rpc->caller.host, *to = rpc->callee.host;
+    uint32_t to_serial = rpc->callee.serial;
     if (!fresh_connection && to_serial && are_connected(from, to)) {
-        exchange_connected(exchange);
+        rpc_connected(rpc);
         return;
     }
     LIST_EACH (dial, &from->dials, struct dial, link) {
         if (dial->to == to && dial->to_serial == to_serial && !dial->is_fresh && !fresh_connection) {
-            list_append(&dial->exchanges, &exchange->dialing);
+            list_append(&dial->rpcs, &rpc->dialing);
             return;
         }
     }
@@ -162,8 +163,8 @@ void dial_connect(struct exchange *exchange, bool fresh_connection)
                           .to_serial = to_serial,
                           .is_fresh = fresh_connection,
                           .started_ns = host_scheduler(from)->now_ns};
-    list_init(&dial->exchanges);
-    list_append(&dial->exchanges, &exchange->dialing);
+    list_init(&dial->rpcs);
+    list_append(&dial->rpcs, &rpc->dialing);
     list_append(&from->dials, &dial->link);
     send_syn(&dial->task);
 }
@@ -171,7 +172,7 @@ void dial_connect(struct exchange *exchange, bool fresh_connection)
 void dial_forget_host(struct host *host)
 {
     LIST_EACH (dial, &host->dials, struct dial, link)
-        conclude(dial, "this peer has stopped");
-    free(host->acquaintances.serials);
-    host->acquaintances = (struct acquaintances){0};
+        complete_dial(dial, "this peer has stopped");
+    free(host->connections.serials);
+    host->connections = (struct connection_set){0};
 }

@@ -1,15 +1,16 @@
-// Who a peer id stands for, who is connected to whom, and what it takes to connect.
+// Simulated connection setup: maps peer ids to hosts, tracks which peers are connected, and models dialing and the
+// handshake.
 #pragma once
 
-#include "sim/exchange.h"
+#include "sim/rpc.h"
 
-// A simulated id holds its host's number, so that finding the host takes no table.
+// A simulated peer id contains its host's number, so no table is needed to find the host.
 struct peer_id host_id(const struct host *host, uint32_t serial);
-// NULL for an id that no host ever had. `is_current` says whether that peer still runs.
+// Returns NULL for an id that no host ever had. `is_current` says whether that peer is still running.
 struct host *host_with_id(struct simulation *simulation, const struct peer_id *id, bool *is_current);
 bool host_is_reachable(const struct host *host);
 
-// Ends in exchange_connected, now or later, or fails the caller's channel.
-void dial_connect(struct exchange *exchange, bool fresh_connection);
-// The host has stopped: its dials end and its connections are gone.
+// Calls rpc_connected, now or later, or else fails the caller's channel.
+void dial_connect(struct rpc *rpc, bool fresh_connection);
+// Call it when the host stops. It fails the host's pending dials and forgets its connections.
 void dial_forget_host(struct host *host);

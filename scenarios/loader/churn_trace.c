@@ -1,4 +1,5 @@
-// When nodes came and went, from CSV with the columns time_s, event and node.
+// Reads and writes a churn trace: a CSV file that says when nodes joined and left, in the columns time_s, event and
+// node.
 #include "base/csv.h"
 #include "base/hash.h"
 #include "base/table.h"
@@ -81,7 +82,7 @@ static bool is_of_node(const void *entry, const void *node)
 
 static bool assign_slots(struct trace *trace, struct fault_spec *fault)
 {
-    struct table present = {0}; // the entries by which they joined
+    struct table present = {0}; // the join entries of the nodes that are present
     ARRAY(uint32_t) vacant = {0};
     bool valid = true;
     qsort(trace->entries.items, trace->entries.count, sizeof(struct entry), by_time_then_line);

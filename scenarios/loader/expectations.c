@@ -1,3 +1,4 @@
+// Reads and writes the [expect] table: conditions on metrics, such as ">= 0.99", that a run must meet.
 #include "base/text.h"
 #include "scenarios/loader/sections.h"
 #include "scenarios/workloads/workload.h"

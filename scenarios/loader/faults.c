@@ -1,3 +1,4 @@
+// Reads and writes the keys of [[faults]]. scenarios/runner/faults.c injects the faults.
 #include "base/text.h"
 #include "scenarios/loader/sections.h"
 #include "scenarios/workloads/workload.h"
@@ -39,7 +40,7 @@ static const struct {
     {"rate|downtime|trace|speedup|silent", FAULT_CHURN},
 };
 
-// The kind that a key belongs to, or -1 if all have it.
+// Returns the one fault kind that accepts this key, or -1 if every kind does.
 static int owner_of(const char *key)
 {
     for (size_t i = 0; i < COUNT_OF(OWN_KEYS); i++)

@@ -3,7 +3,7 @@
 #include "base/io_threads.h"
 #include "base/text.h"
 
-// Sums of such times still fit in 64 bits of nanoseconds.
+// Sums of times up to this limit still fit in 64 bits of nanoseconds.
 #define MOST_SECONDS 1e8
 // A double holds every whole number up to here.
 #define MOST_COUNT 9e15

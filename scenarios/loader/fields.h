@@ -1,4 +1,6 @@
-// The keys of one table, and where in a struct their values go. One description serves reading, writing and help.
+// Parses a scenario's keys. An array of `struct field` describes the keys of one TOML table: each key's type, unit,
+// default and range, and where in a struct its value goes. fields_read checks the key names, and field_parse converts
+// one value. The same array also drives writing and --help. scenario.h says which file holds each table's array.
 #pragma once
 
 #include "base/units.h"
@@ -17,17 +19,17 @@ enum field_type {
 
 #define UNSET_COUNT UINT64_MAX
 
-// A list of these ends with a NULL name.
+// One key. An array of fields ends with an entry whose name is NULL.
 struct field {
     const char *name;
     enum field_type type;
     size_t offset;
     enum unit unit;
-    const char *fallback; // without one, a missing key leaves the value as it is
-    double least, most;   // `most` defaults to what the unit can hold
-    bool endless;         // takes "never" or "unlimited"
-    bool is_list;         // a parameter's text with commas, which a file may write as an array
-    bool is_io_threads;   // a count that may be "auto", which is IO_THREADS_AUTO
+    const char *fallback; // the default; if NULL, a missing key leaves the value unchanged
+    double least, most;   // the allowed range; if `most` is 0, the unit's own limit applies
+    bool endless;         // also accepts "never" or "unlimited", as INFINITY
+    bool is_list;         // a comma-separated text parameter, which a file may also write as an array
+    bool is_io_threads;   // a count that may also be "auto", stored as IO_THREADS_AUTO
     const char *choices;
     const char *help;
 };
@@ -42,12 +44,14 @@ const struct field *fields_find(const struct field *fields, const char *key);
 bool field_parse(const struct field *field, const char *text, void *target, struct error *error);
 // Marks the quantities and counts as unset.
 void fields_unset(const struct field *fields, void *target);
-// `table` may be NULL. Any key that is not among the fields is an error.
+// Applies the defaults, then parses every key of `table` into `target`. `table` may be NULL. An unknown key is an
+// error.
 bool fields_read(const struct field *fields, const struct setting *table, void *target, struct error *error);
-// A quantity or count as a number; NAN while unset.
+// Returns a quantity, count or boolean as a number, or NAN if it is unset.
 double field_number(const struct field *field, const void *target);
-// The value of a choice or a text, or "auto" for a count that is; otherwise without data.
+// Returns the text of a choice or text field, or "auto" for an automatic thread count. Otherwise the span's data is
+// NULL.
 struct span field_text(const struct field *field, const void *target);
-// As TOML, with `separator` after each key that is set.
+// Appends every key that is set as TOML, each followed by `separator`.
 void fields_write(const struct field *fields, const void *target, const char *separator, struct buffer *text);
 void toml_write_text(struct buffer *text, struct span value);

@@ -1,4 +1,4 @@
-// Some of a run's peers, by number. All zeros is the empty set.
+// A set of peer numbers, stored as ranges. Zero-initialize it for an empty set.
 #pragma once
 
 #include "base/error.h"

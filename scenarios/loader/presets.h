@@ -1,4 +1,4 @@
-// The scenario files of this folder, built into the programs.
+// The preset scenarios (scenarios/*.toml) and host profiles, which the build embeds in the programs.
 #pragma once
 
 struct preset {
@@ -6,7 +6,7 @@ struct preset {
     const char *text;
 };
 
-// Ends with a NULL name.
+// The array ends with an entry whose name is NULL.
 extern const struct preset PRESETS[];
-// Likewise, the hosts of profiles/.
+// The host profiles of scenarios/profiles/. This array ends in the same way.
 extern const struct preset PROFILES[];

@@ -1,3 +1,4 @@
+// Reads and writes the keys of a host profile, which give the speeds of a simulated host.
 #include "scenarios/loader/presets.h"
 #include "scenarios/loader/sections.h"
 
@@ -33,8 +34,9 @@ const struct field PROFILE_FIELDS[] = {
 };
 #undef P
 
-// Without io_threads, an io_rate is that of the whole host. Version 0.1.0 knew one thread only, and every profile that
-// it measured or recorded has an io_rate, so those keep their results.
+// A profile that gives io_rate without io_threads gets one I/O thread, so the rate is that of the whole host. Version
+// 0.1.0 had only one thread, and every profile that it measured or recorded has an io_rate, so those keep their
+// results.
 static bool read_table(struct host_profile *profile, const struct setting *table, struct error *error)
 {
     if (!fields_read(PROFILE_FIELDS, table, profile, error))
@@ -59,7 +61,7 @@ bool profile_read(struct arena *arena, struct host_profile *profile, const struc
             error_append(error, "%s %s", built_in == PROFILES ? "" : ",", built_in->name);
         return setting_blame(setting, error);
     }
-    if (!text[strspn(text, " \t\r\n")]) // as a calibration leaves it that was cut off
+    if (!text[strspn(text, " \t\r\n")]) // an interrupted calibration leaves an empty file
         return FAIL_AT(setting, error, "the profile %s is empty", path);
     const struct setting *table = settings_parse(arena, path, text, error);
     return table && read_table(profile, table, error);

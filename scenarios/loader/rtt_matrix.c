@@ -1,4 +1,5 @@
-// Round trips between regions from CSV: a square with the regions along both edges, or one row for each pair.
+// Reads `rtt_matrix`, a CSV file of round-trip times between regions. The file is either a square matrix with the
+// regions along both edges, or has one row for each pair.
 #include "base/csv.h"
 #include "base/text.h"
 #include "scenarios/loader/sections.h"
@@ -15,12 +16,12 @@ struct matrix {
     struct topology *topology;
     const char *path;
     struct csv csv;
-    double *rtt_s;   // by pair of the scenario's regions; NAN where the file is silent
-    unsigned *lines; // where each came from
+    double *rtt_s;   // for each pair of the scenario's regions; NAN if the file has no value
+    unsigned *lines; // the line of the file that gave each value
     struct error *error;
 };
 
-// -1 if no host is there.
+// Returns -1 if no host group is in that region.
 static int region_named(const struct matrix *matrix, const char *name)
 {
     for (size_t i = 1; i < matrix->topology->regions.count; i++)
@@ -53,7 +54,7 @@ static bool lists_pairs(const struct csv_row *row)
     return csv_column(row, FROM_COLUMNS) >= 0 && csv_column(row, TO_COLUMNS) >= 0 && csv_column(row, RTT_COLUMNS) >= 0;
 }
 
-// A square's header names, among its columns, the region of the row below.
+// Recognizes the header of a square matrix: one of its columns names the region that starts the next row.
 static bool heads_square(const struct csv_row *row)
 {
     for (size_t i = 1; i < row->count; i++)
@@ -120,7 +121,7 @@ static bool check_region(const struct matrix *matrix, const char *name)
     return false;
 }
 
-// Measured tables hold outliers in one direction, so the smaller of the two counts.
+// Measured tables have outliers in one direction, so a link takes the smaller of its two round-trip times.
 static bool make_links(const struct matrix *matrix)
 {
     struct topology *topology = matrix->topology;

@@ -1,3 +1,4 @@
+// Reads a scenario's top-level keys and [params]. fields.c parses each key, and scenario.h lists the other tables.
 #include "base/text.h"
 #include "scenarios/loader/presets.h"
 #include "scenarios/loader/sections.h"
@@ -83,7 +84,7 @@ static bool read_workload(struct scenario *scenario, const struct setting *root,
     return true;
 }
 
-// hivemind's benchmarks have the seed among their parameters.
+// hivemind's benchmarks have the seed among their parameters, so params.random_seed is copied to the top-level `seed`.
 static bool lift_seed(struct arena *arena, struct setting *root, struct error *error)
 {
     const struct setting *alias = setting_find(setting_find(root, "params"), SEED_ALIAS);
@@ -101,7 +102,7 @@ static bool apply_override(struct arena *arena, struct setting *root, const stru
         key = "seed";
     else if (!strchr(key, '.') && !fields_find(SCENARIO_FIELDS, key))
         key = arena_print(arena, "params.%s", key);
-    // The flags --profile and --io_threads are for every host, also those of a group that names its own.
+    // The flags --profile and --io_threads apply to every host, even in a group that sets its own value.
     bool is_for_all = override->is_parameter_flag && text_choice_index("profile|io_threads", key) >= 0;
     const struct setting *groups = is_for_all ? setting_find(root, "hosts") : NULL;
     SETTING_EACH (group, groups)
@@ -126,7 +127,7 @@ static bool check_flag(const struct workload *workload, const struct override *o
     return false;
 }
 
-// The commonest slip: a parameter above the [params] line, or a key of the whole scenario below it.
+// Catches the most common mistake: a parameter above the [params] line, or a top-level key below it.
 static bool check_placement(const struct workload *workload, const struct setting *root, struct error *error)
 {
     SETTING_EACH (setting, root)
@@ -189,7 +190,7 @@ bool scenario_load(struct scenario *scenario, const struct scenario_source *sour
     for (size_t i = 0; i < source->override_count; i++)
         if (!apply_override(&scenario->arena, root, &source->overrides[i], error))
             return false;
-    // A mistyped key explains a missing workload.
+    // If `workload` is missing, check the keys first: it may just be mistyped.
     if ((!setting_find(root, "workload") && !fields_read(SCENARIO_FIELDS, root, scenario, error)) ||
         !read_workload(scenario, root, source->more_workloads, error))
         return false;

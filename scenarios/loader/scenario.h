@@ -1,4 +1,15 @@
-// One experiment, checked and with every default filled in. docs/scenarios.md describes the file.
+// Loads and validates a scenario, and fills in every default. docs/scenarios.md describes the file format.
+//
+// scenario_load reads the TOML into a tree (settings.c) and applies the command line's overrides. Then fields_read in
+// fields.c parses each key, as described by its table's array of fields:
+//
+//   top level                        SCENARIO_FIELDS in scenario.c
+//   [params]                         the workload's `params`, in scenarios/workloads/
+//   [network], [[hosts]], [[links]]  NETWORK_FIELDS, HOST_FIELDS and LINK_FIELDS in topology.c
+//   profile                          PROFILE_FIELDS in profile.c
+//   [[faults]]                       FAULT_FIELDS in faults.c
+//
+// The keys of [expect] are metric names, which expectations.c parses.
 #pragma once
 
 #include "base/arena.h"
@@ -16,7 +27,7 @@ enum fault_kind {
     FAULT_CHURN,
 };
 
-// A place in a churn trace that is taken or given up. Nodes that do not overlap in time share one.
+// A node of a churn trace joins or leaves. Nodes that are never present at the same time can share a slot.
 struct churn_event {
     double time_s;
     uint32_t slot;
@@ -28,18 +39,19 @@ struct fault_spec {
     int kind, phase;
     double at_s, duration_s; // the duration is infinite if it never ends
 
-    // Whom it strikes: `count` or a `share`, drawn from those named by `hosts` and `peers`, or else all of those.
+    // The candidates are the peers that `hosts` and `peers` name. The fault hits `count` or a `share` of them, chosen
+    // at random, or all of them if neither is given.
     const char *hosts, *peers;
     uint64_t count;
     double share;
     struct peer_set named;
 
-    const char *other_hosts; // partition: whom they lose, if not everybody else
+    const char *other_hosts; // partition: the hosts on the other side; NULL means all others
     struct peer_set others;
     bool one_way;
-    double factor; // slow
+    double factor; // slow: how many times slower the host becomes
 
-    double rate_per_s, downtime_s, speedup; // churn
+    double rate_per_s, downtime_s, speedup; // churn only, like the fields below
     bool silent;
     ARRAY(struct churn_event) trace;
     uint32_t trace_slots;
@@ -48,7 +60,7 @@ struct fault_spec {
 struct expectation {
     const struct metric_spec *metric;
     const char *name, *text;
-    bool below, equal, above; // which outcomes meet it
+    bool below, equal, above; // whether a value below, equal to or above `bound` passes
     double bound;
 };
 
@@ -67,7 +79,7 @@ struct override {
 };
 
 struct scenario {
-    const char *name; // of the preset, or the path of the file
+    const char *name; // the preset's name, or the file's path
     const struct workload *workload;
     void *params; // the workload's own struct
     uint64_t seed;
@@ -79,21 +91,21 @@ struct scenario {
     struct topology topology;
     ARRAY(struct fault_spec) faults;
     ARRAY(struct expectation) expectations;
-    struct buffer model_keys; // which of the tables that only `sim` applies were given, as a list for people
+    struct buffer model_keys; // the given tables that only `sim` applies, listed for a message
     struct arena arena;
 };
 
 struct scenario_source {
-    const char *preset, *path; // one of them
+    const char *preset, *path; // set exactly one of these
     const char *text;          // optional, in place of the file's contents
     const struct override *overrides;
     size_t override_count;
     const char *other_flags;                      // "a|b|c", to suggest for a mistyped parameter flag
-    const struct workload *const *more_workloads; // optional, and ending with NULL: besides the benchmarks
+    const struct workload *const *more_workloads; // extra workloads besides WORKLOADS; NULL-terminated, optional
 };
 
 // Call scenario_free after a failure too.
 bool scenario_load(struct scenario *scenario, const struct scenario_source *source, struct error *error);
-// A scenario file that gives the same run, and refers to no other file.
+// Appends a self-contained scenario file that reproduces the same run.
 void scenario_write(const struct scenario *scenario, struct buffer *text);
 void scenario_free(struct scenario *scenario);

@@ -1,16 +1,18 @@
-// Reading and writing each part of a scenario, for the files of this folder. Readers take the root of the tree.
+// The loader's internal interface: a reader and a writer for each section of a scenario. `root` is the whole settings
+// tree.
 #pragma once
 
 #include "scenarios/loader/fields.h"
 #include "scenarios/loader/scenario.h"
 
-// [network], [[hosts]], [[links]] and the profiles. The number of peers must be known.
+// Reads [network], [[hosts]], [[links]] and the profiles. scenario->peer_count must already be set.
 bool topology_read(struct scenario *scenario, const struct setting *root, struct error *error);
 void topology_write(const struct topology *topology, struct buffer *text);
-// The link between two regions, which is added with the network's defaults if there is none.
+// Returns the link between two regions. If there is none yet, it adds one with the network's defaults.
 struct link_spec *topology_link(struct topology *topology, uint32_t a, uint32_t b);
 
-// Changes what a `profile` key gives: a built-in name, a file or a table. NULL gives the default host.
+// Fills `profile` from a `profile` key, which is a built-in name, a file or a table. A NULL setting gives the default
+// host.
 bool profile_read(struct arena *arena, struct host_profile *profile, const struct setting *setting,
                   struct error *error);
 void profile_write(const struct host_profile *profile, struct buffer *text);
@@ -20,7 +22,7 @@ bool rtt_matrix_read(struct scenario *scenario, const struct setting *setting, s
 
 bool faults_read(struct scenario *scenario, const struct setting *root, struct error *error);
 void faults_write(const struct scenario *scenario, struct buffer *text);
-// `setting` names a CSV file, or holds its lines.
+// `setting` is either the path of a CSV file or the CSV text itself.
 bool churn_trace_read(struct arena *arena, struct fault_spec *fault, const struct setting *setting,
                       struct error *error);
 void churn_trace_write(const struct fault_spec *fault, struct buffer *text);

@@ -1,4 +1,4 @@
-// The one door to toml++, which is C++.
+// A C wrapper around toml++, the C++ library that parses TOML syntax. fields.c gives the keys their meaning.
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +15,8 @@ enum setting_kind {
 };
 
 struct toml_builder {
-    // Gives the new node. `key` is NULL within a list, and `text` for all but scalars; both are borrowed.
+    // Adds a node under `parent` and returns it. `key` is NULL within a list, and `text` is NULL except for scalars.
+    // Both are borrowed.
     void *(*add)(void *context, void *parent, const char *key, enum setting_kind kind, const char *text, unsigned line);
     void (*fail)(void *context, const char *cause, unsigned line);
     void *context;

@@ -5,7 +5,7 @@
 
 #define REGIONS_MAX 1024
 #define DEFAULT_REGION "default"
-// More than any I/O thread moves.
+// This is faster than any I/O thread, so loopback is never the limit.
 #define LOOPBACK_BITS_PER_S 1e12
 
 #define RATE_FIELD(key, owner, member) QUANTITY_FIELD(key, owner, member, UNIT_BITS_PER_S), .least = 1e3
@@ -51,7 +51,7 @@ const struct field LINK_FIELDS[] = {
     {0},
 };
 
-// The number of regions if there is no such one.
+// Returns the region's index, or the number of regions if it is unknown.
 static uint32_t find_region(const struct topology *topology, const char *name)
 {
     uint32_t region = 0;
@@ -60,29 +60,31 @@ static uint32_t find_region(const struct topology *topology, const char *name)
     return region;
 }
 
-// Hands out the peers in order. Shares are rounded as a running sum, so that shares that add up to 1 leave nobody out.
-struct seating {
+// Assigns peers to host groups in order. Shares are rounded as a running sum, so shares that add up to 1 cover every
+// peer.
+struct assignment {
     uint32_t peer_count, taken;
     double exactly_taken;
 };
 
-static bool seat(struct seating *seating, struct host_group *group, const struct setting *table, struct error *error)
+static bool assign_peers(struct assignment *assignment, struct host_group *group, const struct setting *table,
+                         struct error *error)
 {
     if ((group->count == UNSET_COUNT) == (bool)isnan(group->share))
         return FAIL_AT(table, error, "a host group needs either a count or a share");
-    seating->exactly_taken += isnan(group->share) ? (double)group->count : group->share * seating->peer_count;
-    double end = floor(seating->exactly_taken + 0.5);
-    if (end > seating->peer_count)
+    assignment->exactly_taken += isnan(group->share) ? (double)group->count : group->share * assignment->peer_count;
+    double end = floor(assignment->exactly_taken + 0.5);
+    if (end > assignment->peer_count)
         return FAIL_AT(table, error, "the host groups up to here take %.0f peers, and the run has %u", end,
-                       seating->peer_count);
-    group->first_peer = seating->taken;
-    group->count = (uint32_t)end - seating->taken;
+                       assignment->peer_count);
+    group->first_peer = assignment->taken;
+    group->count = (uint32_t)end - assignment->taken;
     group->share = NAN;
-    seating->taken = (uint32_t)end;
+    assignment->taken = (uint32_t)end;
     return true;
 }
 
-// The scenario's io_threads goes before any profile's.
+// The scenario's top-level io_threads overrides that of any profile.
 static bool read_profile(struct scenario *scenario, struct host_profile *profile, const struct setting *setting,
                          struct error *error)
 {
@@ -133,15 +135,15 @@ static bool read_groups(struct scenario *scenario, const struct setting *root, s
         !setting_expect(list, SETTING_LIST, error))
         return false;
     *ARRAY_APPEND(topology->regions) = DEFAULT_REGION;
-    struct seating seating = {.peer_count = scenario->peer_count};
+    struct assignment assignment = {.peer_count = scenario->peer_count};
     SETTING_EACH (table, list) {
         struct host_group group = rest;
-        if (!read_group(scenario, &group, table, error) || !seat(&seating, &group, table, error))
+        if (!read_group(scenario, &group, table, error) || !assign_peers(&assignment, &group, table, error))
             return false;
         *ARRAY_APPEND(topology->groups) = group;
     }
-    rest.first_peer = seating.taken;
-    rest.count = scenario->peer_count - seating.taken;
+    rest.first_peer = assignment.taken;
+    rest.count = scenario->peer_count - assignment.taken;
     *ARRAY_APPEND(topology->groups) = rest;
     return true;
 }
@@ -178,7 +180,7 @@ static bool read_link(struct topology *topology, const struct setting *table, st
     struct link_spec unused = {0};
     const struct setting *between = setting_find(table, "between");
     uint32_t a, b;
-    if (!fields_read(LINK_FIELDS, table, &unused, error)) // first, since a mistyped key explains a missing one
+    if (!fields_read(LINK_FIELDS, table, &unused, error)) // first, so that a mistyped key is reported as such
         return false;
     if (!between || between->kind != SETTING_LIST || !between->first || between->first->next != between->last)
         return FAIL_AT(between ? between : table, error, "a link joins two regions, as in between = [\"eu\", \"us\"]");
@@ -186,7 +188,7 @@ static bool read_link(struct topology *topology, const struct setting *table, st
            fields_read(LINK_FIELDS, table, topology_link(topology, a, b), error);
 }
 
-// Colocated peers have only loopback between them, as far as the scenario says nothing else.
+// For colocated peers the network defaults to loopback. Keys in [network] still override that.
 static bool read_network(struct scenario *scenario, const struct setting *root, struct error *error)
 {
     const struct setting *table = setting_find(root, "network");

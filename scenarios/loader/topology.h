@@ -1,5 +1,5 @@
-// The hosts and the network between them, as a scenario describes them. docs/model.md says what the simulator makes of
-// it.
+// A scenario's network topology: [network], [[hosts]], [[links]] and the host profiles. docs/model.md explains how the
+// simulator uses them.
 #pragma once
 
 #include "base/memory.h"
@@ -8,21 +8,21 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// What work costs on one host.
+// The speeds and fixed costs of one host.
 struct host_profile {
     uint64_t cores;
     uint64_t io_threads;                                     // or IO_THREADS_AUTO
     double message_s, stream_s, handshake_s, dht_bits_per_s; // on the first I/O thread, which runs the protocols
-    double io_bits_per_s, socket_bits_per_s;                 // of one I/O thread, with the cipher and without
+    double io_bits_per_s, socket_bits_per_s;                 // per I/O thread, with and without encryption
     double loopback_rtt_s;
     double core_flops, memory_bits_per_s, matrix_bits_per_s;
-    double codec_bits_per_s[CODEC_COUNT]; // of float32, on one core
-    uint64_t devices;                     // with none, the cores together stand in for one
+    double codec_bits_per_s[CODEC_COUNT]; // bits of float32 per second on one core
+    uint64_t devices;                     // if 0, all cores together act as one device
     double device_flops, device_bits_per_s, staging_bits_per_s, staging_s;
     double job_s, dispatch_s;
 };
 
-// The way between two hosts.
+// The network path between two hosts.
 struct path_spec {
     double rtt_s, jitter_s, loss;
 };
@@ -41,7 +41,7 @@ struct host_group {
     double uplink_bits_per_s, downlink_bits_per_s;
     bool reachable;
     double clock_offset_s;
-    double compute_time_s; // NAN unless it differs from the averaging workload's
+    double compute_time_s; // overrides the averaging workload's compute_time; NAN if unset
     struct host_profile profile;
     uint32_t first_peer, region;
 };
@@ -54,8 +54,8 @@ struct link_spec {
 
 struct topology {
     struct network_spec network;
-    ARRAY(struct host_group) groups; // in order of their peers; the last is unnamed, and takes the rest
-    ARRAY(const char *) regions;     // the first is that of hosts that name none
+    ARRAY(struct host_group) groups; // in peer order; the last is unnamed and holds the remaining peers
+    ARRAY(const char *) regions;     // the first is the default region
     ARRAY(struct link_spec) links;
 };
 

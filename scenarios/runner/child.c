@@ -13,7 +13,7 @@
 
 volatile sig_atomic_t caught_signal;
 
-static void note_signal(int number)
+static void record_signal(int number)
 {
     caught_signal = number;
 }
@@ -24,17 +24,17 @@ void child_catch_signals(void)
     for (size_t i = 0; i < COUNT_OF(NUMBERS); i++) {
         struct sigaction before;
         sigaction(NUMBERS[i], NULL, &before);
-        if (NUMBERS[i] != SIGHUP || before.sa_handler != SIG_IGN) // nohup must keep its meaning
-            sigaction(NUMBERS[i], &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART}, NULL);
+        if (NUMBERS[i] != SIGHUP || before.sa_handler != SIG_IGN) // under nohup, SIGHUP stays ignored
+            sigaction(NUMBERS[i], &(struct sigaction){.sa_handler = record_signal, .sa_flags = SA_RESTART}, NULL);
     }
-    // A write that cannot be made then fails, and the results can still be printed.
+    // With these ignored, a failed write returns an error, and the results can still be printed.
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 }
 
-// It ends without taking the run apart: freeing a million peers takes long, and a running job cannot be called back.
-static _Noreturn void perform(int output, const struct run_backend *backend, const struct scenario *scenario,
-                              const struct run_env_options *run_env_options, const struct run_options *run_options)
+// The child exits without freeing the run: freeing a million peers is slow, and a running job cannot be cancelled.
+static _Noreturn void child_main(int output, const struct run_backend *backend, const struct scenario *scenario,
+                                 const struct run_env_options *run_env_options, const struct run_options *run_options)
 {
     struct error error;
     struct run run;
@@ -65,7 +65,7 @@ bool child_start(struct child *child, const struct run_backend *backend, const s
         if (getppid() != parent)
             _exit(1);
         close(ends[0]);
-        perform(ends[1], backend, scenario, run_env_options, run_options);
+        child_main(ends[1], backend, scenario, run_env_options, run_options);
     }
     if (process < 0) {
         error_set(error, "cannot start a process: %s", strerror(errno));

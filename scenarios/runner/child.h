@@ -1,4 +1,4 @@
-// One run in a process of its own, so that its peak memory is its own and a crash still leaves a record.
+// Executes one run in a child process, so that its peak memory is measured alone and a crash can still be recorded.
 #pragma once
 
 #include "scenarios/runner/run.h"
@@ -11,12 +11,12 @@ struct child {
     struct buffer received;
 };
 
-// Set by SIGINT, SIGTERM and SIGHUP once child_catch_signals has been called; children inherit that.
+// After child_catch_signals, SIGINT, SIGTERM and SIGHUP store their number here. Child processes inherit the handlers.
 extern volatile sig_atomic_t caught_signal;
 void child_catch_signals(void);
 
 bool child_start(struct child *child, const struct run_backend *backend, const struct scenario *scenario,
                  const struct run_env_options *run_env_options, const struct run_options *run_options,
                  struct error *error);
-// Call it when `output` is readable. Gives the run's outcome once the process has ended, and NULL until then.
+// Call it when `output` is readable. Returns the run's outcome once the process has ended, and NULL until then.
 json_t *child_read(struct child *child);

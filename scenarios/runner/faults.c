@@ -7,9 +7,9 @@
 
 struct victim {
     struct fault *fault;
-    uint32_t peer, life;
-    bool struck;
-    struct task recovery; // from churn
+    uint32_t peer, incarnation;
+    bool is_affected;
+    struct task recovery; // brings the peer back after churn
 };
 
 struct fault {
@@ -20,7 +20,7 @@ struct fault {
     bool started;
     int64_t phase_started_ns, started_ns;
     ARRAY(struct victim) victims;
-    size_t next_event; // of the trace
+    size_t next_event; // an index into the churn trace
     struct cut cut;
 };
 
@@ -53,11 +53,11 @@ static void choose_victims(struct fault *fault)
         if (named && !peer_set_has(&spec->named, peer))
             continue;
         population++;
-        // What befalls a host holds also for a peer that starts on it later.
+        // Partitions and slowdowns apply to a host, so they also affect a peer that starts on it later.
         bool exposed =
             spec->kind == FAULT_PARTITION || spec->kind == FAULT_SLOW ||
             (spec->kind == FAULT_CHURN ? run->peers[peer].state != PEER_NOT_STARTED : run_peer_is_up(run, peer));
-        if (exposed && !((drawn || !named) && run->scenario->workload->spares(run->scenario->params, peer)))
+        if (exposed && !((drawn || !named) && run->scenario->workload->is_fault_exempt(run->scenario->params, peer)))
             *ARRAY_APPEND(fault->victims) = (struct victim){.fault = fault, .peer = peer};
     }
     if (!drawn)
@@ -84,28 +84,28 @@ static void change_speed(struct fault_engine *engine, uint32_t peer, double fact
     env->ops->slow(env, peer, *slowdown);
 }
 
-static void strike(struct victim *victim, bool for_good)
+static void inject(struct victim *victim, bool permanent)
 {
     struct fault_engine *engine = victim->fault->engine;
     const struct fault_spec *spec = victim->fault->spec;
-    victim->struck = true;
-    victim->life = engine->run->peers[victim->peer].lives;
+    victim->is_affected = true;
+    victim->incarnation = engine->run->peers[victim->peer].incarnations;
     engine->peers_struck++;
     if (spec->kind == FAULT_SLOW)
         change_speed(engine, victim->peer, spec->factor, true);
     else if (spec->kind == FAULT_PARTITION)
         trace_mark(engine->run->trace, victim->peer, "partition");
     else if (spec->kind == FAULT_FREEZE || spec->silent)
-        run_peer_freeze(engine->run, victim->peer, for_good);
+        run_peer_freeze(engine->run, victim->peer, permanent);
     else
-        run_peer_crash(engine->run, victim->peer, for_good);
+        run_peer_crash(engine->run, victim->peer, permanent);
 }
 
-static void release(struct victim *victim)
+static void undo(struct victim *victim)
 {
     struct fault_engine *engine = victim->fault->engine;
     const struct fault_spec *spec = victim->fault->spec;
-    victim->struck = false;
+    victim->is_affected = false;
     if (spec->silent) // another machine takes the place of the one that vanished
         run_peer_crash(engine->run, victim->peer, false);
     if (spec->kind == FAULT_SLOW)
@@ -113,14 +113,14 @@ static void release(struct victim *victim)
     else if (spec->kind == FAULT_PARTITION)
         trace_mark(engine->run->trace, victim->peer, "healed");
     else if (spec->kind == FAULT_FREEZE)
-        run_peer_thaw(engine->run, victim->peer, victim->life);
+        run_peer_thaw(engine->run, victim->peer, victim->incarnation);
     else
         run_peer_revive(engine->run, victim->peer);
 }
 
 static void recover(struct task *task)
 {
-    release(CONTAINER_OF(task, struct victim, recovery));
+    undo(CONTAINER_OF(task, struct victim, recovery));
 }
 
 static void await_departure(struct fault *fault)
@@ -136,10 +136,10 @@ static void depart_at_random(struct task *task)
     await_departure(fault);
     for (size_t i = 0; i < fault->victims.count; i++) {
         struct victim *victim = &fault->victims.items[(first + i) % fault->victims.count];
-        if (!victim->struck && run_peer_is_alive(fault->engine->run, victim->peer)) {
+        if (!victim->is_affected && run_peer_is_alive(fault->engine->run, victim->peer)) {
             victim->recovery.run = recover;
             scheduler_after(fault->engine->scheduler, &victim->recovery, to_ns(fault->spec->downtime_s));
-            strike(victim, isinf(fault->spec->downtime_s));
+            inject(victim, isinf(fault->spec->downtime_s));
             return;
         }
     }
@@ -153,15 +153,15 @@ static bool slot_is_taken_again(const struct fault *fault, uint32_t slot)
     return isfinite(fault->spec->duration_s);
 }
 
-// In a swarm larger than the trace, several peers follow each of its slots.
+// If the swarm has more peers than the trace has slots, several peers follow each slot.
 static void set_slot(struct fault *fault, uint32_t slot, bool taken)
 {
     for (size_t i = slot; i < fault->victims.count && !fault->engine->run->finished; i += fault->spec->trace_slots) {
         struct victim *victim = &fault->victims.items[i];
-        if (taken && victim->struck)
-            release(victim);
-        else if (!taken && !victim->struck)
-            strike(victim, !slot_is_taken_again(fault, slot));
+        if (taken && victim->is_affected)
+            undo(victim);
+        else if (!taken && !victim->is_affected)
+            inject(victim, !slot_is_taken_again(fault, slot));
     }
 }
 
@@ -182,7 +182,7 @@ static void follow_trace(struct task *task)
     await_event(fault);
 }
 
-// The swarm starts as the trace's first instant has it.
+// Applies all events of the trace's first instant together. A slot that is empty then starts with its peers down.
 static void start_trace(struct fault *fault)
 {
     const struct fault_spec *spec = fault->spec;
@@ -230,7 +230,7 @@ static void start_fault(struct task *task)
     else if (spec->kind == FAULT_CHURN)
         await_departure(fault);
     for (size_t i = 0; spec->kind != FAULT_CHURN && i < fault->victims.count && !run->finished; i++)
-        strike(&fault->victims.items[i], isinf(spec->duration_s));
+        inject(&fault->victims.items[i], isinf(spec->duration_s));
 }
 
 static void end_fault(struct task *task)
@@ -240,10 +240,10 @@ static void end_fault(struct task *task)
     scheduler_cancel(fault->engine->scheduler, &fault->churn);
     if (fault->spec->kind == FAULT_PARTITION)
         run->env->ops->cut(run->env, &fault->cut, false);
-    // Those who left at a rate come back in their own time.
+    // Peers that left through churn at a rate are not released here: each has its own recovery timer.
     for (size_t i = 0; isnan(fault->spec->rate_per_s) && i < fault->victims.count && !run->finished; i++)
-        if (fault->victims.items[i].struck)
-            release(&fault->victims.items[i]);
+        if (fault->victims.items[i].is_affected)
+            undo(&fault->victims.items[i]);
 }
 
 struct fault_engine *faults_create(struct run *run)
@@ -270,7 +270,7 @@ void faults_begin_phase(struct fault_engine *engine, int phase)
         if (fault->spec->phase != phase || !applies(fault) || engine->run->finished)
             continue;
         fault->phase_started_ns = engine->run->phase_started_ns;
-        // As the join phase begins there is nobody to strike yet.
+        // When the join phase begins no peer has started yet, so its faults always go through the scheduler.
         if (fault->spec->at_s > 0 || phase == 0)
             scheduler_after(engine->scheduler, &fault->start, to_ns(fault->spec->at_s));
         else
@@ -300,7 +300,7 @@ void faults_end(struct fault_engine *engine)
         scheduler_cancel(engine->scheduler, &fault->churn);
         for (size_t i = 0; i < fault->victims.count; i++)
             scheduler_cancel(engine->scheduler, &fault->victims.items[i].recovery);
-        if (!fault->started && applies(fault) && run->status == RUN_OK && run_is_lead(run))
+        if (!fault->started && applies(fault) && run->status == RUN_OK && run_is_rank_zero(run))
             run_warn(run,
                      "the fault of %s never happened: the run ended %s after the start of its phase, and it was due "
                      "after %s",

@@ -1,4 +1,4 @@
-// Makes a scenario's faults happen.
+// Fault injection: schedules a scenario's crashes, restarts, freezes, partitions, slowdowns and churn.
 #pragma once
 
 #include "scenarios/loader/scenario.h"
@@ -6,15 +6,15 @@
 struct fault_engine;
 struct run;
 
-// Crashes and restarts; the rest needs a simulated world.
+// True for crashes, restarts and churn that is not silent. All other faults need the simulator.
 bool fault_works_anywhere(const struct fault_spec *spec);
 
 struct fault_engine *faults_create(struct run *run);
-// Those that are due at the very start of the phase strike before this returns.
+// Schedules the phase's faults. Except in the join phase, those that are due at once are injected before this returns.
 void faults_begin_phase(struct fault_engine *engine, int phase);
-// Whether a fault with a duration is in force, so that waiting is not in vain.
+// Whether a temporary fault or a churn trace is still active, so that a run without progress may yet recover.
 bool faults_will_revive(const struct fault_engine *engine);
 uint64_t faults_peers_struck(const struct fault_engine *engine);
-// Nothing more happens. It warns of faults whose time never came.
+// Cancels all pending faults, and warns about those that never started.
 void faults_end(struct fault_engine *engine);
 void faults_free(struct fault_engine *engine);

@@ -36,7 +36,7 @@ static void check_expectations(struct run *run)
 json_t *outcome_of_run(struct run *run)
 {
     static const char *const STATUSES[] = {[RUN_OK] = "ok", [RUN_FAILED] = "failed", [RUN_INTERRUPTED] = "interrupted"};
-    if (run->status == RUN_OK && run_is_lead(run))
+    if (run->status == RUN_OK && run_is_rank_zero(run))
         check_expectations(run);
     json_t *metrics = json_object();
     const struct metric_spec *lists[] = {run->scenario->workload->metrics, COMMON_METRICS};
@@ -52,7 +52,7 @@ json_t *outcome_of_run(struct run *run)
     json_t *outcome = json_pack("{s:s, s:o, s:O, s:O}", "status", STATUSES[run->status], "metrics", metrics, "samples",
                                 run->samples, "series", run->rates);
     json_object_update(outcome, run->details);
-    run->notes.size -= run->notes.size > 0; // the last line break
+    run->notes.size -= run->notes.size > 0; // drop the last line break
     if (run->notes.size)
         json_object_set_new(outcome, "notes", json_text(buffer_text(&run->notes)));
     return outcome;

@@ -1,5 +1,6 @@
-// A run whose peers are spread over several processes, its ranks. Rank 0 is the lead: it begins the phases, strikes the
-// faults and reports the run. A note from one rank arrives after every note that its sender had heard or sent before.
+// Coordinates a run whose peers are spread over several processes, called ranks. Rank 0 begins the phases, injects the
+// faults, merges the statistics and reports the run. Ranks exchange JSON messages in causal order: a message arrives
+// after every message that its sender had received or sent before.
 #pragma once
 
 #include "base/samples.h"
@@ -9,43 +10,46 @@
 
 struct run;
 
-// For workloads. Each takes the note and hands it to `hear`: in this process before it returns, elsewhere later.
-void run_tell_lead(struct run *run, json_t *note);
-void run_tell_host_of(struct run *run, uint32_t peer, json_t *note);
-void run_tell_all(struct run *run, json_t *note);
-// To the other half of a workload whose first peer is apart. It arrives later also where there is one process.
-void run_tell(struct run *run, json_t *note);
+// For workloads. Each function takes ownership of the message and passes it to the workload's `on_message`: before
+// returning if the target is this process, and later otherwise.
+void run_send_to_rank_zero(struct run *run, json_t *message);
+void run_send_to_host_of(struct run *run, uint32_t peer, json_t *message);
+void run_send_to_all(struct run *run, json_t *message);
+// For a workload that isolates its first peer: sends from that peer's side to the other side, or back. Delivery is
+// always deferred, even when both sides are in one process.
+void run_send_to_other_side(struct run *run, json_t *message);
 
-// False unless the note has a peer's number under that key.
-bool note_peer(const struct run *run, const json_t *note, const char *key, uint32_t *peer);
+// Returns false unless the message has a valid peer number under that key.
+bool note_peer(const struct run *run, const json_t *message, const char *key, uint32_t *peer);
 
-// For a workload's `pool`, which names the same figures in the same order in every process. The lead's then grow by
-// those of the others.
-struct pool_of_figures;
-void pool_count(struct pool_of_figures *pool, uint64_t *count);
-void pool_sum(struct pool_of_figures *pool, double *sum);
-void pool_max(struct pool_of_figures *pool, double *most);
-void pool_samples(struct pool_of_figures *pool, struct samples *samples);
+// For a workload's `merge` callback, which must pass the same values in the same order in every process. Other ranks
+// send their values, and rank 0 merges them into its own.
+struct stats_merge;
+void merge_count(struct stats_merge *merge, uint64_t *count);
+void merge_sum(struct stats_merge *merge, double *sum);
+void merge_max(struct stats_merge *merge, double *most);
+void merge_samples(struct stats_merge *merge, struct samples *samples);
 
-// For stages.
-void run_hear(struct run *run, uint32_t from_rank, const json_t *note);
-// That process has gone. `cause` names it.
+// The run environment calls this when a message arrives from another rank.
+void run_hear(struct run *run, uint32_t from_rank, const json_t *message);
+// The run environment calls this when another rank's process is gone. `cause` is an error message that names the rank.
 void run_lose_rank(struct run *run, uint32_t rank, const char *cause);
 
-// For the runner.
+// The rest is for the runner only.
 struct ranks {
     struct task delivery, deadline;
-    json_t *inbox;   // of run_tell, in one process
-    json_t *figures; // the lead's, by rank: null until that one has handed in its own or is lost
-    uint64_t told_things;
-    int64_t told_advanced_ns;
+    json_t *inbox; // messages from run_send_to_other_side, when there is only one process
+    json_t *stats; // on rank 0, by rank; null until that rank has sent its statistics or is lost
+    uint64_t reported_items;
+    int64_t reported_advanced_ns;
 };
 
 void ranks_init(struct run *run);
-// Takes the note.
-void ranks_send(struct run *run, uint32_t rank, json_t *note);
-// Lets the lead know how far this process has come.
-void ranks_tell_progress(struct run *run);
-// This process has finished. Once it has the figures that it needs, the workload reports and the run is over.
-void ranks_conclude(struct run *run);
+// Takes ownership of the message.
+void ranks_send(struct run *run, uint32_t rank, json_t *message);
+// Sends this process's progress to rank 0.
+void ranks_send_progress(struct run *run);
+// Call it when this process has finished. Once the statistics that it needs have arrived, the workload reports and the
+// run is over.
+void ranks_finish(struct run *run);
 void ranks_free(struct run *run);

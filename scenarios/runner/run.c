@@ -46,7 +46,8 @@ void run_set_latencies(struct run *run, const char *stem, struct samples *sample
         snprintf(name, sizeof name, "%s_%s_s", stem, QUANTILES[i].name);
         run_set_metric(run, name, samples_quantile(samples_s, QUANTILES[i].quantile));
     }
-    // They are sorted now. Of many, those at even steps of rank are kept, the least and the greatest among them.
+    // samples_quantile has sorted the samples. If there are many, keep an evenly spaced subset with the minimum and
+    // maximum.
     size_t count = samples_s->values.count, kept = MIN(count, KEPT_SAMPLES_MAX);
     json_t *values = json_array();
     for (size_t i = 0; i < kept; i++)
@@ -59,10 +60,10 @@ void run_set_latencies(struct run *run, const char *stem, struct samples *sample
 static void close_series(struct run *run)
 {
     json_t *rates = series_rates(&run->series, to_seconds(run->phase_started_ns - run->env->opened_ns));
-    if (rates && run->progress.things) {
+    if (rates && run->progress.items) {
         char name[64];
         snprintf(name, sizeof name, "%.*s_%s_per_s", (int)run->progress.label.size, run->progress.label.data,
-                 run->progress.things);
+                 run->progress.items);
         json_object_set(run->rates, name, rates);
     }
     json_decref(rates);
@@ -115,7 +116,7 @@ void run_fail(struct run *run, const char *format, ...)
     run_finish(run);
 }
 
-static void set_process_figures(struct run *run)
+static void set_process_stats(struct run *run)
 {
     const struct traffic *traffic = &run->env->thread_context->traffic;
     run_set_metric(run, "messages", (double)traffic->messages);
@@ -140,42 +141,42 @@ void run_finish(struct run *run)
     close_series(run);
     run->env->ops->report(run->env, run);
     faults_end(run->faults);
-    set_process_figures(run);
+    set_process_stats(run);
     trace_flush(run->trace);
-    ranks_conclude(run);
+    ranks_finish(run);
 }
 
 void run_enter_phase(struct run *run, int phase)
 {
-    ranks_tell_progress(run);
+    ranks_send_progress(run);
     run->phase = phase;
     run->advanced_ns = run->phase_started_ns = run_now_ns(run);
     if (phase == 1)
         run->env->ops->start_measuring(run->env);
-    if (run_is_lead(run))
+    if (run_is_rank_zero(run))
         faults_begin_phase(run->faults, phase);
 }
 
-void run_begin_phase(struct run *run, int phase, uint64_t total, const char *things)
+void run_begin_phase(struct run *run, int phase, uint64_t total, const char *items)
 {
-    if (!run_is_lead(run))
+    if (!run_is_rank_zero(run))
         return;
     ranks_send(run, ALL_OTHER_RANKS, json_pack("{s:i}", "phase", phase));
     close_series(run);
-    progress_begin(&run->progress, text_choice_at(run->scenario->workload->phases, phase), total, things);
+    progress_begin(&run->progress, text_choice_at(run->scenario->workload->phases, phase), total, items);
     run_enter_phase(run, phase);
 }
 
-void run_advance(struct run *run, uint64_t things)
+void run_advance(struct run *run, uint64_t items)
 {
     int64_t now_ns = run_now_ns(run);
-    run->progress.done += things;
-    if (things)
-        series_add(&run->series, now_ns - run->phase_started_ns, things);
+    run->progress.done += items;
+    if (items)
+        series_add(&run->series, now_ns - run->phase_started_ns, items);
     run->advanced_ns = MAX(run->advanced_ns, now_ns);
 }
 
-void run_rest(struct run *run, struct task *task, double duration_s)
+void run_after_pause(struct run *run, struct task *task, double duration_s)
 {
     int64_t end_ns = time_after(run_now_ns(run), to_ns(duration_s));
     run->advanced_ns = MAX(run->advanced_ns, end_ns);
@@ -188,11 +189,11 @@ void run_rest(struct run *run, struct task *task, double duration_s)
 static void watch_for_stall(struct task *task)
 {
     struct run *run = CONTAINER_OF(task, struct run, watchdog);
-    int64_t patience_ns = to_ns(run->scenario->stall_timeout_s);
+    int64_t timeout_ns = to_ns(run->scenario->stall_timeout_s);
     if ((run->env->ops->is_busy && run->env->ops->is_busy(run->env)) || faults_will_revive(run->faults))
         run_advance(run, 0);
-    if (run_now_ns(run) < time_after(run->advanced_ns, patience_ns)) {
-        scheduler_at(scheduler_of(run), task, time_after(run->advanced_ns, patience_ns));
+    if (run_now_ns(run) < time_after(run->advanced_ns, timeout_ns)) {
+        scheduler_at(scheduler_of(run), task, time_after(run->advanced_ns, timeout_ns));
         return;
     }
     struct buffer waits = {0};
@@ -208,7 +209,7 @@ void run_poll(struct run *run)
 {
     if (run->finished)
         return;
-    ranks_tell_progress(run);
+    ranks_send_progress(run);
     if (run->options.interrupted && *run->options.interrupted) {
         run->status = RUN_INTERRUPTED;
         run_finish(run);
@@ -233,10 +234,10 @@ json_t *run_perform(struct run *run, const struct scenario *scenario, struct run
         .rates = json_object(),
     };
     ranks_init(run);
-    run->options.progress_bar &= run_is_lead(run);
-    if (env->is_forked && !run_is_lead(run))
+    run->options.progress_bar &= run_is_rank_zero(run);
+    if (env->is_forked && !run_is_rank_zero(run))
         run->options.interrupted = NULL;
-    if (run_is_lead(run))
+    if (run_is_rank_zero(run))
         scheduler_after(scheduler_of(run), &run->watchdog, to_ns(scenario->stall_timeout_s));
     run->faults = faults_create(run);
     struct error error;
@@ -256,7 +257,7 @@ void run_dismantle(struct run *run)
 {
     scheduler_cancel(scheduler_of(run), &run->watchdog);
     ranks_free(run);
-    run->dismantling = true;
+    run->destroying = true;
     run->over = run->living == 0;
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
         run_peer_stop(run, peer);

@@ -1,4 +1,5 @@
-// What a run needs of a world as a whole: starting and stopping peers, and doing them harm. Each world has one.
+// The run environment: the interface through which the runner starts and stops peers and injects faults. sim/backend.c
+// implements it for the simulator, and cli/real/run/backend.c for sockets.
 #pragma once
 
 #include "compute/device.h"
@@ -14,44 +15,45 @@
 struct run;
 struct run_env;
 
-// Hosts that cannot reach each other.
+// A network partition between the hosts inside it and those outside.
 struct cut {
-    struct list link; // for the stage's use
+    struct list link; // for the run environment's own use
     enum {
         CUT_SPARED,
         CUT_INSIDE,
         CUT_OUTSIDE
     } * sides;    // by peer
-    bool one_way; // only what goes from inside to outside is lost
+    bool one_way; // only traffic from inside to outside is blocked
 };
 
 struct run_env_ops {
     // A peer that is started again has a new id.
     struct world *(*start)(struct run_env *env, uint32_t peer, bool listens, struct error *error);
-    // As peer_stop. Its connections break.
+    // Works like peer_stop. The peer's connections break.
     void (*stop)(struct run_env *env, uint32_t peer, stopped_fn *stopped, void *context);
-    // Tells a peer where to find another that has been started, and gives that one's id.
+    // Gives `peer` the address of `other`, which must have been started, and returns the id of `other`.
     struct peer_id (*introduce)(struct run_env *env, uint32_t peer, uint32_t other);
-    // Whether strangers can dial it.
+    // Whether a peer that has no connection to this one can dial it.
     bool (*is_reachable)(struct run_env *env, uint32_t peer);
-    // Not for tcp. The caller closes it. NULL, with the reason, if it cannot run here.
+    // Opens a tensor transport other than tcp, which the caller must close. Returns NULL and sets the error if the
+    // transport cannot run here.
     struct tensor_transport *(*open_transport)(struct run_env *env, enum tensor_transport_kind kind,
                                                struct error *error);
-    // Runs tasks until run->over, with a call to run_poll at least ten times a second.
+    // Runs the event loop until run->over, and calls run_poll at least ten times a second.
     void (*perform)(struct run_env *env, struct run *run);
-    // The join phase is over: the bottleneck is looked for from here on.
+    // Called when the join phase ends. Only the time from then on counts toward the bottleneck.
     void (*start_measuring)(struct run_env *env);
-    // Adds the world's own figures.
+    // Adds the environment's own metrics to the run.
     void (*report)(struct run_env *env, struct run *run);
-    // Optional. For a process that exits without taking the run apart: ends whatever would outlive it.
+    // Optional. Called when the process exits without run_dismantle, to end anything that would outlive it.
     void (*leave)(struct run_env *env);
-    // After all peers have stopped.
+    // Called after all peers have stopped.
     void (*close)(struct run_env *env);
 
-    // Only where there are several ranks. Notes arrive in order, at run_hear in that process or in ALL_OTHER_RANKS.
-    void (*send_note)(struct run_env *env, uint32_t rank, const json_t *note);
+    // Needed only with several ranks. `rank` may be ALL_OTHER_RANKS. Messages arrive in order, at run_hear.
+    void (*send_note)(struct run_env *env, uint32_t rank, const json_t *message);
 
-    // Only where the world is simulated.
+    // Only the simulator has the remaining functions.
     void (*freeze)(struct run_env *env, uint32_t peer, bool frozen);
     void (*slow)(struct run_env *env, uint32_t peer, double factor); // 1 is full speed
     void (*cut)(struct run_env *env, struct cut *cut, bool active);
@@ -61,41 +63,41 @@ struct run_env_ops {
 struct run_env {
     const struct run_env_ops *ops;
     struct thread_context *thread_context;
-    uint32_t rank, rank_count;   // of the processes that host the peers
+    uint32_t rank, rank_count;   // among the processes that host the peers
     bool is_forked;              // the ranks are a process and its child, and so share their files
     bool on_one_machine;         // false under a launcher
-    char host[INET6_ADDRSTRLEN]; // the IP address at which this process's peers listen
+    char host[INET6_ADDRSTRLEN]; // the IP address on which this process's peers listen
     bool shadow_payloads;
-    struct device *gpu;             // the one that this process's jobs run on, or NULL
-    enum precision precision;       // as asked for, in every process
+    struct device *gpu;             // the GPU that this process's jobs run on, or NULL
+    enum precision precision;       // as requested; set in every process
     unsigned io_threads;            // of this process, or the most that a simulated host has
-    unsigned first_peer_io_threads; // where that peer is hosted
+    unsigned first_peer_io_threads; // set in the process that hosts peer 0
     int64_t opened_ns;              // on the thread_context's clock; the same on both sides of a fork
 };
 
-// This process's place among those that a launcher has started. With fewer than two, the rest means nothing.
+// This process's rank among those that a launcher started. If rank_count is below 2, the other fields are unused.
 struct launch {
     uint32_t rank, rank_count;
     char host[256]; // where rank 0 waits for the others
     uint16_t port;
-    double timeout_s; // for a rank to arrive, and of its silence
+    double timeout_s; // how long a rank may take to arrive, or stay silent
 };
 
-// From the command line.
+// Options from the command line.
 struct run_env_options {
     const char *device, *precision, *security; // NULL unless given
     struct launch launch;
 };
 
-// A program's world.
+// The backend of one program, `sim` or `real`, which creates its run environments.
 struct run_backend {
     const char *name;
     bool takes_ranks;      // whether a launcher can spread one run over machines
-    bool runs_in_parallel; // whether runs side by side leave each other's results alone
+    bool runs_in_parallel; // whether concurrent runs leave each other's results unaffected
     // Whether the scenario can run here. It starts nothing, so that a refusal comes before any run.
     bool (*check)(const struct scenario *scenario, const struct run_env_options *options, struct error *error);
     double (*memory_bytes)(const struct scenario *scenario); // an estimate
-    // It may fork: then it returns in both processes, each with its rank.
+    // Creates the environment. If it forks, it returns in both processes, each with its own rank.
     struct run_env *(*open)(const struct scenario *scenario, const struct run_env_options *options,
                             struct error *error);
 };
@@ -105,7 +107,7 @@ static inline bool run_env_is_spread(const struct run_env *env)
     return env->rank_count > 1;
 }
 
-// The ranks take the peers in turn. A first peer that is apart has the last rank to itself.
+// Peers are assigned to ranks round-robin. An isolated first peer has the last rank to itself.
 uint32_t run_env_rank_of(const struct run_env *env, const struct scenario *scenario, uint32_t peer);
 
 // The most I/O threads that the workload allows the process of its first peer.
@@ -114,5 +116,5 @@ uint64_t run_env_first_peer_io_threads_max(const struct scenario *scenario);
 // Refuses a run that needs more memory than the machine has.
 bool run_env_check_memory(const struct scenario *scenario, double needed_bytes, const char *advice,
                           struct error *error);
-// Puts "<name> cannot run here" before the reason. Always false.
+// Prefixes the error with "<name> cannot run here". Always returns false.
 bool run_env_refuse_transport(enum tensor_transport_kind kind, struct error *error);

@@ -3,20 +3,21 @@
 #include "scenarios/runner/run.h"
 #include "scenarios/runner/trace.h"
 
-enum news {
-    NEWS_UP,
-    NEWS_DOWN,
-    NEWS_CRASH,
-    NEWS_CRASH_FOR_GOOD,
-    NEWS_REVIVE,
+enum peer_event {
+    PEER_EVENT_UP,
+    PEER_EVENT_DOWN,
+    PEER_EVENT_CRASH,
+    PEER_EVENT_CRASH_PERMANENTLY,
+    PEER_EVENT_REVIVE,
 };
 
-// Whether a peer is up goes to all other processes, and what is to befall it to the one that hosts it.
-static void send_news(struct run *run, uint32_t peer, enum news news)
+// Up and down events go to all other processes. Crash and revive orders go only to the process that hosts the peer.
+static void send_peer_event(struct run *run, uint32_t peer, enum peer_event peer_event)
 {
     if (run_env_is_spread(run->env))
-        ranks_send(run, news <= NEWS_DOWN ? ALL_OTHER_RANKS : run_env_rank_of(run->env, run->scenario, peer),
-                   json_pack("{s:i, s:I}", "cast", (int)news, "peer", (json_int_t)peer));
+        ranks_send(run,
+                   peer_event <= PEER_EVENT_DOWN ? ALL_OTHER_RANKS : run_env_rank_of(run->env, run->scenario, peer),
+                   json_pack("{s:i, s:I}", "cast", (int)peer_event, "peer", (json_int_t)peer));
 }
 
 struct world *run_peer_start(struct run *run, uint32_t peer, bool listens)
@@ -28,11 +29,12 @@ struct world *run_peer_start(struct run *run, uint32_t peer, bool listens)
         run_fail(run, "peer %u cannot start: %s", peer, error.message);
         return NULL;
     }
-    *run_peer = (struct run_peer){.run = run, .world = world, .state = PEER_UP, .lives = run_peer->lives + 1};
+    *run_peer =
+        (struct run_peer){.run = run, .world = world, .state = PEER_UP, .incarnations = run_peer->incarnations + 1};
     peer_of(world)->number = peer;
     run->living++;
-    send_news(run, peer, NEWS_UP);
-    trace_know_peer(run->trace, peer, &world->self);
+    send_peer_event(run, peer, PEER_EVENT_UP);
+    trace_register_peer(run->trace, peer, &world->self);
     return world;
 }
 
@@ -53,7 +55,7 @@ static void on_stopped(void *context)
     run_peer->state = PEER_DOWN;
     run_peer->world = NULL;
     run->scenario->workload->peer_stopped(run->state, peer);
-    run->over |= --run->living == 0 && run->dismantling;
+    run->over |= --run->living == 0 && run->destroying;
     come_back_if_due(run, peer);
 }
 
@@ -62,7 +64,7 @@ void run_peer_stop(struct run *run, uint32_t peer)
     struct run_peer *run_peer = &run->peers[peer];
     if (run_peer->state != PEER_UP || !run_is_local(run, peer))
         return;
-    send_news(run, peer, NEWS_DOWN);
+    send_peer_event(run, peer, PEER_EVENT_DOWN);
     run_peer->state = PEER_STOPPING;
     run_peer->freezes = 0;
     run->env->ops->stop(run->env, peer, on_stopped, run_peer);
@@ -86,28 +88,28 @@ bool run_peer_is_reachable(struct run *run, uint32_t peer)
 struct peer_id run_peer_introduce(struct run *run, uint32_t peer, uint32_t other)
 {
     struct peer_id id = run->env->ops->introduce(run->env, peer, other);
-    trace_know_peer(run->trace, other, &id);
+    trace_register_peer(run->trace, other, &id);
     return id;
 }
 
-static void report_loss(struct run *run, uint32_t peer, const char *fault, bool for_good)
+static void report_loss(struct run *run, uint32_t peer, const char *fault, bool permanent)
 {
     trace_mark(run->trace, peer, fault);
     if (run->scenario->workload->peer_lost)
-        run->scenario->workload->peer_lost(run->state, peer, for_good);
+        run->scenario->workload->peer_lost(run->state, peer, permanent);
 }
 
-void run_peer_crash(struct run *run, uint32_t peer, bool for_good)
+void run_peer_crash(struct run *run, uint32_t peer, bool permanent)
 {
     run->peers[peer].crashes++;
     if (!run_is_local(run, peer)) {
         run->peers[peer].state = PEER_DOWN;
-        send_news(run, peer, for_good ? NEWS_CRASH_FOR_GOOD : NEWS_CRASH);
+        send_peer_event(run, peer, permanent ? PEER_EVENT_CRASH_PERMANENTLY : PEER_EVENT_CRASH);
         return;
     }
     run->peers[peer].comes_back = true;
     run_peer_stop(run, peer);
-    report_loss(run, peer, "crash", for_good);
+    report_loss(run, peer, "crash", permanent);
 }
 
 void run_peer_revive(struct run *run, uint32_t peer)
@@ -116,39 +118,39 @@ void run_peer_revive(struct run *run, uint32_t peer)
     if (run_is_local(run, peer))
         come_back_if_due(run, peer);
     else
-        send_news(run, peer, NEWS_REVIVE);
+        send_peer_event(run, peer, PEER_EVENT_REVIVE);
 }
 
-void run_peer_freeze(struct run *run, uint32_t peer, bool for_good)
+void run_peer_freeze(struct run *run, uint32_t peer, bool permanent)
 {
     if (!run_peer_is_up(run, peer))
         return;
     if (run->peers[peer].freezes++ == 0)
         run->env->ops->freeze(run->env, peer, true);
-    report_loss(run, peer, "freeze", for_good);
+    report_loss(run, peer, "freeze", permanent);
 }
 
-void run_peer_thaw(struct run *run, uint32_t peer, uint32_t life)
+void run_peer_thaw(struct run *run, uint32_t peer, uint32_t incarnation)
 {
     struct run_peer *run_peer = &run->peers[peer];
-    if (run_peer->lives != life || run_peer->freezes == 0 || --run_peer->freezes > 0)
+    if (run_peer->incarnations != incarnation || run_peer->freezes == 0 || --run_peer->freezes > 0)
         return;
     trace_mark(run->trace, peer, "thaw");
     run->env->ops->freeze(run->env, peer, false);
 }
 
-void run_peer_hear(struct run *run, const json_t *note)
+void run_peer_on_message(struct run *run, const json_t *message)
 {
     uint32_t peer;
-    if (!note_peer(run, note, "peer", &peer))
+    if (!note_peer(run, message, "peer", &peer))
         return;
-    json_int_t news = json_integer_value(json_object_get(note, "cast"));
+    json_int_t peer_event = json_integer_value(json_object_get(message, "cast"));
     if (!run_is_local(run, peer)) {
-        run->peers[peer].state = news == NEWS_UP ? PEER_UP : PEER_DOWN;
-        run->peers[peer].lives += news == NEWS_UP;
-    } else if (news == NEWS_CRASH || news == NEWS_CRASH_FOR_GOOD) {
-        run_peer_crash(run, peer, news == NEWS_CRASH_FOR_GOOD);
-    } else if (news == NEWS_REVIVE && run->peers[peer].crashes > 0) {
+        run->peers[peer].state = peer_event == PEER_EVENT_UP ? PEER_UP : PEER_DOWN;
+        run->peers[peer].incarnations += peer_event == PEER_EVENT_UP;
+    } else if (peer_event == PEER_EVENT_CRASH || peer_event == PEER_EVENT_CRASH_PERMANENTLY) {
+        run_peer_crash(run, peer, peer_event == PEER_EVENT_CRASH_PERMANENTLY);
+    } else if (peer_event == PEER_EVENT_REVIVE && run->peers[peer].crashes > 0) {
         run_peer_revive(run, peer);
     }
 }

@@ -1,4 +1,5 @@
-// A run's peers, and whether each is up. Of those in another process that is known a little later.
+// Starts, stops, crashes and freezes a run's peers, and tracks which are up. The state of a peer in another process
+// lags slightly.
 #pragma once
 
 #include "net/world.h"
@@ -16,27 +17,28 @@ struct run_peer {
         PEER_STOPPING,
         PEER_DOWN
     } state;
-    uint32_t lives;
-    uint32_t crashes, freezes; // the faults that hold it down, or still
-    bool comes_back;           // once no crash holds it down
+    uint32_t incarnations;
+    uint32_t crashes, freezes; // how many active faults keep it down, or frozen
+    bool comes_back;           // restart it once `crashes` is 0
 };
 
-// For a peer of this process. NULL if it cannot start, which has then failed the run.
+// Starts a peer that belongs to this process. If that fails, it fails the run and returns NULL.
 struct world *run_peer_start(struct run *run, uint32_t peer, bool listens);
 // Does nothing to a peer that is not up.
 void run_peer_stop(struct run *run, uint32_t peer);
 bool run_peer_is_up(const struct run *run, uint32_t peer);
-// Up and not frozen.
+// Whether the peer is up and not frozen.
 bool run_peer_is_alive(const struct run *run, uint32_t peer);
 bool run_peer_is_reachable(struct run *run, uint32_t peer);
 struct peer_id run_peer_introduce(struct run *run, uint32_t peer, uint32_t other);
 
-// For faults. Each crash or freeze that is not `for_good` is undone by one call of its opposite.
-void run_peer_crash(struct run *run, uint32_t peer, bool for_good);
+// For fault injection. Unless it is `permanent`, each crash is undone by one run_peer_revive, and each freeze by one
+// run_peer_thaw.
+void run_peer_crash(struct run *run, uint32_t peer, bool permanent);
 void run_peer_revive(struct run *run, uint32_t peer);
-void run_peer_freeze(struct run *run, uint32_t peer, bool for_good);
-// Does nothing if the peer has been started anew since that life.
-void run_peer_thaw(struct run *run, uint32_t peer, uint32_t life);
+void run_peer_freeze(struct run *run, uint32_t peer, bool permanent);
+// Does nothing if the peer has restarted since that incarnation.
+void run_peer_thaw(struct run *run, uint32_t peer, uint32_t incarnation);
 
-// A note about a peer, from another process.
-void run_peer_hear(struct run *run, const json_t *note);
+// Handles another process's message about a peer.
+void run_peer_on_message(struct run *run, const json_t *message);

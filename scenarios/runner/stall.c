@@ -10,7 +10,7 @@ struct waits {
     size_t count, total;
 };
 
-static void note_wait(struct waits *waits, const struct channel *channel)
+static void add_wait(struct waits *waits, const struct channel *channel)
 {
     size_t place = waits->count;
     for (; place > 0 && channel->operation.started_ns < waits->longest[place - 1]->operation.started_ns; place--)
@@ -59,7 +59,7 @@ void stall_describe(struct run *run, struct buffer *text)
             continue;
         LIST_EACH (operation, &peer_of(run->peers[peer].world)->operations, struct operation, link)
             if (operation->kind == OPERATION_CHANNEL && !CONTAINER_OF(operation, struct channel, operation)->inbound)
-                note_wait(&waits, CONTAINER_OF(operation, struct channel, operation));
+                add_wait(&waits, CONTAINER_OF(operation, struct channel, operation));
     }
     for (size_t i = 0; i < waits.count; i++) {
         const struct channel *channel = waits.longest[i];

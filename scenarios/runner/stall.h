@@ -1,4 +1,4 @@
-// Who waits for whom in a run that no longer advances.
+// Diagnoses a stalled run by listing which peer waits for which.
 #pragma once
 
 #include "base/buffer.h"

@@ -10,12 +10,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-// Without a choice, a run of more peers than this shows its first and last ones, which have the leading parts.
+// Without --trace_peers, a larger run traces only its first and last peers, to which the workloads give special roles.
 #define DEFAULT_PEERS_MAX 64
 #define FLUSH_BYTES (256 * KIB)
 #define ROWS_PER_PEER 1024
 
-// Slices on one line of a track must not overlap, so a peer has as many lines as it has calls at once.
+// One peer's track. Slices in a row must not overlap, so a peer has as many rows as it has concurrent calls.
 struct track {
     ARRAY(int64_t) row_ends_ns;
     bool named;
@@ -56,7 +56,7 @@ bool trace_create_file(const struct scenario *scenario, const char *path, const 
     return valid;
 }
 
-// Whole events only, since another process may append to the same file.
+// The buffer holds only whole events, because another process may append to the same file.
 static void write_pending(struct trace *trace)
 {
     if (!trace->error_number && !write_fully(trace->descriptor, buffer_span(&trace->pending)))
@@ -68,9 +68,9 @@ static void begin_event(struct trace *trace, const char *phase, const char *name
                         int64_t time_ns)
 {
     time_ns -= trace->origin_ns;
-    // Perfetto gives the ids 0 a meaning of their own.
+    // Perfetto treats pid 0 and tid 0 specially, so the ids start at 1.
     buffer_print(&trace->pending, "{\"ph\":\"%s\",\"name\":", phase);
-    toml_write_text(&trace->pending, span_of_text(name)); // which is JSON too
+    toml_write_text(&trace->pending, span_of_text(name)); // a TOML string is also valid JSON
     buffer_print(&trace->pending, ",\"pid\":%u,\"tid\":%zu,\"ts\":%" PRId64 ".%03" PRId64, peer + 1,
                  ((size_t)peer + 1) * ROWS_PER_PEER + row, time_ns / NS_PER_US, time_ns % NS_PER_US);
 }
@@ -122,9 +122,9 @@ static void record(void *context, const struct activity *activity)
                  : activity->inbound ? "serve"
                                      : "call",
                  failure_name(activity->failure));
-    // The first peer's own process never learns who its callers are.
+    // The forked process of an isolated first peer never learns its callers' ids, so it draws every arrow.
     if (activity->remote && activity->link_id &&
-        (is_chosen(trace, activity->remote) || (trace->run->env->is_forked && !run_is_lead(trace->run)))) {
+        (is_chosen(trace, activity->remote) || (trace->run->env->is_forked && !run_is_rank_zero(trace->run)))) {
         begin_event(trace, activity->inbound ? "f" : "s", "call", peer, row, activity->started_ns);
         buffer_print(&trace->pending, ",\"cat\":\"call\",\"id\":\"0x%" PRIx64 "\",\"bp\":\"e\"},\n", activity->link_id);
     }
@@ -142,8 +142,9 @@ struct trace *trace_open(struct run *run, struct error *error)
     struct trace *trace = NEW(struct trace);
     *trace = (struct trace){.run = run, .descriptor = descriptor, .origin_ns = run->env->opened_ns};
     trace->tracks = NEW_ARRAY(struct track, run->scenario->peer_count);
-    choose_peers(&trace->chosen, run->scenario, run->options.trace_peers, error); // checked with the file
-    if (!run->options.trace_peers && run->scenario->peer_count > DEFAULT_PEERS_MAX && run_is_lead(run))
+    // Trace_create_file has validated the list.
+    choose_peers(&trace->chosen, run->scenario, run->options.trace_peers, error);
+    if (!run->options.trace_peers && run->scenario->peer_count > DEFAULT_PEERS_MAX && run_is_rank_zero(run))
         run_warn(run, "the trace shows the first and the last %d peers; choose others with --trace_peers 0-9,100",
                  DEFAULT_PEERS_MAX / 2);
     run->env->thread_context->observe = record;
@@ -151,7 +152,7 @@ struct trace *trace_open(struct run *run, struct error *error)
     return trace;
 }
 
-void trace_know_peer(struct trace *trace, uint32_t peer, const struct peer_id *id)
+void trace_register_peer(struct trace *trace, uint32_t peer, const struct peer_id *id)
 {
     if (trace && peer_set_has(&trace->chosen, peer) && !is_chosen(trace, id))
         table_add(&trace->chosen_ids, peer_id_hash(0, id), duplicate(id, sizeof *id));
@@ -178,7 +179,7 @@ bool trace_close(struct trace *trace, struct error *error)
 {
     if (!trace)
         return true;
-    if (run_is_lead(trace->run) || !trace->run->env->is_forked) {
+    if (run_is_rank_zero(trace->run) || !trace->run->env->is_forked) {
         begin_event(trace, "M", "process_sort_index", 0, 0, trace->origin_ns); // the one event without a comma
         buffer_print(&trace->pending, ",\"args\":{\"sort_index\":0}}\n]}\n");
     }

@@ -11,10 +11,10 @@ struct trace;
 // Checks the choice of peers and starts the file, before any process of the run appends to it.
 bool trace_create_file(const struct scenario *scenario, const char *path, const char *peers, struct error *error);
 struct trace *trace_open(struct run *run, struct error *error);
-void trace_know_peer(struct trace *trace, uint32_t peer, const struct peer_id *id);
-// Something has befallen the peer just now.
+void trace_register_peer(struct trace *trace, uint32_t peer, const struct peer_id *id);
+// Adds an instant event, such as a crash, to the peer's track at the current time.
 void trace_mark(struct trace *trace, uint32_t peer, const char *what);
-// Writes out what there is, and takes no more.
+// Writes the buffered events, and stops recording calls and jobs.
 void trace_flush(struct trace *trace);
-// False if any write failed.
+// Frees the trace. Returns false if any write failed.
 bool trace_close(struct trace *trace, struct error *error);

@@ -1,4 +1,5 @@
-// hivemind's averaging benchmark, and with compute_time a model of local-SGD training. The last peer is the DHT's root.
+// The averaging workload: hivemind's averaging benchmark, and with compute_time a model of local-SGD training. The last
+// peer only serves as the root through which the others join the DHT.
 #include "scenarios/workloads/averaging.h"
 
 #include "base/text.h"
@@ -72,7 +73,7 @@ static bool is_auto(const char *text)
     return strcasecmp(text, "auto") == 0;
 }
 
-// With auto, there are just enough keys for the groups, and the peers take them in turn.
+// With "auto", there are just enough keys for the groups, and the peers are assigned to them round-robin.
 void averaging_initial_bits(const struct averaging_params *params, uint32_t peer, char bits[GROUP_BITS_MAX + 1])
 {
     if (!is_auto(params->initial_group_bits)) {
@@ -115,7 +116,7 @@ static struct demand demand(const void *untyped)
     };
 }
 
-static bool spares(const void *params, uint32_t peer)
+static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     return peer == ((const struct averaging_params *)params)->num_peers;
 }
@@ -130,13 +131,13 @@ const struct workload AVERAGING_WORKLOAD = {
     .root_is_last = true,
     .prepare = prepare,
     .demand = demand,
-    .spares = spares,
+    .is_fault_exempt = is_fault_exempt,
     .begin = averaging_begin,
     .peer_lost = averaging_peer_lost,
     .peer_stopped = averaging_peer_stopped,
     .peer_back = averaging_start_peer,
-    .hear = averaging_hear,
-    .pool = averaging_pool,
+    .on_message = averaging_on_message,
+    .merge = averaging_merge,
     .report = averaging_report,
     .end = averaging_end,
 };

@@ -1,4 +1,4 @@
-// The parameters of the averaging workload, for its files.
+// The averaging workload's parameters, and the interface between its files.
 #pragma once
 
 #include "net/averaging/averager.h"
@@ -19,15 +19,15 @@ struct averaging_params {
     unsigned connections; // 0 for auto
 };
 
-// averaging_peers.c: what the workload does with its peers.
+// The workload's callbacks, defined in averaging_peers.c.
 void *averaging_begin(struct run *run);
 void averaging_start_peer(void *state, uint32_t peer);
-void averaging_peer_lost(void *state, uint32_t peer, bool for_good);
+void averaging_peer_lost(void *state, uint32_t peer, bool permanent);
 void averaging_peer_stopped(void *state, uint32_t peer);
-void averaging_hear(void *state, const json_t *note);
-void averaging_pool(void *state, struct pool_of_figures *pool);
+void averaging_on_message(void *state, const json_t *message);
+void averaging_merge(void *state, struct stats_merge *merge);
 void averaging_report(void *state);
 void averaging_end(void *state);
 
-// The bits of the key under which that peer starts.
+// Writes the group bits of the peer's first matchmaking key.
 void averaging_initial_bits(const struct averaging_params *params, uint32_t peer, char bits[GROUP_BITS_MAX + 1]);

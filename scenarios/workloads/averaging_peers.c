@@ -1,7 +1,7 @@
-// The life of each peer of the averaging workload: it joins, and then computes and averages in turn. The lead admits
-// the peers, and counts those that it still waits for in all processes.
+// Drives the peers of the averaging workload. Each peer joins the DHT, then alternates between computing and averaging.
+// Rank 0 decides when peers join, and counts the peers of all processes that the run still waits for.
 #include "net/wire/pack.h"
-#include "scenarios/workloads/averaging_figures.h"
+#include "scenarios/workloads/averaging_stats.h"
 
 #include <stdlib.h>
 
@@ -11,29 +11,29 @@
 struct worker {
     struct swarm *swarm;
     struct dht *dht;
-    struct averager *averager; // once it has joined
+    struct averager *averager; // NULL until the peer has joined
     struct random random;
-    struct task pause;               // until it starts, and then its local work
-    struct value_sample values;      // as they are between steps
-    uint64_t turns, reported_rounds; // a turn is a step, or a round that it sat out
+    struct task pause;               // the delay before it starts, and later its local computation
+    struct value_sample values;      // a sample of its values between steps
+    uint64_t turns, reported_rounds; // a turn is a step, or a round that the peer skipped
     int64_t working_since_ns, busy_since_ns;
     double computing_s;
     bool is_joining;          // the join phase waits for it
     bool is_awaited;          // the run waits for it
-    bool is_working, is_busy; // the second while its averager is
+    bool is_working, is_busy; // is_busy while the averager steps or downloads
     bool has_computed;
-    bool is_astray; // it does not know when the others will average next
+    bool is_out_of_sync; // it does not know when the others will average next
 };
 
 struct swarm {
     struct run *run;
     const struct averaging_params *params;
-    struct worker *workers; // and the root
+    struct worker *workers; // one for each peer, including the root
     struct model model;
-    struct averaging_figures figures;
-    uint32_t started, joining, awaited, finished; // the lead's
+    struct averaging_stats stats;
+    uint32_t started, joining, awaited, finished; // counted on rank 0 only
     uint64_t round_limit;
-    uint64_t rounds_begun; // the most that any process has named at its deadline
+    uint64_t rounds_begun; // the highest count that any process reported at its deadline
     double longest_compute_s;
     double max_error;
     bool is_settled;
@@ -50,9 +50,9 @@ static bool is_up(const struct worker *worker)
     return run_peer_is_up(worker->swarm->run, peer_number(worker)) && !worker->swarm->run->finished;
 }
 
-static void note_activity(struct worker *worker, enum peer_activity activity)
+static void record_activity(struct worker *worker, enum peer_activity activity)
 {
-    figures_add_activity(&worker->swarm->figures, peer_number(worker), activity, 0);
+    stats_add_activity(&worker->swarm->stats, peer_number(worker), activity, 0);
 }
 
 static void set_awaited(struct worker *worker, bool is_awaited)
@@ -60,7 +60,7 @@ static void set_awaited(struct worker *worker, bool is_awaited)
     if (is_awaited == worker->is_awaited)
         return;
     worker->is_awaited = is_awaited;
-    run_tell_lead(worker->swarm->run, json_pack("{s:b}", "awaited", is_awaited));
+    run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "awaited", is_awaited));
 }
 
 static void stop_working(struct worker *worker)
@@ -68,7 +68,7 @@ static void stop_working(struct worker *worker)
     struct swarm *swarm = worker->swarm;
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &worker->pause);
     if (worker->is_working)
-        swarm->figures.working_s += to_seconds(run_now_ns(swarm->run) - worker->working_since_ns);
+        swarm->stats.working_s += to_seconds(run_now_ns(swarm->run) - worker->working_since_ns);
     worker->is_working = false;
     set_awaited(worker, false);
 }
@@ -76,7 +76,7 @@ static void stop_working(struct worker *worker)
 static void finish_work(struct worker *worker)
 {
     stop_working(worker);
-    run_tell_lead(worker->swarm->run, json_pack("{s:b}", "finished", true));
+    run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "finished", true));
 }
 
 static uint64_t rounds_behind(const struct worker *worker)
@@ -86,7 +86,7 @@ static uint64_t rounds_behind(const struct worker *worker)
 
 static void report_values_until(struct worker *worker, uint64_t end_round)
 {
-    figures_add_values(&worker->swarm->figures, &worker->values, worker->reported_rounds, end_round);
+    stats_add_values(&worker->swarm->stats, &worker->values, worker->reported_rounds, end_round);
     worker->reported_rounds = MAX(worker->reported_rounds, end_round);
 }
 
@@ -102,9 +102,9 @@ static void on_computed(struct task *task)
 {
     struct worker *worker = CONTAINER_OF(task, struct worker, pause);
     worker->has_computed = true;
-    worker->swarm->figures.compute_s += worker->computing_s;
+    worker->swarm->stats.compute_s += worker->computing_s;
     if (!worker->is_busy)
-        note_activity(worker, ACTIVITY_COMPUTE);
+        record_activity(worker, ACTIVITY_COMPUTE);
     proceed(worker);
 }
 
@@ -114,7 +114,7 @@ static void compute(struct worker *worker)
     double jitter_s = (2 * random_fraction(&worker->random) - 1) * swarm->params->compute_jitter_s;
     worker->computing_s = MAX(compute_time_of(swarm, peer_number(worker)) + jitter_s, 0);
     worker->pause.run = on_computed;
-    run_rest(swarm->run, &worker->pause, worker->computing_s);
+    run_after_pause(swarm->run, &worker->pause, worker->computing_s);
 }
 
 static void on_stepped(void *context, const struct step_report *report)
@@ -125,7 +125,7 @@ static void on_stepped(void *context, const struct step_report *report)
         return;
     struct value_sample after = model_sample(&swarm->model, peer_number(worker), worker->averager);
     struct error error;
-    figures_add_step(&swarm->figures, peer_number(worker), report);
+    stats_add_step(&swarm->stats, peer_number(worker), report);
     run_advance(swarm->run, 1);
     if (!model_check_step(&swarm->model, &worker->values, &after, report, &error)) {
         run_fail(swarm->run, "on peer %u, %s", peer_number(worker), error.message);
@@ -137,17 +137,17 @@ static void on_stepped(void *context, const struct step_report *report)
     report_values_until(worker, averager_round(worker->averager));
     worker->is_busy = false;
     worker->turns++;
-    // If all are astray, somebody has to lead.
-    worker->is_astray = report->member_count == 0 && !worker->is_astray && swarm->longest_compute_s > 0;
+    // A peer that is out of sync only follows. It stays so for one step only, or there might be no leader at all.
+    worker->is_out_of_sync = report->member_count == 0 && !worker->is_out_of_sync && swarm->longest_compute_s > 0;
     proceed(worker);
 }
 
-// One that is astray waits for the others to come, for as long as a round of theirs may take.
+// A peer that is out of sync waits for a leader for as long as a whole round of the others may take.
 static void step(struct worker *worker)
 {
     const struct swarm *swarm = worker->swarm;
     const struct averaging_params *params = swarm->params;
-    double astray_s = swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
+    double resync_s = swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
     struct buffer value_sample = {0};
     pack_binary(&value_sample, span_of(&worker->values, sizeof worker->values));
     worker->is_busy = true;
@@ -155,8 +155,8 @@ static void step(struct worker *worker)
     averager_step(worker->averager, &(struct step_request){.weight = 1,
                                                            .user_data = buffer_span(&value_sample),
                                                            .timeout_ns = to_ns(params->round_timeout_s +
-                                                                               (worker->is_astray ? astray_s : 0)),
-                                                           .only_follows = worker->is_astray,
+                                                                               (worker->is_out_of_sync ? resync_s : 0)),
+                                                           .only_follows = worker->is_out_of_sync,
                                                            .done = on_stepped,
                                                            .context = worker});
     buffer_free(&value_sample);
@@ -171,24 +171,24 @@ static void proceed(struct worker *worker)
         return;
     if (rounds_behind(worker) >= swarm->round_limit) {
         finish_work(worker);
-    } else if (!worker->has_computed && !worker->is_astray) {
+    } else if (!worker->has_computed && !worker->is_out_of_sync) {
         compute(worker);
     } else if (random_fraction(&worker->random) >= swarm->params->sit_out_probability) {
         step(worker);
     } else {
         averager_skip_round(worker->averager);
         worker->turns++;
-        worker->is_astray = true;
+        worker->is_out_of_sync = true;
         worker->computing_s = 0;
         worker->pause.run = on_computed;
-        run_rest(swarm->run, &worker->pause, 0);
+        run_after_pause(swarm->run, &worker->pause, 0);
     }
 }
 
 static void start_working(struct task *task)
 {
     struct worker *worker = CONTAINER_OF(task, struct worker, pause);
-    note_activity(worker, ACTIVITY_IDLE);
+    record_activity(worker, ACTIVITY_IDLE);
     worker->is_working = true;
     worker->working_since_ns = run_now_ns(worker->swarm->run);
     proceed(worker);
@@ -200,22 +200,22 @@ static void on_downloaded(void *context, const char *error)
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker))
         return;
-    if (error && swarm->figures.failed_downloads++ == 0)
+    if (error && swarm->stats.failed_downloads++ == 0)
         run_warn(swarm->run, "peer %u goes on with its first values: %s", peer_number(worker), error);
-    swarm->figures.downloads += !error;
-    swarm->figures.download_s += error ? 0 : to_seconds(run_now_ns(swarm->run) - worker->busy_since_ns);
-    note_activity(worker, error ? ACTIVITY_FAILED : ACTIVITY_DOWNLOAD);
+    swarm->stats.downloads += !error;
+    swarm->stats.download_s += error ? 0 : to_seconds(run_now_ns(swarm->run) - worker->busy_since_ns);
+    record_activity(worker, error ? ACTIVITY_FAILED : ACTIVITY_DOWNLOAD);
     run_advance(swarm->run, 0);
     worker->values = model_sample(&swarm->model, peer_number(worker), worker->averager);
     worker->reported_rounds = MAX(worker->reported_rounds, averager_round(worker->averager));
     worker->is_busy = false;
-    worker->is_astray = !error;
+    worker->is_out_of_sync = !error;
     proceed(worker);
 }
 
 static void catch_up(struct worker *worker)
 {
-    note_activity(worker, ACTIVITY_DOWN);
+    record_activity(worker, ACTIVITY_DOWN);
     worker->is_working = worker->is_busy = true;
     worker->working_since_ns = worker->busy_since_ns = run_now_ns(worker->swarm->run);
     averager_download(worker->averager, on_downloaded, worker);
@@ -226,7 +226,7 @@ static void end_joining(struct worker *worker)
     if (!worker->is_joining)
         return;
     worker->is_joining = false;
-    run_tell_lead(worker->swarm->run, json_pack("{s:b}", "joined", true));
+    run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "joined", true));
 }
 
 static bool start_averager(struct worker *worker)
@@ -269,7 +269,7 @@ static void on_joined(void *context, struct dht_joined joined)
     }
 }
 
-// Through the root, or while that is down through the last peer that can be reached.
+// The peer joins through the root. While the root is down, it uses the last peer that is alive and reachable.
 void averaging_start_peer(void *state, uint32_t peer)
 {
     struct swarm *swarm = state;
@@ -277,19 +277,20 @@ void averaging_start_peer(void *state, uint32_t peer)
     struct world *world = run_peer_start(swarm->run, peer, true);
     if (!world)
         return;
-    uint32_t guides = swarm->run->scenario->peer_count;
-    while (guides > 0 && (guides - 1 == peer || !run_peer_is_alive(swarm->run, guides - 1) ||
-                          !run_peer_is_reachable(swarm->run, guides - 1)))
-        guides--;
-    struct peer_id guide = guides ? run_peer_introduce(swarm->run, peer, guides - 1) : (struct peer_id){0};
+    uint32_t candidates = swarm->run->scenario->peer_count;
+    while (candidates > 0 && (candidates - 1 == peer || !run_peer_is_alive(swarm->run, candidates - 1) ||
+                              !run_peer_is_reachable(swarm->run, candidates - 1)))
+        candidates--;
+    struct peer_id bootstrap_peer =
+        candidates ? run_peer_introduce(swarm->run, peer, candidates - 1) : (struct peer_id){0};
     struct dht_options options = dht_default_options();
     worker->dht = dht_create(world, &options);
     worker->random = world_random(world, "workload");
     set_awaited(worker, peer < swarm->params->num_peers);
-    dht_join(worker->dht, &guide, guides > 0, on_joined, worker);
+    dht_join(worker->dht, &bootstrap_peer, candidates > 0, on_joined, worker);
 }
 
-// The rounds that anybody has begun are the last.
+// When `duration` is over, the rounds that any peer has begun are completed, and no further one starts.
 static void on_deadline(struct task *task)
 {
     struct swarm *swarm = CONTAINER_OF(task, struct swarm, deadline);
@@ -298,8 +299,8 @@ static void on_deadline(struct task *task)
         if (each->is_working)
             begun = MAX(begun, averager_round(each->averager) + 1);
     swarm->round_limit = swarm->rounds_begun;
-    run_tell_all(swarm->run, json_pack("{s:I}", "rounds_begun", (json_int_t)begun));
-    if (run_is_lead(swarm->run) && swarm->awaited == 0)
+    run_send_to_all(swarm->run, json_pack("{s:I}", "rounds_begun", (json_int_t)begun));
+    if (run_is_rank_zero(swarm->run) && swarm->awaited == 0)
         run_finish(swarm->run);
 }
 
@@ -315,11 +316,11 @@ static void start_all_working(struct swarm *swarm)
         struct worker *worker = &swarm->workers[peer];
         worker->pause.run = start_working;
         if (worker->averager && is_up(worker))
-            run_rest(run, &worker->pause, peer * params->spawn_dtime_s);
+            run_after_pause(run, &worker->pause, peer * params->spawn_dtime_s);
     }
 }
 
-// The root goes first, and the others need to know where it is.
+// The root joins first and alone, because the others need its address.
 static void admit(struct task *task)
 {
     struct swarm *swarm = CONTAINER_OF(task, struct swarm, admission);
@@ -330,37 +331,37 @@ static void admit(struct task *task)
            swarm->joining < (run->peers[count - 1].state == PEER_NOT_STARTED ? 1 : JOINS_AT_A_TIME)) {
         uint32_t peer = (swarm->started++ + count - 1) % count;
         swarm->joining++;
-        run_tell_host_of(run, peer, json_pack("{s:I}", "join", (json_int_t)peer));
+        run_send_to_host_of(run, peer, json_pack("{s:I}", "join", (json_int_t)peer));
     }
     if (run->finished || swarm->joining > 0 || run->phase != PHASE_JOIN)
         return;
-    run_tell_all(run, json_pack("{s:b}", "work", true));
+    run_send_to_all(run, json_pack("{s:b}", "work", true));
     run_begin_phase(run, PHASE_AVERAGE, isnan(params->duration_s) ? params->num_peers * params->num_rounds : 0,
                     "steps");
 }
 
-// A peer that is down holds the run up only if nobody else is left to end it.
-static void hear_of_an_end(struct swarm *swarm, const json_t *note)
+// A peer that is temporarily down keeps the run going only while no other peer has finished.
+static void on_worker_ended(struct swarm *swarm, const json_t *message)
 {
-    swarm->finished += json_object_get(note, "finished") != NULL;
+    swarm->finished += json_object_get(message, "finished") != NULL;
     if (swarm->awaited == 0 && swarm->run->phase == PHASE_AVERAGE &&
-        (swarm->finished || json_is_true(json_object_get(note, "lost_for_good"))))
+        (swarm->finished || json_is_true(json_object_get(message, "lost_for_good"))))
         run_finish(swarm->run);
 }
 
-void averaging_hear(void *state, const json_t *note)
+void averaging_on_message(void *state, const json_t *message)
 {
     struct swarm *swarm = state;
-    const json_t *awaited = json_object_get(note, "awaited"), *begun = json_object_get(note, "rounds_begun");
+    const json_t *awaited = json_object_get(message, "awaited"), *begun = json_object_get(message, "rounds_begun");
     uint32_t peer;
-    if (note_peer(swarm->run, note, "join", &peer)) {
+    if (note_peer(swarm->run, message, "join", &peer)) {
         swarm->workers[peer].is_joining = true;
         averaging_start_peer(swarm, peer);
-    } else if (json_object_get(note, "joined")) {
+    } else if (json_object_get(message, "joined")) {
         swarm->joining--;
         run_advance(swarm->run, 1);
-        run_rest(swarm->run, &swarm->admission, 0);
-    } else if (json_object_get(note, "work")) {
+        run_after_pause(swarm->run, &swarm->admission, 0);
+    } else if (json_object_get(message, "work")) {
         start_all_working(swarm);
     } else if (awaited) {
         swarm->awaited = json_is_true(awaited) ? swarm->awaited + 1 : swarm->awaited - 1;
@@ -368,7 +369,7 @@ void averaging_hear(void *state, const json_t *note)
         swarm->rounds_begun = MAX(swarm->rounds_begun, (uint64_t)json_integer_value(begun));
         swarm->round_limit = MAX(swarm->round_limit, swarm->rounds_begun);
     } else {
-        hear_of_an_end(swarm, note);
+        on_worker_ended(swarm, message);
     }
 }
 
@@ -390,7 +391,7 @@ void *averaging_begin(struct run *run)
     *swarm = (struct swarm){run,
                             run->scenario->params,
                             NEW_ARRAY(struct worker, run->scenario->peer_count),
-                            .figures.run = run,
+                            .stats.run = run,
                             .max_error = NAN,
                             .admission.run = admit,
                             .deadline.run = on_deadline};
@@ -399,25 +400,25 @@ void *averaging_begin(struct run *run)
         swarm->longest_compute_s = MAX(swarm->longest_compute_s, compute_time_of(swarm, peer));
     }
     model_init(&swarm->model, run);
-    if (run_is_lead(run))
+    if (run_is_rank_zero(run))
         warn_of_stranding(run, swarm->params);
-    if (run_is_lead(run))
-        run_rest(run, &swarm->admission, 0);
+    if (run_is_rank_zero(run))
+        run_after_pause(run, &swarm->admission, 0);
     run_begin_phase(run, PHASE_JOIN, run->scenario->peer_count, "peers");
     return swarm;
 }
 
-void averaging_peer_lost(void *state, uint32_t peer, bool for_good)
+void averaging_peer_lost(void *state, uint32_t peer, bool permanent)
 {
     struct swarm *swarm = state;
     struct worker *worker = &swarm->workers[peer];
     end_joining(worker);
-    if (!for_good && run_peer_is_up(swarm->run, peer))
+    if (!permanent && run_peer_is_up(swarm->run, peer))
         return;
     if (worker->is_working)
-        note_activity(worker, worker->is_busy ? ACTIVITY_FAILED : ACTIVITY_COMPUTE);
+        record_activity(worker, worker->is_busy ? ACTIVITY_FAILED : ACTIVITY_COMPUTE);
     stop_working(worker);
-    run_tell_lead(swarm->run, json_pack("{s:b}", "lost_for_good", for_good));
+    run_send_to_rank_zero(swarm->run, json_pack("{s:b}", "lost_for_good", permanent));
 }
 
 void averaging_peer_stopped(void *state, uint32_t peer)
@@ -429,7 +430,7 @@ void averaging_peer_stopped(void *state, uint32_t peer)
     *worker = (struct worker){state, .turns = worker->turns, .reported_rounds = worker->reported_rounds};
 }
 
-// Brings the figures of this process's peers up to date, once.
+// Brings the statistics of this process's peers up to date. Later calls do nothing.
 static void settle(struct swarm *swarm)
 {
     if (swarm->is_settled)
@@ -441,7 +442,7 @@ static void settle(struct swarm *swarm)
         stop_working(worker);
         if (!worker->averager || !run_peer_is_alive(swarm->run, peer))
             continue;
-        report_values_until(worker, swarm->figures.spreads.count);
+        report_values_until(worker, swarm->stats.spreads.count);
         idle[peer] = worker->is_busy ? NULL : worker->averager;
     }
     if (swarm->run->status != RUN_INTERRUPTED)
@@ -449,22 +450,22 @@ static void settle(struct swarm *swarm)
     free(idle);
 }
 
-void averaging_pool(void *state, struct pool_of_figures *pool)
+void averaging_merge(void *state, struct stats_merge *merge)
 {
     struct swarm *swarm = state;
     settle(swarm);
-    pool_max(pool, &swarm->max_error);
-    figures_pool(&swarm->figures, pool);
+    merge_max(merge, &swarm->max_error);
+    stats_merge_ranks(&swarm->stats, merge);
 }
 
 void averaging_report(void *state)
 {
     struct swarm *swarm = state;
     settle(swarm);
-    if (!run_is_lead(swarm->run))
+    if (!run_is_rank_zero(swarm->run))
         return;
     run_set_metric(swarm->run, "max_error", swarm->max_error);
-    figures_report(&swarm->figures);
+    stats_report(&swarm->stats);
 }
 
 void averaging_end(void *state)
@@ -472,7 +473,7 @@ void averaging_end(void *state)
     struct swarm *swarm = state;
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->admission);
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->deadline);
-    figures_free(&swarm->figures);
+    stats_free(&swarm->stats);
     model_free(&swarm->model);
     free(swarm->workers);
     free(swarm);

@@ -6,12 +6,12 @@
 #include <stdlib.h>
 
 #define TENSORS_PER_LAYER 13
-// An axis has 32 bits, so a larger flat model is several tensors.
+// A dimension has 32 bits, so a larger flat model is split into several tensors.
 #define FLAT_TENSOR_MAX ((uint64_t)1 << 31)
 #define NORMAL_BITS 16
 #define DRAWS_PER_WORD (64 / NORMAL_BITS)
 #define PIECE_VALUES 4096
-// In a larger group, a partial step's value is only held to the members' range.
+// In a larger group, a value after a partial step is only checked to lie within the range of the members' values.
 #define SUBSET_MEMBERS_MAX 12
 #define GPU_ALIGNMENT_BYTES 256
 
@@ -34,7 +34,7 @@ static void add_layer(struct model *model, uint32_t h)
     }
 }
 
-// Marsaglia's polar method. Each comes with its negative, so that the mean is 0.
+// Marsaglia's polar method. Each value is stored together with its negative, so that the mean is exactly 0.
 static float *draw_normals(uint64_t seed)
 {
     float *normals = NEW_ARRAY(float, 1 << NORMAL_BITS);
@@ -76,14 +76,14 @@ void model_free(struct model *model)
     free(model->normals);
 }
 
-// NAN for a tensor of random values.
+// Returns the constant that fills the tensor, or NAN if its values are random.
 static float constant_of(const struct model *model, size_t tensor)
 {
     size_t place = model->is_layered ? tensor % TENSORS_PER_LAYER : 0;
     return place == 4 || place == 8 ? 1 : place == 5 ? 0 : NAN;
 }
 
-// Any run of values can be made again, so no copy is kept for the checks.
+// Any range of initial values can be regenerated, so the checks need no copy of them.
 static void generate(const struct model *model, uint64_t peer, size_t tensor, size_t first, float *values, size_t count)
 {
     float constant = constant_of(model, tensor);
@@ -96,13 +96,13 @@ static void generate(const struct model *model, uint64_t peer, size_t tensor, si
     }
 }
 
-// Every part of a shadow has the first values of its tensor as its probes.
+// Every part of a shadow tensor uses the tensor's first values as its probes.
 static size_t first_value_of(const struct part *part)
 {
     return part->shadow ? 0 : part->first;
 }
 
-// A peer's tensors share one allocation on a GPU. At the count of tensors, this is its size.
+// A peer's tensors share one GPU allocation. Pass the number of tensors to get the size of that allocation.
 static size_t offset_on_gpu(const struct model *model, size_t tensor)
 {
     size_t bytes = 0;
@@ -169,7 +169,7 @@ void model_free_averager(const struct model *model, struct averager *averager)
     averager_free(averager);
 }
 
-// The values where they are, or from a GPU a copy in `scratch`.
+// Returns a pointer to the values. Values on a GPU are first copied to `scratch`.
 static const float *read_values(const struct model *model, const struct part *part, size_t first, size_t count,
                                 float *scratch)
 {
@@ -251,20 +251,20 @@ bool value_sample_read(struct value_sample *value_sample, struct span user_data)
     return valid;
 }
 
-// For standard normal values. The 8-bit codecs round their tails by as much as the values differ.
+// The tolerances assume standard normal values. In the tails, the 8-bit codecs err by as much as the values differ.
 static double tolerance_of(enum codec codec)
 {
     return codec == CODEC_NONE ? 1e-5 : codec <= CODEC_FLOAT16 ? 1e-2 : 4;
 }
 
-static bool is_a_mean(const struct value_sample *members, size_t count, size_t witness, double value, bool of_all,
+static bool is_a_mean(const struct value_sample *members, size_t count, size_t sample_index, double value, bool of_all,
                       double tolerance)
 {
     double sum = 0, least = INFINITY, most = -INFINITY;
     for (size_t i = 0; i < count; i++) {
-        sum += members[i].values[witness];
-        least = MIN(least, members[i].values[witness]);
-        most = MAX(most, members[i].values[witness]);
+        sum += members[i].values[sample_index];
+        least = MIN(least, members[i].values[sample_index]);
+        most = MAX(most, members[i].values[sample_index]);
     }
     if (of_all)
         return fabs(value - sum / (double)count) <= tolerance;
@@ -273,7 +273,7 @@ static bool is_a_mean(const struct value_sample *members, size_t count, size_t w
     for (unsigned subset = 1; subset < 1U << count; subset++) {
         sum = 0;
         for (size_t i = 0; i < count; i++)
-            sum += subset >> i & 1 ? members[i].values[witness] : 0;
+            sum += subset >> i & 1 ? members[i].values[sample_index] : 0;
         if (fabs(value - sum / __builtin_popcount(subset)) <= tolerance)
             return true;
     }

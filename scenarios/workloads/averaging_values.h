@@ -1,23 +1,23 @@
-// The tensors that the averaging workload starts with, and its checks of what becomes of them.
+// Generates the averaging workload's initial tensors, and checks their values after each step.
 #pragma once
 
 #include "scenarios/workloads/averaging.h"
 
-// So many values, spread over all parts, are followed through every step.
+// This many values, spread over all parts, are checked after every step.
 #define SAMPLED_INDICES 16
 
 struct model {
-    ARRAY(struct tensor) tensors; // the shapes
-    float *normals;               // that every random value is drawn from
+    ARRAY(struct tensor) tensors; // shapes only, without data
+    float *normals;               // a table of normal variates, from which every random value is picked
     uint64_t seed, peer_count;
     bool is_layered, shadow;
     enum codec codec;
-    // NULL unless the tensors are on a GPU. The checks wait on it, which the averagers never do.
+    // NULL unless the tensors are on a GPU. The checks block on this queue; the averagers never do.
     struct device_queue *queue;
     struct run *run;
 };
 
-// What a peer tells its group, as its user data.
+// A peer's sampled values, which it sends to its group as the step's user data.
 struct value_sample {
     uint32_t peer;
     float values[SAMPLED_INDICES];
@@ -27,17 +27,19 @@ size_t model_value_count(const struct averaging_params *params);
 void model_init(struct model *model, struct run *run);
 void model_free(struct model *model);
 
-// An averager over that peer's first values. NULL if there is no room for them, or the GPU fails.
+// Creates an averager with that peer's initial values. Returns NULL if memory runs out or the GPU fails.
 struct averager *model_start_averager(const struct model *model, uint32_t peer, struct dht *dht,
                                       const struct averager_options *options);
-// With its tensors; it may be NULL.
+// Frees the averager and its tensors. `averager` may be NULL.
 void model_free_averager(const struct model *model, struct averager *averager);
-// These read an averager's tensors, so it must be idle.
+// This function and the next read an averager's tensors, so the averager must be idle.
 struct value_sample model_sample(const struct model *model, uint32_t peer, const struct averager *averager);
-// The largest distance of any value from the mean of all peers' first ones. Entries may be NULL.
+// Returns the largest distance of any value from the mean of all peers' initial values. Entries of `averagers` may be
+// NULL.
 double model_max_error(const struct model *model, const struct averager *const *averagers, size_t count);
 
 bool value_sample_read(struct value_sample *value_sample, struct span user_data);
-// After a full step each value must be the group's mean, and after another untouched or a mean of some members.
+// After a full step each value must be the group's mean. After a partial step it must be unchanged or the mean of some
+// members, and after a failed step unchanged.
 bool model_check_step(const struct model *model, const struct value_sample *before, const struct value_sample *after,
                       const struct step_report *report, struct error *error);

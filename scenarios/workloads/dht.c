@@ -1,5 +1,5 @@
-// hivemind's DHT benchmark: peers join, the last but one declares experts, and the last one finds them.
-// The lead says whose turn it is, and the process that hosts that peer tells it when the turn is over.
+// The DHT workload, hivemind's DHT benchmark: the peers join, the second to last declares experts, and the last looks
+// them up. Rank 0 tells each peer when to act, and the process that hosts the peer reports when it is done.
 #include "base/table.h"
 #include "net/moe/directory.h"
 #include "scenarios/runner/run.h"
@@ -59,12 +59,12 @@ static const struct metric_spec METRICS[] = {
     {0},
 };
 
-struct member {
+struct dht_peer {
     struct benchmark *benchmark;
     struct dht *dht;
-    bool holds_turn; // it is one of those that join at a time
+    bool holds_join_slot; // it occupies one of the join_concurrency slots
     bool joined;
-    bool listed; // among the entrances
+    bool listed; // it is in `bootstrap_peers`
 };
 
 struct batch {
@@ -72,7 +72,7 @@ struct batch {
     double expiration_s;
 };
 
-// The stores, or the gets.
+// Statistics of either the stores or the gets.
 struct requests {
     uint64_t count, successes;
     struct samples durations_s;
@@ -83,9 +83,9 @@ struct benchmark {
     struct run *run;
     const struct dht_params *params;
     struct random random;
-    struct member *members;
-    ARRAY(uint32_t) entrances; // reachable peers that were up when last seen
-    uint32_t next_to_join, turns_taken;
+    struct dht_peer *peers;
+    ARRAY(uint32_t) bootstrap_peers; // reachable peers that were up when last seen
+    uint32_t next_to_join, joins_in_progress;
     uint64_t failed_joins, client_peers;
     double join_time_s;
 
@@ -94,7 +94,7 @@ struct benchmark {
     struct batch *batches;
     size_t batch_count, next_batch;
     struct task step;
-    bool has_turn; // the peer that stores or gets in this phase is this process's, and has not finished
+    bool is_requesting; // this process hosts the phase's writer or reader, which has not finished
     bool in_request;
     int64_t request_started_ns;
     struct dht_status before_request;
@@ -122,7 +122,7 @@ static bool is_text(const void *item, const void *text)
     return strcmp(item, text) == 0;
 }
 
-static void invent_experts(struct benchmark *benchmark)
+static void generate_experts(struct benchmark *benchmark)
 {
     struct random random = random_stream(benchmark->run->scenario->seed, "experts", 0);
     struct table seen = {0};
@@ -149,27 +149,27 @@ static void invent_experts(struct benchmark *benchmark)
 static void step_soon(struct benchmark *benchmark)
 {
     if (!task_is_scheduled(&benchmark->step))
-        run_rest(benchmark->run, &benchmark->step, 0);
+        run_after_pause(benchmark->run, &benchmark->step, 0);
 }
 
-static void end_turn(struct member *member)
+static void release_join_slot(struct dht_peer *dht_peer)
 {
-    struct benchmark *benchmark = member->benchmark;
-    if (member->holds_turn) {
-        member->holds_turn = false;
-        run_tell_lead(benchmark->run, json_pack("{s:b}", "joined", true));
+    struct benchmark *benchmark = dht_peer->benchmark;
+    if (dht_peer->holds_join_slot) {
+        dht_peer->holds_join_slot = false;
+        run_send_to_rank_zero(benchmark->run, json_pack("{s:b}", "joined", true));
     }
     step_soon(benchmark);
 }
 
 static void on_joined(void *context, struct dht_joined joined)
 {
-    struct member *member = context;
-    struct benchmark *benchmark = member->benchmark;
-    uint32_t peer = (uint32_t)(member - benchmark->members);
+    struct dht_peer *dht_peer = context;
+    struct benchmark *benchmark = dht_peer->benchmark;
+    uint32_t peer = (uint32_t)(dht_peer - benchmark->peers);
     if (!run_peer_is_up(benchmark->run, peer))
         return;
-    member->joined = !joined.error;
+    dht_peer->joined = !joined.error;
     if (joined.warning && benchmark->client_peers++ == 0)
         run_warn(benchmark->run, "peer %u, and any like it: %s", peer, joined.warning);
     if (joined.error) {
@@ -179,20 +179,20 @@ static void on_joined(void *context, struct dht_joined joined)
         if (is_needed(benchmark, peer))
             run_fail(benchmark->run, "peer %u cannot join: %s", peer, joined.error);
     }
-    end_turn(member);
+    release_join_slot(dht_peer);
 }
 
-// Those drawn move to the front of the list, so that none is drawn twice.
+// Chosen peers move to the front of the list, so that none is chosen twice.
 static size_t draw_initial_peers(struct benchmark *benchmark, uint32_t peer, struct peer_id *ids)
 {
     size_t count = 0;
-    while (count < MIN(benchmark->params->initial_peers, benchmark->entrances.count)) {
-        uint32_t *list = benchmark->entrances.items;
-        size_t place = count + random_below(&benchmark->random, benchmark->entrances.count - count);
+    while (count < MIN(benchmark->params->initial_peers, benchmark->bootstrap_peers.count)) {
+        uint32_t *list = benchmark->bootstrap_peers.items;
+        size_t place = count + random_below(&benchmark->random, benchmark->bootstrap_peers.count - count);
         uint32_t other = list[place];
         if (other == peer || !run_peer_is_alive(benchmark->run, other)) {
-            benchmark->members[other].listed = false;
-            list[place] = list[--benchmark->entrances.count];
+            benchmark->peers[other].listed = false;
+            list[place] = list[--benchmark->bootstrap_peers.count];
             continue;
         }
         list[place] = list[count];
@@ -202,31 +202,31 @@ static size_t draw_initial_peers(struct benchmark *benchmark, uint32_t peer, str
     return count;
 }
 
-static void list_entrance(struct benchmark *benchmark, uint32_t peer)
+static void add_bootstrap_peer(struct benchmark *benchmark, uint32_t peer)
 {
-    if (!benchmark->members[peer].listed) {
-        benchmark->members[peer].listed = true;
-        *ARRAY_APPEND(benchmark->entrances) = peer;
+    if (!benchmark->peers[peer].listed) {
+        benchmark->peers[peer].listed = true;
+        *ARRAY_APPEND(benchmark->bootstrap_peers) = peer;
     }
 }
 
-static void start_member(void *state, uint32_t peer)
+static void start_peer(void *state, uint32_t peer)
 {
     struct benchmark *benchmark = state;
-    struct member *member = &benchmark->members[peer];
+    struct dht_peer *dht_peer = &benchmark->peers[peer];
     struct world *world = run_peer_start(benchmark->run, peer, true);
     if (!world)
         return;
     struct dht_options options = dht_default_options();
     options.call_timeout_ns = to_ns(benchmark->params->wait_timeout_s);
     options.lifetime_limit_s = MAX(options.lifetime_limit_s, 2 * benchmark->params->expiration_s);
-    member->benchmark = benchmark;
-    member->dht = dht_create(world, &options);
+    dht_peer->benchmark = benchmark;
+    dht_peer->dht = dht_create(world, &options);
     struct peer_id *initial_peers = NEW_ARRAY(struct peer_id, benchmark->params->initial_peers);
-    dht_join(member->dht, initial_peers, draw_initial_peers(benchmark, peer, initial_peers), on_joined, member);
+    dht_join(dht_peer->dht, initial_peers, draw_initial_peers(benchmark, peer, initial_peers), on_joined, dht_peer);
     free(initial_peers);
     if (run_peer_is_reachable(benchmark->run, peer))
-        run_tell_all(benchmark->run, json_pack("{s:I}", "entrance", (json_int_t)peer));
+        run_send_to_all(benchmark->run, json_pack("{s:I}", "entrance", (json_int_t)peer));
 }
 
 static void end_request(struct benchmark *benchmark, struct requests *requests, size_t count, size_t successes)
@@ -241,13 +241,13 @@ static void end_request(struct benchmark *benchmark, struct requests *requests, 
                 MIN(benchmark->params->expert_batch_size,
                     benchmark->params->num_experts - benchmark->next_batch * benchmark->params->expert_batch_size));
     benchmark->next_batch++;
-    run_rest(benchmark->run, &benchmark->step, benchmark->params->wait_after_request_s);
+    run_after_pause(benchmark->run, &benchmark->step, benchmark->params->wait_after_request_s);
 }
 
 static void on_stored(void *context, const enum dht_verdict *verdicts, size_t count)
 {
     struct benchmark *benchmark = context;
-    struct dht_status status = dht_status(benchmark->members[writer_of(benchmark)].dht);
+    struct dht_status status = dht_status(benchmark->peers[writer_of(benchmark)].dht);
     uint64_t stored_before = benchmark->verdicts[DHT_STORED];
     for (size_t i = 0; i < count; i++)
         benchmark->verdicts[verdicts[i]]++;
@@ -265,42 +265,43 @@ static void on_found(void *context, const struct peer_id *servers, size_t count)
         found += servers[i].size > 0;
         wrong += servers[i].size > 0 && !peer_id_equal(&servers[i], &batch->server);
     }
-    if (world_unix_time_s(dht_world(benchmark->members[reader_of(benchmark)].dht)) > batch->expiration_s)
+    if (world_unix_time_s(dht_world(benchmark->peers[reader_of(benchmark)].dht)) > batch->expiration_s)
         benchmark->expired_gets += count - found;
     end_request(benchmark, &benchmark->gets, count, found - wrong);
     if (wrong)
         run_fail(benchmark->run, "the DHT gave a wrong server for %zu experts", wrong);
 }
 
-// A peer that is down now takes its turn once it has joined again.
+// If the peer is down, its request starts once it has joined again.
 static void start_request(struct benchmark *benchmark, uint32_t peer)
 {
-    const struct member *member = &benchmark->members[peer];
-    if (!run_peer_is_up(benchmark->run, peer) || !member->joined)
+    const struct dht_peer *dht_peer = &benchmark->peers[peer];
+    if (!run_peer_is_up(benchmark->run, peer) || !dht_peer->joined)
         return;
     size_t first = benchmark->next_batch * benchmark->params->expert_batch_size;
     size_t count = MIN(benchmark->params->expert_batch_size, benchmark->params->num_experts - first);
     struct batch *batch = &benchmark->batches[benchmark->next_batch];
     benchmark->in_request = true;
-    benchmark->before_request = dht_status(member->dht);
+    benchmark->before_request = dht_status(dht_peer->dht);
     benchmark->request_started_ns = run_now_ns(benchmark->run);
     if (benchmark->run->phase == PHASE_GET) {
-        experts_find(member->dht, benchmark->uids + first, count, on_found, benchmark);
+        experts_find(dht_peer->dht, benchmark->uids + first, count, on_found, benchmark);
         return;
     }
-    batch->expiration_s = world_unix_time_s(dht_world(member->dht)) + benchmark->params->expiration_s;
-    experts_declare(member->dht, benchmark->uids + first, count, &batch->server, batch->expiration_s, on_stored,
+    batch->expiration_s = world_unix_time_s(dht_world(dht_peer->dht)) + benchmark->params->expiration_s;
+    experts_declare(dht_peer->dht, benchmark->uids + first, count, &batch->server, batch->expiration_s, on_stored,
                     benchmark);
 }
 
-// Until a peer has started, the next ones would each begin a swarm of their own.
+// Peers join one at a time until there is a bootstrap peer. Otherwise each would start a separate swarm.
 static void let_peers_join(struct benchmark *benchmark)
 {
-    while (benchmark->turns_taken < (benchmark->entrances.count ? benchmark->params->join_concurrency : 1) &&
+    while (benchmark->joins_in_progress <
+               (benchmark->bootstrap_peers.count ? benchmark->params->join_concurrency : 1) &&
            benchmark->next_to_join < benchmark->params->num_peers && !benchmark->run->finished) {
         uint32_t peer = benchmark->next_to_join++;
-        benchmark->turns_taken++;
-        run_tell_host_of(benchmark->run, peer, json_pack("{s:I}", "join", (json_int_t)peer));
+        benchmark->joins_in_progress++;
+        run_send_to_host_of(benchmark->run, peer, json_pack("{s:I}", "join", (json_int_t)peer));
     }
 }
 
@@ -313,15 +314,15 @@ static void begin_phase(struct benchmark *benchmark, int phase)
 {
     run_begin_phase(benchmark->run, phase, phase == PHASE_WAIT ? 0 : benchmark->params->num_experts, "experts");
     if (phase == PHASE_WAIT)
-        run_rest(benchmark->run, &benchmark->step, benchmark->params->wait_before_read_s);
+        run_after_pause(benchmark->run, &benchmark->step, benchmark->params->wait_before_read_s);
     else
-        run_tell_host_of(benchmark->run, requester_of(benchmark), json_pack("{s:b}", "request", true));
+        run_send_to_host_of(benchmark->run, requester_of(benchmark), json_pack("{s:b}", "request", true));
 }
 
-// The reader learns when each batch expires, to tell a late read from a lost record.
+// The reader is told when each batch expires, so that it can distinguish a late read from a lost record.
 static void end_requests(struct benchmark *benchmark)
 {
-    benchmark->has_turn = false;
+    benchmark->is_requesting = false;
     if (benchmark->run->phase == PHASE_GET) {
         run_finish(benchmark->run);
         return;
@@ -329,7 +330,7 @@ static void end_requests(struct benchmark *benchmark)
     json_t *expirations = json_array();
     for (size_t i = 0; i < benchmark->batch_count; i++)
         json_array_append_new(expirations, json_real(benchmark->batches[i].expiration_s));
-    run_tell_all(benchmark->run, json_pack("{s:o}", "stored", expirations));
+    run_send_to_all(benchmark->run, json_pack("{s:o}", "stored", expirations));
 }
 
 static void step(struct task *task)
@@ -338,43 +339,43 @@ static void step(struct task *task)
     struct run *run = benchmark->run;
     if (run->finished || benchmark->in_request)
         return;
-    if (benchmark->has_turn && benchmark->next_batch < benchmark->batch_count) {
+    if (benchmark->is_requesting && benchmark->next_batch < benchmark->batch_count) {
         start_request(benchmark, requester_of(benchmark));
-    } else if (benchmark->has_turn) {
+    } else if (benchmark->is_requesting) {
         end_requests(benchmark);
-    } else if (run_is_lead(run) && run->phase == PHASE_WAIT) {
+    } else if (run_is_rank_zero(run) && run->phase == PHASE_WAIT) {
         begin_phase(benchmark, PHASE_GET);
-    } else if (run_is_lead(run) && run->phase == PHASE_JOIN) {
+    } else if (run_is_rank_zero(run) && run->phase == PHASE_JOIN) {
         let_peers_join(benchmark);
         benchmark->join_time_s = to_seconds(run_now_ns(run) - run->phase_started_ns);
-        if (benchmark->turns_taken == 0)
+        if (benchmark->joins_in_progress == 0)
             begin_phase(benchmark, PHASE_STORE);
     }
 }
 
-static void hear(void *state, const json_t *note)
+static void on_message(void *state, const json_t *message)
 {
     struct benchmark *benchmark = state;
     struct run *run = benchmark->run;
-    const json_t *expirations = json_object_get(note, "stored");
+    const json_t *expirations = json_object_get(message, "stored");
     uint32_t peer;
-    if (note_peer(run, note, "entrance", &peer)) {
-        list_entrance(benchmark, peer);
-    } else if (note_peer(run, note, "join", &peer)) {
-        benchmark->members[peer].holds_turn = true;
-        start_member(benchmark, peer);
-    } else if (json_object_get(note, "joined")) {
-        benchmark->turns_taken--;
+    if (note_peer(run, message, "entrance", &peer)) {
+        add_bootstrap_peer(benchmark, peer);
+    } else if (note_peer(run, message, "join", &peer)) {
+        benchmark->peers[peer].holds_join_slot = true;
+        start_peer(benchmark, peer);
+    } else if (json_object_get(message, "joined")) {
+        benchmark->joins_in_progress--;
         run_advance(run, 1);
         step_soon(benchmark);
-    } else if (json_object_get(note, "request")) {
-        benchmark->has_turn = true;
+    } else if (json_object_get(message, "request")) {
+        benchmark->is_requesting = true;
         benchmark->next_batch = 0;
-        run_rest(run, &benchmark->step, 0);
+        run_after_pause(run, &benchmark->step, 0);
     } else if (expirations) {
         for (size_t i = 0; i < benchmark->batch_count; i++)
             benchmark->batches[i].expiration_s = json_number_value(json_array_get(expirations, i));
-        if (run_is_lead(run))
+        if (run_is_rank_zero(run))
             begin_phase(benchmark, PHASE_WAIT);
     }
 }
@@ -385,47 +386,47 @@ static void *begin(struct run *run)
     *benchmark = (struct benchmark){.run = run,
                                     .params = run->scenario->params,
                                     .random = random_stream(run->scenario->seed, "initial peers", 0),
-                                    .members = NEW_ARRAY(struct member, run->scenario->peer_count),
+                                    .peers = NEW_ARRAY(struct dht_peer, run->scenario->peer_count),
                                     .step.run = step};
-    invent_experts(benchmark);
-    run_rest(run, &benchmark->step, 0);
+    generate_experts(benchmark);
+    run_after_pause(run, &benchmark->step, 0);
     run_begin_phase(run, PHASE_JOIN, run->scenario->peer_count, "peers");
     return benchmark;
 }
 
-static void peer_lost(void *state, uint32_t peer, bool for_good)
+static void peer_lost(void *state, uint32_t peer, bool permanent)
 {
     struct benchmark *benchmark = state;
-    end_turn(&benchmark->members[peer]);
-    if (for_good && is_needed(benchmark, peer) && !run_peer_is_up(benchmark->run, peer))
+    release_join_slot(&benchmark->peers[peer]);
+    if (permanent && is_needed(benchmark, peer) && !run_peer_is_up(benchmark->run, peer))
         run_fail(benchmark->run, "a fault has crashed peer %u for good, and it is the one that %s the experts", peer,
                  peer == reader_of(benchmark) ? "looks up" : "declares");
 }
 
 static void peer_stopped(void *state, uint32_t peer)
 {
-    struct member *member = &((struct benchmark *)state)->members[peer];
-    dht_free(member->dht);
-    member->dht = NULL;
-    member->joined = false;
+    struct dht_peer *dht_peer = &((struct benchmark *)state)->peers[peer];
+    dht_free(dht_peer->dht);
+    dht_peer->dht = NULL;
+    dht_peer->joined = false;
 }
 
-static void pool(void *state, struct pool_of_figures *pool)
+static void merge(void *state, struct stats_merge *merge)
 {
     struct benchmark *benchmark = state;
     struct requests *kinds[] = {&benchmark->stores, &benchmark->gets};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        pool_count(pool, &kinds[i]->count);
-        pool_count(pool, &kinds[i]->successes);
-        pool_sum(pool, &kinds[i]->total_s);
-        pool_samples(pool, &kinds[i]->durations_s);
+        merge_count(merge, &kinds[i]->count);
+        merge_count(merge, &kinds[i]->successes);
+        merge_sum(merge, &kinds[i]->total_s);
+        merge_samples(merge, &kinds[i]->durations_s);
     }
     uint64_t *counts[] = {&benchmark->failed_joins, &benchmark->client_peers, &benchmark->lookups,
                           &benchmark->find_calls, &benchmark->expired_gets};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        pool_count(pool, counts[i]);
+        merge_count(merge, counts[i]);
     for (size_t i = 0; i < DHT_VERDICT_COUNT; i++)
-        pool_count(pool, &benchmark->verdicts[i]);
+        merge_count(merge, &benchmark->verdicts[i]);
 }
 
 static void report_requests(struct run *run, const char *kind, struct requests *requests)
@@ -445,7 +446,7 @@ static void report(void *state)
 {
     struct benchmark *benchmark = state;
     struct run *run = benchmark->run;
-    if (!run_is_lead(run))
+    if (!run_is_rank_zero(run))
         return;
     size_t alive = 0;
     for (uint32_t peer = 0; peer < benchmark->next_to_join; peer++)
@@ -473,8 +474,8 @@ static void end(void *state)
     samples_free(&benchmark->stores.durations_s);
     samples_free(&benchmark->gets.durations_s);
     arena_free(&benchmark->arena);
-    free(benchmark->entrances.items);
-    free(benchmark->members);
+    free(benchmark->bootstrap_peers.items);
+    free(benchmark->peers);
     free(benchmark);
 }
 
@@ -493,7 +494,7 @@ static struct demand demand(const void *untyped)
                                           BYTES_PER_EXPERT * (double)params->num_experts};
 }
 
-static bool spares(const void *params, uint32_t peer)
+static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     return peer + 2 >= ((const struct dht_params *)params)->num_peers;
 }
@@ -506,13 +507,13 @@ const struct workload DHT_WORKLOAD = {
     .metrics = METRICS,
     .prepare = prepare,
     .demand = demand,
-    .spares = spares,
+    .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_lost = peer_lost,
     .peer_stopped = peer_stopped,
-    .peer_back = start_member,
-    .hear = hear,
-    .pool = pool,
+    .peer_back = start_peer,
+    .on_message = on_message,
+    .merge = merge,
     .report = report,
     .end = end,
 };

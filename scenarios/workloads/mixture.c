@@ -1,4 +1,5 @@
-// Servers share a grid of experts, and trainers fit a task through it. The servers come first among the peers.
+// The mixture-of-experts workload: servers host a grid of experts, and trainers fit a task with them. The servers have
+// the lowest peer numbers.
 #include "net/moe/announcer.h"
 #include "net/moe/server.h"
 #include "scenarios/runner/run.h"
@@ -53,9 +54,9 @@ struct participant {
     struct announcer announcer;
     struct trainer *trainer;
     uint64_t steps;
-    bool is_ready;    // the join phase waits for it no longer
-    bool is_finished; // nor does the run
-    bool is_waiting;  // a trainer, for the others
+    bool is_ready;    // the join phase no longer waits for it
+    bool is_finished; // the run no longer waits for it
+    bool is_waiting;  // a trainer that waits for the others to join
 };
 
 struct swarm {
@@ -64,7 +65,7 @@ struct swarm {
     struct participant *participants;
     struct arena arena;
     const char **uids;                 // in the order of their servers
-    uint32_t started, ready, finished; // the lead's
+    uint32_t started, ready, finished; // counted on rank 0 only
     double train_time_s;               // until the last step, on the clock of the process that took it
     struct trainer_figures totals;     // of the trainers that have stopped; the losses are sums
     uint64_t initial_losses, final_losses;
@@ -100,7 +101,7 @@ static void mark_finished(struct participant *participant)
     if (participant->is_finished)
         return;
     participant->is_finished = true;
-    run_tell_lead(participant->swarm->run, json_pack("{s:b}", "finished", true));
+    run_send_to_rank_zero(participant->swarm->run, json_pack("{s:b}", "finished", true));
 }
 
 // Peers join one after another, so that every expert is declared before the first trainer looks.
@@ -109,7 +110,7 @@ static void mark_ready(struct participant *participant)
     if (participant->is_ready)
         return;
     participant->is_ready = true;
-    run_tell_lead(participant->swarm->run, json_pack("{s:b}", "ready", true));
+    run_send_to_rank_zero(participant->swarm->run, json_pack("{s:b}", "ready", true));
 }
 
 static void on_stepped(void *context)
@@ -141,7 +142,7 @@ static void on_trainer_done(void *context, const char *error)
 
 static void on_declared(struct announcer *announcer, const char *problem)
 {
-    (void)problem; // the trainers find out
+    (void)problem; // a failed declaration shows up at the trainers
     mark_ready(CONTAINER_OF(announcer, struct participant, announcer));
 }
 
@@ -194,7 +195,7 @@ static void on_joined(void *context, struct dht_joined joined)
     }
 }
 
-// Through the first peer that is alive and reachable.
+// The peer joins through the first server that is alive and reachable.
 static void start_participant(void *state, uint32_t peer)
 {
     struct swarm *swarm = state;
@@ -204,13 +205,14 @@ static void start_participant(void *state, uint32_t peer)
     struct world *world = run_peer_start(swarm->run, peer, !options.client);
     if (!world)
         return;
-    uint32_t guide = 0, servers = (uint32_t)swarm->params->num_servers;
-    while (guide < servers &&
-           (guide == peer || !run_peer_is_alive(swarm->run, guide) || !run_peer_is_reachable(swarm->run, guide)))
-        guide++;
-    struct peer_id id = guide < servers ? run_peer_introduce(swarm->run, peer, guide) : (struct peer_id){0};
+    uint32_t bootstrap_peer = 0, servers = (uint32_t)swarm->params->num_servers;
+    while (bootstrap_peer < servers && (bootstrap_peer == peer || !run_peer_is_alive(swarm->run, bootstrap_peer) ||
+                                        !run_peer_is_reachable(swarm->run, bootstrap_peer)))
+        bootstrap_peer++;
+    struct peer_id id =
+        bootstrap_peer < servers ? run_peer_introduce(swarm->run, peer, bootstrap_peer) : (struct peer_id){0};
     participant->dht = dht_create(world, &options);
-    dht_join(participant->dht, &id, guide < servers, on_joined, participant);
+    dht_join(participant->dht, &id, bootstrap_peer < servers, on_joined, participant);
 }
 
 static void start_next(struct task *task)
@@ -218,31 +220,31 @@ static void start_next(struct task *task)
     struct swarm *swarm = CONTAINER_OF(task, struct swarm, start_next);
     struct run *run = swarm->run;
     const struct mixture_params *params = swarm->params;
-    if (!run_is_lead(run) || run->finished || swarm->ready < swarm->started || run->phase != PHASE_JOIN)
+    if (!run_is_rank_zero(run) || run->finished || swarm->ready < swarm->started || run->phase != PHASE_JOIN)
         return;
     if (swarm->started < run->scenario->peer_count) {
         uint32_t peer = swarm->started++;
-        run_tell_host_of(run, peer, json_pack("{s:I}", "start", (json_int_t)peer));
+        run_send_to_host_of(run, peer, json_pack("{s:I}", "start", (json_int_t)peer));
         return;
     }
     run_begin_phase(run, PHASE_TRAIN, params->num_trainers * params->trainer.num_steps * params->trainer.batch_size,
                     "samples");
-    run_tell_all(run, json_pack("{s:b}", "train", true));
+    run_send_to_all(run, json_pack("{s:b}", "train", true));
     finish_if_all_have(swarm);
 }
 
-static void hear(void *state, const json_t *note)
+static void on_message(void *state, const json_t *message)
 {
     struct swarm *swarm = state;
     struct run *run = swarm->run;
     uint32_t peer;
-    if (note_peer(run, note, "start", &peer)) {
+    if (note_peer(run, message, "start", &peer)) {
         start_participant(swarm, peer);
-    } else if (json_object_get(note, "ready")) {
+    } else if (json_object_get(message, "ready")) {
         swarm->ready++;
         run_advance(run, 1);
-        run_rest(run, &swarm->start_next, 0);
-    } else if (json_object_get(note, "finished")) {
+        run_after_pause(run, &swarm->start_next, 0);
+    } else if (json_object_get(message, "finished")) {
         swarm->finished++;
         finish_if_all_have(swarm);
     } else {
@@ -275,30 +277,30 @@ static void *begin(struct run *run)
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
         swarm->participants[peer].swarm = swarm;
     name_experts(swarm);
-    run_rest(run, &swarm->start_next, 0);
+    run_after_pause(run, &swarm->start_next, 0);
     run_begin_phase(run, PHASE_JOIN, run->scenario->peer_count, "peers");
     return swarm;
 }
 
-static void peer_lost(void *state, uint32_t peer, bool for_good)
+static void peer_lost(void *state, uint32_t peer, bool permanent)
 {
     struct swarm *swarm = state;
     mark_ready(&swarm->participants[peer]);
-    if (for_good && peer >= swarm->params->num_servers)
+    if (permanent && peer >= swarm->params->num_servers)
         mark_finished(&swarm->participants[peer]);
 }
 
 static void add_to_totals(struct swarm *swarm, const struct trainer *trainer)
 {
-    struct trainer_figures figures = trainer_figures(trainer), *totals = &swarm->totals;
-    totals->initial_loss += isnan(figures.initial_loss) ? 0 : figures.initial_loss;
-    totals->final_loss += isnan(figures.final_loss) ? 0 : figures.final_loss;
-    swarm->initial_losses += !isnan(figures.initial_loss);
-    swarm->final_losses += !isnan(figures.final_loss);
-    totals->steps += figures.steps;
-    totals->failed_steps += figures.failed_steps;
-    totals->counts.calls += figures.counts.calls;
-    totals->counts.failed_calls += figures.counts.failed_calls;
+    struct trainer_figures stats = trainer_figures(trainer), *totals = &swarm->totals;
+    totals->initial_loss += isnan(stats.initial_loss) ? 0 : stats.initial_loss;
+    totals->final_loss += isnan(stats.final_loss) ? 0 : stats.final_loss;
+    swarm->initial_losses += !isnan(stats.initial_loss);
+    swarm->final_losses += !isnan(stats.final_loss);
+    totals->steps += stats.steps;
+    totals->failed_steps += stats.failed_steps;
+    totals->counts.calls += stats.counts.calls;
+    totals->counts.failed_calls += stats.counts.failed_calls;
 }
 
 static void peer_stopped(void *state, uint32_t peer)
@@ -323,7 +325,7 @@ static void add_living_trainers(struct swarm *swarm)
     swarm->has_added_living = true;
 }
 
-static void pool(void *state, struct pool_of_figures *pool)
+static void merge(void *state, struct stats_merge *merge)
 {
     struct swarm *swarm = state;
     struct trainer_figures *totals = &swarm->totals;
@@ -331,11 +333,11 @@ static void pool(void *state, struct pool_of_figures *pool)
     uint64_t *counts[] = {&swarm->initial_losses, &swarm->final_losses,  &totals->steps,
                           &totals->failed_steps,  &totals->counts.calls, &totals->counts.failed_calls};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        pool_count(pool, counts[i]);
-    pool_sum(pool, &totals->initial_loss);
-    pool_sum(pool, &totals->final_loss);
-    pool_max(pool, &swarm->train_time_s);
-    pool_samples(pool, &swarm->searches_s);
+        merge_count(merge, counts[i]);
+    merge_sum(merge, &totals->initial_loss);
+    merge_sum(merge, &totals->final_loss);
+    merge_max(merge, &swarm->train_time_s);
+    merge_samples(merge, &swarm->searches_s);
 }
 
 static void report(void *state)
@@ -395,7 +397,7 @@ static struct demand demand(const void *untyped)
                            .to_shorten = "--num_steps 100 shortens it"};
 }
 
-static bool spares(const void *params, uint32_t peer)
+static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     return peer >= ((const struct mixture_params *)params)->num_servers;
 }
@@ -409,13 +411,13 @@ const struct workload MIXTURE_WORKLOAD = {
     .needs_bytes = true,
     .prepare = prepare,
     .demand = demand,
-    .spares = spares,
+    .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_lost = peer_lost,
     .peer_stopped = peer_stopped,
     .peer_back = start_participant,
-    .hear = hear,
-    .pool = pool,
+    .on_message = on_message,
+    .merge = merge,
     .report = report,
     .end = end,
 };

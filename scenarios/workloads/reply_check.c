@@ -8,7 +8,7 @@
 #define FLOPS_BUDGET 1e9
 #define ROWS_MIN 4
 #define ROWS_MAX 256
-// Outputs are of the order of 1. Sums in another order differ by 1e-5 at most.
+// Outputs are of the order of 1, and summing in another order changes them by at most 1e-5.
 #define TOLERANCE 1e-3
 
 struct short_text numbered_expert_uid(uint32_t expert)
@@ -24,7 +24,7 @@ void reply_check_init(struct reply_check *check, const struct expert_spec *spec,
     *check = (struct reply_check){.spec = *spec,
                                   .tolerance = MAX(TOLERANCE, precision_tolerance(precision)),
                                   .random = random_stream(spec->seed, "checked rows", 0)};
-    // Without regard to shadows, so that a run checks as many replies either way.
+    // The limit ignores whether payloads are shadows, so that a run checks the same number of replies either way.
     check->most = (size_t)MAX(ROWS_MIN, MIN(ROWS_MAX, FLOPS_BUDGET / (expert_cost(spec, FORWARD, 1, 1).flops + 1)));
     check->stride = MAX(expected_replies / check->most, 1);
 }
@@ -45,7 +45,7 @@ bool reply_has_form(uint32_t expert, const struct tensor_list *inputs, const str
     return true;
 }
 
-// A copy, since a part would keep its whole block. A shadow is small as it is.
+// Copies the sample, because a slice would keep its whole block alive. A shadow is small, so it is only retained.
 static struct tensor copy_sample(struct tensor tensor, size_t sample)
 {
     if (payload_probes(tensor.data)) {

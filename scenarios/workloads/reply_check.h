@@ -1,4 +1,5 @@
-// Keeps one row of some of an expert server's replies, and afterwards compares them with the plain reference.
+// Checks an expert server's replies: keeps one row from some of them, and later compares those with the reference
+// device.
 #pragma once
 
 #include "base/random.h"
@@ -6,7 +7,7 @@
 
 struct kept_row {
     uint32_t expert;
-    struct tensor_list inputs, output; // copies, of one sample
+    struct tensor_list inputs, output; // copies of one sample
 };
 
 struct reply_check {
@@ -25,8 +26,8 @@ void reply_check_init(struct reply_check *check, const struct expert_spec *spec,
                       uint64_t expected_replies);
 bool reply_has_form(uint32_t expert, const struct tensor_list *inputs, const struct tensor_list *outputs,
                     enum direction direction, struct error *error);
-// A forward reply that has its form, from an expert that still has its first weights. A transformer's dropout is
-// random, so its replies are not kept.
+// Pass only forward replies that passed reply_has_form, from an expert that still has its initial weights. A
+// transformer's replies are never kept, because its dropout is random.
 void reply_check_offer(struct reply_check *check, uint32_t expert, const struct tensor_list *inputs,
                        const struct tensor *output);
 bool reply_check_verify(const struct reply_check *check, struct error *error);

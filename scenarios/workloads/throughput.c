@@ -40,10 +40,10 @@ static const struct metric_spec METRICS[] = {
     {0},
 };
 
-// Each is NULL where that half is in the other process.
-struct halves {
-    struct serving *serving;
-    struct clientele *clientele;
+// A side is NULL if it is in another process.
+struct sides {
+    struct server_side *server_side;
+    struct client_side *client_side;
 };
 
 static struct expert_spec spec_of(const struct throughput_params *params)
@@ -106,7 +106,7 @@ static struct demand demand(const void *untyped)
     };
 }
 
-static bool spares(const void *params, uint32_t peer)
+static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     (void)params;
     return peer == 0;
@@ -114,71 +114,71 @@ static bool spares(const void *params, uint32_t peer)
 
 static void *begin(struct run *run)
 {
-    struct halves *halves = NEW(struct halves);
-    if (run_is_lead(run) || !run_is_local(run, 0)) {
-        halves->clientele = clientele_begin(run);
+    struct sides *sides = NEW(struct sides);
+    if (run_is_rank_zero(run) || !run_is_local(run, 0)) {
+        sides->client_side = client_side_begin(run);
         run_begin_phase(run, PHASE_JOIN, run->scenario->peer_count - 1, "clients");
     }
     if (run_is_local(run, 0))
-        halves->serving = serving_begin(run);
-    return halves;
+        sides->server_side = server_side_begin(run);
+    return sides;
 }
 
-static void peer_lost(void *state, uint32_t peer, bool for_good)
+static void peer_lost(void *state, uint32_t peer, bool permanent)
 {
-    struct halves *halves = state;
+    struct sides *sides = state;
     if (peer == 0)
-        serving_lost(halves->serving, for_good);
+        server_side_lost(sides->server_side, permanent);
     else
-        clientele_lost(halves->clientele, peer, for_good);
+        client_side_lost(sides->client_side, peer, permanent);
 }
 
 static void peer_stopped(void *state, uint32_t peer)
 {
     if (peer == 0)
-        serving_stopped(((struct halves *)state)->serving);
+        server_side_stopped(((struct sides *)state)->server_side);
 }
 
 static void peer_back(void *state, uint32_t peer)
 {
-    struct halves *halves = state;
+    struct sides *sides = state;
     if (peer == 0)
-        serving_start(halves->serving);
+        server_side_start(sides->server_side);
     else
-        clientele_start(halves->clientele, peer);
+        client_side_start(sides->client_side, peer);
 }
 
-static void hear(void *state, const json_t *note)
+static void on_message(void *state, const json_t *message)
 {
-    struct halves *halves = state;
-    if (halves->clientele)
-        clientele_hear(halves->clientele, note);
+    struct sides *sides = state;
+    if (sides->client_side)
+        client_side_on_message(sides->client_side, message);
 }
 
-static void pool(void *state, struct pool_of_figures *pool)
+static void merge(void *state, struct stats_merge *merge)
 {
-    struct halves *halves = state;
-    if (halves->clientele)
-        clientele_pool(halves->clientele, pool);
+    struct sides *sides = state;
+    if (sides->client_side)
+        client_side_merge(sides->client_side, merge);
 }
 
 static void report(void *state)
 {
-    struct halves *halves = state;
-    if (halves->serving)
-        serving_report(halves->serving);
-    if (halves->clientele)
-        clientele_report(halves->clientele);
+    struct sides *sides = state;
+    if (sides->server_side)
+        server_side_report(sides->server_side);
+    if (sides->client_side)
+        client_side_report(sides->client_side);
 }
 
 static void end(void *state)
 {
-    struct halves *halves = state;
-    if (halves->serving)
-        serving_end(halves->serving);
-    if (halves->clientele)
-        clientele_end(halves->clientele);
-    free(halves);
+    struct sides *sides = state;
+    if (sides->server_side)
+        server_side_end(sides->server_side);
+    if (sides->client_side)
+        client_side_end(sides->client_side);
+    free(sides);
 }
 
 const struct workload THROUGHPUT_WORKLOAD = {
@@ -190,13 +190,13 @@ const struct workload THROUGHPUT_WORKLOAD = {
     .first_peer_apart = true,
     .prepare = prepare,
     .demand = demand,
-    .spares = spares,
+    .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_lost = peer_lost,
     .peer_stopped = peer_stopped,
     .peer_back = peer_back,
-    .hear = hear,
-    .pool = pool,
+    .on_message = on_message,
+    .merge = merge,
     .report = report,
     .end = end,
 };

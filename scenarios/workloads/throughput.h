@@ -1,5 +1,6 @@
-// hivemind's throughput benchmark: peer 0 serves experts, and the others call them. In `real` the two halves are in
-// different processes, so they share no state and speak through run_tell.
+// The throughput workload, hivemind's throughput benchmark: peer 0 serves experts, and the other peers call them. In
+// `real` the two sides are in different processes, so they share no state and communicate through
+// run_send_to_other_side.
 #pragma once
 
 #include "compute/expert.h"
@@ -18,22 +19,22 @@ struct throughput_params {
 };
 
 struct expert_spec throughput_expert_spec(const struct run *run);
-// The weights, with backprop Adam's moments, and one queue's workspace.
+// Estimates the device memory for the weights, Adam's moments (with backprop) and one queue's workspace.
 double throughput_device_bytes(const struct throughput_params *params);
 
-// The server tells {"serving": true} when it is ready, and {"serving": false, "for_good": ...} when it is lost.
-struct serving *serving_begin(struct run *run);
-void serving_start(struct serving *serving);
-void serving_lost(struct serving *serving, bool for_good);
-void serving_stopped(struct serving *serving);
-void serving_report(struct serving *serving);
-void serving_end(struct serving *serving);
+// The server sends {"serving": true} when it is ready, and {"serving": false, "permanent": ...} when a fault hits it.
+struct server_side *server_side_begin(struct run *run);
+void server_side_start(struct server_side *server_side);
+void server_side_lost(struct server_side *server_side, bool permanent);
+void server_side_stopped(struct server_side *server_side);
+void server_side_report(struct server_side *server_side);
+void server_side_end(struct server_side *server_side);
 
-// The clients of this process. The lead counts those that have joined and finished in all of them.
-struct clientele *clientele_begin(struct run *run);
-void clientele_hear(struct clientele *clientele, const json_t *note);
-void clientele_start(struct clientele *clientele, uint32_t peer);
-void clientele_lost(struct clientele *clientele, uint32_t peer, bool for_good);
-void clientele_pool(struct clientele *clientele, struct pool_of_figures *pool);
-void clientele_report(struct clientele *clientele);
-void clientele_end(struct clientele *clientele);
+// The clients in this process. Rank 0 counts the clients of all processes that have joined and finished.
+struct client_side *client_side_begin(struct run *run);
+void client_side_on_message(struct client_side *client_side, const json_t *message);
+void client_side_start(struct client_side *client_side, uint32_t peer);
+void client_side_lost(struct client_side *client_side, uint32_t peer, bool permanent);
+void client_side_merge(struct client_side *client_side, struct stats_merge *merge);
+void client_side_report(struct client_side *client_side);
+void client_side_end(struct client_side *client_side);

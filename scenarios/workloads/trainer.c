@@ -9,7 +9,7 @@
 #define FACTORS 4
 #define HELD_OUT_ROWS 512
 #define PAUSE_AFTER_FAILURE_NS (200 * NS_PER_MS)
-// A minute of them, or more with timeouts: by then the swarm is not coming back.
+// This many failures take a minute, or more with timeouts. By then the swarm is unlikely to recover.
 #define FAILURES_IN_A_ROW_MAX 300
 
 struct trainer {
@@ -22,7 +22,7 @@ struct trainer {
     float *inputs, *targets;
     uint64_t steps_left, failures_in_a_row;
     double *measured; // which loss is being measured
-    struct trainer_figures figures;
+    struct trainer_figures stats;
     const struct trainer_events *events;
     void *context;
 };
@@ -70,7 +70,7 @@ struct trainer *trainer_create(struct dht *dht, const char *prefix, const struct
                                 random_stream(seed, "batches", number),
                                 .inputs = NEW_ARRAY(float, rows *width),
                                 .targets = NEW_ARRAY(float, rows *width),
-                                .figures = {NAN, NAN},
+                                .stats = {NAN, NAN},
                                 .events = events,
                                 .context = context};
     trainer->centres = draw(&task, CLUSTERS * width, CENTRE_BOUND);
@@ -118,7 +118,7 @@ static void draw_example(const struct trainer *trainer, struct random *random, f
     normalize(target, width);
     for (size_t i = 0; i < width; i++) {
         input[i] += trainer->centres[cluster * width + i];
-        target[i] += trainer->params->layer == 1 ? input[i] : 0; // a Switch adds its input
+        target[i] += trainer->params->layer == 1 ? input[i] : 0; // a Switch layer adds its input to its output
     }
 }
 
@@ -143,9 +143,9 @@ static void proceed(void *context, enum failure failure)
 // A step that fails is tried again with a new batch.
 static void on_failure(struct trainer *trainer, const char *error)
 {
-    trainer->figures.failed_steps += trainer->steps_left > 0;
-    // One that has never had an answer most likely asks for the wrong experts, and should say so soon.
-    bool had_answers = trainer->figures.steps || !isnan(trainer->figures.initial_loss);
+    trainer->stats.failed_steps += trainer->steps_left > 0;
+    // A trainer that has never had an answer probably asks for the wrong experts, so it gives up sooner.
+    bool had_answers = trainer->stats.steps || !isnan(trainer->stats.initial_loss);
     if (++trainer->failures_in_a_row > (had_answers ? FAILURES_IN_A_ROW_MAX : FAILURES_IN_A_ROW_MAX / 20))
         trainer->events->done(trainer->context, error);
     else
@@ -164,13 +164,13 @@ static void on_backward(void *context, const float *input_gradient, const char *
     }
     trainer->failures_in_a_row = 0;
     trainer->steps_left--;
-    trainer->figures.steps++;
+    trainer->stats.steps++;
     if (trainer->events->stepped)
         trainer->events->stepped(trainer->context);
     proceed(trainer, FAILURE_NONE);
 }
 
-// The loss is the mean square of the errors.
+// The loss is the mean squared error.
 static void on_forward(void *context, const float *outputs, const char *error)
 {
     struct trainer *trainer = context;
@@ -197,20 +197,20 @@ static void on_forward(void *context, const float *outputs, const char *error)
 
 void trainer_measure(struct trainer *trainer)
 {
-    trainer->measured = &trainer->figures.initial_loss;
+    trainer->measured = &trainer->stats.initial_loss;
     proceed(trainer, FAILURE_NONE);
 }
 
 void trainer_train(struct trainer *trainer, uint64_t steps)
 {
-    trainer->measured = &trainer->figures.final_loss;
+    trainer->measured = &trainer->stats.final_loss;
     trainer->steps_left = steps;
     proceed(trainer, FAILURE_NONE);
 }
 
 struct trainer_figures trainer_figures(const struct trainer *trainer)
 {
-    struct trainer_figures figures = trainer->figures;
-    figures.counts = mixture_counts(trainer->mixture);
-    return figures;
+    struct trainer_figures stats = trainer->stats;
+    stats.counts = mixture_counts(trainer->mixture);
+    return stats;
 }

@@ -6,7 +6,7 @@
 #include "net/moe/mixture.h"
 #include "scenarios/loader/fields.h"
 
-// What the workload's parameters and the flags of `real train` share.
+// The settings that the mixture workload's parameters and the flags of `real train` have in common.
 struct trainer_params {
     const char *grid_size;
     uint64_t hid_dim, num_steps, batch_size, k_best, k_min, backward_k_min;
@@ -16,7 +16,7 @@ struct trainer_params {
     struct expert_grid grid; // from grid_size
 };
 
-// For a struct with a member `trainer`.
+// The fields of these settings, for a struct P that holds them in a field named `trainer`.
 #define TRAINER_FIELDS(P)                                                                                              \
     {TYPED_FIELD("grid_size", FIELD_TEXT, P, trainer.grid_size), .fallback = "4x4"},                                   \
         {COUNT_FIELD("hid_dim", P, trainer.hid_dim), .fallback = "16", .least = 2, .most = 4096},                      \
@@ -40,12 +40,12 @@ struct trainer_params {
         QUANTITY_FIELD("grid_dropout", P, trainer.grid_dropout, UNIT_FRACTION), .fallback = "1"                        \
     }
 
-// Fills in the defaults that depend on the layer, and checks the whole.
+// Fills in the defaults that depend on the layer, and validates the parameters.
 bool trainer_params_prepare(struct trainer_params *params, const char **faulty_key, struct error *error);
 
 struct trainer_events {
     void (*stepped)(void *context); // optional
-    // `error` is NULL if it has taken all its steps. It also comes when the peer stops.
+    // `error` is NULL if the trainer has taken all its steps. This is also called when the peer stops.
     void (*done)(void *context, const char *error);
 };
 
@@ -55,13 +55,13 @@ struct trainer_figures {
     struct mixture_counts counts;
 };
 
-// Trainers with one seed share the task and their gates' first weights; `number` gives each its own batches.
+// Trainers with the same seed share the task and their gates' initial weights. `number` gives each its own batches.
 struct trainer *trainer_create(struct dht *dht, const char *prefix, const struct trainer_params *params, uint64_t seed,
                                uint64_t number, const struct trainer_events *events, void *context);
-// Measures the initial loss, and then tells `done`.
+// Measures the initial loss, then calls `done`.
 void trainer_measure(struct trainer *trainer);
-// Takes the steps, measures the final loss, and then tells `done`.
+// Takes the steps, measures the final loss, then calls `done`.
 void trainer_train(struct trainer *trainer, uint64_t steps);
 struct trainer_figures trainer_figures(const struct trainer *trainer);
-// After the peer has stopped.
+// Call it only after the peer has stopped.
 void trainer_free(struct trainer *trainer);

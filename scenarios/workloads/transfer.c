@@ -18,12 +18,12 @@ static const struct metric_spec METRICS[] = {
     {0},
 };
 
-// Either peer is NULL where it is in another process.
+// A peer is NULL if it is in another process.
 struct pair {
     struct run *run;
     struct transfer_sender *sender;
     struct transfer_receiver *receiver;
-    struct transfer_figures figures;
+    struct transfer_stats stats;
 };
 
 static struct demand demand(const void *untyped)
@@ -42,7 +42,7 @@ static struct demand demand(const void *untyped)
     return demand;
 }
 
-static bool spares(const void *params, uint32_t peer)
+static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     (void)params;
     (void)peer;
@@ -54,7 +54,7 @@ static void *begin(struct run *run)
     struct pair *pair = NEW(struct pair);
     pair->run = run;
     if (run_is_local(run, SENDER_PEER)) {
-        pair->sender = transfer_sender_begin(run, &pair->figures);
+        pair->sender = transfer_sender_begin(run, &pair->stats);
         run_begin_phase(run, PHASE_JOIN, 0, NULL);
     }
     if (run_is_local(run, RECEIVER_PEER))
@@ -76,9 +76,9 @@ static void peer_back(void *state, uint32_t peer)
     run_fail(((struct pair *)state)->run, "peer %u has crashed, and its transfers cannot be taken up again", peer);
 }
 
-static void hear(void *state, const json_t *note)
+static void on_message(void *state, const json_t *message)
 {
-    (void)note;
+    (void)message;
     transfer_sender_connect(((struct pair *)state)->sender);
 }
 
@@ -86,7 +86,7 @@ static void report(void *state)
 {
     struct pair *pair = state;
     if (pair->sender)
-        transfer_report(pair->run, &pair->figures);
+        transfer_report(pair->run, &pair->stats);
 }
 
 static void end(void *state)
@@ -106,11 +106,11 @@ const struct workload TRANSFER_WORKLOAD = {
     .first_peer_apart = true,
     .prepare = transfer_params_prepare,
     .demand = demand,
-    .spares = spares,
+    .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_stopped = peer_stopped,
     .peer_back = peer_back,
-    .hear = hear,
+    .on_message = on_message,
     .report = report,
     .end = end,
 };

@@ -1,5 +1,5 @@
-// Ray's benchmark of tensor transports: peer 1 sends, and keeps the clock; peer 0 receives. In `real` they are in
-// different processes. A round is one transport at one size.
+// The transfer workload, Ray's benchmark of tensor transports: peer 1 sends and measures the time, and peer 0 receives.
+// In `real` they are in different processes. A round tests one transport at one size.
 #pragma once
 
 #include "net/transfer/flow.h"
@@ -39,24 +39,26 @@ struct transfer_params {
     struct transfer_size sizes[TRANSFER_SIZES_MAX];
     size_t size_count;
     unsigned tests, transports; // a bit for each
-    unsigned named_transports;  // those that it is an error to leave out
+    unsigned named_transports;  // transports requested by name; it is an error if one cannot run
 };
 
 extern const struct field TRANSFER_PARAMS[];
 bool transfer_params_prepare(void *params, uint32_t *peer_count, const char **faulty_key, struct error *error);
 bool transfer_is_on_device(const struct transfer_params *params, enum tensor_transport_kind kind);
 
-// The sender calls this with a byte for the transport and one for the size, to start a round.
+// The sender calls this to start a round. The request has one byte for the transport and one for the size.
 #define ROUND_HANDLER "TransferBenchmark.rpc_round"
-// A serial number, a byte that says whether to check every byte, and a reference. The answer is empty.
+// The request is a serial number, a byte that says whether to check every byte, and a tensor reference. The reply is
+// empty.
 #define TAKE_HANDLER "TransferBenchmark.rpc_take"
 #define SERIAL_BYTES 8
-// A stream that starts with a serial number, and then has one flow after another. Each invitation answers the last.
+// A stream that starts with a serial number, then carries one flow after another. Each invitation from the receiver
+// also acknowledges the previous flow.
 #define RAW_HANDLER "TransferBenchmark.rpc_raw"
-// A stream of signs of life, so that either peer learns of the other's end whatever it is waiting for.
+// A stream of heartbeats, so that each peer notices the other's death whatever else it is waiting for.
 #define WATCH_HANDLER "TransferBenchmark.rpc_watch"
 
-// What the two peers have in common.
+// The state that both the sender and the receiver keep.
 struct party {
     struct run *run;
     const struct transfer_params *params;
@@ -66,39 +68,39 @@ struct party {
     struct tensor_transport *transports[TRANSPORT_COUNT];
     handle watch;
 
-    // Of this round.
+    // These belong to the current round.
     const struct transfer_size *size;
     struct tensor_transport *transport;
     struct region_pool *pool;
 };
 
-// False if that has failed the run.
+// Starts the peer. If that fails, it fails the run and returns false.
 bool party_start(struct party *party, struct run *run, uint32_t peer);
-// False, with the reason, if the transport cannot run here.
+// Returns false and sets the error if the transport cannot run here.
 bool party_begin_round(struct party *party, enum tensor_transport_kind kind, size_t size_index, struct error *error);
-// For its end of the watch, which it then keeps.
+// Open or accept the heartbeat stream with this reader, then pass the stream to party_keep_watch.
 struct stream_reader party_watch_reader(struct party *party);
 void party_keep_watch(struct party *party, handle stream);
-// Fails the run, unless it is this peer that is stopping.
+// Fails the run, unless this peer is stopping or the run has finished.
 void party_fail(struct party *party, const char *doing, struct outcome outcome);
 bool party_goes_on(const struct party *party);
 void party_stopped(struct party *party);
 
-// The receiver tells {"listening": true}.
+// The receiver sends {"listening": true} once it has started.
 struct transfer_receiver *transfer_receiver_begin(struct run *run);
 void transfer_receiver_stopped(struct transfer_receiver *receiver);
 
-// In seconds; 0 where nothing was measured.
-struct transfer_figures {
+// The times are in seconds, and are 0 where nothing was measured.
+struct transfer_stats {
     double times_s[TRANSPORT_COUNT][TRANSFER_SIZES_MAX][TEST_COUNT];
     uint64_t transfers;
     double verified_bytes;
 };
 
-struct transfer_sender *transfer_sender_begin(struct run *run, struct transfer_figures *figures);
+struct transfer_sender *transfer_sender_begin(struct run *run, struct transfer_stats *stats);
 void transfer_sender_connect(struct transfer_sender *sender);
 void transfer_sender_stopped(struct transfer_sender *sender);
 
 // Sets the metrics and the table, and writes the file that TEST_OUTPUT_JSON names.
-void transfer_report(struct run *run, const struct transfer_figures *figures);
+void transfer_report(struct run *run, const struct transfer_stats *stats);
 bool transfer_check_output_path(struct error *error);

@@ -1,3 +1,4 @@
+// Parses the transfer workload's parameters: its lists of sizes, transports and tests.
 #include "base/text.h"
 #include "scenarios/workloads/transfer.h"
 
@@ -6,7 +7,7 @@
 #include <strings.h>
 
 #define TENSOR_MAX_BYTES (1024.0 * GIB)
-// More small tensors than this at once would gain nothing.
+// Having more small tensors in flight than this gains nothing.
 #define DEPTH_MAX 64
 
 #define P struct transfer_params
@@ -26,7 +27,7 @@ const struct field TRANSFER_PARAMS[] = {
 };
 #undef P
 
-// The original's labels, whose KB, MB and GB are powers of 1024.
+// The size labels of Ray's benchmark, in which KB, MB and GB are powers of 1024.
 static const struct transfer_size LABELED_SIZES[] = {
     {"4B", 4}, {"150KB", 150 * KIB}, {"1MB", MIB}, {"100MB", 100 * MIB}, {"1GB", GIB}, {"10GB", 10 * GIB},
 };
@@ -89,7 +90,7 @@ static bool add_size(struct transfer_params *params, const char *text, struct er
                      : size.bytes <= 100 * MIB            ? 50
                      : size.bytes <= GIB                  ? 10
                                                           : 1;
-    // Two, so that one is filled or checked while the other moves.
+    // By default there are at least two regions, so that one is filled or checked while the other is transferred.
     double fitting = isnan(params->in_flight_bytes) ? MAX(4.0 * MIB / (double)size.bytes, 2)
                                                     : MAX(params->in_flight_bytes / (double)size.bytes, 1);
     size.depth = (unsigned)MIN(fitting, (double)MIN(size.transfers, DEPTH_MAX));

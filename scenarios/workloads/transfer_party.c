@@ -1,3 +1,4 @@
+// The code that the transfer workload's sender and receiver share: startup, each round's setup and heartbeats.
 #include "scenarios/workloads/transfer.h"
 
 #define SIGNS_PER_TIMEOUT 4

@@ -5,10 +5,10 @@
 #define WORD_BYTES sizeof(uint64_t)
 #define STAMP_PARTS 3
 #define WORDS_AT_ONCE 512
-// Of a device's memory, through the host's.
+// Device memory is filled and checked through a host buffer of this size.
 #define WINDOW_BYTES (4 * MIB)
 #define SEED_BYTES (64 * KIB)
-// A core fills this in the time that it takes to hand the job to another.
+// A core fills this many bytes in the time that it takes to hand the job to another thread.
 #define BRIEF_FILL_BYTES (1 * MIB)
 
 // `offset` is a multiple of WORD_BYTES.
@@ -83,7 +83,7 @@ static void fill_every_byte(struct marking *marking, struct device_queue *queue)
     free(window);
 }
 
-// A device doubles a few ones until they fill the region.
+// On a device, it uploads a few ones and doubles them by copying until the region is full.
 static void fill_with_ones(struct region *region, struct device_queue *queue)
 {
     if (!queue) {

@@ -1,3 +1,4 @@
+// The transfer workload's receiver: fetches each tensor and checks its pattern.
 #include "scenarios/workloads/transfer.h"
 #include "scenarios/workloads/transfer_pattern.h"
 
@@ -23,7 +24,7 @@ struct raw_stream {
     struct peer_id sender;
     handle stream;
     struct flow *flow;
-    bool started, closed, waiting; // the last for a region or a job
+    bool started, closed, waiting; // `waiting` is set while a region or a job is pending
 };
 
 static uint64_t read_serial(const struct payload *message)
@@ -77,7 +78,7 @@ static void on_take(void *context, const struct request *request)
     payload_release(reference);
 }
 
-// True if the stream has closed. It is then gone, unless it still waits.
+// Returns true if the stream has closed. In that case `raw` is freed too, unless it is still waiting.
 static bool free_if_closed(struct raw_stream *raw)
 {
     if (!raw->closed)
@@ -162,14 +163,14 @@ static void on_raw_message(void *context, struct payload *message)
 static void on_raw_ended(void *context)
 {
     struct raw_stream *raw = context;
-    flow_end(raw->flow, true); // the last invitation was only an answer, and nothing is under way
+    flow_end(raw->flow, true); // the last invitation only acknowledged a flow, so nothing is in flight
     raw->flow = NULL;
     world_finish(raw->party->world, raw->stream);
 }
 
 static void on_raw_closed(void *context, struct outcome outcome)
 {
-    (void)outcome; // the sender sees the same
+    (void)outcome; // the sender sees the same outcome and reports it
     struct raw_stream *raw = context;
     flow_end(raw->flow, false);
     raw->closed = true;
@@ -206,7 +207,7 @@ static void on_first_region(void *context, struct outcome outcome, struct region
     world_reply(receiver->party.world, receiver->round_request, payload_with_slices(0, 0));
 }
 
-// The pool's regions are all allocated here, so that no test pays for the first touch of one.
+// All of the pool's regions are allocated here, so that no timed test pays for first touching their memory.
 static void on_round(void *context, const struct request *request)
 {
     struct transfer_receiver *receiver = context;
@@ -245,7 +246,7 @@ struct transfer_receiver *transfer_receiver_begin(struct run *run)
         world_serve(party->world, ROUND_HANDLER, HANDLER_CALL, on_round, receiver);
         world_serve(party->world, TAKE_HANDLER, HANDLER_CALL, on_take, party);
         world_serve(party->world, RAW_HANDLER, HANDLER_STREAM, on_raw, party);
-        run_tell(run, json_pack("{s:b}", "listening", true));
+        run_send_to_other_side(run, json_pack("{s:b}", "listening", true));
     }
     return receiver;
 }

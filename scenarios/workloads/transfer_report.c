@@ -1,3 +1,4 @@
+// Reports the transfer workload's results as metrics, a table and Ray's JSON file.
 #include "base/grid.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -11,7 +12,7 @@
 
 #define OUTPUT_VARIABLE "TEST_OUTPUT_JSON"
 
-// NULL unless the file is asked for.
+// Returns NULL unless TEST_OUTPUT_JSON names a file.
 static const char *output_path(void)
 {
     const char *path = getenv(OUTPUT_VARIABLE);
@@ -73,7 +74,7 @@ static void set_table(struct run *run, struct grid *grid)
     free(text);
 }
 
-void transfer_report(struct run *run, const struct transfer_figures *figures)
+void transfer_report(struct run *run, const struct transfer_stats *stats)
 {
     const struct transfer_params *params = run->scenario->params;
     struct grid grid = {.columns = 4};
@@ -86,7 +87,7 @@ void transfer_report(struct run *run, const struct transfer_figures *figures)
     for (enum transfer_test test = 0; test < TEST_COUNT; test++) {
         for (enum tensor_transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
             for (size_t i = 0; i < params->size_count; i++) {
-                double time_s = figures->times_s[kind][i][test];
+                double time_s = stats->times_s[kind][i][test];
                 if (time_s == 0)
                     continue;
                 struct span transport = text_choice_at(TENSOR_TRANSPORT_NAMES, kind),
@@ -103,8 +104,8 @@ void transfer_report(struct run *run, const struct transfer_figures *figures)
     }
     set_table(run, &grid);
     run_set_metric(run, "transfer_time_s", total_s);
-    run_set_metric(run, "transfers", (double)figures->transfers);
-    run_set_metric(run, "verified_bytes", figures->verified_bytes);
+    run_set_metric(run, "transfers", (double)stats->transfers);
+    run_set_metric(run, "verified_bytes", stats->verified_bytes);
     write_output(run, entries);
     json_decref(entries);
     arena_free(&arena);

@@ -1,3 +1,4 @@
+// The transfer workload's sender: runs and times every test for each transport and size.
 #include "base/rope.h"
 #include "base/text.h"
 #include "scenarios/workloads/transfer.h"
@@ -8,7 +9,7 @@
 #define PHASE_TRANSFER 1
 #define UNTIMED TEST_COUNT
 
-// A round is these passes, of the tests that were asked for.
+// A round runs these passes in order, skipping the tests that were not requested.
 static const struct pass {
     enum transfer_test test;
     enum {
@@ -23,28 +24,28 @@ static const struct pass {
 
 struct transfer_sender {
     struct party party;
-    struct transfer_figures *figures;
+    struct transfer_stats *stats;
     struct peer_id receiver;
     enum tensor_transport_kind kind;
     size_t size_index;
     const struct pass *pass;
     uint64_t next_serial;
 
-    // Of this pass.
+    // These belong to the current pass.
     uint64_t unissued, unanswered;
     int64_t started_ns;
     struct list raw_streams;
     unsigned unready_streams;
 };
 
-// One tensor, and the calls that pass its reference on.
+// One tensor, and the calls that send its reference to the receiver.
 struct sending {
     struct marking marking;
     struct transfer_sender *sender;
     uint64_t offer, calls;
 };
 
-// It has one region, and one transfer at a time.
+// A stream of the raw tests. It has one region, and carries one transfer at a time.
 struct raw_stream {
     struct marking marking;
     struct transfer_sender *sender;
@@ -52,7 +53,7 @@ struct raw_stream {
     handle stream;
     struct payload *invitation;
     struct flow *flow;
-    bool closed, waiting; // the latter for a region or a job
+    bool closed, waiting; // `waiting` is set while a region or a job is pending
 };
 
 static bool is_latency(enum transfer_test test)
@@ -74,18 +75,18 @@ static bool is_wanted(const struct transfer_params *params, const struct pass *p
 
 static void next_pass(struct transfer_sender *sender);
 
-// True if that was the pass's last.
+// Returns true if that was the last answer of the pass.
 static bool count_answer(struct transfer_sender *sender)
 {
     const struct pass *pass = sender->pass;
     run_advance(sender->party.run, 1);
-    sender->figures->transfers++;
+    sender->stats->transfers++;
     if (pass->purpose == VERIFYING)
-        sender->figures->verified_bytes += (double)sender->party.size->bytes;
+        sender->stats->verified_bytes += (double)sender->party.size->bytes;
     if (--sender->unanswered > 0)
         return false;
     if (pass->purpose == TIMING)
-        sender->figures->times_s[sender->kind][sender->size_index][pass->test] =
+        sender->stats->times_s[sender->kind][sender->size_index][pass->test] =
             to_seconds(world_now_ns(sender->party.world) - sender->started_ns) /
             (is_latency(pass->test) ? LATENCY_TRANSFERS : 1);
     return true;
@@ -122,7 +123,7 @@ static void pass_on(struct sending *sending)
     rope_append_copy(&rope, span_of(header, sizeof header));
     rope_append_payload(&rope, reference);
     struct payload *request = rope_take(&rope, rope.size);
-    // A call may wait long for its turn. The fetch and the watch have the deadlines.
+    // The call has no timeout, because it may queue for long. The fetch and the heartbeat stream have the deadlines.
     for (uint64_t i = 0; i < sending->calls; i++)
         world_call(party->world, &(struct call){&sending->sender->receiver, TAKE_HANDLER, payload_retain(request),
                                                 NEVER_NS, .done = on_answer, .context = sending});
@@ -157,7 +158,7 @@ static void on_region(void *context, struct outcome outcome, struct region *regi
         on_filled(&sending->marking, outcome.detail);
 }
 
-// A new tensor, for that many transfers.
+// Fills a new tensor and transfers it `calls` times.
 static void issue(struct transfer_sender *sender, uint64_t calls)
 {
     struct sending *sending = NEW(struct sending);
@@ -170,7 +171,7 @@ static void issue(struct transfer_sender *sender, uint64_t calls)
     region_take(sender->party.pool, sender->party.size->bytes, on_region, sending);
 }
 
-// True if the stream has closed. It is then gone, unless it still waits.
+// Returns true if the stream has closed. In that case `raw` is freed too, unless it is still waiting.
 static bool free_if_closed(struct raw_stream *raw)
 {
     if (!raw->closed)
@@ -401,10 +402,10 @@ void transfer_sender_connect(struct transfer_sender *sender)
     start_round(sender);
 }
 
-struct transfer_sender *transfer_sender_begin(struct run *run, struct transfer_figures *figures)
+struct transfer_sender *transfer_sender_begin(struct run *run, struct transfer_stats *stats)
 {
     struct transfer_sender *sender = NEW(struct transfer_sender);
-    sender->figures = figures;
+    sender->stats = stats;
     sender->next_serial = run->scenario->seed << 32;
     list_init(&sender->raw_streams);
     party_start(&sender->party, run, SENDER_PEER);

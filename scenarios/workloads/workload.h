@@ -1,17 +1,17 @@
-// A workload drives peers through the phases of a benchmark, checks what they do and measures it. It is written once:
-// it sees `struct run` and world.h, and neither world.
+// The interface of a workload, which drives peers through the phases of a benchmark, checks their results and measures
+// them. A workload uses only `struct run` and net/world.h, so the same code runs in `sim` and in `real`.
 #pragma once
 
 #include "scenarios/loader/fields.h"
 
 #include <jansson.h>
 
-struct pool_of_figures;
+struct stats_merge;
 struct run;
 
-// A list of these ends with a NULL name.
+// An array of these ends with an entry whose name is NULL.
 struct metric_spec {
-    const char *name; // with a * it stands for a family, whose names the run makes up
+    const char *name; // may contain *, to match names that the run generates
     enum unit unit;
     bool headline; // shown in the table at the end of a run
 };
@@ -22,17 +22,17 @@ struct metric_spec {
         stem "_max_s", UNIT_SECONDS                                                                                    \
     }
 
-// What a run needs, roughly and in all.
+// A rough estimate of the resources that a whole run needs.
 struct demand {
-    double state_bytes;  // of the protocols, in any case
-    double tensor_bytes; // more, unless payloads are shadows
+    double state_bytes;  // memory for protocol state
+    double tensor_bytes; // additional memory, unless payloads are shadows
     double moved_bytes, flops;
     const char *to_shorten;             // advice for a long run, or NULL
-    const char *to_shrink;              // and for one that does not fit
-    bool touches_all;                   // the bytes are no estimate, so they must be free now
-    bool device_per_peer;               // each of two processes opens a device, and another GPU if there is one
-    unsigned transports;                // a bit for each `enum tensor_transport_kind` that it cannot do without
-    uint64_t first_peer_io_threads_max; // for a first peer that is apart; 0 sets no bound
+    const char *to_shrink;              // advice for a run that does not fit in memory, or NULL
+    bool touches_all;                   // all of the memory will be used, so it must be free now
+    bool device_per_peer;               // two processes each open a device, on separate GPUs if possible
+    unsigned transports;                // a bit for each required `enum tensor_transport_kind`
+    uint64_t first_peer_io_threads_max; // for an isolated first peer; 0 means no limit
 };
 
 struct workload {
@@ -41,32 +41,35 @@ struct workload {
     const struct field *params;
     size_t params_size;
     const struct metric_spec *metrics;
-    bool needs_bytes;      // what it computes steers it, so shadows cannot stand in
+    bool needs_bytes;      // computed values affect its behaviour, so it cannot use shadows
     bool takes_named_gpu;  // it needs no device, but keeps its tensors on a GPU if --device asks for one
-    bool root_is_last;     // that peer is reachable whatever its host group says, as the first always is
-    bool first_peer_apart; // in `real` it has a process and the device to itself
+    bool root_is_last;     // the last peer is always reachable, like the first, whatever its group says
+    bool first_peer_apart; // in `real`, peer 0 has a process and the device to itself
 
-    // Fills in defaults that depend on others, and checks the whole. After a failure `faulty_key` may name a parameter.
+    // Fills in defaults that depend on other parameters, and validates them all. After a failure, `faulty_key` may name
+    // the parameter at fault.
     bool (*prepare)(void *params, uint32_t *peer_count, const char **faulty_key, struct error *error);
     struct demand (*demand)(const void *params);
-    // Whether faults that are drawn by share or count pass this peer over.
-    bool (*spares)(const void *params, uint32_t peer);
+    // Whether this peer is skipped when a fault picks its victims by share or count.
+    bool (*is_fault_exempt)(const void *params, uint32_t peer);
 
-    // In every process. Gives the state that the rest take. It ends the run with run_finish or run_fail.
+    // Called in every process. Returns the state that the other callbacks receive. The workload ends the run with
+    // run_finish or run_fail.
     void *(*begin)(struct run *run);
-    // A fault has crashed or frozen the peer. Optional. This and the next two come in the process that hosts it.
-    void (*peer_lost)(void *state, uint32_t peer, bool for_good);
-    // Nothing of the peer is pending any more: free its protocol objects.
+    // Optional. A fault has crashed or frozen the peer. This and the next two callbacks run in the peer's own process.
+    void (*peer_lost)(void *state, uint32_t peer, bool permanent);
+    // The peer has no pending operations left, so its protocol objects can be freed.
     void (*peer_stopped)(void *state, uint32_t peer);
-    // A crashed peer is to be started again.
+    // Restarts a crashed peer.
     void (*peer_back)(void *state, uint32_t peer);
-    // A note from run_tell or its kin, which is borrowed. Optional.
-    void (*hear)(void *state, const json_t *note);
-    // Names the figures that the lead needs of the other processes. Optional.
-    void (*pool)(void *state, struct pool_of_figures *pool);
-    // Sets the metrics, from the work that has finished so far. Where two processes set one, the lead's counts.
+    // Optional. Receives a message from one of the send functions of ranks.h. The message is borrowed.
+    void (*on_message)(void *state, const json_t *message);
+    // Optional. Passes each statistic that rank 0 needs from the other processes to merge_count and the like.
+    void (*merge)(void *state, struct stats_merge *merge);
+    // Sets the metrics from the work that has finished so far. If two processes set the same metric, rank 0's value
+    // wins.
     void (*report)(void *state);
-    // After all peers have stopped.
+    // Frees the state, after all peers have stopped.
     void (*end)(void *state);
 };
 
@@ -76,5 +79,5 @@ extern const struct workload *const WORKLOADS[];
 extern const struct workload DHT_WORKLOAD, THROUGHPUT_WORKLOAD, MIXTURE_WORKLOAD, AVERAGING_WORKLOAD, TRANSFER_WORKLOAD;
 extern const struct metric_spec COMMON_METRICS[];
 
-// Its own or a common one; NULL if there is none of that name.
+// Finds a metric among the workload's own and the common ones. Returns NULL if there is none of that name.
 const struct metric_spec *workload_metric(const struct workload *workload, const char *name);

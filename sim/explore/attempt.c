@@ -16,9 +16,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-// One seed in this many runs twice, to see that it gives the same events.
+// One seed in this many runs twice, to check that the run is deterministic.
 #define REPEATED_ONE_IN 16
-#define LAST_WORDS_BYTES 400
+#define CRASH_MESSAGE_BYTES 400
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the names of whichever of these the program is linked with
 __attribute__((weak)) int mallctl(const char *name, void *value, size_t *size, void *new_value, size_t new_size);
@@ -38,7 +38,7 @@ static uint64_t jemalloc_counter(const char *name)
     return value;
 }
 
-// An attempt has one thread.
+// jemalloc's per-thread counters are enough, because the process has only one thread.
 static size_t allocated_bytes(void)
 {
     block_pool_empty();
@@ -54,13 +54,13 @@ bool attempt_load(struct scenario *scenario, const char *path, const char *text,
            SIM_BACKEND.check(scenario, &(struct run_env_options){0}, error);
 }
 
-// The benchmarks do not wait for ever for a peer that faults keep from its swarm. The trials do.
+// A benchmark gives up on a peer that faults keep from joining, which is not a bug. The trials retry forever instead.
 static bool is_justified(const struct scenario *scenario, const char *error)
 {
     return scenario->faults.count > 0 && strstr(error, "cannot join: no initial peer answered");
 }
 
-// Gives the digest of its events.
+// Returns a hash of the run's fingerprint.
 static uint64_t run_once(const struct scenario *scenario, struct verdict *verdict)
 {
     struct error error;
@@ -79,8 +79,8 @@ static uint64_t run_once(const struct scenario *scenario, struct verdict *verdic
     return fingerprint;
 }
 
-// Libraries keep what they allocate on first use, so it is a leak only if a second run adds to it.
-static void judge(const struct scenario *scenario, struct verdict *verdict)
+// Libraries keep what they allocate on first use, so growth counts as a leak only if a second run adds to it.
+static void run_and_check(const struct scenario *scenario, struct verdict *verdict)
 {
     size_t first_bytes = allocated_bytes();
     uint64_t fingerprint = run_once(scenario, verdict);
@@ -95,8 +95,8 @@ static void judge(const struct scenario *scenario, struct verdict *verdict)
                 third_bytes - second_bytes);
 }
 
-// The verdict is the last that it writes, after whatever an assertion or a sanitizer has to say.
-static _Noreturn void perform(int output, const struct scenario *scenario, unsigned limit_s)
+// The child writes its verdict last, after any output from an assertion or a sanitizer.
+static _Noreturn void child_main(int output, const struct scenario *scenario, unsigned limit_s)
 {
     struct verdict verdict = {0};
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -105,7 +105,7 @@ static _Noreturn void perform(int output, const struct scenario *scenario, unsig
         setrlimit(RLIMIT_CPU, &(struct rlimit){limit_s, limit_s + 1});
     dup2(output, STDERR_FILENO);
     mark_counts = verdict.marks;
-    judge(scenario, &verdict);
+    run_and_check(scenario, &verdict);
     verdict.violation = first_violation;
     bool written = write_fully(output, span_of(&verdict, sizeof verdict));
     if (__gcov_dump)
@@ -116,7 +116,7 @@ static _Noreturn void perform(int output, const struct scenario *scenario, unsig
 void attempt_start(struct attempt *attempt, const struct scenario *scenario, unsigned limit_s)
 {
     int ends[2];
-    dht_id_of_text(""); // OpenSSL sets itself up here, and not anew in each process
+    dht_id_of_text(""); // initializes OpenSSL once, instead of in every child
     fflush(NULL);
     pid_t process = pipe(ends) == 0 ? fork() : -1;
     if (process < 0) {
@@ -124,7 +124,7 @@ void attempt_start(struct attempt *attempt, const struct scenario *scenario, uns
         exit(EXIT_FAILED);
     }
     if (process == 0)
-        perform(ends[1], scenario, limit_s);
+        child_main(ends[1], scenario, limit_s);
     close(ends[1]);
     *attempt = (struct attempt){process, ends[0]};
 }
@@ -139,11 +139,11 @@ static int await_end(struct attempt *attempt)
     return status;
 }
 
-static void describe_death(struct violation *violation, int status, struct buffer *said)
+static void describe_death(struct violation *violation, int status, struct buffer *output)
 {
-    char words[LAST_WORDS_BYTES];
-    const char *summary = strstr(buffer_text(said), "SUMMARY: ");
-    const char *start = summary ? summary : buffer_text(said);
+    char words[CRASH_MESSAGE_BYTES];
+    const char *summary = strstr(buffer_text(output), "SUMMARY: ");
+    const char *start = summary ? summary : buffer_text(output);
     text_sanitize(words, sizeof words, span_of(start, strcspn(start, "\n")));
     bool is_endless = WIFSIGNALED(status) && WTERMSIG(status) == SIGXCPU;
     violation->invariant = is_endless ? INVARIANT_COMPLETES_ONCE : INVARIANT_NO_CRASH;

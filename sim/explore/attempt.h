@@ -1,4 +1,5 @@
-// One scenario under all checkers, in a process of its own, so that a crash or an endless loop is a finding too.
+// Runs one scenario under all invariant checks. It uses a child process, so that a crash or an endless loop is reported
+// as a violation too.
 #pragma once
 
 #include "net/marks.h"
@@ -19,15 +20,15 @@ struct attempt {
     struct buffer received;
 };
 
-// As scenario_load, and it knows the trials. `text` may be NULL, to read the file.
+// Like scenario_load, but also accepts the trial workloads. If `text` is NULL, it reads the file.
 bool attempt_load(struct scenario *scenario, const char *path, const char *text, struct error *error);
-// Whether this build can count what is allocated.
+// Whether this build can count allocated bytes, which the leak check needs.
 bool attempt_finds_leaks(void);
 
-// The scenario may be freed at once. It gets `limit_s` of CPU time, or with 0 any.
+// The caller may free the scenario at once. The run may use `limit_s` of CPU time; 0 means no limit.
 void attempt_start(struct attempt *attempt, const struct scenario *scenario, unsigned limit_s);
-// Call it when `output` is readable. True once the process has ended.
+// Call it when `output` is readable. Returns true, with the verdict, once the process has ended.
 bool attempt_read(struct attempt *attempt, struct verdict *verdict);
-// Both, until it has ended.
+// Starts the run and waits for its verdict.
 void attempt_make(const struct scenario *scenario, unsigned limit_s, struct verdict *verdict);
 void attempt_abandon(struct attempt *attempt);

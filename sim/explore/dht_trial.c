@@ -1,4 +1,5 @@
-// All peers write and read a few keys. Every value names its write, so whatever a get returns can be traced.
+// The DHT trial: all peers store and get a few keys. Each value is the serial number of its write, so every result of a
+// get can be traced.
 #include "net/dht/node.h"
 #include "sim/explore/trial.h"
 
@@ -7,30 +8,30 @@
 #define BATCH_MAX 4
 #define SUBKEYS 4
 #define PROBE_READERS 3
-// Longer than any trial, and than any probe.
+// These are longer than any trial and any probe, respectively.
 #define LASTING_S 1e6
 #define PROBE_MARGIN_S 1e3
 
 enum {
     FIRST_DICTIONARY = 4, // the keys before it hold plain values
-    MIXED_KEY = 8,        // gets both kinds
+    MIXED_KEY = 8,        // gets both plain values and subkeys
     PROBE_KEY,
     KEYS
 };
 
 struct write {
-    uint32_t serial;     // the value
-    uint8_t key, subkey; // the subkey is 0 for none, and else its own msgpack
+    uint32_t serial;     // stored as the record's value
+    uint8_t key, subkey; // subkey 0 means none; any other is its own msgpack encoding
     double expiration_s;
 };
 
-struct book {
+struct write_log {
     struct dht_id keys[KEYS];
     ARRAY(struct write *) writes;
 };
 
 struct get {
-    struct ticket ticket;
+    struct pending_op op;
     uint8_t keys[KEYS];
     bool latest;
     double due_s[KEYS][SUBKEYS + 1]; // in a probe: the latest expiration that a near replica holds, or 0
@@ -38,51 +39,51 @@ struct get {
 
 static void begin(struct trial *trial)
 {
-    struct book *book = trial->own = ARENA_ARRAY(&trial->arena, struct book, 1);
+    struct write_log *write_log = trial->state = ARENA_ARRAY(&trial->arena, struct write_log, 1);
     for (size_t key = 0; key < KEYS; key++)
-        random_bytes(&trial->random, book->keys[key].bytes, DHT_ID_BYTES);
+        random_bytes(&trial->random, write_log->keys[key].bytes, DHT_ID_BYTES);
 }
 
 static void on_stored(void *context, const enum dht_verdict *verdicts, size_t count)
 {
-    struct ticket *ticket = context;
-    struct trial *trial = ticket->player->trial;
+    struct pending_op *op = context;
+    struct trial *trial = op->node->trial;
     (void)count;
-    if (!ticket_close(ticket) || !trial->is_probing)
+    if (!pending_op_complete(op) || !trial->is_probing)
         return;
-    struct book *book = trial->own;
+    struct write_log *write_log = trial->state;
     if (verdicts[0] == DHT_STORAGE_FULL)
-        book->writes.count--;
+        write_log->writes.count--;
     else if (verdicts[0] != DHT_STORED)
-        violate(trial->run, INVARIANT_RECOVERS, "peer %u cannot store: %s", ticket->player->number,
+        violate(trial->run, INVARIANT_RECOVERS, "peer %u cannot store: %s", op->node->number,
                 dht_verdict_text(verdicts[0]));
 }
 
-static struct dht_record note_write(struct player *player, uint8_t key, double lifetime_s)
+static struct dht_record record_write(struct trial_node *node, uint8_t key, double lifetime_s)
 {
-    struct trial *trial = player->trial;
-    struct book *book = trial->own;
+    struct trial *trial = node->trial;
+    struct write_log *write_log = trial->state;
     struct write *write = ARENA_ARRAY(&trial->arena, struct write, 1);
-    *write = (struct write){(uint32_t)book->writes.count, key, 0, world_unix_time_s(player->world) + lifetime_s};
+    *write = (struct write){(uint32_t)write_log->writes.count, key, 0, world_unix_time_s(node->world) + lifetime_s};
     if (key == MIXED_KEY ? trial_chance(trial, 0.5) : key >= FIRST_DICTIONARY && key != PROBE_KEY)
         write->subkey = (uint8_t)(1 + random_below(&trial->random, SUBKEYS));
-    *ARRAY_APPEND(book->writes) = write;
-    return (struct dht_record){book->keys[key], span_of(&write->subkey, write->subkey != 0),
+    *ARRAY_APPEND(write_log->writes) = write;
+    return (struct dht_record){write_log->keys[key], span_of(&write->subkey, write->subkey != 0),
                                span_of(&write->serial, sizeof write->serial), write->expiration_s};
 }
 
-static void store(struct player *player)
+static void store(struct trial_node *node)
 {
-    struct trial *trial = player->trial;
+    struct trial *trial = node->trial;
     struct dht_record records[BATCH_MAX];
     size_t count = 1 + random_below(&trial->random, BATCH_MAX);
     for (size_t i = 0; i < count; i++) {
         uint8_t key = (uint8_t)random_below(&trial->random, PROBE_KEY);
-        // A lasting record outdoes all brief ones, so the even keys get none.
+        // A long-lived record supersedes all short-lived ones, so the even keys get only short-lived records.
         double lifetime_s = key % 2 && trial_chance(trial, 0.4) ? LASTING_S : -0.2;
-        records[i] = note_write(player, key, lifetime_s + random_exponential(&trial->random, 5));
+        records[i] = record_write(node, key, lifetime_s + random_exponential(&trial->random, 5));
     }
-    dht_store(player->dht, records, count, on_stored, TICKET_OPEN(player, struct ticket, "a store"));
+    dht_store(node->dht, records, count, on_stored, PENDING_OP_BEGIN(node, struct pending_op, "a store"));
 }
 
 static uint8_t subkey_of(struct dht_record record)
@@ -90,13 +91,13 @@ static uint8_t subkey_of(struct dht_record record)
     return record.subkey.size ? record.subkey.data[0] : 0;
 }
 
-static void check_entry(struct player *reader, uint8_t key, struct dht_record entry)
+static void check_entry(struct trial_node *reader, uint8_t key, struct dht_record entry)
 {
-    const struct book *book = reader->trial->own;
+    const struct write_log *write_log = reader->trial->state;
     uint32_t serial = UINT32_MAX;
     if (entry.value.size == sizeof serial)
         memcpy(&serial, entry.value.data, sizeof serial);
-    const struct write *write = serial < book->writes.count ? book->writes.items[serial] : NULL;
+    const struct write *write = serial < write_log->writes.count ? write_log->writes.items[serial] : NULL;
     if (!write || write->key != key || entry.subkey.size > 1 || subkey_of(entry) != write->subkey ||
         entry.expiration_s != write->expiration_s)
         violate(reader->trial->run, INVARIANT_ONLY_STORED, "under key %u, peer %u got what nobody has stored there",
@@ -108,7 +109,7 @@ static void check_entry(struct player *reader, uint8_t key, struct dht_record en
 
 static void check_found(const struct get *get, uint8_t key, const struct dht_value *value)
 {
-    struct player *reader = get->ticket.player;
+    struct trial_node *reader = get->op.node;
     for (uint8_t subkey = 0; subkey <= SUBKEYS; subkey++) {
         bool is_found = get->due_s[key][subkey] == 0 || (!get->latest && value->entries.count > 0);
         for (size_t i = 0; i < value->entries.count; i++)
@@ -125,32 +126,32 @@ static void check_found(const struct get *get, uint8_t key, const struct dht_val
 static void on_found(void *context, const struct dht_value *values, size_t count)
 {
     struct get *get = context;
-    if (!ticket_close(&get->ticket))
+    if (!pending_op_complete(&get->op))
         return;
     for (size_t i = 0; i < count; i++) {
         for (size_t entry = 0; entry < values[i].entries.count; entry++)
-            check_entry(get->ticket.player, get->keys[i], dht_value_at(&values[i], entry));
+            check_entry(get->op.node, get->keys[i], dht_value_at(&values[i], entry));
         check_found(get, get->keys[i], &values[i]);
     }
 }
 
 static void start_get(struct get *get, size_t count)
 {
-    const struct book *book = get->ticket.player->trial->own;
+    const struct write_log *write_log = get->op.node->trial->state;
     struct dht_id ids[KEYS];
     for (size_t i = 0; i < count; i++)
-        ids[i] = book->keys[get->keys[i]];
-    dht_get(get->ticket.player->dht, ids, count, get->latest, on_found, get);
+        ids[i] = write_log->keys[get->keys[i]];
+    dht_get(get->op.node->dht, ids, count, get->latest, on_found, get);
 }
 
-static void act(struct player *player)
+static void start_operation(struct trial_node *node)
 {
-    struct trial *trial = player->trial;
+    struct trial *trial = node->trial;
     if (trial_chance(trial, 0.4)) {
-        store(player);
+        store(node);
         return;
     }
-    struct get *get = TICKET_OPEN(player, struct get, "a get");
+    struct get *get = PENDING_OP_BEGIN(node, struct get, "a get");
     size_t count = 1 + random_below(&trial->random, BATCH_MAX);
     for (size_t i = 0; i < count; i++)
         get->keys[i] = (uint8_t)random_below(&trial->random, PROBE_KEY);
@@ -158,24 +159,24 @@ static void act(struct player *player)
     start_get(get, count);
 }
 
-static bool serves(const struct player *player)
+static bool serves(const struct trial_node *node)
 {
-    return player_is_ready(player) && !player->dht->options.client;
+    return trial_node_is_ready(node) && !node->dht->options.client;
 }
 
-// Kademlia promises to reach the nearest nodes, and no others.
-static bool is_among_nearest(struct trial *trial, const struct dht_id *key, const struct player *holder)
+// Kademlia only guarantees that a lookup reaches the nearest nodes.
+static bool is_among_nearest(struct trial *trial, const struct dht_id *key, const struct trial_node *holder)
 {
     size_t nearer = 0;
-    for (const struct player *other = trial->players; other < trial->players + trial->params->num_peers; other++)
+    for (const struct trial_node *other = trial->nodes; other < trial->nodes + trial->params->num_peers; other++)
         nearer += serves(other) && dht_id_nearer(key, &other->dht->routing.own_id, &holder->dht->routing.own_id);
     return nearer < MIN(trial->params->replicas, trial->params->bucket_size);
 }
 
 static void look_into_replicas(struct trial *trial, uint8_t key, double due_s[SUBKEYS + 1])
 {
-    const struct dht_id *id = &((struct book *)trial->own)->keys[key];
-    for (struct player *holder = trial->players; holder < trial->players + trial->params->num_peers; holder++) {
+    const struct dht_id *id = &((struct write_log *)trial->state)->keys[key];
+    for (struct trial_node *holder = trial->nodes; holder < trial->nodes + trial->params->num_peers; holder++) {
         if (!serves(holder) || !is_among_nearest(trial, id, holder))
             continue;
         double now_s = world_unix_time_s(holder->world);
@@ -190,19 +191,20 @@ static void look_into_replicas(struct trial *trial, uint8_t key, double due_s[SU
 
 static bool probe(struct trial *trial, unsigned round)
 {
-    const struct book *book = trial->own;
-    struct player *player = trial_pick_player(trial);
+    const struct write_log *write_log = trial->state;
+    struct trial_node *node = trial_pick_node(trial);
     if (round == 0) {
-        struct dht_record record = note_write(player, PROBE_KEY, LASTING_S);
-        dht_store(player->dht, &record, 1, on_stored, TICKET_OPEN(player, struct ticket, "a store"));
+        struct dht_record record = record_write(node, PROBE_KEY, LASTING_S);
+        dht_store(node->dht, &record, 1, on_stored, PENDING_OP_BEGIN(node, struct pending_op, "a store"));
     } else if (round <= PROBE_READERS) {
-        struct get *get = TICKET_OPEN(player, struct get, "a get");
+        struct get *get = PENDING_OP_BEGIN(node, struct get, "a get");
         get->latest = round > 1;
         for (int key = 0; key < KEYS; key++)
             get->keys[key] = (uint8_t)key;
         for (int key = 0; key < MIXED_KEY; key++)
             look_into_replicas(trial, (uint8_t)key, get->due_s[key]);
-        const struct write *last = book->writes.count ? book->writes.items[book->writes.count - 1] : NULL;
+        const struct write *last =
+            write_log->writes.count ? write_log->writes.items[write_log->writes.count - 1] : NULL;
         get->due_s[PROBE_KEY][0] = last && last->key == PROBE_KEY ? last->expiration_s : 0;
         start_get(get, KEYS);
     }
@@ -211,7 +213,7 @@ static bool probe(struct trial *trial, unsigned round)
 
 static void end(struct trial *trial)
 {
-    free(((struct book *)trial->own)->writes.items);
+    free(((struct write_log *)trial->state)->writes.items);
 }
 
-const struct trial_rules DHT_RULES = {.begin = begin, .act = act, .probe = probe, .end = end};
+const struct trial_hooks DHT_HOOKS = {.begin = begin, .start_operation = start_operation, .probe = probe, .end = end};

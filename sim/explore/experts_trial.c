@@ -1,8 +1,8 @@
-// Half of the peers serve experts, and all look them up and call them, each time with other inputs.
+// The experts trial: half of the peers serve experts, and all peers look them up and call them with random inputs.
 //
-// The experts learn so slowly that their answers stay those of their first weights. Only the last bias, which starts at
-// 0, shows the steps: it is the sum of all gradients. Each request's gradient is one digit of it, in base 4, so the
-// weights themselves tell how often each update was applied.
+// The learning rate is so small that the experts still answer as with their initial weights. Only the last bias, which
+// starts at 0, shows the updates: it is the sum of all gradients. Each request's gradient is one base-4 digit of that
+// sum, so the weights reveal how often each update was applied.
 #include "compute/expert_state.h"
 #include "net/moe/announcer.h"
 #include "net/moe/client.h"
@@ -22,37 +22,37 @@
 #define PROBE_TIMEOUT_S 60
 #define TOLERANCE 1e-4
 
-struct ledger {
-    struct expert *expert; // the server's own
+struct update_log {
+    struct expert *expert; // owned by the server
     unsigned sent;
     bool is_acknowledged[UPDATES_MAX];
     uint8_t applied[UPDATES_MAX];
 };
 
-// One life of a server.
-struct service {
-    struct ticket start;
+// One server, from its start until it stops.
+struct server_instance {
+    struct pending_op start;
     struct peer_id id;
     struct expert_server *server;
     struct announcer announcer;
-    struct ledger ledgers[EXPERTS_PER_SERVER];
+    struct update_log update_logs[EXPERTS_PER_SERVER];
 };
 
-struct market {
+struct registry {
     size_t expert_count;
     const char **uids;
     struct expert **references;
     struct device *device;
     struct device_queue *queue;
-    ARRAY(struct service *) services;
+    ARRAY(struct server_instance *) instances;
 };
 
-struct order {
-    struct ticket ticket;
+struct trial_request {
+    struct pending_op op;
     size_t expert;
     enum direction direction;
     struct expert_task task;
-    bool *is_acknowledged; // for an update
+    bool *is_acknowledged; // points into the update log; NULL for a forward call
 };
 
 static struct expert_spec spec_of(const struct trial *trial)
@@ -62,97 +62,97 @@ static struct expert_spec spec_of(const struct trial *trial)
 
 static void begin(struct trial *trial)
 {
-    struct market *market = trial->own = ARENA_ARRAY(&trial->arena, struct market, 1);
-    market->expert_count = trial->params->num_peers / 2 * EXPERTS_PER_SERVER;
-    market->uids = ARENA_ARRAY(&trial->arena, const char *, market->expert_count);
-    market->references = ARENA_ARRAY(&trial->arena, struct expert *, market->expert_count);
-    market->queue = device_queue_open(market->device = reference_device_open());
-    for (size_t i = 0; i < market->expert_count; i++) {
+    struct registry *registry = trial->state = ARENA_ARRAY(&trial->arena, struct registry, 1);
+    registry->expert_count = trial->params->num_peers / 2 * EXPERTS_PER_SERVER;
+    registry->uids = ARENA_ARRAY(&trial->arena, const char *, registry->expert_count);
+    registry->references = ARENA_ARRAY(&trial->arena, struct expert *, registry->expert_count);
+    registry->queue = device_queue_open(registry->device = reference_device_open());
+    for (size_t i = 0; i < registry->expert_count; i++) {
         struct expert_spec spec = spec_of(trial);
         struct error error;
-        market->uids[i] = arena_print(&trial->arena, "e.%zu.%zu", i / EXPERTS_PER_SERVER, i % EXPERTS_PER_SERVER);
-        spec.seed = expert_seed(spec.seed, market->uids[i]);
-        market->references[i] = expert_create(market->queue, &spec, &error);
+        registry->uids[i] = arena_print(&trial->arena, "e.%zu.%zu", i / EXPERTS_PER_SERVER, i % EXPERTS_PER_SERVER);
+        spec.seed = expert_seed(spec.seed, registry->uids[i]);
+        registry->references[i] = expert_create(registry->queue, &spec, &error);
     }
 }
 
-// Servers are the odd peers, so that faults can strike all of them.
-static struct player *server_of(struct trial *trial, size_t expert)
+// The servers are the odd peers. Peer 0 is exempt from faults, so faults can hit every server.
+static struct trial_node *server_of(struct trial *trial, size_t expert)
 {
-    return &trial->players[expert / EXPERTS_PER_SERVER * 2 + 1];
+    return &trial->nodes[expert / EXPERTS_PER_SERVER * 2 + 1];
 }
 
-static bool note_expert(void *context, size_t index, struct expert *expert, struct device_queue *queue,
-                        struct error *error)
+static bool remember_expert(void *context, size_t index, struct expert *expert, struct device_queue *queue,
+                            struct error *error)
 {
     (void)queue;
     (void)error;
-    ((struct service *)context)->ledgers[index].expert = expert;
+    ((struct server_instance *)context)->update_logs[index].expert = expert;
     return true;
 }
 
 static void on_declared(struct announcer *announcer, const char *problem)
 {
     (void)announcer;
-    (void)problem; // the probes find out
+    (void)problem; // a failed declaration shows up in the probes
 }
 
 static void on_serving(void *context, const char *error)
 {
-    struct service *service = context;
-    if (ticket_close(&service->start) && !error)
-        announcer_start(&service->announcer);
+    struct server_instance *instance = context;
+    if (pending_op_complete(&instance->start) && !error)
+        announcer_start(&instance->announcer);
 }
 
-static void start_server(struct player *player)
+static void start_server(struct trial_node *node)
 {
-    struct trial *trial = player->trial;
-    struct market *market = trial->own;
-    if (player->number % 2 == 0 || !run_peer_is_reachable(trial->run, player->number))
+    struct trial *trial = node->trial;
+    struct registry *registry = trial->state;
+    if (node->number % 2 == 0 || !run_peer_is_reachable(trial->run, node->number))
         return;
-    struct expert_server_options options = {market->uids + player->number / 2 * EXPERTS_PER_SERVER,
+    struct expert_server_options options = {registry->uids + node->number / 2 * EXPERTS_PER_SERVER,
                                             EXPERTS_PER_SERVER,
                                             spec_of(trial),
                                             BATCH_ROWS_MAX,
                                             trial->params->min_batch_size,
                                             trial->params->held_bytes,
-                                            note_expert};
+                                            remember_expert};
     options.spec.optimizer = (struct optimizer_spec){OPTIMIZER_SGD, LEARNING_RATE};
-    struct service *service = player->own = TICKET_OPEN(player, struct service, "the start of a server");
-    *ARRAY_APPEND(market->services) = service;
-    service->id = player->world->self;
-    service->announcer = (struct announcer){player->dht, options.uids, EXPERTS_PER_SERVER, DECLARATION_PERIOD_NS,
-                                            .declared = on_declared};
-    service->server = expert_server_start(player->world, &options, on_serving, service);
+    struct server_instance *instance = node->state =
+        PENDING_OP_BEGIN(node, struct server_instance, "the start of a server");
+    *ARRAY_APPEND(registry->instances) = instance;
+    instance->id = node->world->self;
+    instance->announcer =
+        (struct announcer){node->dht, options.uids, EXPERTS_PER_SERVER, DECLARATION_PERIOD_NS, .declared = on_declared};
+    instance->server = expert_server_start(node->world, &options, on_serving, instance);
 }
 
-static void read_updates(struct market *market, struct ledger *ledger)
+static void read_updates(struct registry *registry, struct update_log *update_log)
 {
     struct tensor_file state = {0};
     struct error error;
     float bias[WIDTH] = {0};
-    if (ledger->expert && expert_export(ledger->expert, market->queue, &state, &error))
+    if (update_log->expert && expert_export(update_log->expert, registry->queue, &state, &error))
         payload_read(tensor_file_find(&state, "layer_norm.bias")->data, 0, bias, sizeof bias);
     for (size_t update = 0; update < UPDATES_MAX; update++) {
         double sum = fmin(fabs(bias[update % WIDTH] / LEARNING_RATE), UINT32_MAX);
-        ledger->applied[update] = (uint32_t)sum >> 2 * (update / WIDTH) & 3;
+        update_log->applied[update] = (uint32_t)sum >> 2 * (update / WIDTH) & 3;
     }
     tensor_file_free(&state);
 }
 
-static void stop_server(struct player *player)
+static void stop_server(struct trial_node *node)
 {
-    struct service *service = player->own;
-    if (!service)
+    struct server_instance *instance = node->state;
+    if (!instance)
         return;
     for (size_t i = 0; i < EXPERTS_PER_SERVER; i++)
-        read_updates(player->trial->own, &service->ledgers[i]);
-    struct server_status status = expert_server_status(service->server);
+        read_updates(node->trial->state, &instance->update_logs[i]);
+    struct server_status status = expert_server_status(instance->server);
     if (status.requests || status.held_bytes)
-        violate(player->trial->run, INVARIANT_NO_LEAK,
-                "peer %u has stopped, and still counts %zu requests and %zu bytes", player->number, status.requests,
-                status.held_bytes);
-    expert_server_free(service->server);
+        violate(node->trial->run, INVARIANT_NO_LEAK, "peer %u has stopped, and still counts %zu requests and %zu bytes",
+                node->number, status.requests, status.held_bytes);
+    expert_server_free(instance->server);
 }
 
 static bool is_close(const struct tensor *got, const struct tensor *expected)
@@ -169,129 +169,130 @@ static bool is_close(const struct tensor *got, const struct tensor *expected)
     return error <= TOLERANCE * largest;
 }
 
-static void check_reply(struct order *order, const struct tensor_list *outputs)
+static void check_reply(struct trial_request *request, const struct tensor_list *outputs)
 {
-    struct trial *trial = order->ticket.player->trial;
-    struct market *market = trial->own;
+    struct trial *trial = request->op.node->trial;
+    struct registry *registry = trial->state;
     struct error error;
-    if (!expert_run(market->references[order->expert], market->queue, order->direction,
-                    &(struct expert_task *){&order->task}, 1, 0, &error) ||
-        outputs->count != 1 || !is_close(outputs->items, order->task.outputs.items))
+    if (!expert_run(registry->references[request->expert], registry->queue, request->direction,
+                    &(struct expert_task *){&request->task}, 1, 0, &error) ||
+        outputs->count != 1 || !is_close(outputs->items, request->task.outputs.items))
         violate(trial->run, INVARIANT_OWN_REPLY, "peer %u got a reply of %s that is not the answer to its request",
-                order->ticket.player->number, market->uids[order->expert]);
-    if (order->is_acknowledged)
-        *order->is_acknowledged = true;
-    tensor_list_clear(&order->task.outputs);
+                request->op.node->number, registry->uids[request->expert]);
+    if (request->is_acknowledged)
+        *request->is_acknowledged = true;
+    tensor_list_clear(&request->task.outputs);
 }
 
 static void on_reply(void *context, struct outcome outcome, const struct tensor_list *outputs)
 {
-    struct order *order = context;
-    struct trial *trial = order->ticket.player->trial;
-    bool is_up = ticket_close(&order->ticket);
+    struct trial_request *request = context;
+    struct trial *trial = request->op.node->trial;
+    bool is_up = pending_op_complete(&request->op);
     if (outputs)
-        check_reply(order, outputs);
+        check_reply(request, outputs);
     else if (is_up && trial->is_probing)
-        violate(trial->run, INVARIANT_RECOVERS, "peer %u cannot call %s: %s", order->ticket.player->number,
-                ((struct market *)trial->own)->uids[order->expert], outcome.detail);
-    tensor_list_clear(&order->task.inputs);
+        violate(trial->run, INVARIANT_RECOVERS, "peer %u cannot call %s: %s", request->op.node->number,
+                ((struct registry *)trial->state)->uids[request->expert], outcome.detail);
+    tensor_list_clear(&request->task.inputs);
 }
 
-static void add_input(struct order *order, const float *values, size_t rows)
+static void add_input(struct trial_request *request, const float *values, size_t rows)
 {
-    order->task.inputs.items[order->task.inputs.count++] =
+    request->task.inputs.items[request->task.inputs.count++] =
         tensor_matrix(rows, WIDTH, payload_copy_of(span_of(values, rows * WIDTH * sizeof *values)));
 }
 
-static void call(struct player *player, size_t expert, struct service *service)
+static void call(struct trial_node *node, size_t expert, struct server_instance *instance)
 {
-    struct trial *trial = player->trial;
-    struct ledger *ledger = &service->ledgers[expert % EXPERTS_PER_SERVER];
-    struct order *order = TICKET_OPEN(player, struct order, "a call of an expert");
+    struct trial *trial = node->trial;
+    struct update_log *update_log = &instance->update_logs[expert % EXPERTS_PER_SERVER];
+    struct trial_request *request = PENDING_OP_BEGIN(node, struct trial_request, "a call of an expert");
     float inputs[ROWS_MAX * WIDTH], gradient[ROWS_MAX * WIDTH] = {0};
     size_t rows = 1 + random_below(&trial->random, ROWS_MAX);
     random_floats(&trial->random, inputs, rows * WIDTH, 1);
-    order->expert = expert;
-    order->direction = ledger->sent < UPDATES_MAX && trial_chance(trial, 0.5) ? BACKWARD : FORWARD;
-    add_input(order, inputs, rows);
-    if (order->direction == BACKWARD) {
-        gradient[ledger->sent % WIDTH] = (float)(1U << 2 * (ledger->sent / WIDTH));
-        order->is_acknowledged = &ledger->is_acknowledged[ledger->sent++];
-        add_input(order, gradient, rows);
+    request->expert = expert;
+    request->direction = update_log->sent < UPDATES_MAX && trial_chance(trial, 0.5) ? BACKWARD : FORWARD;
+    add_input(request, inputs, rows);
+    if (request->direction == BACKWARD) {
+        gradient[update_log->sent % WIDTH] = (float)(1U << 2 * (update_log->sent / WIDTH));
+        request->is_acknowledged = &update_log->is_acknowledged[update_log->sent++];
+        add_input(request, gradient, rows);
     }
     double timeout_s = trial->is_probing ? PROBE_TIMEOUT_S : MIN(random_exponential(&trial->random, 4), 30);
-    expert_call(player->world,
-                &(struct expert_call){&service->id, ((struct market *)trial->own)->uids[expert], order->direction,
-                                      &order->task.inputs, MIB, to_ns(timeout_s), on_reply, order});
+    expert_call(node->world, &(struct expert_call){&instance->id, ((struct registry *)trial->state)->uids[expert],
+                                                   request->direction, &request->task.inputs, MIB, to_ns(timeout_s),
+                                                   on_reply, request});
 }
 
 static void on_found(void *context, const struct peer_id *servers, size_t count)
 {
     (void)count;
-    struct order *search = context;
-    struct player *player = search->ticket.player;
-    struct trial *trial = player->trial;
-    const struct market *market = trial->own;
-    struct service *service = NULL;
-    if (!ticket_close(&search->ticket))
+    struct trial_request *search = context;
+    struct trial_node *node = search->op.node;
+    struct trial *trial = node->trial;
+    const struct registry *registry = trial->state;
+    struct server_instance *instance = NULL;
+    if (!pending_op_complete(&search->op))
         return;
-    for (size_t i = 0; i < market->services.count; i++)
-        if (peer_id_equal(&market->services.items[i]->id, servers))
-            service = market->services.items[i];
-    if (servers->size && (!service || service->start.player != server_of(trial, search->expert)))
-        violate(trial->run, INVARIANT_ONLY_STORED, "peer %u found %s on a peer that never served it", player->number,
-                market->uids[search->expert]);
-    else if (!service && trial->is_probing)
-        violate(trial->run, INVARIANT_RECOVERS, "peer %u cannot find %s", player->number, market->uids[search->expert]);
+    for (size_t i = 0; i < registry->instances.count; i++)
+        if (peer_id_equal(&registry->instances.items[i]->id, servers))
+            instance = registry->instances.items[i];
+    if (servers->size && (!instance || instance->start.node != server_of(trial, search->expert)))
+        violate(trial->run, INVARIANT_ONLY_STORED, "peer %u found %s on a peer that never served it", node->number,
+                registry->uids[search->expert]);
+    else if (!instance && trial->is_probing)
+        violate(trial->run, INVARIANT_RECOVERS, "peer %u cannot find %s", node->number, registry->uids[search->expert]);
     else
-        for (uint64_t calls = trial->is_probing ? 1 : 1 + random_below(&trial->random, 4); service && calls > 0;
+        for (uint64_t calls = trial->is_probing ? 1 : 1 + random_below(&trial->random, 4); instance && calls > 0;
              calls--)
-            call(player, search->expert, service);
+            call(node, search->expert, instance);
 }
 
-static void find_and_call(struct player *player, size_t expert)
+static void find_and_call(struct trial_node *node, size_t expert)
 {
-    struct order *search = TICKET_OPEN(player, struct order, "a search for an expert");
+    struct trial_request *search = PENDING_OP_BEGIN(node, struct trial_request, "a search for an expert");
     search->expert = expert;
-    experts_find(player->dht, ((struct market *)player->trial->own)->uids + expert, 1, on_found, search);
+    experts_find(node->dht, ((struct registry *)node->trial->state)->uids + expert, 1, on_found, search);
 }
 
-static void act(struct player *player)
+static void start_operation(struct trial_node *node)
 {
-    find_and_call(player, random_below(&player->trial->random, ((struct market *)player->trial->own)->expert_count));
+    find_and_call(node, random_below(&node->trial->random, ((struct registry *)node->trial->state)->expert_count));
 }
 
 static bool probe(struct trial *trial, unsigned expert)
 {
-    if (expert == ((struct market *)trial->own)->expert_count)
+    if (expert == ((struct registry *)trial->state)->expert_count)
         return false;
-    struct player *server = server_of(trial, expert), *caller = trial_pick_player(trial);
-    if (player_is_ready(server) && server->own)
-        find_and_call(caller == server ? trial->players : caller, expert);
+    struct trial_node *server = server_of(trial, expert), *caller = trial_pick_node(trial);
+    if (trial_node_is_ready(server) && server->state)
+        find_and_call(caller == server ? trial->nodes : caller, expert);
     return true;
 }
 
-static void check_updates(const struct service *service, const struct ledger *ledger)
+static void check_updates(const struct server_instance *instance, const struct update_log *update_log)
 {
     for (unsigned update = 0; update < UPDATES_MAX; update++)
-        if (ledger->applied[update] > (update < ledger->sent) ||
-            ledger->applied[update] < ledger->is_acknowledged[update])
+        if (update_log->applied[update] > (update < update_log->sent) ||
+            update_log->applied[update] < update_log->is_acknowledged[update])
             violate(NULL, INVARIANT_APPLIED_ONCE, "on peer %u, an update that was %s has been applied %u times",
-                    service->start.player->number,
-                    ledger->is_acknowledged[update] ? "acknowledged" : "not acknowledged", ledger->applied[update]);
+                    instance->start.node->number,
+                    update_log->is_acknowledged[update] ? "acknowledged" : "not acknowledged",
+                    update_log->applied[update]);
 }
 
 static void end(struct trial *trial)
 {
-    struct market *market = trial->own;
-    for (size_t i = 0; i < market->services.count; i++)
+    struct registry *registry = trial->state;
+    for (size_t i = 0; i < registry->instances.count; i++)
         for (size_t expert = 0; expert < EXPERTS_PER_SERVER; expert++)
-            check_updates(market->services.items[i], &market->services.items[i]->ledgers[expert]);
-    for (size_t i = 0; i < market->expert_count; i++)
-        expert_destroy(market->references[i]);
-    device_queue_close(market->queue);
-    device_close(market->device);
-    free(market->services.items);
+            check_updates(registry->instances.items[i], &registry->instances.items[i]->update_logs[expert]);
+    for (size_t i = 0; i < registry->expert_count; i++)
+        expert_destroy(registry->references[i]);
+    device_queue_close(registry->queue);
+    device_close(registry->device);
+    free(registry->instances.items);
 }
 
-const struct trial_rules EXPERTS_RULES = {begin, start_server, act, probe, stop_server, end};
+const struct trial_hooks EXPERTS_HOOKS = {begin, start_server, start_operation, probe, stop_server, end};

@@ -1,4 +1,5 @@
-// What must hold in every run, and the first breach of it. A process makes one attempt at a time, so this is global.
+// The invariants that `sim explore` checks, and the first violation of one. That is a global, because a process checks
+// only one scenario at a time.
 #pragma once
 
 #include "base/error.h"
@@ -33,5 +34,5 @@ struct violation {
 
 extern struct violation first_violation;
 
-// Ends the run, unless that is NULL or over.
+// Records the first violation, and fails the run unless `run` is NULL or has finished.
 PRINTF_LIKE(3) void violate(struct run *run, enum invariant invariant, const char *format, ...);

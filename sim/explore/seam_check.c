@@ -4,7 +4,7 @@
 #include "net/world.h"
 #include "sim/explore/invariants.h"
 
-// Kept to the end, so that a second completion finds it.
+// One operation. It is kept until the run ends, so that a second completion can be detected.
 struct watched {
     const char *name;
     bool is_complete;
@@ -48,7 +48,7 @@ static struct watched *watch(struct watched watched)
     return memcpy(ARENA_ARRAY(&seam.arena, struct watched, 1), &watched, sizeof watched);
 }
 
-// False if the callback must not be passed on.
+// Returns false if the operation has already completed, so the callback must not be forwarded.
 static bool may_call_back(struct watched *watched, bool completes)
 {
     if (watched->is_complete || seam.is_in_call)

@@ -1,5 +1,5 @@
-// Holds both sides of net/world.h to its contract: each timer, call, stream and job completes once, and never inside
-// the call that started it. The linker routes those calls through here (see CMakeLists.txt), so programs that do not
+// Checks the contract of net/world.h: each timer, call, stream and job completes exactly once, and never inside the
+// call that started it. The linker routes those calls through this file (see CMakeLists.txt), so programs that do not
 // simulate pay nothing for the check.
 #pragma once
 

@@ -7,11 +7,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define PATIENCE_NS (60 * NS_PER_S)
-// Without these a fault would be another one, or never end.
+#define SHRINK_TIMEOUT_NS (60 * NS_PER_S)
+// These keys are never removed: without them a fault would change its nature, or never end.
 #define KEPT_KEYS "workload|seed|kind|peers|duration|count|rate|downtime"
-// Lesser values of these make a simpler story.
-#define LESSENED_KEYS                                                                                                  \
+// Lowering these keys makes a scenario simpler.
+#define REDUCED_KEYS                                                                                                   \
     "num_peers|num_clients|num_servers|num_trainers|num_experts|num_batches_per_client|num_steps|num_rounds|"          \
     "num_values|num_receivers|storm|count"
 
@@ -45,7 +45,7 @@ static bool try_replacing(struct shrinking *shrinking, size_t start, size_t end,
     return still_fails;
 }
 
-// A parameter's default is usually larger than what was drawn, so [params] keeps all of its keys.
+// Tries to remove each table except [params], whose defaults are usually larger than the generated values.
 static bool drop_tables(struct shrinking *shrinking)
 {
     bool has_shrunk = false;
@@ -63,7 +63,7 @@ static bool drop_tables(struct shrinking *shrinking)
     }
 }
 
-static bool lessen(struct shrinking *shrinking, size_t start, size_t end, unsigned long value)
+static bool reduce(struct shrinking *shrinking, size_t start, size_t end, unsigned long value)
 {
     const unsigned long candidates[] = {value / 4, value / 2, value - 1};
     for (size_t i = 0; value > 1 && i < COUNT_OF(candidates); i++) {
@@ -86,10 +86,10 @@ static bool simplify_keys(struct shrinking *shrinking)
         if (*line == '[')
             is_in_params = strncmp(line, "[params]", strlen("[params]")) == 0;
         sscanf(line, "%47[a-z_] = %n", key, &value_at);
-        bool is_lessened = value_at && text_choice_index(LESSENED_KEYS, key) >= 0;
+        bool is_reduced = value_at && text_choice_index(REDUCED_KEYS, key) >= 0;
         bool is_dropped = value_at && !is_in_params && text_choice_index(KEPT_KEYS, key) < 0;
-        if (is_lessened ? lessen(shrinking, start + (size_t)value_at, end, strtoul(line + value_at, NULL, 10))
-                        : is_dropped && try_replacing(shrinking, start, MIN(end + 1, shrinking->text->size), ""))
+        if (is_reduced ? reduce(shrinking, start + (size_t)value_at, end, strtoul(line + value_at, NULL, 10))
+                       : is_dropped && try_replacing(shrinking, start, MIN(end + 1, shrinking->text->size), ""))
             has_shrunk = true;
         else
             start = end + 1;
@@ -99,7 +99,7 @@ static bool simplify_keys(struct shrinking *shrinking)
 
 void shrink(struct buffer *text, struct violation *violation, unsigned limit_s)
 {
-    struct shrinking shrinking = {text, violation, limit_s, machine_monotonic_ns() + PATIENCE_NS};
+    struct shrinking shrinking = {text, violation, limit_s, machine_monotonic_ns() + SHRINK_TIMEOUT_NS};
     while (drop_tables(&shrinking) || simplify_keys(&shrinking))
         continue;
 }

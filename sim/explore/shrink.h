@@ -1,7 +1,8 @@
-// Makes a failing scenario smaller, for as long as the same invariant still breaks.
+// Shrinks a failing scenario to a minimal one that still violates the same invariant.
 #pragma once
 
 #include "sim/explore/attempt.h"
 
-// `text` is TOML with one key on a line. Both it and the violation become those of the smallest scenario found.
+// `text` must be TOML with one key per line. Both `text` and `violation` are replaced by those of the smallest scenario
+// found.
 void shrink(struct buffer *text, struct violation *violation, unsigned limit_s);

@@ -7,12 +7,13 @@
 
 #define JOIN_SPACING_S 0.1
 #define REJOIN_PAUSE_NS NS_PER_S
-// Enough for the longest ban that a storm can cause to end, and for upkeep to come round several times.
+// The settle phase is long enough for the longest ban that a storm can cause to end, and for several rounds of DHT
+// upkeep.
 #define SETTLE_STORMS 3
 #define SETTLE_REFRESH_PERIODS 8
 #define SETTLE_MIN_S 120
 #define PROBE_POLL_S 0.5
-#define PROBE_PATIENCE_NS (120 * NS_PER_S)
+#define PROBE_TIMEOUT_NS (120 * NS_PER_S)
 
 enum {
     PHASE_JOIN,
@@ -44,35 +45,35 @@ static const struct field PARAMS[] = {
 };
 #undef P
 
-void *ticket_open(struct player *player, size_t size, const char *name)
+void *pending_op_begin(struct trial_node *node, size_t size, const char *name)
 {
-    struct ticket *ticket = arena_zeroed(&player->trial->arena, size);
-    *ticket = (struct ticket){player, name, run_now_ns(player->trial->run)};
-    list_append(&player->trial->pending, &ticket->in_pending);
-    return ticket;
+    struct pending_op *op = arena_zeroed(&node->trial->arena, size);
+    *op = (struct pending_op){node, name, run_now_ns(node->trial->run)};
+    list_append(&node->trial->pending, &op->in_pending);
+    return op;
 }
 
-bool ticket_close(struct ticket *ticket)
+bool pending_op_complete(struct pending_op *op)
 {
-    struct trial *trial = ticket->player->trial;
-    if (!list_is_linked(&ticket->in_pending) || trial->is_starting)
-        violate(trial->run, INVARIANT_COMPLETES_ONCE, "%s of peer %u completed %s", ticket->name,
-                ticket->player->number, trial->is_starting ? "inside the call that started it" : "twice");
-    list_remove(&ticket->in_pending);
-    return run_peer_is_up(trial->run, ticket->player->number) && !trial->run->finished;
+    struct trial *trial = op->node->trial;
+    if (!list_is_linked(&op->in_pending) || trial->is_starting)
+        violate(trial->run, INVARIANT_COMPLETES_ONCE, "%s of peer %u completed %s", op->name, op->node->number,
+                trial->is_starting ? "inside the call that started it" : "twice");
+    list_remove(&op->in_pending);
+    return run_peer_is_up(trial->run, op->node->number) && !trial->run->finished;
 }
 
-bool player_is_ready(const struct player *player)
+bool trial_node_is_ready(const struct trial_node *node)
 {
-    return player->has_joined && run_peer_is_alive(player->trial->run, player->number);
+    return node->has_joined && run_peer_is_alive(node->trial->run, node->number);
 }
 
-struct player *trial_pick_player(struct trial *trial)
+struct trial_node *trial_pick_node(struct trial *trial)
 {
     size_t number = random_below(&trial->random, trial->params->num_peers);
-    while (number > 0 && !player_is_ready(&trial->players[number]))
+    while (number > 0 && !trial_node_is_ready(&trial->nodes[number]))
         number--;
-    return &trial->players[number];
+    return &trial->nodes[number];
 }
 
 bool trial_chance(struct trial *trial, double probability)
@@ -84,30 +85,30 @@ static timer_fn join;
 
 static void on_joined(void *context, struct dht_joined joined)
 {
-    struct player *player = ((struct ticket *)context)->player;
-    if (!ticket_close(context))
+    struct trial_node *node = ((struct pending_op *)context)->node;
+    if (!pending_op_complete(context))
         return;
-    player->has_joined = !joined.error;
+    node->has_joined = !joined.error;
     if (joined.error)
-        world_after(player->world, REJOIN_PAUSE_NS, join, player);
-    else if (player->trial->rules->joined)
-        player->trial->rules->joined(player);
+        world_after(node->world, REJOIN_PAUSE_NS, join, node);
+    else if (node->trial->hooks->joined)
+        node->trial->hooks->joined(node);
 }
 
-// Through peer 0, which no drawn fault strikes, and one other.
+// Joins through peer 0, which no generated fault hits, and through one other peer.
 static void join(void *context, enum failure failure)
 {
-    struct player *player = context;
-    struct trial *trial = player->trial;
+    struct trial_node *node = context;
+    struct trial *trial = node->trial;
     if (failure)
         return;
-    uint32_t other = trial_pick_player(trial)->number;
-    struct peer_id guides[2] = {run_peer_introduce(trial->run, player->number, 0)};
-    guides[1] = run_peer_introduce(trial->run, player->number, other);
-    dht_join(player->dht, guides, other ? 2 : 1, on_joined, TICKET_OPEN(player, struct ticket, "a join"));
+    uint32_t other = trial_pick_node(trial)->number;
+    struct peer_id initial_peers[2] = {run_peer_introduce(trial->run, node->number, 0)};
+    initial_peers[1] = run_peer_introduce(trial->run, node->number, other);
+    dht_join(node->dht, initial_peers, other ? 2 : 1, on_joined, PENDING_OP_BEGIN(node, struct pending_op, "a join"));
 }
 
-static void start_player(void *state, uint32_t peer)
+static void start_node(void *state, uint32_t peer)
 {
     struct trial *trial = state;
     struct dht_options options = dht_default_options();
@@ -118,22 +119,22 @@ static void start_player(void *state, uint32_t peer)
     options.cache = trial->params->cache;
     options.storage_bytes = options.cache_bytes = trial->params->storage_bytes;
     struct world *world = run_peer_start(trial->run, peer, true);
-    trial->players[peer] = (struct player){trial, peer, world, dht_create(world, &options)};
-    join(&trial->players[peer], FAILURE_NONE);
+    trial->nodes[peer] = (struct trial_node){trial, peer, world, dht_create(world, &options)};
+    join(&trial->nodes[peer], FAILURE_NONE);
 }
 
 static void peer_stopped(void *state, uint32_t peer)
 {
     struct trial *trial = state;
-    struct player *player = &trial->players[peer];
-    LIST_EACH (ticket, &trial->pending, struct ticket, in_pending)
-        if (ticket->player == player)
+    struct trial_node *node = &trial->nodes[peer];
+    LIST_EACH (op, &trial->pending, struct pending_op, in_pending)
+        if (op->node == node)
             violate(trial->run, INVARIANT_COMPLETES_ONCE, "peer %u has stopped, and %s never completed", peer,
-                    ticket->name);
-    if (player->has_joined && trial->rules->stopped)
-        trial->rules->stopped(player);
-    dht_free(player->dht);
-    *player = (struct player){trial, peer};
+                    op->name);
+    if (node->has_joined && trial->hooks->stopped)
+        trial->hooks->stopped(node);
+    dht_free(node->dht);
+    *node = (struct trial_node){trial, peer};
 }
 
 static double storm_length_s(const struct trial *trial)
@@ -149,18 +150,18 @@ static double storm_length_s(const struct trial *trial)
     return length_s;
 }
 
-// Whatever began before `since_ns` on a peer that lives should be over by now.
+// Every operation that a live peer began before `since_ns` must have completed by now.
 static void check_deadlines(struct trial *trial, int64_t since_ns)
 {
     struct run *run = trial->run;
-    LIST_EACH (ticket, &trial->pending, struct ticket, in_pending)
-        if (ticket->started_ns < since_ns && run_peer_is_alive(run, ticket->player->number))
-            violate(run, INVARIANT_COMPLETES_ONCE, "%s of peer %u has not completed since %.3f s", ticket->name,
-                    ticket->player->number, to_seconds(ticket->started_ns));
+    LIST_EACH (op, &trial->pending, struct pending_op, in_pending)
+        if (op->started_ns < since_ns && run_peer_is_alive(run, op->node->number))
+            violate(run, INVARIANT_COMPLETES_ONCE, "%s of peer %u has not completed since %.3f s", op->name,
+                    op->node->number, to_seconds(op->started_ns));
     for (uint32_t peer = 0; peer < trial->params->num_peers; peer++) {
         if (!run_peer_is_alive(run, peer))
             continue;
-        LIST_EACH (operation, &peer_of(trial->players[peer].world)->operations, struct operation, link)
+        LIST_EACH (operation, &peer_of(trial->nodes[peer].world)->operations, struct operation, link)
             if (operation->kind == OPERATION_CHANNEL && operation->started_ns < since_ns)
                 violate(run, INVARIANT_COMPLETES_ONCE, "peer %u has waited in %s since %.3f s", peer,
                         CONTAINER_OF(operation, struct channel, operation)->name, to_seconds(operation->started_ns));
@@ -169,42 +170,42 @@ static void check_deadlines(struct trial *trial, int64_t since_ns)
 
 static void begin_probing(struct trial *trial)
 {
-    check_deadlines(trial, trial->calm_ns);
+    check_deadlines(trial, trial->storm_end_ns);
     for (uint32_t peer = 0; peer < trial->params->num_peers; peer++)
-        if (run_peer_is_alive(trial->run, peer) && !trial->players[peer].has_joined)
+        if (run_peer_is_alive(trial->run, peer) && !trial->nodes[peer].has_joined)
             violate(trial->run, INVARIANT_RECOVERS, "peer %u has still not joined", peer);
     trial->is_probing = true;
     run_begin_phase(trial->run, PHASE_PROBE, 0, "probes");
 }
 
-// False once the last probe is over.
+// Returns false once the last probe is over.
 static bool probe(struct trial *trial)
 {
-    check_deadlines(trial, run_now_ns(trial->run) - PROBE_PATIENCE_NS);
-    LIST_EACH (ticket, &trial->pending, struct ticket, in_pending)
-        if (run_peer_is_alive(trial->run, ticket->player->number))
+    check_deadlines(trial, run_now_ns(trial->run) - PROBE_TIMEOUT_NS);
+    LIST_EACH (op, &trial->pending, struct pending_op, in_pending)
+        if (run_peer_is_alive(trial->run, op->node->number))
             return true;
-    return trial->rules->probe(trial, trial->probe_rounds++);
+    return trial->hooks->probe(trial, trial->probe_rounds++);
 }
 
-// Gives the time until the next step, or NAN after the last.
+// Returns the time until the next step, or NAN after the last.
 static double take_step(struct trial *trial)
 {
     struct run *run = trial->run;
     const struct trial_params *params = trial->params;
     if (run->phase == PHASE_JOIN && trial->started < params->num_peers) {
-        start_player(trial, trial->started++);
+        start_node(trial, trial->started++);
         return trial->started < params->num_peers ? random_exponential(&trial->random, JOIN_SPACING_S) : 1;
     }
     if (run->phase == PHASE_JOIN) {
-        trial->calm_ns = run_now_ns(run) + to_ns(storm_length_s(trial));
+        trial->storm_end_ns = run_now_ns(run) + to_ns(storm_length_s(trial));
         run_begin_phase(run, PHASE_STORM, 0, "operations");
         return 0;
     }
-    if (run->phase == PHASE_STORM && run_now_ns(run) < trial->calm_ns) {
-        struct player *player = trial_pick_player(trial);
-        if (player_is_ready(player))
-            trial->rules->act(player);
+    if (run->phase == PHASE_STORM && run_now_ns(run) < trial->storm_end_ns) {
+        struct trial_node *node = trial_pick_node(trial);
+        if (trial_node_is_ready(node))
+            trial->hooks->start_operation(node);
         return random_exponential(&trial->random, params->pause_s);
     }
     if (run->phase == PHASE_STORM) {
@@ -228,23 +229,23 @@ static void step(struct task *task)
     if (isnan(pause_s))
         run_finish(trial->run);
     else
-        run_rest(trial->run, task, pause_s);
+        run_after_pause(trial->run, task, pause_s);
 }
 
-static void *begin(struct run *run, const struct trial_rules *rules)
+static void *begin(struct run *run, const struct trial_hooks *hooks)
 {
     struct trial *trial = NEW(struct trial);
     *trial = (struct trial){run,
                             run->scenario->params,
-                            rules,
-                            NEW_ARRAY(struct player, run->scenario->peer_count),
+                            hooks,
+                            NEW_ARRAY(struct trial_node, run->scenario->peer_count),
                             random_stream(run->scenario->seed, "trial", 0),
                             .step.run = step};
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
-        trial->players[peer] = (struct player){trial, peer};
+        trial->nodes[peer] = (struct trial_node){trial, peer};
     list_init(&trial->pending);
-    rules->begin(trial);
-    run_rest(run, &trial->step, 0);
+    hooks->begin(trial);
+    run_after_pause(run, &trial->step, 0);
     run_begin_phase(run, PHASE_JOIN, 0, "peers");
     return trial;
 }
@@ -258,9 +259,9 @@ static void end(void *state)
 {
     struct trial *trial = state;
     scheduler_cancel(&trial->run->env->thread_context->scheduler, &trial->step);
-    trial->rules->end(trial);
+    trial->hooks->end(trial);
     arena_free(&trial->arena);
-    free(trial->players);
+    free(trial->nodes);
     free(trial);
 }
 
@@ -278,7 +279,7 @@ static struct demand demand(const void *params)
     return (struct demand){0};
 }
 
-static bool spares(const void *params, uint32_t peer)
+static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     (void)params;
     return peer == 0;
@@ -286,10 +287,10 @@ static bool spares(const void *params, uint32_t peer)
 
 static const struct metric_spec NO_METRICS[] = {{0}};
 
-#define DEFINE_TRIAL(symbol, its_name, rules)                                                                          \
+#define DEFINE_TRIAL(symbol, its_name, hooks)                                                                          \
     static void *begin_##symbol(struct run *run)                                                                       \
     {                                                                                                                  \
-        return begin(run, &(rules));                                                                                   \
+        return begin(run, &(hooks));                                                                                   \
     }                                                                                                                  \
     static const struct workload symbol = {.name = (its_name),                                                         \
                                            .phases = "join|storm|settle|probe",                                        \
@@ -299,16 +300,16 @@ static const struct metric_spec NO_METRICS[] = {{0}};
                                            .needs_bytes = true,                                                        \
                                            .prepare = prepare,                                                         \
                                            .demand = demand,                                                           \
-                                           .spares = spares,                                                           \
+                                           .is_fault_exempt = is_fault_exempt,                                         \
                                            .begin = begin_##symbol,                                                    \
                                            .peer_stopped = peer_stopped,                                               \
-                                           .peer_back = start_player,                                                  \
+                                           .peer_back = start_node,                                                    \
                                            .report = report,                                                           \
                                            .end = end}
 
-DEFINE_TRIAL(DHT_TRIAL, "dht_trial", DHT_RULES);
-DEFINE_TRIAL(EXPERTS_TRIAL, "experts_trial", EXPERTS_RULES);
-DEFINE_TRIAL(AVERAGING_TRIAL, "averaging_trial", AVERAGING_RULES);
-DEFINE_TRIAL(TRANSFER_TRIAL, "transfer_trial", TRANSFER_RULES);
+DEFINE_TRIAL(DHT_TRIAL, "dht_trial", DHT_HOOKS);
+DEFINE_TRIAL(EXPERTS_TRIAL, "experts_trial", EXPERTS_HOOKS);
+DEFINE_TRIAL(AVERAGING_TRIAL, "averaging_trial", AVERAGING_HOOKS);
+DEFINE_TRIAL(TRANSFER_TRIAL, "transfer_trial", TRANSFER_HOOKS);
 
 const struct workload *const TRIALS[] = {&DHT_TRIAL, &EXPERTS_TRIAL, &AVERAGING_TRIAL, &TRANSFER_TRIAL, NULL};

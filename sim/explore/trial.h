@@ -1,5 +1,6 @@
-// A trial is a workload that is made for checking, and measures nothing. Every peer joins a DHT. In the storm, peers
-// start operations at random while the faults strike. Then all is left to settle, and probes demand that work succeeds.
+// A trial is a randomized workload that checks invariants and measures nothing. Every peer joins a DHT. In the storm
+// phase, peers start random operations while faults are injected. The swarm then settles, and in the probe phase
+// operations must succeed again.
 #pragma once
 
 #include "net/dht/dht.h"
@@ -15,64 +16,64 @@ struct trial_params {
     int compression;
 };
 
-struct player {
+struct trial_node {
     struct trial *trial;
     uint32_t number;
     struct world *world;
     struct dht *dht;
     bool has_joined;
-    void *own; // the trial's, for this life
+    void *state; // the specific trial's state for this peer, until it stops
 };
 
-// One operation, from its start to its one callback.
-struct ticket {
-    struct player *player;
+// Tracks one operation from its start to its callback, to check that it completes exactly once.
+struct pending_op {
+    struct trial_node *node;
     const char *name;
     int64_t started_ns;
     struct list in_pending;
 };
 
-struct trial_rules {
+struct trial_hooks {
     void (*begin)(struct trial *trial);
-    void (*joined)(struct player *player); // optional
-    void (*act)(struct player *player);
-    // Comes with 0, 1 and so on, each time when nothing is pending, until it returns false.
+    void (*joined)(struct trial_node *node); // optional
+    void (*start_operation)(struct trial_node *node);
+    // Called with rounds 0, 1 and so on, each time no operation is pending, until it returns false.
     bool (*probe)(struct trial *trial, unsigned round);
-    void (*stopped)(struct player *player); // optional; only after `joined`
+    void (*stopped)(struct trial_node *node); // optional; only after `joined`
     void (*end)(struct trial *trial);
 };
 
 struct trial {
     struct run *run;
     const struct trial_params *params;
-    const struct trial_rules *rules;
-    struct player *players;
+    const struct trial_hooks *hooks;
+    struct trial_node *nodes;
     struct random random;
     struct arena arena;
-    void *own; // the rules'
+    void *state; // the specific trial's state
     bool is_probing;
 
     struct list pending;
     struct task step;
     uint32_t started;
     unsigned probe_rounds;
-    int64_t calm_ns;  // when the last fault has ended
-    bool is_starting; // an operation
+    int64_t storm_end_ns; // when the last fault has ended
+    bool is_starting;     // set while operations are being started
 };
 
-// A zeroed struct of that type, which starts with a ticket and lives as long as the trial.
-#define TICKET_OPEN(player, type, name) ((type *)ticket_open((player), sizeof(type), (name)))
-void *ticket_open(struct player *player, size_t size, const char *name);
-// First thing in the callback. False if the peer is stopping, or the run is over.
-bool ticket_close(struct ticket *ticket);
+// Returns a zeroed struct of that type, whose first field must be a `struct pending_op`. It lives as long as the trial.
+#define PENDING_OP_BEGIN(node, type, name) ((type *)pending_op_begin((node), sizeof(type), (name)))
+void *pending_op_begin(struct trial_node *node, size_t size, const char *name);
+// Call it first in the operation's callback. Returns false if the peer is stopping or the run is over.
+bool pending_op_complete(struct pending_op *op);
 
-// Alive, and joined.
-bool player_is_ready(const struct player *player);
-// A random one of those. Peer 0 always is.
-struct player *trial_pick_player(struct trial *trial);
-// True with that probability.
+// Whether the peer is alive and has joined the DHT.
+bool trial_node_is_ready(const struct trial_node *node);
+// Returns a random ready peer. Peer 0 is always ready.
+struct trial_node *trial_pick_node(struct trial *trial);
+// Returns true with that probability.
 bool trial_chance(struct trial *trial, double probability);
 
-extern const struct trial_rules DHT_RULES, EXPERTS_RULES, AVERAGING_RULES, TRANSFER_RULES;
+extern const struct trial_hooks DHT_HOOKS, EXPERTS_HOOKS, AVERAGING_HOOKS, TRANSFER_HOOKS;
 // The list ends with NULL.
 extern const struct workload *const TRIALS[];

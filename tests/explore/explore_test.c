@@ -1,9 +1,9 @@
-// `sim explore`, as a user runs it. tests/checks/plant_bugs.py shows that its checkers catch bugs.
+// Tests `sim explore` from the command line. tests/checks/plant_bugs.py shows that its checkers catch bugs.
 #include "tests/support/shell.h"
 
 TestSuite(explore, .init = shell_enter, .fini = shell_leave);
 
-Test(explore, every_bug_that_it_has_found_stays_mended)
+Test(explore, every_bug_that_it_has_found_stays_fixed)
 {
     const json_t *result = shell_json("sim explore --json --scenario " SOURCE_DIR "/tests/explore/regressions/*.toml");
     cr_assert(number_at(result, "runs") > 1 && number_at(result, "violations") == 0);

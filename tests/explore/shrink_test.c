@@ -1,3 +1,4 @@
+// Tests that the explorer shrinks a failing scenario to a minimal one.
 #include "sim/explore/shrink.h"
 
 #include <criterion/criterion.h>

@@ -1,4 +1,4 @@
-// The averaging workload, which fails a run by itself if a step leaves a wrong value.
+// Tests the averaging workload, which itself fails a run if a step leaves a wrong value.
 #include "net/wire/pack.h"
 #include "scenarios/workloads/averaging_values.h"
 #include "tests/support/playground.h"
@@ -68,7 +68,7 @@ Test(averaging_run, the_check_of_a_step_tells_right_values_from_wrong)
         buffer_free(&data[i]);
 }
 
-// Peer 0 comes first, and so leads.
+// Peer 0 starts first, so it is the group's leader.
 Test(averaging_run, a_member_killed_or_frozen_at_any_point_hangs_nobody)
 {
     double partial_steps = 0;

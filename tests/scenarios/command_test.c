@@ -1,4 +1,4 @@
-// `sim` and `real` as a user runs them.
+// Tests `sim` and `real` from the command line.
 #include "tests/support/shell.h"
 
 #include <unistd.h>

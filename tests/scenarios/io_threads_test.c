@@ -1,4 +1,4 @@
-// --io_threads on the command lines.
+// Tests the --io_threads flag of every command.
 #include "base/machine.h"
 #include "tests/support/shell.h"
 
@@ -48,7 +48,7 @@ Test(io_threads_flag, every_command_offers_it_and_refuses_a_wrong_count)
     for (size_t i = 0; i < COUNT_OF(COMMANDS); i++) {
         expect_contains(shell_output("%s --help", COMMANDS[i]), "--io_threads N|auto");
         expect_refusal(2, arena_print(&test_arena, "%s --io_threads", COMMANDS[i]), "needs a value");
-        // A peer that took the count would run for ever.
+        // The timeout is needed because a peer that accepted the count would run forever.
         for (size_t j = 0; j < COUNT_OF(WRONG); j++)
             expect_refusal(2, arena_print(&test_arena, "timeout 10 %s --io_threads=%s", COMMANDS[i], WRONG[j]),
                            arena_print(&test_arena,

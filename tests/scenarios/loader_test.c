@@ -1,3 +1,4 @@
+// Tests the scenario loader: its error messages, the spellings that it accepts, and the docs' lists of keys.
 #include "base/text.h"
 #include "scenarios/loader/presets.h"
 #include "scenarios/loader/sections.h"
@@ -6,7 +7,7 @@
 
 TestSuite(loader, .init = shell_enter, .fini = shell_leave);
 
-// The effective scenario, or the error.
+// Returns the effective scenario, or the error message.
 static const char *effective(const char *text)
 {
     struct scenario scenario;

@@ -1,4 +1,4 @@
-// The README's commands, the links of the manual, and each command's help.
+// Tests the README's commands, the links in the docs, and each command's help.
 #include "tests/support/shell.h"
 
 TestSuite(manual, .init = shell_enter, .fini = shell_leave);
@@ -9,7 +9,7 @@ Test(manual, the_quick_commands_of_the_readme_work)
         shell_output("set -e; sed -nE 's,^\\./run ((sim|real|results) .*),\\1,p' " SOURCE_DIR "/README.md >commands\n"
                      "test $(wc -l <commands) -ge 4\n"
                      "%s . ./commands",
-                     // Its expert is wide, which under the sanitizers takes minutes.
+                     // The README's expert is wide, and would take minutes under the sanitizers.
                      SANITIZED ? "sed -i 's/--preset ffn_forward/& --hid_dim 32/' commands;" : "");
     expect_contains(output, "dht_32peers");
     expect_contains(output, "samples_per_s");

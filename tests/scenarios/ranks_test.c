@@ -1,9 +1,10 @@
-// One run spread over several processes, started as a launcher starts them; and sweeps divided into shards.
+// Tests runs that a launcher spreads over several processes, and sweeps that are divided into shards.
 #include "tests/support/shell.h"
 
 TestSuite(ranks, .init = shell_enter, .fini = shell_leave);
 
-// `rank R N ARGUMENTS` is one rank, and `launch N ARGUMENTS` all of them. Each script has a loopback address to itself.
+// `rank R N ARGUMENTS` runs one rank, and `launch N ARGUMENTS` runs all of them. Each script has its own loopback
+// address.
 #define LAUNCHER                                                                                                       \
     "export MASTER_ADDR=127.$(($$ / 65536 + 1)).$(($$ / 256 & 255)).$(($$ & 255)) MASTER_PORT=29500\n"                 \
     "rank() { RANK=$1 WORLD_SIZE=$2 exec real \"${@:3}\"; }\n"                                                         \
@@ -84,7 +85,7 @@ Test(ranks, one_that_never_arrives_is_named)
 
 Test(ranks, one_that_dies_or_falls_silent_is_named)
 {
-    // The server's rank says which device it has once the ranks have met.
+    // The server's rank prints its device once all ranks have connected.
 #define ENDLESS "--preset nop " SMALL " --num_batches_per_client 1e9 --rank_timeout 3s"
 #define STRIKE(signal)                                                                                                 \
     LAUNCHER ": >said; rank 0 3 " ENDLESS " & lead=$!; rank 1 3 " ENDLESS " & victim=$!; rank 2 3 " ENDLESS            \

@@ -1,4 +1,4 @@
-// Whole runs, in this process.
+// Tests whole runs inside the test process.
 #include "base/text.h"
 #include "scenarios/loader/presets.h"
 #include "scenarios/workloads/reply_check.h"

@@ -1,4 +1,4 @@
-// The transfer workload, as a user runs it.
+// Tests the transfer workload, in both worlds and from the command line.
 #include "tests/support/emulated_gpu.h"
 #include "tests/support/playground.h"
 #include "tests/support/shell.h"

@@ -1,9 +1,9 @@
-// The network and host models against closed forms.
+// Checks the network and host models against closed-form results.
 #include "tests/support/playground.h"
 #include "tests/support/vectors.h"
 
 #define CHUNK_BYTES (4 * MIB)
-// So that only the network counts.
+// Hosts are this fast so that only the network affects the time.
 #define FAST_HOSTS "profile = {io_rate = '1 TB/s', message_time = 0, handshake_time = 0}\n"
 
 #define expect_near(got, expected, share)                                                                              \
@@ -301,11 +301,11 @@ Test(network, a_partition_or_a_freeze_holds_a_transfer_up_for_as_long_as_it_last
     }
 }
 
-static unsigned requests_heard;
+static unsigned requests_received;
 
 static void count_and_answer(void *context, const struct request *request)
 {
-    requests_heard++;
+    requests_received++;
     answer(context, request);
 }
 
@@ -322,7 +322,7 @@ Test(network, a_one_way_partition_lets_requests_through_and_holds_their_replies)
     world_call(playground.peers[0],
                &(struct call){playground_meet(0, 1), "count", shadow(1), 100 * NS_PER_S, .done = on_answer});
     playground_pass(10);
-    cr_assert(requests_heard == 1 && !answered);
+    cr_assert(requests_received == 1 && !answered);
     playground.env->ops->cut(playground.env, &cut, false);
     AWAIT(answered);
     cr_assert_eq(last_failure, FAILURE_NONE);

@@ -1,4 +1,4 @@
-// Profiles, colocated peers and calibration.
+// Tests host profiles, colocated peers and calibration.
 #include "base/machine.h"
 #include "tests/support/shell.h"
 
@@ -44,7 +44,7 @@ Test(profiles, a_server_s_rate_grows_with_its_io_threads_up_to_its_cores_and_han
         const char *flags;
         double threads;
     } CASES[] = {{"--num_handlers 8", 6},
-                 {"", 4}, // half the clients
+                 {"", 4}, // num_handlers defaults to half the clients
                  {"--num_handlers 8 --io_threads 3", 3},
                  {"--num_handlers 8 --io_threads 8", 6},
                  {"--num_handlers 1", 1},
@@ -146,7 +146,7 @@ Test(profiles, a_slow_codec_and_a_slow_device_link_lengthen_a_step)
 #define PAIR                                                                                                           \
     "--preset averaging_16peers --num_peers 2 --target_group_size 2 --spawn_dtime 0 --num_parameters 1e8 --profile "   \
     "host.toml"
-    // Each peer codes its half of the values there and back, and the other's half likewise.
+    // Each peer decodes and encodes its own half of the values, and encodes and decodes the other peer's half.
     write_file("host.toml", "cores = 1\nquantile_8bit_rate = '100 MB/s'");
     expect_near(metric("mean_allreduce_time_s", PAIR " --compression quantile_8bit"), 2 * 4e8 / 100e6, 0.05);
     double quick_s = metric("mean_step_time_s", PAIR);

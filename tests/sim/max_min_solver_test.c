@@ -1,5 +1,6 @@
+// Checks the incremental max-min solver against a direct implementation of the definition.
 #include "base/random.h"
-#include "sim/solver.h"
+#include "sim/max_min_solver.h"
 
 #include <criterion/criterion.h>
 #include <math.h>
@@ -19,7 +20,8 @@ static bool uses(size_t flow, size_t resource)
     return false;
 }
 
-// The definition: all open flows rise together, and each stops at its cap or when one of its resources is full.
+// Follows the definition of max-min fairness: all open flows rise together, and each stops at its cap or when one of
+// its resources is full.
 static void solve_exactly(long double rates[FLOWS])
 {
     bool open[FLOWS];
@@ -48,7 +50,7 @@ static void solve_exactly(long double rates[FLOWS])
     }
 }
 
-// Few values, so that ties are common.
+// Half of the rates come from a few values, so that ties are common.
 static double draw_rate(struct random *random)
 {
     return random_below(random, 2) ? 1e6 * (double)(1 + random_below(random, 4)) : 1e3 + 1e9 * random_fraction(random);

@@ -1,8 +1,8 @@
-#include "sim/cores.h"
+#include "sim/cpu_contention.h"
 
-#include "sim/pipe.h"
+#include "sim/tcp_flow.h"
 
-// The solver shares out bytes, so a core counts for those that an I/O thread would move on it.
+// The solver allocates bytes per second, so a core's capacity is expressed as the rate of one I/O thread.
 static double core_bytes_per_s(const struct simulation *simulation)
 {
     return simulation->hosts[0].group->profile.io_bits_per_s / 8;
@@ -55,7 +55,8 @@ static bool is_full(const struct resource *resource)
     return resource && resource->bulk && resource->bulk->shared.full;
 }
 
-// Takes the time from a job, or else from the flows of a host whose further threads have filled the cores.
+// Charges the time to a running job. If there is none, it charges the TCP flows of a host with several I/O threads,
+// since those must be what fills the cores.
 static void take_from_cores(struct host *host, double duration_s)
 {
     struct simulation *simulation = simulation_of(host);
@@ -64,7 +65,7 @@ static void take_from_cores(struct host *host, double duration_s)
         work->undone += duration_s * core_bytes_per_s(simulation);
         settle(work, work->rate);
     } else if (io_threads_at_once(host) > 1 && io_threads_of(host)->bulk) {
-        pipes_delay_one(host, duration_s, simulation->cores);
+        tcp_flows_delay_one(host, duration_s, simulation->cores);
     }
 }
 
@@ -73,7 +74,7 @@ int64_t io_thread_work(struct host *host, double duration_s, int64_t from_ns)
     struct resource *threads = io_threads_of(host);
     duration_s *= host->slowdown;
     if (is_full(threads))
-        pipes_delay_one(host, duration_s, threads);
+        tcp_flows_delay_one(host, duration_s, threads);
     else if (is_full(simulation_of(host)->cores))
         take_from_cores(host, duration_s);
     return resource_occupy(threads, from_ns, to_ns(duration_s));

@@ -1,7 +1,7 @@
-#include "sim/jobs.h"
+#include "sim/compute_jobs.h"
 
 #include "scenarios/runner/run.h"
-#include "sim/cores.h"
+#include "sim/cpu_contention.h"
 
 #include <stdlib.h>
 
@@ -43,8 +43,8 @@ static struct pool *pool_for(const struct job_operation *job)
     return job->job->on_device ? &host->pools->devices : &host->pools->cores;
 }
 
-// A roofline: arithmetic and memory traffic overlap. Only a matrix product on the cores takes them in turn, since it
-// repacks its operands before it multiplies.
+// A roofline model: arithmetic and memory traffic overlap. The exception is a matrix product on the cores, where they
+// add up, because it repacks its operands before it multiplies.
 static double duration_s(const struct host_profile *profile, const struct job *job)
 {
     double bits = 8 * job->bytes, work_s;
@@ -89,7 +89,7 @@ static void start_waiting(struct host *host, struct pool *pool)
     }
 }
 
-static void vacate(struct running_job *running)
+static void release_slot(struct running_job *running)
 {
     struct host *host = host_of_job(running->job);
     struct pool *pool = pool_for(running->job);
@@ -111,8 +111,8 @@ static void complete(struct task *task)
     struct job_operation *job = running->job;
     struct host *host = host_of_job(job);
     job->job->run(job->job, job->job->on_device ? simulation_of(host)->queue : NULL);
-    witness(host, hash_bytes(0, span_of_text(job->job->name)));
-    vacate(running);
+    fingerprint_add(host, hash_bytes(0, span_of_text(job->job->name)));
+    release_slot(running);
     job_finished(job);
 }
 
@@ -134,7 +134,7 @@ bool jobs_withdraw(struct job_operation *job)
     }
     LIST_EACH (running, &pool_for(job)->running, struct running_job, link) {
         if (running->job == job) {
-            vacate(running);
+            release_slot(running);
             return true;
         }
     }

@@ -1,20 +1,28 @@
-// The state of a simulated world, shared by the files of this folder. docs/model.md gives the model in words.
+// The state of the simulator: hosts, links and routes. docs/model.md describes the model.
+//
+// A message passes through the files of this folder in this order:
+//
+//   rpc.c           turns a call or stream into ordered frames, with flow control
+//   dial.c          connects the two peers, if they are not connected yet
+//   tcp_flow.c      sends a large frame at the rate that max_min_solver.c allocates; small frames skip this
+//   network_path.c  adds queueing and propagation delay, jitter and loss, then hands the frame back to rpc.c
 #pragma once
 
 #include "base/table.h"
 #include "net/core/channel.h"
 #include "scenarios/runner/run_env.h"
-#include "sim/solver.h"
+#include "sim/max_min_solver.h"
 
-// Of a TCP segment.
+// The payload of one TCP segment.
 #define SEGMENT_BYTES 1460
 // What a new connection may send at once (RFC 6928). A message up to this size skips the solver.
 #define INITIAL_WINDOW_BYTES (10 * SEGMENT_BYTES)
 
-// A link, or a host's I/O threads. Small messages queue for it, on the first of the threads, and bulk flows share it.
+// A link, or a host's I/O threads. Small messages queue for it (using only the first thread), and bulk flows share its
+// rate.
 struct resource {
     double bytes_per_s;
-    int64_t free_ns;         // when the small messages that are queued will have passed
+    int64_t free_ns;         // when the queued small messages will all have passed
     int64_t busy_ns;         // since measuring began
     struct bulk_share *bulk; // NULL until a flow has used it
 };
@@ -23,17 +31,18 @@ struct bulk_share {
     struct shared_resource shared;
     struct resource *resource;
     int64_t full_since_ns; // NEVER_NS unless it is full
-    int64_t full_ns;       // that part of the resource's `busy_ns`
+    int64_t full_ns;       // the part of the resource's `busy_ns` in which bulk flows saturated it
 };
 
-// Between two regions.
+// The path between two regions.
 struct route {
     struct path_spec path;
-    struct resource *link; // NULL if it sets no limit; one for both directions
+    struct resource *link; // shared by both directions; NULL if bandwidth is unlimited
 };
 
-// The serial numbers of older peers with which a peer has a connection, by open addressing; 0 is a free slot.
-struct acquaintances {
+// The serial numbers of the older peers that a peer is connected to, as an open-addressing hash set. 0 marks a free
+// slot.
+struct connection_set {
     uint32_t *serials;
     uint32_t count, capacity;
 };
@@ -41,17 +50,17 @@ struct acquaintances {
 struct host {
     struct peer peer;
     const struct host_group *group;
-    uint32_t serial; // counts the starts of all hosts, from 1; 0 while it is down
-    uint32_t lives;
+    uint32_t serial; // numbers each start of any host, from 1; 0 while the host is down
+    uint32_t incarnations;
     bool listens, frozen;
-    uint16_t io_threads; // as it is configured; io_threads_at_once has those that its cores can run
+    uint16_t io_threads; // as configured; io_threads_at_once caps it by the number of cores
     double slowdown;
-    struct random noise;  // jitter and loss
-    struct host *process; // whose I/O threads and job threads it uses: itself, unless the peers are colocated
+    struct random noise;  // the random stream for jitter and loss
+    struct host *process; // the host whose I/O and job threads it uses: itself, unless colocated
     struct resource processor, uplink, downlink;
-    struct acquaintances acquaintances;
+    struct connection_set connections;
     struct list dials;
-    struct list pipes_out, pipes_in;
+    struct list tcp_flows_out, tcp_flows_in;
     struct job_pools *pools; // NULL until its first job
 };
 
@@ -62,17 +71,17 @@ struct simulation {
     uint64_t seed;
     struct host *hosts;
     uint32_t host_count, last_serial;
-    uint32_t root;          // always reachable, as the first peer is
-    struct route *routes;   // region by region
-    struct resource *links; // in the order of the topology's
-    struct list cuts, held; // `held` has the frames that wait at a cut
-    struct list frames;     // all others that are under way
-    struct resource *cores; // of the one machine; NULL unless the peers are colocated
+    uint32_t root;                // a peer that is always reachable, like peer 0
+    struct route *routes;         // indexed by source region, then by destination
+    struct resource *links;       // in the order of topology->links
+    struct list partitions, held; // `held` lists the frames that a partition is blocking
+    struct list frames;           // all other frames in flight
+    struct resource *cores;       // the shared machine's cores; NULL unless the peers are colocated
     struct list core_work;
     struct solver solver;
     struct task solve;
-    int64_t solve_pause_ends_ns; // after a solve of very many flows, the next waits until then
-    struct table pipes;
+    int64_t solve_pause_ends_ns; // after solving very many flows, the next solve waits until this time
+    struct table tcp_flows;
     uint32_t moving_flows, running_jobs;
     struct device *device;
     struct device_queue *queue;
@@ -116,10 +125,10 @@ static inline const struct route *route_between(const struct host *from, const s
     return &simulation->routes[from->group->region * simulation->topology->regions.count + to->group->region];
 }
 
-// Whether a partition stops what goes that way.
-static inline bool is_cut_off(const struct host *from, const struct host *to)
+// Whether a partition blocks traffic in that direction.
+static inline bool is_partitioned(const struct host *from, const struct host *to)
 {
-    LIST_EACH (cut, &simulation_of(from)->cuts, struct cut, link) {
+    LIST_EACH (cut, &simulation_of(from)->partitions, struct cut, link) {
         unsigned sender = cut->sides[host_number(from)], receiver = cut->sides[host_number(to)];
         if ((sender == CUT_INSIDE && receiver == CUT_OUTSIDE) ||
             (sender == CUT_OUTSIDE && receiver == CUT_INSIDE && !cut->one_way))
@@ -128,21 +137,21 @@ static inline bool is_cut_off(const struct host *from, const struct host *to)
     return false;
 }
 
-// Takes a turn at the resource, and gives the time at which it ends.
+// Queues for the resource, and returns the time at which the use ends.
 static inline int64_t resource_occupy(struct resource *resource, int64_t from_ns, int64_t duration_ns)
 {
     resource->busy_ns = time_after(resource->busy_ns, duration_ns);
     return resource->free_ns = time_after(MAX(from_ns, resource->free_ns), duration_ns);
 }
 
-// TCP's, with Linux's floor.
+// TCP's retransmission timeout: the round trip plus Linux's minimum of 200 ms.
 static inline int64_t retransmission_timeout_ns(const struct path_spec *path)
 {
     return to_ns(path->rtt_s + 0.2);
 }
 
-// Adds to the fingerprint that this has happened at the host just now.
-static inline void witness(const struct host *host, uint64_t what)
+// Mixes an event into the run's fingerprint, together with its host and the current time.
+static inline void fingerprint_add(const struct host *host, uint64_t what)
 {
     struct simulation *simulation = simulation_of(host);
     uint64_t place = hash_combine((uint64_t)simulation->thread_context.scheduler.now_ns, host_number(host));

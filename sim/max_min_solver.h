@@ -1,4 +1,5 @@
-// Max-min fair rates for flows that share resources. A change is solved only among the flows that it can reach.
+// Computes max-min fair rates for flows that share resources, by progressive filling. After a change it solves only the
+// flows that are connected to the change through shared resources.
 #pragma once
 
 #include "base/heap.h"
@@ -8,12 +9,12 @@
 
 struct shared_resource {
     double capacity;
-    bool full;         // after the last solve
+    bool full;         // saturated in the last solve
     struct list users; // of struct flow_use
     uint32_t user_count;
 
-    // The solver's.
-    uint64_t visit;
+    // The remaining fields are private to the solver.
+    uint64_t epoch;
     double unclaimed;
     uint32_t open_flows;
     struct heap_node node;
@@ -28,34 +29,38 @@ struct flow_use {
 struct flow {
     double cap; // may be infinite; at least one of its resources or its cap must be finite
     double rate;
-    bool capped; // the cap, and no resource, holds it back
+    bool capped; // it is limited by its cap, not by a resource
     struct flow_use uses[FLOW_MAX_RESOURCES];
     unsigned use_count;
-    void (*rated)(struct flow *flow); // for whoever calls solver_solve, to pass the rate on
+    void (*rated)(struct flow *flow); // the caller of solver_solve calls this to apply the new rate
 
-    // The solver's.
-    uint64_t visit;
+    // The remaining fields are private to the solver.
+    uint64_t epoch;
     bool open;
     struct heap_node node;
 };
 
-// All zeros is a solver without work. After solver_solve, `flows` and `resources` hold all that it may have changed.
+// Zero-initialize it for an empty solver. After solver_solve, `flows` and `resources` list everything that may have
+// changed.
 struct solver {
     ARRAY(struct shared_resource *) changed, resources;
     ARRAY(struct flow *) flows;
     struct heap shares, caps;
-    uint64_t visit;
+    uint64_t epoch;
 };
 
 void shared_resource_init(struct shared_resource *resource, double capacity);
-// Before solver_add. A flow needs at least one, and takes its rate from a resource as often as it uses it.
+// Call it before solver_add. A flow needs at least one resource. A resource that is added twice is charged the rate
+// twice.
 void flow_use(struct flow *flow, struct shared_resource *resource);
 
 void solver_add(struct solver *solver, struct flow *flow);
 void solver_remove(struct solver *solver, struct flow *flow);
-// The resource's capacity, or the cap of one of its flows, has changed. It must live until the next solve.
+// Call it when the resource's capacity, or the cap of one of its flows, has changed. The resource must live until the
+// next solve.
 void solver_touch(struct solver *solver, struct shared_resource *resource);
-// Gives a flow that is new, or has a new cap, a rate until the next solve: what is spare, or else an equal share.
+// Gives a provisional rate, until the next solve, to a flow that is new or has a new cap: the spare capacity, or an
+// equal share if that is more.
 void solver_estimate(struct flow *flow);
 void solver_solve(struct solver *solver);
 void solver_free(struct solver *solver);

@@ -1,11 +1,11 @@
-#include "sim/travel.h"
+#include "sim/network_path.h"
 
-#include "sim/cores.h"
-#include "sim/pipe.h"
+#include "sim/cpu_contention.h"
+#include "sim/tcp_flow.h"
 
-// IP, TCP, Noise and yamux around one small message.
+// The headers of IP, TCP, Noise and yamux around one small message.
 #define OVERHEAD_BYTES 96
-// What each flow that fills a link keeps in its queue.
+// How much each flow keeps in the queue of a saturated link.
 #define QUEUED_BYTES_PER_FLOW (64.0 * KIB)
 #define RETRANSMISSIONS_MAX 15
 
@@ -14,22 +14,22 @@ static double wire_bytes(const struct frame *frame)
     return OVERHEAD_BYTES + (frame->payload ? (double)frame->payload->size : 0);
 }
 
-// Bookkeeping below the seam rides along with other work, and costs the processor nothing.
+// Control frames, except a stream's opening, are assumed to ride along with other traffic, and cost no processor time.
 static int64_t pass_processor(struct host *host, const struct frame *frame, int64_t time_ns)
 {
     const struct host_profile *profile = &host->group->profile;
-    double cost_s = frame->payload ? profile->message_s : frame->signal == SIGNAL_OPEN ? profile->stream_s : 0;
+    double cost_s = frame->payload ? profile->message_s : frame->type == FRAME_TYPE_OPEN ? profile->stream_s : 0;
     if (frame->payload && !frame->is_bulk)
         cost_s += wire_bytes(frame) * 8 / profile->io_bits_per_s;
-    if (frame->payload && frame->from->exchange->is_dht)
+    if (frame->payload && frame->from->rpc->is_dht)
         cost_s += (double)frame->payload->size * 8 / profile->dht_bits_per_s;
     if (cost_s == 0 && !frame->payload)
         return time_ns;
     return io_thread_work(host, cost_s, time_ns);
 }
 
-// A link is booked from now, even for a frame that reaches it later. Booking the future would make the link seem busy
-// in between, to frames that in truth come first.
+// The link is reserved from now, even for a frame that reaches it later. Reserving a future interval would make the
+// link look busy until then, and delay frames that really arrive first.
 static int64_t pass_link(struct simulation *simulation, struct resource *link, const struct frame *frame,
                          int64_t time_ns)
 {
@@ -44,7 +44,7 @@ static int64_t pass_link(struct simulation *simulation, struct resource *link, c
     return time_after(passed_ns, to_ns(MIN(queue_s, simulation->topology->network.queue_delay_s)));
 }
 
-static int64_t cross(struct host *from, const struct path_spec *path, const struct frame *frame, int64_t time_ns)
+static int64_t propagate(struct host *from, const struct path_spec *path, const struct frame *frame, int64_t time_ns)
 {
     double delay_s = path->rtt_s / 2;
     if (path->jitter_s > 0)
@@ -52,7 +52,8 @@ static int64_t cross(struct host *from, const struct path_spec *path, const stru
     time_ns = time_after(time_ns, to_ns(MAX(delay_s, 0)));
     if (path->loss <= 0 || frame->is_bulk)
         return time_ns;
-    // Only the loss of the last segment goes unnoticed until the timer; any other is mended within a round trip.
+    // Only the loss of the last segment has to wait for the retransmission timer. Any other is repaired within a round
+    // trip.
     for (size_t left_bytes = (size_t)wire_bytes(frame); left_bytes > SEGMENT_BYTES; left_bytes -= SEGMENT_BYTES)
         if (random_fraction(&from->noise) < path->loss)
             time_ns = time_after(time_ns, to_ns(path->rtt_s));
@@ -66,12 +67,12 @@ static int64_t cross(struct host *from, const struct path_spec *path, const stru
 
 static void deliver(struct task *task)
 {
-    exchange_deliver(CONTAINER_OF(task, struct frame, task));
+    rpc_deliver(CONTAINER_OF(task, struct frame, task));
 }
 
 static int64_t keep_order(const struct frame *frame, int64_t *last_ns, int64_t time_ns)
 {
-    return frame->signal == SIGNAL_WINDOW ? time_ns : (*last_ns = MAX(*last_ns, time_ns));
+    return frame->type == FRAME_TYPE_WINDOW ? time_ns : (*last_ns = MAX(*last_ns, time_ns));
 }
 
 static void prefetch_for_delivery(const struct frame *frame)
@@ -81,7 +82,7 @@ static void prefetch_for_delivery(const struct frame *frame)
         prefetch(channel, sizeof *channel);
     else
         prefetch(frame->to->peer.handlers.items, frame->to->peer.handlers.count * sizeof(struct handler));
-    // A small block has its bytes right behind it.
+    // A small block's bytes directly follow its header.
     if (frame->payload && !frame->is_bulk && frame->payload->slice_count)
         prefetch(frame->payload->slices[0].block, sizeof(struct block) + frame->payload->size);
 }
@@ -92,7 +93,7 @@ static void arrive(struct task *task)
     struct host *to = frame->to;
     struct simulation *simulation = simulation_of(to);
     prefetch_for_delivery(frame);
-    if (is_cut_off(frame->from->host, to)) {
+    if (is_partitioned(frame->from->host, to)) {
         list_move_to_end(&simulation->held, &frame->link);
         return;
     }
@@ -103,24 +104,24 @@ static void arrive(struct task *task)
                  keep_order(frame, &frame->from->last_delivery_ns, time_ns));
 }
 
-void travel_begin(struct frame *frame)
+void network_path_send(struct frame *frame)
 {
     struct host *from = frame->from->host, *to = frame->to;
     struct simulation *simulation = simulation_of(from);
     const struct route *route = route_between(from, to);
     int64_t time_ns = pass_processor(from, frame, simulation->thread_context.scheduler.now_ns);
-    if (!frame->is_bulk && !list_is_empty(&from->pipes_out))
-        time_ns = time_after(time_ns, pipe_backlog_ns(frame));
+    if (!frame->is_bulk && !list_is_empty(&from->tcp_flows_out))
+        time_ns = time_after(time_ns, tcp_flow_backlog_ns(frame));
     time_ns = pass_link(simulation, &from->uplink, frame, time_ns);
     time_ns = pass_link(simulation, route->link, frame, time_ns);
-    time_ns = cross(from, &route->path, frame, time_ns);
+    time_ns = propagate(from, &route->path, frame, time_ns);
     frame->task.run = arrive;
     list_append(&simulation->frames, &frame->link);
     scheduler_at(&simulation->thread_context.scheduler, &frame->task,
                  keep_order(frame, &frame->from->last_arrival_ns, time_ns));
 }
 
-void travel_look_ahead(const struct simulation *simulation)
+void network_path_prefetch(const struct simulation *simulation)
 {
     const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.near);
     const struct task *task = next ? CONTAINER_OF(next->node, struct task, timed) : NULL;
@@ -132,17 +133,17 @@ void travel_look_ahead(const struct simulation *simulation)
     prefetch(frame->payload, sizeof *frame->payload);
 }
 
-void travel_release_held(struct simulation *simulation)
+void network_path_release_held(struct simulation *simulation)
 {
     LIST_EACH (frame, &simulation->held, struct frame, link) {
-        if (!is_cut_off(frame->from->host, frame->to)) {
+        if (!is_partitioned(frame->from->host, frame->to)) {
             list_move_to_end(&simulation->frames, &frame->link);
             arrive(&frame->task);
         }
     }
 }
 
-void travel_drop_all(struct simulation *simulation)
+void network_path_drop_all(struct simulation *simulation)
 {
     struct list *lists[] = {&simulation->frames, &simulation->held};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {

@@ -1,4 +1,4 @@
-#include "sim/solver.h"
+#include "sim/max_min_solver.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -55,9 +55,9 @@ void solver_estimate(struct flow *flow)
 
 static void reach_resource(struct solver *solver, struct shared_resource *resource)
 {
-    if (resource->visit == solver->visit)
+    if (resource->epoch == solver->epoch)
         return;
-    resource->visit = solver->visit;
+    resource->epoch = solver->epoch;
     resource->unclaimed = resource->capacity;
     resource->open_flows = 0;
     *ARRAY_APPEND(solver->resources) = resource;
@@ -65,7 +65,7 @@ static void reach_resource(struct solver *solver, struct shared_resource *resour
 
 static void collect_component(struct solver *solver)
 {
-    solver->visit++;
+    solver->epoch++;
     solver->resources.count = solver->flows.count = 0;
     for (size_t i = 0; i < solver->changed.count; i++)
         reach_resource(solver, solver->changed.items[i]);
@@ -75,9 +75,9 @@ static void collect_component(struct solver *solver)
         LIST_EACH (use, &resource->users, struct flow_use, link) {
             struct flow *flow = use->flow;
             resource->open_flows++;
-            if (flow->visit == solver->visit)
+            if (flow->epoch == solver->epoch)
                 continue;
-            flow->visit = solver->visit;
+            flow->epoch = solver->epoch;
             flow->open = true;
             *ARRAY_APPEND(solver->flows) = flow;
             for (unsigned j = 0; j < flow->use_count; j++)
@@ -103,7 +103,8 @@ static void settle_flow(struct solver *solver, struct flow *flow, double rate, b
     }
 }
 
-// Settling flows only ever raises a share, so a stale key is too low, and is mended when it comes up.
+// Fixing a flow's rate can only raise the fair share of a resource. So a stale heap key is too low, and is corrected
+// when it reaches the top.
 static struct shared_resource *find_tightest(struct solver *solver)
 {
     for (const struct heap_entry *first; (first = heap_first(&solver->shares));) {

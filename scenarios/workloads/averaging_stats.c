@@ -1,0 +1,206 @@
+#include "scenarios/workloads/averaging_stats.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define SPREAD_ROUNDS_MAX 1024
+#define TIMELINE_POINTS_MAX 192
+#define STEP_WARNINGS_MAX 3
+
+void stats_add_activity(struct averaging_stats *stats, uint32_t peer, enum peer_activity activity, int64_t ago_ns)
+{
+    struct run *run = stats->run;
+    if (peer >= TIMELINE_PEERS_MAX)
+        return;
+    char name[32];
+    snprintf(name, sizeof name, TIMELINE_SERIES, peer);
+    if (!json_object_get(run->rates, name))
+        json_object_set_new(run->rates, name, json_array());
+    json_t *points = json_object_get(run->rates, name), *last = json_array_get(points, json_array_size(points) - 1);
+    double time_s = to_seconds(run_now_ns(run) - ago_ns - run->env->opened_ns);
+    if (json_array_size(points) < TIMELINE_POINTS_MAX && (!last || time_s > json_number_value(json_array_get(last, 0))))
+        json_array_append_new(points, json_pack("[f, i]", time_s, activity));
+}
+
+static uint64_t *region_bytes_of(struct averaging_stats *stats)
+{
+    size_t regions = stats->run->scenario->topology.regions.count;
+    if (!stats->region_bytes)
+        stats->region_bytes = NEW_ARRAY(uint64_t, regions * regions);
+    return stats->region_bytes;
+}
+
+static void add_region_bytes(struct averaging_stats *stats, uint32_t peer, const struct step_report *report)
+{
+    const struct scenario *scenario = stats->run->scenario;
+    size_t regions = scenario->topology.regions.count;
+    uint64_t *row = region_bytes_of(stats) + regions * topology_group_of(&scenario->topology, peer)->region;
+    for (size_t i = 0; i < report->member_count; i++) {
+        struct value_sample member;
+        stats->bytes_sent += report->members[i].bytes_sent;
+        if (value_sample_read(&member, report->members[i].user_data) && member.peer < scenario->peer_count)
+            row[topology_group_of(&scenario->topology, member.peer)->region] += report->members[i].bytes_sent;
+    }
+}
+
+void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report)
+{
+    bool has_group = report->member_count > 0;
+    double step_s = to_seconds(report->matchmaking_ns + report->allreduce_ns);
+    if (report->status != STEP_FULL && stats->partial + stats->without_group + stats->all_lost < STEP_WARNINGS_MAX)
+        run_warn(stats->run, "a step of peer %u %s: %s", peer, report->status == STEP_PARTIAL ? "is partial" : "failed",
+                 report->cause);
+    stats->full += report->status == STEP_FULL;
+    stats->partial += report->status == STEP_PARTIAL;
+    stats->all_lost += report->status == STEP_FAILED && has_group;
+    stats->without_group += !has_group;
+    stats->members += report->member_count;
+    stats->most_connections = MAX(stats->most_connections, report->most_connections);
+    stats->step_s += step_s;
+    stats->matchmaking_s += to_seconds(report->matchmaking_ns);
+    stats->allreduce_s += to_seconds(report->allreduce_ns);
+    stats->total_s = to_seconds(run_now_ns(stats->run) - stats->run->phase_started_ns);
+    samples_add(&stats->steps_s, step_s);
+    add_region_bytes(stats, peer, report);
+    stats_add_activity(stats, peer, has_group ? ACTIVITY_MATCHMAKING : ACTIVITY_FAILED, report->allreduce_ns);
+    if (!has_group)
+        return;
+    samples_add(&stats->allreduces_s, to_seconds(report->allreduce_ns));
+    stats_add_activity(stats, peer,
+                       report->status == STEP_FULL      ? ACTIVITY_ALLREDUCE
+                       : report->status == STEP_PARTIAL ? ACTIVITY_PARTIAL
+                                                        : ACTIVITY_FAILED,
+                       0);
+}
+
+// Merges variances by the method of Chan, Golub and LeVeque. Plain sums of squares would not do, because the variance
+// soon falls far below their rounding error.
+static void add_spread(struct averaging_stats *stats, size_t round, const struct spread *more)
+{
+    while (stats->spreads.count <= round)
+        *ARRAY_APPEND(stats->spreads) = (struct spread){0};
+    struct spread *spread = &stats->spreads.items[round];
+    double share = ratio_of(more->count, spread->count + more->count);
+    for (size_t i = 0; i < SAMPLED_INDICES; i++) {
+        double distance = more->means[i] - spread->means[i];
+        spread->means[i] += distance * share;
+        spread->squares[i] += more->squares[i] + distance * distance * spread->count * share;
+    }
+    spread->count += more->count;
+}
+
+void stats_add_values(struct averaging_stats *stats, const struct value_sample *values, uint64_t first, uint64_t end)
+{
+    for (uint64_t round = first; round < MIN(end, SPREAD_ROUNDS_MAX); round++) {
+        struct spread one = {.count = 1};
+        for (size_t i = 0; i < SAMPLED_INDICES; i++)
+            one.means[i] = values->values[i];
+        add_spread(stats, round, &one);
+    }
+}
+
+// The spreads of all rounds are sent as one flat list of numbers.
+static void merge_spreads(struct averaging_stats *stats, struct stats_merge *merge)
+{
+    size_t numbers_each = sizeof(struct spread) / sizeof(double);
+    struct samples numbers = {0};
+    bool gives = !run_is_rank_zero(stats->run);
+    for (size_t round = 0; gives && round < stats->spreads.count; round++) {
+        double flat[sizeof(struct spread) / sizeof(double)];
+        memcpy(flat, &stats->spreads.items[round], sizeof flat);
+        for (size_t i = 0; i < numbers_each; i++)
+            samples_add(&numbers, flat[i]);
+    }
+    merge_samples(merge, &numbers);
+    for (size_t round = 0; !gives && round < numbers.values.count / numbers_each; round++) {
+        struct spread other;
+        memcpy(&other, numbers.values.items + round * numbers_each, sizeof other);
+        add_spread(stats, round, &other);
+    }
+    samples_free(&numbers);
+}
+
+void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
+{
+    uint64_t *counts[] = {&stats->full,    &stats->partial,    &stats->without_group, &stats->all_lost,
+                          &stats->members, &stats->bytes_sent, &stats->downloads,     &stats->failed_downloads};
+    double *sums[] = {&stats->step_s,     &stats->matchmaking_s, &stats->allreduce_s,
+                      &stats->download_s, &stats->compute_s,     &stats->working_s};
+    size_t regions = stats->run->scenario->topology.regions.count;
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        merge_count(merge, counts[i]);
+    for (size_t i = 0; i < COUNT_OF(sums); i++)
+        merge_sum(merge, sums[i]);
+    for (size_t i = 0; i < regions * regions; i++)
+        merge_count(merge, &region_bytes_of(stats)[i]);
+    merge_max(merge, &stats->most_connections);
+    merge_max(merge, &stats->total_s);
+    merge_samples(merge, &stats->steps_s);
+    merge_samples(merge, &stats->allreduces_s);
+    merge_spreads(stats, merge);
+}
+
+static void report_rounds_to(const struct averaging_stats *stats, const char *name, double variance)
+{
+    for (size_t round = 0; round < stats->spreads.count; round++) {
+        const struct spread *spread = &stats->spreads.items[round];
+        double squares = 0;
+        for (size_t i = 0; i < SAMPLED_INDICES; i++)
+            squares += spread->squares[i];
+        if (spread->count > 1 && squares / SAMPLED_INDICES / spread->count <= variance) {
+            run_set_metric(stats->run, name, (double)round + 1);
+            return;
+        }
+    }
+}
+
+static void report_region_bytes(const struct averaging_stats *stats)
+{
+    const struct topology *topology = &stats->run->scenario->topology;
+    size_t regions = topology->regions.count;
+    struct arena names = {0};
+    for (size_t i = 0; stats->region_bytes && regions > 1 && i < regions * regions; i++)
+        if (stats->region_bytes[i])
+            run_set_metric(stats->run,
+                           arena_print(&names, "bytes_from_%s_to_%s", topology->regions.items[i / regions],
+                                       topology->regions.items[i % regions]),
+                           (double)stats->region_bytes[i]);
+    arena_free(&names);
+}
+
+void stats_report(struct averaging_stats *stats)
+{
+    struct run *run = stats->run;
+    double grouped = (double)(stats->full + stats->partial + stats->all_lost),
+           steps = grouped + (double)stats->without_group;
+    run_set_metric(run, "steps", steps);
+    run_set_metric(run, "step_success_rate", ratio_of((double)stats->full, steps));
+    run_set_metric(run, "partial_steps", (double)stats->partial);
+    run_set_metric(run, "failed_steps_no_group", (double)stats->without_group);
+    run_set_metric(run, "failed_steps_all_lost", (double)stats->all_lost);
+    run_set_metric(run, "total_time_s", stats->total_s);
+    run_set_metric(run, "mean_step_time_s", ratio_of(stats->step_s, steps));
+    run_set_metric(run, "mean_matchmaking_time_s", ratio_of(stats->matchmaking_s, steps));
+    run_set_metric(run, "mean_allreduce_time_s", ratio_of(stats->allreduce_s, grouped));
+    run_set_latencies(run, "step", &stats->steps_s);
+    run_set_latencies(run, "allreduce", &stats->allreduces_s);
+    run_set_metric(run, "mean_group_size", ratio_of((double)stats->members, grouped));
+    run_set_metric(run, "most_connections", stats->most_connections);
+    run_set_metric(run, "bytes_per_peer_per_step", ratio_of((double)stats->bytes_sent, grouped));
+    report_rounds_to(stats, "rounds_to_1e-4", 1e-4);
+    report_rounds_to(stats, "rounds_to_1e-9", 1e-9);
+    run_set_metric(run, "utilization", ratio_of(stats->compute_s, stats->working_s));
+    run_set_metric(run, "state_downloads", (double)stats->downloads);
+    run_set_metric(run, "failed_downloads", (double)stats->failed_downloads);
+    if (stats->downloads)
+        run_set_metric(run, "state_download_s", stats->download_s / (double)stats->downloads);
+    report_region_bytes(stats);
+}
+
+void stats_free(struct averaging_stats *stats)
+{
+    samples_free(&stats->steps_s);
+    samples_free(&stats->allreduces_s);
+    free(stats->region_bytes);
+    free(stats->spreads.items);
+}

@@ -1,0 +1,33 @@
+// Collects and reports the averaging workload's statistics.
+#pragma once
+
+#include "results/timeline.h"
+#include "scenarios/workloads/averaging_values.h"
+
+// The mean and the sum of squared deviations, over all peers, of each sampled value after one round.
+struct spread {
+    double count, means[SAMPLED_INDICES], squares[SAMPLED_INDICES];
+};
+
+// Set `run`, and zero-initialize the rest.
+struct averaging_stats {
+    struct run *run;
+    uint64_t full, partial, without_group, all_lost, members, bytes_sent, downloads, failed_downloads;
+    double most_connections;
+    double step_s, matchmaking_s, allreduce_s, download_s;
+    double compute_s, working_s; // working_s is all the time from a peer's start to its end
+    double total_s;              // until the last step, on the clock of the process that took it
+    struct samples steps_s, allreduces_s;
+    uint64_t *region_bytes;       // bytes sent, indexed by source region, then by destination
+    ARRAY(struct spread) spreads; // by round
+};
+
+// Records a step that has just ended.
+void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report);
+// Records a peer's values for each round from `first` up to, but not including, `end`.
+void stats_add_values(struct averaging_stats *stats, const struct value_sample *values, uint64_t first, uint64_t end);
+// Extends the peer's timeline: it did `activity` from its previous entry until `ago_ns` before now.
+void stats_add_activity(struct averaging_stats *stats, uint32_t peer, enum peer_activity activity, int64_t ago_ns);
+void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge);
+void stats_report(struct averaging_stats *stats);
+void stats_free(struct averaging_stats *stats);

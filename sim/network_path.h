@@ -1,0 +1,15 @@
+// Carries a frame from one host to another, with queueing delay, propagation delay, jitter, packet loss and partitions.
+#pragma once
+
+#include "sim/rpc.h"
+
+// A bulk frame gets here after its TCP flow has sent it, so it pays only the propagation delay and the cost of one
+// message.
+void network_path_send(struct frame *frame);
+// Prefetches the memory of the next event. In a large swarm, nearly everything that an event touches is out of the CPU
+// cache.
+void network_path_prefetch(const struct simulation *simulation);
+// Resumes the frames that no partition blocks any more.
+void network_path_release_held(struct simulation *simulation);
+// Frees all frames in flight.
+void network_path_drop_all(struct simulation *simulation);

@@ -1,0 +1,422 @@
+#include "sim/tcp_flow.h"
+
+#include "scenarios/runner/run.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+// The most bulk data that can be in a sender's socket buffer ahead of a small message.
+#define SOCKET_BACKLOG_BYTES (256.0 * KIB)
+// In Mathis, Semke, Mahdavi and Ott (1997): rate = segment / rtt * this / sqrt(loss).
+#define MATHIS_CONSTANT 1.22
+// After a solve of more than EXACT_FLOWS_MAX flows, the next solve is delayed by PAUSE_SHARE_OF_MESSAGE of the time
+// that a message takes.
+#define EXACT_FLOWS_MAX 128
+#define PAUSE_SHARE_OF_MESSAGE 0.1
+#define PAUSE_MAX_NS (10 * NS_PER_MS)
+
+enum limit {
+    LIMIT_SLOW_START,
+    LIMIT_WINDOW,
+    LIMIT_LOSS,
+    LIMIT_SOCKET,
+    LIMIT_COUNT,
+    LIMIT_NONE = LIMIT_COUNT
+};
+
+// There is one for each direction of a connection that has ever carried bulk data. A peer's restart resets its window.
+struct tcp_flow {
+    struct flow flow;
+    struct list out_link, in_link, frames;
+    struct host *from, *to;
+    uint64_t serials;
+    struct task completion, growth;
+    bool is_flowing;     // it is in the solver
+    double bytes_per_s;  // since `settled_ns`
+    double window_bytes; // the congestion window, as slow start grows it
+    int64_t settled_ns;
+    double tcp_cap; // in bytes a second
+    enum limit tcp_limit, cap_is, held_by;
+    int64_t held_ns[LIMIT_COUNT];
+};
+
+// An extra connection belongs to the peer that dialed it. Its two directions must hash differently from those of the
+// other peer's extra connection with the same number.
+static uint64_t hash_direction(const struct rpc_end *from)
+{
+    const struct rpc *rpc = from->rpc;
+    const struct rpc_end *to = from == &rpc->caller ? &rpc->callee : &rpc->caller;
+    uint64_t direction = rpc->connection ? 2 * (uint64_t)rpc->connection + (from == &rpc->caller) : 0;
+    return hash_combine(hash_word((uint64_t)host_number(from->host) << 32 | host_number(to->host)), direction);
+}
+
+static struct tcp_flow *find_tcp_flow(const struct rpc_end *from)
+{
+    return table_find(&simulation_of(from->host)->tcp_flows, hash_direction(from), NULL, NULL);
+}
+
+static struct tcp_flow *tcp_flow_of(const struct frame *frame)
+{
+    return find_tcp_flow(frame->from);
+}
+
+void solve_soon(struct simulation *simulation)
+{
+    if (!task_is_scheduled(&simulation->solve) ||
+        simulation->thread_context.scheduler.now_ns < simulation->solve_pause_ends_ns)
+        scheduler_after(&simulation->thread_context.scheduler, &simulation->solve, 0);
+    simulation->solve_pause_ends_ns = 0;
+}
+
+static void settle(struct tcp_flow *tcp)
+{
+    int64_t now_ns = host_scheduler(tcp->from)->now_ns;
+    struct frame *first = LIST_FIRST(&tcp->frames, struct frame, link);
+    if (first)
+        first->unsent_bytes -= tcp->bytes_per_s * to_seconds(now_ns - tcp->settled_ns);
+    if (tcp->held_by != LIMIT_NONE)
+        tcp->held_ns[tcp->held_by] += now_ns - tcp->settled_ns;
+    tcp->settled_ns = now_ns;
+}
+
+static void schedule_completion(struct tcp_flow *tcp)
+{
+    struct frame *first = LIST_FIRST(&tcp->frames, struct frame, link);
+    if (first && tcp->bytes_per_s > 0)
+        scheduler_after(host_scheduler(tcp->from), &tcp->completion,
+                        to_ns(MAX(first->unsent_bytes, 0) / tcp->bytes_per_s));
+    else
+        scheduler_cancel(host_scheduler(tcp->from), &tcp->completion);
+}
+
+static void set_rate(struct tcp_flow *tcp, double bytes_per_s, enum limit held_by)
+{
+    if (bytes_per_s == tcp->bytes_per_s && held_by == tcp->held_by)
+        return;
+    settle(tcp);
+    struct simulation *simulation = simulation_of(tcp->from);
+    simulation->moving_flows += (uint32_t)(bytes_per_s > 0) - (uint32_t)(tcp->bytes_per_s > 0);
+    tcp->bytes_per_s = bytes_per_s;
+    tcp->held_by = held_by;
+    schedule_completion(tcp);
+    // The window grows only while it limits the flow (RFC 7661).
+    if (held_by == LIMIT_SLOW_START && !task_is_scheduled(&tcp->growth))
+        scheduler_after(host_scheduler(tcp->from), &tcp->growth, to_ns(route_between(tcp->from, tcp->to)->path.rtt_s));
+}
+
+// Encryption can spread over threads, but the socket calls for one direction of a connection stay on one thread. A host
+// with a single thread needs no cap, because that thread is already a resource of the flow.
+static double socket_bytes_per_s(const struct host *host)
+{
+    const struct host_profile *profile = &host->group->profile;
+    return io_threads_at_once(host) > 1 ? MAX(profile->socket_bits_per_s, profile->io_bits_per_s) / 8 / host->slowdown
+                                        : INFINITY;
+}
+
+static void choose_cap(struct tcp_flow *tcp)
+{
+    double socket_cap = MIN(socket_bytes_per_s(tcp->from), socket_bytes_per_s(tcp->to));
+    tcp->cap_is = socket_cap < tcp->tcp_cap ? LIMIT_SOCKET : tcp->tcp_limit;
+    tcp->flow.cap = MIN(socket_cap, tcp->tcp_cap);
+}
+
+static void update_cap(struct tcp_flow *tcp)
+{
+    const struct path_spec *path = &route_between(tcp->from, tcp->to)->path;
+    double windows_bytes[] = {
+        [LIMIT_SLOW_START] = tcp->window_bytes,
+        [LIMIT_WINDOW] = simulation_of(tcp->from)->topology->network.tcp_window_bytes,
+        [LIMIT_LOSS] = path->loss > 0 ? SEGMENT_BYTES * MATHIS_CONSTANT / sqrt(path->loss) : INFINITY,
+    };
+    tcp->tcp_limit = LIMIT_SLOW_START;
+    for (enum limit limit = LIMIT_WINDOW; limit < COUNT_OF(windows_bytes); limit++)
+        if (windows_bytes[limit] <= windows_bytes[tcp->tcp_limit])
+            tcp->tcp_limit = limit;
+    tcp->tcp_cap = to_ns(path->rtt_s) > 0 ? windows_bytes[tcp->tcp_limit] / path->rtt_s : INFINITY;
+    choose_cap(tcp);
+}
+
+static void take_rate(struct flow *flow)
+{
+    struct tcp_flow *tcp = CONTAINER_OF(flow, struct tcp_flow, flow);
+    set_rate(tcp, flow->rate, flow->capped ? tcp->cap_is : LIMIT_NONE);
+}
+
+// Updates the rates after the flow has started or stopped, or its cap has changed.
+static void solve_for(struct tcp_flow *tcp)
+{
+    struct simulation *simulation = simulation_of(tcp->from);
+    if (simulation->thread_context.scheduler.now_ns >= simulation->solve_pause_ends_ns) {
+        solve_soon(simulation);
+        return;
+    }
+    if (!task_is_scheduled(&simulation->solve))
+        scheduler_at(&simulation->thread_context.scheduler, &simulation->solve, simulation->solve_pause_ends_ns);
+    if (tcp->is_flowing) {
+        solver_estimate(&tcp->flow);
+        take_rate(&tcp->flow);
+    }
+}
+
+// Adds the flow to the solver or removes it, depending on whether it can send.
+static void refresh(struct tcp_flow *tcp)
+{
+    struct simulation *simulation = simulation_of(tcp->from);
+    bool flows = !list_is_empty(&tcp->frames) && !tcp->from->frozen && !tcp->to->frozen &&
+                 !is_partitioned(tcp->from, tcp->to) && !is_partitioned(tcp->to, tcp->from);
+    if (flows == tcp->is_flowing)
+        return;
+    tcp->is_flowing = flows;
+    if (!flows) {
+        solver_remove(&simulation->solver, &tcp->flow);
+        set_rate(tcp, 0, LIMIT_NONE);
+        solve_for(tcp);
+        return;
+    }
+    // An idle connection's window halves with each retransmission timeout (RFC 2861).
+    int64_t idle_ns = simulation->thread_context.scheduler.now_ns - tcp->settled_ns;
+    int64_t halvings = idle_ns / retransmission_timeout_ns(&route_between(tcp->from, tcp->to)->path);
+    // The model spreads a window over a round trip, whereas TCP sends it at the start. Doubling the window makes up for
+    // that.
+    tcp->window_bytes = MAX(ldexp(tcp->window_bytes, -(int)MIN(halvings, 64)), 2 * INITIAL_WINDOW_BYTES);
+    update_cap(tcp);
+    solver_add(&simulation->solver, &tcp->flow);
+    solve_for(tcp);
+}
+
+static void grow_window(struct task *task)
+{
+    struct tcp_flow *tcp = CONTAINER_OF(task, struct tcp_flow, growth);
+    tcp->window_bytes *= 2;
+    update_cap(tcp);
+    if (tcp->is_flowing) {
+        solver_touch(&simulation_of(tcp->from)->solver, tcp->flow.uses[0].resource);
+        solve_for(tcp);
+    }
+}
+
+static void complete_frame(struct task *task)
+{
+    struct tcp_flow *tcp = CONTAINER_OF(task, struct tcp_flow, completion);
+    settle(tcp);
+    rpc_frame_sent(LIST_POP(&tcp->frames, struct frame, link));
+    schedule_completion(tcp);
+    refresh(tcp);
+}
+
+void resource_settle(struct resource *resource, int64_t now_ns)
+{
+    struct bulk_share *bulk = resource->bulk;
+    if (!bulk)
+        return;
+    if (bulk->full_since_ns != NEVER_NS) {
+        resource->busy_ns = time_after(resource->busy_ns, now_ns - bulk->full_since_ns);
+        bulk->full_ns += now_ns - bulk->full_since_ns;
+    }
+    bulk->full_since_ns = bulk->shared.full ? now_ns : NEVER_NS;
+}
+
+// Solving again for every message would take time quadratic in the number of flows.
+static int64_t pause_after_solve_ns(const struct solver *solver)
+{
+    double bytes = 0, bytes_per_s = 0;
+    for (size_t i = 0; solver->flows.count > EXACT_FLOWS_MAX && i < solver->flows.count; i++) {
+        const struct tcp_flow *tcp = CONTAINER_OF(solver->flows.items[i], struct tcp_flow, flow);
+        if (solver->flows.items[i]->rated != take_rate)
+            continue;
+        bytes += (double)LIST_FIRST(&tcp->frames, struct frame, link)->payload->size;
+        bytes_per_s += tcp->bytes_per_s;
+    }
+    return MIN(to_ns(PAUSE_SHARE_OF_MESSAGE * ratio_of(bytes, bytes_per_s)), PAUSE_MAX_NS);
+}
+
+static void solve(struct task *task)
+{
+    struct simulation *simulation = CONTAINER_OF(task, struct simulation, solve);
+    struct solver *solver = &simulation->solver;
+    solver_solve(solver);
+    for (size_t i = 0; i < solver->flows.count; i++)
+        solver->flows.items[i]->rated(solver->flows.items[i]);
+    for (size_t i = 0; i < solver->resources.count; i++)
+        resource_settle(CONTAINER_OF(solver->resources.items[i], struct bulk_share, shared)->resource,
+                        simulation->thread_context.scheduler.now_ns);
+    simulation->solve_pause_ends_ns =
+        time_after(simulation->thread_context.scheduler.now_ns, pause_after_solve_ns(solver));
+}
+
+void tcp_flows_init(struct simulation *simulation)
+{
+    simulation->solve.run = solve;
+}
+
+struct shared_resource *resource_shared(struct resource *resource)
+{
+    if (!resource->bulk) {
+        resource->bulk = NEW(struct bulk_share);
+        *resource->bulk = (struct bulk_share){.resource = resource, .full_since_ns = NEVER_NS};
+        shared_resource_init(&resource->bulk->shared, resource->bytes_per_s);
+    }
+    return &resource->bulk->shared;
+}
+
+static struct tcp_flow *create_tcp_flow(struct host *from, struct host *to, uint64_t hash)
+{
+    struct tcp_flow *tcp = NEW(struct tcp_flow);
+    *tcp = (struct tcp_flow){.flow.rated = take_rate,
+                             .from = from,
+                             .to = to,
+                             .completion.run = complete_frame,
+                             .growth.run = grow_window,
+                             .held_by = LIMIT_NONE};
+    struct resource *cores = simulation_of(from)->cores; // listed twice, because the I/O threads of both ends run there
+    struct resource *path[] = {io_threads_of(from),
+                               &from->uplink,
+                               route_between(from, to)->link,
+                               &to->downlink,
+                               io_threads_of(to),
+                               cores,
+                               cores};
+    for (size_t i = 0; i < COUNT_OF(path); i++)
+        if (path[i])
+            flow_use(&tcp->flow, resource_shared(path[i]));
+    list_init(&tcp->frames);
+    list_append(&from->tcp_flows_out, &tcp->out_link);
+    list_append(&to->tcp_flows_in, &tcp->in_link);
+    table_add(&simulation_of(from)->tcp_flows, hash, tcp);
+    return tcp;
+}
+
+static uint64_t serials_of(const struct rpc_end *from, const struct rpc_end *to)
+{
+    return (uint64_t)from->serial << 32 | to->serial;
+}
+
+static struct tcp_flow *open_tcp_flow(const struct rpc_end *from, const struct rpc_end *to)
+{
+    struct tcp_flow *tcp = find_tcp_flow(from);
+    tcp = tcp ? tcp : create_tcp_flow(from->host, to->host, hash_direction(from));
+    if (tcp->serials != serials_of(from, to))
+        tcp->window_bytes = 0;
+    tcp->serials = serials_of(from, to);
+    return tcp;
+}
+
+bool tcp_flow_is_connected(const struct rpc *rpc)
+{
+    const struct tcp_flow *tcp = find_tcp_flow(&rpc->caller);
+    return tcp && tcp->serials == serials_of(&rpc->caller, &rpc->callee);
+}
+
+void tcp_flow_connect(const struct rpc *rpc)
+{
+    open_tcp_flow(&rpc->caller, &rpc->callee);
+}
+
+void tcp_flow_add_frame(struct frame *frame)
+{
+    struct tcp_flow *tcp = open_tcp_flow(frame->from, other_end(frame->from));
+    frame->unsent_bytes = (double)frame->payload->size;
+    list_append(&tcp->frames, &frame->link);
+    refresh(tcp);
+}
+
+void tcp_flow_remove_frame(struct frame *frame)
+{
+    struct tcp_flow *tcp = tcp_flow_of(frame);
+    settle(tcp);
+    list_remove(&frame->link);
+    schedule_completion(tcp);
+    refresh(tcp);
+}
+
+bool tcp_flow_is_moving(const struct frame *frame)
+{
+    return tcp_flow_of(frame)->is_flowing;
+}
+
+int64_t tcp_flow_backlog_ns(const struct frame *frame)
+{
+    struct tcp_flow *tcp = tcp_flow_of(frame);
+    const struct frame *first = tcp ? LIST_FIRST(&tcp->frames, struct frame, link) : NULL;
+    if (!first || tcp->bytes_per_s <= 0)
+        return 0;
+    double unsent_bytes =
+        first->unsent_bytes - tcp->bytes_per_s * to_seconds(host_scheduler(tcp->from)->now_ns - tcp->settled_ns);
+    // In slow start the backlog is no more than the window.
+    double backlog_bytes = MIN(MIN(unsent_bytes, tcp->window_bytes), SOCKET_BACKLOG_BYTES);
+    return to_ns(MAX(backlog_bytes, 0) / tcp->bytes_per_s);
+}
+
+void tcp_flows_delay_one(struct host *host, double duration_s, const struct resource *full)
+{
+    struct resource *threads = io_threads_of(host);
+    struct list *users = &threads->bulk->shared.users;
+    struct flow_use *use = LIST_FIRST(users, struct flow_use, link);
+    struct tcp_flow *tcp = use ? CONTAINER_OF(use->flow, struct tcp_flow, flow) : NULL;
+    struct frame *frame = tcp ? LIST_FIRST(&tcp->frames, struct frame, link) : NULL;
+    if (!frame)
+        return;
+    list_move_to_end(users, &use->link);
+    settle(tcp);
+    // Each byte passes shared cores twice. It also passes the I/O threads twice if both peers are in one process.
+    bool passes_twice = full != threads || tcp->from->process == tcp->to->process;
+    frame->unsent_bytes += duration_s * threads->bytes_per_s / io_threads_at_once(host) / (passes_twice ? 2 : 1);
+    schedule_completion(tcp);
+}
+
+void tcp_flows_update_caps(struct host *host)
+{
+    LIST_EACH (tcp, &host->tcp_flows_out, struct tcp_flow, out_link)
+        choose_cap(tcp);
+    LIST_EACH (tcp, &host->tcp_flows_in, struct tcp_flow, in_link)
+        choose_cap(tcp);
+}
+
+void tcp_flows_refresh(struct host *host)
+{
+    struct resource *resources[] = {&host->processor, &host->uplink, &host->downlink};
+    for (size_t i = 0; i < COUNT_OF(resources); i++) {
+        struct bulk_share *bulk = resources[i]->bulk;
+        if (bulk && bulk->shared.capacity != resources[i]->bytes_per_s) {
+            bulk->shared.capacity = resources[i]->bytes_per_s;
+            solver_touch(&simulation_of(host)->solver, &bulk->shared);
+            solve_soon(simulation_of(host));
+        }
+    }
+    LIST_EACH (tcp, &host->tcp_flows_out, struct tcp_flow, out_link)
+        refresh(tcp);
+    LIST_EACH (tcp, &host->tcp_flows_in, struct tcp_flow, in_link)
+        refresh(tcp);
+}
+
+void tcp_flows_start_measuring(struct host *host)
+{
+    LIST_EACH (tcp, &host->tcp_flows_out, struct tcp_flow, out_link) {
+        if (tcp->is_flowing)
+            settle(tcp);
+        memset(tcp->held_ns, 0, sizeof tcp->held_ns);
+    }
+}
+
+void tcp_flows_offer_bottlenecks(struct host *host, struct run *run, int64_t measured_ns)
+{
+    static const char *const NAMES[] = {[LIMIT_SLOW_START] = "slow start",
+                                        [LIMIT_WINDOW] = "the TCP window",
+                                        [LIMIT_LOSS] = "packet loss",
+                                        [LIMIT_SOCKET] = "the socket"};
+    LIST_EACH (tcp, &host->tcp_flows_out, struct tcp_flow, out_link) {
+        if (tcp->is_flowing)
+            settle(tcp);
+        for (enum limit limit = 0; limit < LIMIT_COUNT; limit++)
+            run_offer_bottleneck(run, ratio_of((double)tcp->held_ns[limit], (double)measured_ns),
+                                 "%s from peer %u to peer %u", NAMES[limit], host_number(host), host_number(tcp->to));
+    }
+}
+
+void tcp_flows_free(struct simulation *simulation)
+{
+    TABLE_EACH (tcp, &simulation->tcp_flows, struct tcp_flow)
+        free(tcp);
+    table_free(&simulation->tcp_flows);
+    solver_free(&simulation->solver);
+}
