@@ -2,7 +2,7 @@
 
 _apiary() {
     local program=${COMP_WORDS[0]} typed=${COMP_WORDS[COMP_CWORD]} flag=${COMP_WORDS[COMP_CWORD - 1]} choices='' i
-    local topic=() # the words that decide what --help says
+    local topic=()  # the subcommand, preset or scenario, which decide what --help prints
     for ((i = 1; i < COMP_CWORD; i++)); do
         if [[ ${COMP_WORDS[i - 1]} == --@(preset|scenario) ]]; then
             topic+=("${COMP_WORDS[@]:i-1:2}")

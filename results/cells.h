@@ -1,4 +1,4 @@
-// Values as the cells of a table.
+// Formats JSON values as the cells of a text table or of CSV.
 #pragma once
 
 #include "base/buffer.h"
@@ -6,9 +6,10 @@
 
 #include <jansson.h>
 
-// A text as it is, a number exactly, and nothing for null.
+// Appends a string without quotes, a number at full precision, and nothing for null.
 void cell_append(struct buffer *text, const json_t *value);
-// On one line, and safe for a terminal.
+// Adds the value on one line, sanitized for a terminal.
 void cell_add_to_grid(struct grid *grid, const json_t *value);
-// With its separator in front unless `is_first`. A text that a spreadsheet would run as a formula gets a ' before it.
+// Prints the value, after a comma unless `is_first`. A string that a spreadsheet would run as a formula is prefixed
+// with '.
 void cell_print_csv(const json_t *value, bool is_first);

@@ -4,7 +4,7 @@
 #include "base/samples.h"
 #include "base/text.h"
 #include "results/cells.h"
-#include "results/meaning.h"
+#include "results/metric_info.h"
 #include "results/plot.h"
 #include "results/timeline.h"
 
@@ -27,7 +27,7 @@ static bool is_ok(const json_t *record)
     return strcmp(text_or_none(record, "status"), "ok") == 0;
 }
 
-// `groups` maps a key to a list of records. Empties `key`.
+// `groups` maps a key to a list of records. This frees `key`.
 static void add_to_group(json_t *groups, struct buffer *key, const json_t *record)
 {
     if (!json_object_get(groups, buffer_text(key)))
@@ -92,7 +92,7 @@ static int by_x(const void *a, const void *b)
     return (x > y) - (x < y);
 }
 
-// The first swept key is the x axis, and each choice of the others is a curve.
+// The first swept key is the x axis, and each combination of the other keys' values is a curve.
 static void chart_sweep(const json_t *records, const char *metric, struct buffer *html)
 {
     const json_t *first = json_array_get(records, 0);
@@ -102,25 +102,25 @@ static void chart_sweep(const json_t *records, const char *metric, struct buffer
     plot.x = (struct axis){key, swept_unit(first, key), true};
     plot.title = arena_print(&plot.arena, "%s %s: %s by %s", json_text_at(first, "backend"),
                              text_or_none(first, "scenario"), metric, key);
-    json_t *points = json_object(), *members;
+    json_t *points = json_object(), *group, *record;
     bool is_numeric = true;
     size_t i;
-    json_array_foreach (records, i, members) {
+    json_array_foreach (records, i, record) {
         struct buffer settings = {0};
         buffer_print(&settings, "%s", others ? "" : "median of the repeats");
         for (char *rest = others ? arena_print(&plot.arena, "%s", others) : NULL, *other;
              (other = strsep(&rest, ","));) {
             buffer_print(&settings, "%s%s = ", settings.size ? ", " : "", other);
-            describe_swept(&settings, members, other);
+            describe_swept(&settings, record, other);
         }
         buffer_append_byte(&settings, '\n');
-        cell_append(&settings, swept_value(members, key));
-        is_numeric &= json_is_number(swept_value(members, key));
-        add_to_group(points, &settings, members);
+        cell_append(&settings, swept_value(record, key));
+        is_numeric &= json_is_number(swept_value(record, key));
+        add_to_group(points, &settings, record);
     }
-    json_object_foreach (points, name, members) {
-        struct point point = {place_on_axis(&plot, json_array_get(members, 0), key, is_numeric),
-                              median_metric(members, metric)};
+    json_object_foreach (points, name, group) {
+        struct point point = {place_on_axis(&plot, json_array_get(group, 0), key, is_numeric),
+                              median_metric(group, metric)};
         struct curve *curve = plot_curve(&plot, arena_text(&plot.arena, span_of(name, strcspn(name, "\n"))));
         curve->has_line = curve->has_marks = true;
         if (isnan(point.y))
@@ -142,7 +142,7 @@ static bool is_rate_that_fell_short(const json_t *records, const char *metric)
 
 void chart_sweeps(const json_t *records, struct buffer *html)
 {
-    json_t *sweeps = json_object(), *members, *value;
+    json_t *sweeps = json_object(), *group, *value;
     const char *name, *metric;
     size_t i;
     json_array_foreach (records, i, value) {
@@ -152,11 +152,11 @@ void chart_sweeps(const json_t *records, struct buffer *html)
         buffer_print(&key, "%s %s", text_or_none(value, "command"), text_or_none(value, "git_commit"));
         add_to_group(sweeps, &key, value);
     }
-    json_object_foreach (sweeps, name, members) {
-        chart_sweep(members, record_main_metric(json_array_get(members, 0)), html);
-        json_object_foreach (json_object_get(json_array_get(members, 0), "metrics"), metric, value)
-            if (is_rate_that_fell_short(members, metric))
-                chart_sweep(members, metric, html);
+    json_object_foreach (sweeps, name, group) {
+        chart_sweep(group, record_main_metric(json_array_get(group, 0)), html);
+        json_object_foreach (json_object_get(json_array_get(group, 0), "metrics"), metric, value)
+            if (is_rate_that_fell_short(group, metric))
+                chart_sweep(group, metric, html);
     }
     json_decref(sweeps);
 }
@@ -168,10 +168,10 @@ static const char *name_run(struct plot *plot, const json_t *record)
                        text_or_none(record, "label"));
 }
 
-// A chart for each name in that part of the records, with a curve for each of the newest runs.
+// Draws a chart for each name under `part` ("samples" or "series"), with a curve for each of the newest runs.
 static void chart_part(const json_t *records, const char *part, struct axis x, struct axis y, struct buffer *html)
 {
-    json_t *groups = json_object(), *members, *value, *record;
+    json_t *groups = json_object(), *group, *value, *record;
     const char *name;
     size_t i, j;
     json_array_foreach (records, i, record) {
@@ -183,10 +183,10 @@ static void chart_part(const json_t *records, const char *part, struct axis x, s
             add_to_group(groups, &key, record);
         }
     }
-    json_object_foreach (groups, name, members) {
+    json_object_foreach (groups, name, group) {
         struct plot plot = {.title = name, .x = x, .y = y};
-        for (i = json_array_size(members) - MIN(json_array_size(members), PLOT_COLOURS);
-             (record = json_array_get(members, i)); i++) {
+        for (i = json_array_size(group) - MIN(json_array_size(group), PLOT_COLOURS);
+             (record = json_array_get(group, i)); i++) {
             struct curve *curve = plot_curve(&plot, name_run(&plot, record));
             const json_t *values = at(record, part, name);
             curve->has_line = true;
@@ -214,7 +214,7 @@ void chart_rates(const json_t *records, struct buffer *html)
                (struct axis){"rate", UNIT_PER_S, true}, html);
 }
 
-// The curves are those of the activities after the idle one.
+// The plot has a curve for each activity except ACTIVITY_IDLE, so an activity's curve is at its number minus one.
 static void add_bars(struct plot *plot, const json_t *points, unsigned peer)
 {
     while (plot->y.names.count <= peer) {
@@ -270,8 +270,8 @@ static void add_durations(struct plot *plot, const json_t *simulated, const json
         struct point point = {median_metric(real, name), median_metric(simulated, name)};
         if (metric_unit(first, name) != UNIT_SECONDS || metric_is_of_process(name) || !(point.x > 0 && point.y > 0))
             continue;
-        point.note = arena_print(&plot->arena, "%s: sim %s, real %s", name, unit_format(UNIT_SECONDS, point.y).text,
-                                 unit_format(UNIT_SECONDS, point.x).text);
+        point.tooltip = arena_print(&plot->arena, "%s: sim %s, real %s", name, unit_format(UNIT_SECONDS, point.y).text,
+                                    unit_format(UNIT_SECONDS, point.x).text);
         struct curve *curve = plot_curve(plot, text_or_none(first, "scenario"));
         curve->has_marks = true;
         *ARRAY_APPEND(curve->points) = point;
@@ -284,21 +284,21 @@ void chart_sim_against_real(const json_t *records, struct buffer *html)
                         {"real", UNIT_SECONDS, true},
                         {"sim", UNIT_SECONDS, true},
                         true};
-    json_t *groups = json_object(), *members;
+    json_t *groups = json_object(), *group, *record;
     const char *name;
     size_t i;
-    json_array_foreach (records, i, members) {
+    json_array_foreach (records, i, record) {
         struct buffer key = {0};
-        if (!is_ok(members))
+        if (!is_ok(record))
             continue;
-        describe_settings(&key, json_text_at(members, "backend"), members);
-        add_to_group(groups, &key, members);
+        describe_settings(&key, json_text_at(record, "backend"), record);
+        add_to_group(groups, &key, record);
     }
-    json_object_foreach (groups, name, members) {
+    json_object_foreach (groups, name, group) {
         struct buffer key = {0};
-        describe_settings(&key, "sim", json_array_get(members, 0));
+        describe_settings(&key, "sim", json_array_get(group, 0));
         if (strncmp(name, "real ", strlen("real ")) == 0)
-            add_durations(&plot, json_object_get(groups, buffer_text(&key)), members);
+            add_durations(&plot, json_object_get(groups, buffer_text(&key)), group);
         buffer_free(&key);
     }
     json_decref(groups);

@@ -1,4 +1,5 @@
-// The charts of a report. Each function appends those that the records, oldest first, give cause for.
+// The charts of `results report`. Each function takes the records oldest first, and appends the charts that they have
+// data for.
 #pragma once
 
 #include "base/buffer.h"

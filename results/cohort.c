@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-// More would take long and show nothing new.
+// Comparing more runs would take long and show nothing new.
 #define SIDE_MAX_RUNS 5000
 #define SELECTOR_KINDS "runs|label|commit|backend|scenario|workload|param"
 
@@ -57,8 +57,9 @@ static bool add_metrics(struct cohort *cohort, sqlite3_stmt *statement, int64_t 
     sqlite3_bind_int64(statement, 1, id);
     for (size_t row = 0; sqlite3_step(statement) == SQLITE_ROW; row++) {
         const char *name = (const char *)sqlite3_column_text(statement, 0);
-        bool is_in_step = row < cohort->metrics.count && strcmp(cohort->metrics.items[row].name, name) == 0;
-        struct cohort_metric *metric = is_in_step ? &cohort->metrics.items[row] : cohort_find_metric(cohort, name);
+        bool is_at_same_index = row < cohort->metrics.count && strcmp(cohort->metrics.items[row].name, name) == 0;
+        struct cohort_metric *metric =
+            is_at_same_index ? &cohort->metrics.items[row] : cohort_find_metric(cohort, name);
         if (!metric) {
             metric = ARRAY_APPEND(cohort->metrics);
             *metric = (struct cohort_metric){duplicate_text(name),
@@ -69,17 +70,17 @@ static bool add_metrics(struct cohort *cohort, sqlite3_stmt *statement, int64_t 
     return sqlite3_reset(statement) == SQLITE_OK;
 }
 
-// `places` maps a backend and settings to the cohort's position.
-static struct cohort *cohort_for(struct side *side, json_t *places, const json_t *row)
+// `positions` maps a backend and its settings to the index of their cohort.
+static struct cohort *cohort_for(struct side *side, json_t *positions, const json_t *row)
 {
     struct buffer key = {0};
     buffer_print(&key, "%s %s", json_text_at(row, "backend"), json_text_at(row, "settings"));
-    if (!json_object_get(places, buffer_text(&key))) {
-        json_object_set_new(places, buffer_text(&key), json_integer((json_int_t)side->cohorts.count));
+    if (!json_object_get(positions, buffer_text(&key))) {
+        json_object_set_new(positions, buffer_text(&key), json_integer((json_int_t)side->cohorts.count));
         *ARRAY_APPEND(side->cohorts) = (struct cohort){duplicate_text(json_text_at(row, "settings")),
                                                        duplicate_text(json_text_at(row, "backend"))};
     }
-    struct cohort *cohort = &side->cohorts.items[json_integer_value(json_object_get(places, buffer_text(&key)))];
+    struct cohort *cohort = &side->cohorts.items[json_integer_value(json_object_get(positions, buffer_text(&key)))];
     buffer_free(&key);
     return cohort;
 }
@@ -89,10 +90,10 @@ static bool sort_into_cohorts(struct side *side, sqlite3 *database, const json_t
     sqlite3_stmt *statement;
     bool sorted = sqlite3_prepare_v2(database, "SELECT name, value, unit FROM metrics WHERE run_id = ?", -1, &statement,
                                      NULL) == SQLITE_OK;
-    json_t *places = json_object();
+    json_t *positions = json_object();
     for (size_t i = 0; sorted && i < json_array_size(rows); i++) {
         const json_t *row = json_array_get(rows, i);
-        struct cohort *cohort = cohort_for(side, places, row);
+        struct cohort *cohort = cohort_for(side, positions, row);
         bool is_ok = strcmp(json_text_at(row, "status"), "ok") == 0;
         cohort->last_id = row_id(row);
         cohort->ok_runs += is_ok;
@@ -107,7 +108,7 @@ static bool sort_into_cohorts(struct side *side, sqlite3 *database, const json_t
     if (!sorted)
         database_fail(database, error);
     sqlite3_finalize(statement);
-    json_decref(places);
+    json_decref(positions);
     return sorted;
 }
 
@@ -124,7 +125,7 @@ bool side_load(struct side *side, sqlite3 *database, const char *selector, const
                                        "' ' || iif(security = 'none', 'security=none ', '') ||"
                                        " ifnull((SELECT settings FROM run_settings WHERE run_id = id), '') AS settings",
                                        error);
-    side->is_cut_short = (double)json_array_size(rows) == filter.limit;
+    side->is_truncated = (double)json_array_size(rows) == filter.limit;
     bool loaded = rows && (json_array_size(rows) > 0 || FAIL(error, "no run matches \"%s\"", selector)) &&
                   sort_into_cohorts(side, database, rows, error);
     json_decref(rows);

@@ -1,9 +1,10 @@
-// The commands of `results`. Each gives the exit status.
+// The subcommands of `results`. Each returns the exit status.
 #pragma once
 
 #include "base/memory.h"
 #include "results/filter.h"
 
+// The parsed command line, and the open database.
 struct invocation {
     sqlite3 *database;
     const char *database_path;

@@ -1,12 +1,12 @@
-// `results compare`.
+// `results compare`: compares the metrics of two sets of runs, and can fail on a regression (--fail-if-worse).
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "results/cells.h"
 #include "results/cohort.h"
 #include "results/commands.h"
-#include "results/meaning.h"
-#include "results/rank_test.h"
+#include "results/mann_whitney.h"
+#include "results/metric_info.h"
 #include "results/record.h"
 
 #include <fnmatch.h>
@@ -20,7 +20,8 @@ struct comparison {
     size_t pairs, metrics_shown, regressions;
 };
 
-// Adds the keys of a scenario's text, as "table.key", with [[lists]] numbered. Parameters come from their own table.
+// Adds the keys of a scenario's TOML text as "table.key", with the entries of [[lists]] numbered. [params] is skipped,
+// since the record has the parameters already.
 static void add_scenario_keys(json_t *settings, const char *scenario)
 {
     char *copy = duplicate_text(scenario ? scenario : ""), *rest = copy, table[64] = "", list[48] = "";
@@ -47,12 +48,12 @@ static void add_scenario_keys(json_t *settings, const char *scenario)
 
 static json_t *settings_of(sqlite3 *database, const struct cohort *cohort)
 {
-    static const char *const FACTS[] = {"backend", "workload", "precision", "security", "git_commit"};
+    static const char *const RUN_COLUMNS[] = {"backend", "workload", "precision", "security", "git_commit"};
     struct error ignored;
     json_t *record = record_load(database, cohort->last_id, false, &ignored), *settings = json_object();
-    for (size_t i = 0; i < COUNT_OF(FACTS); i++)
-        if (json_text_at(record, FACTS[i]))
-            json_object_set(settings, FACTS[i], json_object_get(record, FACTS[i]));
+    for (size_t i = 0; i < COUNT_OF(RUN_COLUMNS); i++)
+        if (json_text_at(record, RUN_COLUMNS[i]))
+            json_object_set(settings, RUN_COLUMNS[i], json_object_get(record, RUN_COLUMNS[i]));
     add_scenario_keys(settings, json_text_at(record, "effective_scenario"));
     json_object_update_missing(settings, json_object_get(record, "params"));
     if (cohort->ok_runs + cohort->failed_runs == 1)
@@ -61,7 +62,7 @@ static json_t *settings_of(sqlite3 *database, const struct cohort *cohort)
     return settings;
 }
 
-// Name to [A's value, B's].
+// Returns an object that maps each setting that differs to [A's value, B's value].
 static json_t *list_differences(sqlite3 *database, const struct cohort *a, const struct cohort *b)
 {
     json_t *of_a = settings_of(database, a), *of_b = settings_of(database, b), *all = json_copy(of_a),
@@ -97,8 +98,8 @@ static json_t *compare_metric(const struct invocation *invocation, struct cohort
 {
     double of_a = samples_median(&a->samples), of_b = samples_median(&b->samples), ratio = divide(of_b, of_a);
     bool has_spread = a->samples.values.count > 1 || b->samples.values.count > 1;
-    double p = MIN(a->samples.values.count, b->samples.values.count) >= RANK_TEST_MIN_SAMPLES
-                   ? rank_test(&a->samples, &b->samples)
+    double p = MIN(a->samples.values.count, b->samples.values.count) >= MANN_WHITNEY_MIN_SAMPLES
+                   ? mann_whitney_p(&a->samples, &b->samples)
                    : NAN;
     int direction = metric_direction(a->name);
     const char *verdict = of_a == of_b                       ? "same"
@@ -106,7 +107,7 @@ static json_t *compare_metric(const struct invocation *invocation, struct cohort
                           : direction == 0                   ? "differs"
                           : (of_b > of_a) == (direction > 0) ? "better"
                                                              : "worse";
-    // Unless it is asked to, the gate leaves out what one hiccup of the machine decides.
+    // --fail-if-worse ignores the metrics that one stall of the machine can decide, unless --metric names them.
     bool is_gated = invocation->metrics ||
                     !(metric_is_of_process(a->name) || is_listed("*_max_s,*_p99_s,server_startup*", a->name));
     return json_pack(
@@ -224,14 +225,15 @@ static bool has_backend(const struct side *side, const char *backend)
     return false;
 }
 
-// One cohort a side is compared whatever its settings. Among several, like is paired with like.
+// If each side has one cohort, those two are compared whatever their settings. Otherwise cohorts with equal settings
+// are paired.
 static bool compare_sides(struct comparison *comparison, const struct side *a, const struct side *b,
                           struct error *error)
 {
     bool are_single = a->cohorts.count == 1 && b->cohorts.count == 1;
     warn_if_mixed("machines", a->machines, b->machines);
     warn_if_mixed("devices", a->devices, b->devices);
-    if (a->is_cut_short || b->is_cut_short)
+    if (a->is_truncated || b->is_truncated)
         log_note("only the newest runs of each side are compared; --limit takes more");
     for (const struct cohort *x = a->cohorts.items; x < a->cohorts.items + a->cohorts.count; x++) {
         bool keeps_backend = has_backend(b, x->backend);

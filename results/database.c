@@ -149,7 +149,7 @@ bool database_end(sqlite3 *database, bool succeeded, struct error *error)
     return false;
 }
 
-// 0 for a file that holds nothing yet.
+// The version is 0 for a database that is still empty.
 static bool read_version(sqlite3 *database, int *version, struct error *error)
 {
     json_t *rows = database_query(database,
@@ -168,7 +168,8 @@ static bool read_version(sqlite3 *database, int *version, struct error *error)
                 *version, SCHEMA_VERSION);
 }
 
-// It always writes, and rolls back if nothing was due: that proves that the file and its folder take writes.
+// Brings the schema up to date. It writes even if no migration is due, and then rolls back, to prove that the file and
+// its folder are writable.
 static bool migrate(sqlite3 *database, struct error *error)
 {
     int version = 0;
@@ -201,16 +202,17 @@ sqlite3 *database_open(const char *path, enum database_mode mode, struct error *
     struct stat status;
     bool exists = stat(path, &status) == 0;
     sqlite3 *database = NULL;
-    // SQLite takes "", ":memory:" and "file:..." for something other than a file's name.
+    // Prefix a relative path with "./", since SQLite gives "", ":memory:" and "file:..." special meanings.
     char *plain_path = sqlite3_mprintf("%s%s", path[0] == '/' ? "" : "./", path);
-    // A reader opens it for writing too, where it may: only so can it roll back what a killed writer left half done.
+    // A reader also opens the file for writing, if permitted, so that it can roll back the transaction of a killed
+    // writer.
     int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | (mode == DATABASE_WRITE ? SQLITE_OPEN_CREATE : 0);
     bool opened;
     if (!exists && mode == DATABASE_READ)
         opened = FAIL(error, "%s; a run of sim or real creates it, and --db names another", strerror(errno));
     else if (exists && !S_ISREG(status.st_mode))
         opened = FAIL(error, "this is not a regular file");
-    else if (exists && status.st_size == 1) // which SQLite takes for an empty database
+    else if (exists && status.st_size == 1) // SQLite would take a one-byte file for an empty database
         opened = FAIL(error, "file is not a database");
     else
         opened = sqlite3_open_v2(plain_path, &database, flags, NULL) == SQLITE_OK ? set_up(database, mode, error)

@@ -1,4 +1,4 @@
-// Opening the results database, and running statements on it. docs/results.md has the schema.
+// Opens the SQLite database of results, and runs statements on it. docs/results.md has the schema.
 #pragma once
 
 #include "base/error.h"
@@ -13,22 +13,22 @@ enum database_mode {
     DATABASE_WRITE, // it is created if need be
 };
 
-// `given`, else $APIARY_DB, else results.db.
+// Returns `given` unless it is NULL, else $APIARY_DB, else "results.db".
 const char *database_path(const char *given);
-// A file that is not one of ours, or is newer than this program, is refused and left as it is.
+// A file that is not an Apiary database, or has a newer schema than this program knows, is refused and left unchanged.
 sqlite3 *database_open(const char *path, enum database_mode mode, struct error *error);
 
-// Always false. Puts the database's last error into words.
+// Sets `error` from the database's last error. Always returns false.
 bool database_fail(sqlite3 *database, struct error *error);
-// Runs one statement. Takes `values`, an array for its parameters or NULL. Gives an object for each row; NULL on
-// failure.
+// Runs one statement. Takes ownership of `values`, which is an array of its parameters, or NULL. Returns a new array
+// with an object for each row, or NULL on failure.
 json_t *database_query(sqlite3 *database, const char *sql, json_t *values, struct error *error);
-// The same, for a statement whose rows do not matter.
+// Like database_query, but discards the rows.
 bool database_execute(sqlite3 *database, const char *sql, json_t *values, struct error *error);
 bool database_begin(sqlite3 *database, struct error *error);
-// Commits if `succeeded`, and else rolls back. True if it committed.
+// Commits if `succeeded`, and otherwise rolls back. Returns true if it committed.
 bool database_end(sqlite3 *database, bool succeeded, struct error *error);
 
-// What is neither number nor text becomes NULL, and a boolean 0 or 1.
+// Binds a number or a string as it is, a boolean as 0 or 1, and anything else as NULL.
 void statement_bind(sqlite3_stmt *statement, int index, const json_t *value);
 json_t *statement_column(sqlite3_stmt *statement, int column);

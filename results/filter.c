@@ -74,7 +74,7 @@ bool filter_add(struct filter *filter, const char *name, const char *value, stru
         (strlen(value) < strlen("2025-01-31") || !strptime(value, "%Y-%m-%d", &(struct tm){0})))
         return FAIL(error, "--since takes a date in UTC, such as 2025-01-31 or 2025-01-31T14:00");
     if (strcmp(name, "commit") == 0) {
-        // A prefix, or a whole hash of which the database has the start.
+        // Match a prefix of the stored hash, or a full hash whose first 12 characters are stored.
         buffer_print(&filter->conditions, " AND (git_commit BETWEEN ? AND ? || '~' OR git_commit = substr(?, 1, 12))");
         add_value(filter, json_text(value));
         add_value(filter, json_text(value));
@@ -87,7 +87,7 @@ bool filter_add(struct filter *filter, const char *name, const char *value, stru
     return true;
 }
 
-bool filter_takes(const struct arguments *arguments)
+bool is_filter_flag(const struct arguments *arguments)
 {
     return text_choice_index(FILTER_FLAGS, arguments->name) >= 0;
 }

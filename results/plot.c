@@ -12,7 +12,7 @@
 #define TICKS_WANTED 5
 #define LOGARITHMIC_FROM_RATIO 20
 
-// In the axis's own space, which is the logarithm's where it is logarithmic.
+// Maps values to pixels. On a logarithmic axis, `low`, `high` and `step` are logarithms to base 10.
 struct scale {
     const struct axis *axis;
     bool logarithmic;
@@ -40,7 +40,7 @@ struct curve *plot_curve(struct plot *plot, const char *name)
     return curve;
 }
 
-// 1, 2 or 5 times a power of ten, in the unit that the ticks will show.
+// Rounds a tick step up to 1, 2 or 5 times a power of ten, in the unit that the ticks will show.
 static double round_step(enum unit unit, double step)
 {
     double base = 1;
@@ -131,7 +131,7 @@ static void draw_curve(struct buffer *html, const struct curve *curve, size_t in
     }
     for (size_t i = 0; i < curve->points.count && (curve->has_marks || curve->points.count == 1); i++) {
         buffer_print(html, "<circle r=3.5 cx=%.1f cy=%.1f><title>", pixel_of(x, points[i].x), pixel_of(y, points[i].y));
-        html_append_text(html, points[i].note ? points[i].note : unit_format(y->axis->unit, points[i].y).text);
+        html_append_text(html, points[i].tooltip ? points[i].tooltip : unit_format(y->axis->unit, points[i].y).text);
         buffer_print(html, "</title></circle>");
     }
     buffer_print(html, "</g>");

@@ -1,4 +1,4 @@
-// `results query`: the user's own SQL, which cannot change anything.
+// `results query`: runs the user's own SQL, read-only.
 #include "base/json.h"
 #include "base/log.h"
 #include "results/cells.h"
@@ -24,7 +24,7 @@ static int authorize(void *context, int action, const char *first, const char *s
                                                                                                  : SQLITE_OK;
 }
 
-// The header if `is_header`, and else the row at which the statement stands.
+// Outputs the header if `is_header`, and otherwise the statement's current row.
 static void put_row(const struct invocation *invocation, sqlite3_stmt *statement, bool is_header, struct grid *grid)
 {
     json_t *row = json_object();

@@ -52,7 +52,7 @@ static bool step_once(sqlite3_stmt *statement)
     return sqlite3_step(statement) == SQLITE_DONE && sqlite3_reset(statement) == SQLITE_OK;
 }
 
-// Each writes the rows for one name of the record's object, whose run and name are bound already.
+// Inserts the rows for one parameter, metric, sample list or series. The run id and the name are already bound.
 typedef bool row_writer(sqlite3_stmt *statement, const json_t *value, const char *unit);
 
 static bool write_value(sqlite3_stmt *statement, const json_t *value)

@@ -1,11 +1,11 @@
-// `results report`: one HTML file that needs nothing else.
+// `results report`: writes one self-contained HTML file with a table of runs and charts.
 #include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "results/cells.h"
 #include "results/charts.h"
 #include "results/commands.h"
-#include "results/meaning.h"
+#include "results/metric_info.h"
 #include "results/plot.h"
 #include "results/record.h"
 
@@ -17,7 +17,7 @@
 // report.html, which the build turns into a string.
 extern const char REPORT_OPENING[];
 
-// `number`, unless NULL, is what the cell sorts by.
+// The cell sorts by `number`, unless that is NULL.
 static void add_cell(struct buffer *html, const char *text, const json_t *number)
 {
     buffer_print(html, json_is_number(number) ? "<td data-value=" : "<td");
@@ -27,13 +27,13 @@ static void add_cell(struct buffer *html, const char *text, const json_t *number
     html_append_text(html, text);
 }
 
-static void add_row(struct buffer *html, const json_t *record, const char *const *facts, size_t fact_count)
+static void add_row(struct buffer *html, const json_t *record, const char *const *columns, size_t column_count)
 {
     struct buffer text = {0};
     buffer_print(html, strcmp(json_text_at(record, "status"), "ok") == 0 ? "<tr>" : "<tr class=bad>");
-    for (size_t i = 0; i < fact_count; i++, text.size = 0) {
-        cell_append(&text, json_object_get(record, facts[i]));
-        add_cell(html, buffer_text(&text), json_object_get(record, facts[i]));
+    for (size_t i = 0; i < column_count; i++, text.size = 0) {
+        cell_append(&text, json_object_get(record, columns[i]));
+        add_cell(html, buffer_text(&text), json_object_get(record, columns[i]));
     }
     const char *name, *swept = json_text_at(record, "swept"), *metric = record_main_metric(record);
     json_t *value;
@@ -56,7 +56,7 @@ static void add_row(struct buffer *html, const json_t *record, const char *const
 
 static void add_table(struct buffer *html, const json_t *records)
 {
-    static const char *const FACTS[] = {"run_id", "started_at", "backend", "scenario", "seed", "status", "label"};
+    static const char *const RUN_COLUMNS[] = {"run_id", "started_at", "backend", "scenario", "seed", "status", "label"};
     static const char *const TITLES[] = {"run",   "started", "backend", "scenario", "seed",     "status",
                                          "label", "swept",   "metric",  "value",    "wall time"};
     buffer_print(html, "<div class=scroll><table><thead><tr>");
@@ -64,7 +64,7 @@ static void add_table(struct buffer *html, const json_t *records)
         buffer_print(html, "<th><button>%s</button>", TITLES[i]);
     buffer_print(html, "<tbody>\n");
     for (size_t i = json_array_size(records); i-- > 0;)
-        add_row(html, json_array_get(records, i), FACTS, COUNT_OF(FACTS));
+        add_row(html, json_array_get(records, i), RUN_COLUMNS, COUNT_OF(RUN_COLUMNS));
     buffer_print(html, "</table></div>\n");
 }
 
@@ -78,10 +78,10 @@ static void compose(const struct invocation *invocation, const json_t *records, 
                     {"Averaging", chart_timelines},
                     {"Latency", chart_latencies},
                     {"Throughput over time", chart_rates}};
-    bool is_cut_short = (double)json_array_size(records) == invocation->filter.limit;
+    bool is_truncated = (double)json_array_size(records) == invocation->filter.limit;
     buffer_print(html,
                  "%s<p>%s%zu runs. A column's title sorts the table. Charts of single runs show the newest %d.</p>\n",
-                 REPORT_OPENING, is_cut_short ? "The newest " : "", json_array_size(records), PLOT_COLOURS);
+                 REPORT_OPENING, is_truncated ? "The newest " : "", json_array_size(records), PLOT_COLOURS);
     add_table(html, records);
     for (size_t i = 0; i < COUNT_OF(SECTIONS); i++) {
         struct buffer figures = {0};

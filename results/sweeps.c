@@ -19,8 +19,8 @@ static void describe_process(char owner[OWNER_MAX_BYTES], long process)
     snprintf(owner, OWNER_MAX_BYTES, "%ld@%s", process, host);
 }
 
-// Of a process on another machine nothing can be known, so its sweep is left to it.
-static bool has_gone(const char *owner)
+// An owner on another machine cannot be checked, so it counts as alive and keeps its sweep.
+static bool owner_has_exited(const char *owner)
 {
     if (!owner)
         return true;
@@ -42,7 +42,7 @@ static bool claim(sqlite3 *database, const char *digest, bool afresh, int64_t *i
     size_t i;
     *id = 0;
     json_array_foreach (rows, i, row)
-        if (!afresh && has_gone(json_text_at(row, "owner")))
+        if (!afresh && owner_has_exited(json_text_at(row, "owner")))
             *id = json_integer_value(json_object_get(row, "id"));
     json_decref(rows);
     char owner[OWNER_MAX_BYTES];

@@ -1,11 +1,12 @@
-// How a run records what each peer did, and when: a series for each, whose points end the spans of one activity.
+// The format of a run's activity timeline. Each peer has a series, in which a point's time is the end of a span and its
+// value is the peer's activity during that span.
 #pragma once
 
 #define TIMELINE_SERIES "peer_%u_activity"
 #define TIMELINE_PATTERN "peer_*_activity"
 #define TIMELINE_PEERS_MAX 32
 
-// The numbers are stored.
+// These values are stored in the database: do not renumber.
 #define ACTIVITY_NAMES "idle|compute|matchmaking|all-reduce|partial all-reduce|state download|down|failed"
 enum peer_activity {
     ACTIVITY_IDLE,

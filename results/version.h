@@ -1,6 +1,6 @@
-// Written by the build.
+// Apiary's version and git commit. The build generates their definitions.
 #pragma once
 
 extern const char APIARY_VERSION[];
-// With "-dirty" after it if the tree had changes; "unknown" outside a git checkout.
+// It ends in "-dirty" if the tree had uncommitted changes, and is "unknown" outside a git checkout.
 extern const char APIARY_COMMIT[];

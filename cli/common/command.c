@@ -56,7 +56,7 @@ static void print_help(const struct run_backend *backend, const char *usage, con
     printf("\nExit status: 0 done; 1 a run failed or missed an expectation; 2 bad input; 130 interrupted.\n");
 }
 
-// The first line of each file is a comment that says what it is.
+// The first line of each preset file is a comment that describes the preset.
 static void list_presets(void)
 {
     struct grid grid = {.columns = 2};
@@ -68,22 +68,22 @@ static void list_presets(void)
     grid_print(&grid, stdout, "");
 }
 
-static int carry_out(const struct run_backend *backend, const struct command_options *options, char **arguments)
+static int plan_and_execute(const struct run_backend *backend, const struct command_options *options, char **arguments)
 {
     struct error error;
     struct plan plan;
     sqlite3 *database = NULL;
-    bool is_lead = options->env.launch.rank == 0;
+    bool is_rank_zero = options->env.launch.rank == 0;
     if (options->jobs > 1 && !backend->runs_in_parallel)
         log_note("--jobs has no effect here: real runs side by side would slow each other");
     bool ready =
         plan_make(&plan, options, backend, arguments, &error) &&
         (!options->trace_path ||
          trace_create_file(&plan.points[0].scenario, options->trace_path, options->trace_peers, &error)) &&
-        (!is_lead || (database = database_open(database_path(options->database_path), DATABASE_WRITE, &error)));
-    int status = !ready    ? log_exit(EXIT_BAD_INPUT, &error)
-                 : is_lead ? campaign_run(&plan, database)
-                           : campaign_follow(&plan);
+        (!is_rank_zero || (database = database_open(database_path(options->database_path), DATABASE_WRITE, &error)));
+    int status = !ready         ? log_exit(EXIT_BAD_INPUT, &error)
+                 : is_rank_zero ? plan_execute(&plan, database)
+                                : plan_execute_as_follower(&plan);
     sqlite3_close(database);
     plan_free(&plan);
     return status;
@@ -103,7 +103,7 @@ int command_main(const struct run_backend *backend, const char *usage, char **ar
     else if (options.list)
         list_presets();
     else
-        status = carry_out(backend, &options, arguments);
+        status = plan_and_execute(backend, &options, arguments);
     command_options_free(&options);
     return status;
 }

@@ -6,7 +6,9 @@
 #define DEFAULT_PORT 29500
 #define RANKS_MAX 16384
 
-// The inner launcher first, as in `srun torchrun`. A batch script has SLURM_PROCID too, but only srun makes a step.
+// The environment variables of torchrun, Open MPI, PMI and Slurm. The first match wins, so under `srun torchrun` the
+// inner launcher does. Slurm's count is that of the job step: a batch script has SLURM_PROCID too, but only srun
+// creates a step.
 static const struct {
     const char *rank, *count;
 } LAUNCHERS[] = {
@@ -16,7 +18,7 @@ static const struct {
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
 };
 
-bool take_whole_number(const char **text, uint32_t *number)
+bool parse_whole_number(const char **text, uint32_t *number)
 {
     size_t digits = strspn(*text, "0123456789");
     *number = (uint32_t)strtoul(*text, NULL, 10);
@@ -29,11 +31,11 @@ bool launcher_read_number(const char *variable, uint32_t *number, struct error *
     const char *text = getenv(variable), *rest = text;
     if (!text)
         return FAIL(error, "%s is not set", variable);
-    return (take_whole_number(&rest, number) && !*rest) ||
+    return (parse_whole_number(&rest, number) && !*rest) ||
            FAIL(error, "%s is \"%s\", which is not a whole number", variable, text);
 }
 
-static bool set_place(struct launch *launch, struct span host, uint32_t port, struct error *error)
+static bool set_rendezvous_address(struct launch *launch, struct span host, uint32_t port, struct error *error)
 {
     if (host.size >= 2 && host.data[0] == '[' && host.data[host.size - 1] == ']')
         host = span_of(host.data + 1, host.size - 2);
@@ -44,14 +46,14 @@ static bool set_place(struct launch *launch, struct span host, uint32_t port, st
     return true;
 }
 
-static bool read_place(struct launch *launch, const char *rendezvous, struct error *error)
+static bool read_rendezvous_address(struct launch *launch, const char *rendezvous, struct error *error)
 {
     uint32_t port = DEFAULT_PORT;
     if (rendezvous) {
         const char *colon = strrchr(rendezvous, ':'), *rest = colon ? colon + 1 : "";
-        if (!colon || !take_whole_number(&rest, &port) || *rest)
+        if (!colon || !parse_whole_number(&rest, &port) || *rest)
             return FAIL(error, "--rendezvous takes HOST:PORT, as in node01:29500; \"%s\" is not that", rendezvous);
-        return set_place(launch, span_of(rendezvous, (size_t)(colon - rendezvous)), port, error);
+        return set_rendezvous_address(launch, span_of(rendezvous, (size_t)(colon - rendezvous)), port, error);
     }
     const char *host = getenv("MASTER_ADDR"), *agent = getenv("TORCHELASTIC_USE_AGENT_STORE");
     if (!host)
@@ -61,8 +63,8 @@ static bool read_place(struct launch *launch, const char *rendezvous, struct err
                     launch->rank, launch->rank_count);
     if (getenv("MASTER_PORT") && !launcher_read_number("MASTER_PORT", &port, error))
         return false;
-    // torchrun's own store listens at that port.
-    return set_place(launch, span_of_text(host), port + (agent && strcmp(agent, "True") == 0), error);
+    // torchrun's own store already listens at MASTER_PORT, so use the next port.
+    return set_rendezvous_address(launch, span_of_text(host), port + (agent && strcmp(agent, "True") == 0), error);
 }
 
 bool launcher_read(struct launch *launch, const char *rendezvous, struct error *error)
@@ -78,7 +80,7 @@ bool launcher_read(struct launch *launch, const char *rendezvous, struct error *
         if (launch->rank >= launch->rank_count || launch->rank_count > RANKS_MAX)
             return FAIL(error, "%s is %u and %s is %u; ranks count from 0, and there are %d at most", LAUNCHERS[i].rank,
                         launch->rank, LAUNCHERS[i].count, launch->rank_count, RANKS_MAX);
-        return launch->rank_count == 1 || read_place(launch, rendezvous, error);
+        return launch->rank_count == 1 || read_rendezvous_address(launch, rendezvous, error);
     }
     return !rendezvous || FAIL(error, "--rendezvous needs ranks: start this under srun, mpirun or torchrun "
                                       "--no-python, or set RANK and WORLD_SIZE");

@@ -137,11 +137,12 @@ static bool read_cluster(struct command_options *options, const struct run_backe
                     "--rendezvous belongs to `real`; a simulation runs in one process, and --shard divides a sweep");
     if (backend->takes_ranks && !launcher_read(launch, options->rendezvous, error))
         return false;
-    // The other ranks have no database, so they could not know which runs to skip.
+    // Never resume a sweep with several ranks: only rank 0 has the database, so the others could not know which runs to
+    // skip.
     options->fresh |= launch->rank_count > 1;
     if (options->trace_path && launch->rank > 0)
         options->trace_path = arena_print(&options->arena, "%s.rank%u", options->trace_path, launch->rank);
-    // A task of an array may well make a single run of its own.
+    // A single run is not sharded unless --shard is given: each task of a Slurm array may be making its own run.
     options->shard = (struct shard){0, 1};
     return (!options->shard_flag && options->repeat == 1 && !options->axes.count) ||
            shard_choose(&options->shard, options->shard_flag, error);

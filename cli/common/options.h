@@ -1,9 +1,10 @@
-// The flags of a run, which `sim` and `real` share.
+// Parses the command-line flags of a run, which `sim` and `real` share.
 #pragma once
 
 #include "cli/common/shard.h"
 #include "scenarios/runner/run_env.h"
 
+// One --sweep KEY=A,B,C.
 struct sweep_axis {
     const char *key, *flag;
     ARRAY(const char *) values;
@@ -21,7 +22,7 @@ struct command_options {
     struct arena arena;
 };
 
-// "a|b|c"
+// The names of the flags, as "a|b|c", for suggestions after a typing mistake.
 extern const char COMMAND_FLAGS[];
 
 // `arguments` end with NULL and must outlive the options. Call command_options_free after a failure too.

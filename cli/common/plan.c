@@ -75,7 +75,7 @@ bool plan_make(struct plan *plan, const struct command_options *options, const s
     plan->run_count = plan->point_count * plan->repeat;
     plan->points = NEW_ARRAY(struct plan_point, plan->point_count);
     plan->common = describe_command(plan, arguments);
-    // A pipe can be read only once.
+    // A scenario that comes from a pipe can be read only once, so read it here for all points.
     struct arena arena = {0};
     struct stat status;
     const char *path = options->scenario_path, *text = NULL;
@@ -94,7 +94,7 @@ struct scenario plan_scenario(const struct plan *plan, size_t run)
     return scenario;
 }
 
-// NULL while it is unset.
+// Returns NULL if the field is unset.
 static json_t *field_json(const struct field *field, const void *target)
 {
     struct span text;

@@ -5,7 +5,7 @@
 
 struct plan_point {
     struct scenario scenario;
-    ARRAY(struct override) overrides; // the command's, then one for each axis
+    ARRAY(struct override) overrides; // those of the command line, then one for each sweep axis
 };
 
 struct plan {
@@ -13,17 +13,17 @@ struct plan {
     const struct run_backend *backend;
     struct plan_point *points; // the last axis changes fastest
     size_t point_count, repeat, run_count;
-    double memory_bytes; // of the largest run
-    json_t *common;      // what all records share
+    double memory_bytes; // estimated, for the largest run
+    json_t *common;      // the fields that are the same in the records of all runs
 };
 
 // Loads and checks every point, so that bad input stops the command before any run. Call plan_free after a failure too.
 bool plan_make(struct plan *plan, const struct command_options *options, const struct run_backend *backend,
                char **arguments, struct error *error);
-// It borrows from the plan, and is not to be freed.
+// The returned scenario borrows from the plan: do not free it.
 struct scenario plan_scenario(const struct plan *plan, size_t run);
-// All of the run's record that is known before it starts.
+// Returns a new database record with the fields that are known before the run starts.
 json_t *plan_record(const struct plan *plan, size_t run);
-// The same for two commands exactly if one may finish the other's work.
+// Appends a hash of the plan. Two commands have the same hash exactly if one may resume the other's sweep.
 void plan_digest(const struct plan *plan, struct buffer *text);
 void plan_free(struct plan *plan);

@@ -1,10 +1,11 @@
-// Carries out a plan: starts its runs, and records and prints them in the plan's order, however many run at once.
+// Executes a plan: starts each run in a child process, and records and prints the runs in the plan's order, even when
+// several run at once.
 #pragma once
 
 #include "cli/common/plan.h"
 #include "results/database.h"
 
-// Gives the exit status.
-int campaign_run(const struct plan *plan, sqlite3 *database);
-// For a rank other than 0: hosts its share of each run, and records nothing.
-int campaign_follow(const struct plan *plan);
+// For rank 0, or the only process. Returns the exit status.
+int plan_execute(const struct plan *plan, sqlite3 *database);
+// For the other ranks: hosts this rank's peers in each run, and records nothing. Returns the exit status.
+int plan_execute_as_follower(const struct plan *plan);

@@ -25,7 +25,7 @@ bool shard_choose(struct shard *shard, const char *flag, struct error *error)
     if (!flag)
         return !getenv("SLURM_ARRAY_TASK_ID") || choose_from_array(shard, error);
     const char *rest = flag;
-    return (take_whole_number(&rest, &shard->index) && *rest++ == '/' && take_whole_number(&rest, &shard->count) &&
+    return (parse_whole_number(&rest, &shard->index) && *rest++ == '/' && parse_whole_number(&rest, &shard->count) &&
             !*rest && shard->index < shard->count) ||
            FAIL(error, "--shard takes I/N with I from 0 to N - 1, as in --shard 0/4; \"%s\" is not that", flag);
 }

@@ -3,7 +3,7 @@
 #include "base/grid.h"
 #include "base/json.h"
 #include "base/samples.h"
-#include "results/meaning.h"
+#include "results/metric_info.h"
 #include "scenarios/workloads/workload.h"
 
 #define SWEEP_METRICS_MAX 5
@@ -45,10 +45,10 @@ void summary_print_run(const json_t *record, const struct workload *workload, FI
     }
     add_failures(&grid, record);
     if (json_text_at(record, "bottleneck")) {
-        bool is_tight =
+        bool is_saturated =
             json_number_value(json_object_get(json_object_get(record, "metrics"), "bottleneck_share")) >= 0.5;
         grid_add(&grid, "bottleneck");
-        grid_add(&grid, "%s%s, full %s of the time", is_tight ? "" : "waiting, mostly; the busiest was ",
+        grid_add(&grid, "%s%s, full %s of the time", is_saturated ? "" : "waiting, mostly; the busiest was ",
                  json_text_at(record, "bottleneck"), record_format_metric(record, "bottleneck_share").text);
     }
     static const char *const DETAILS[] = {"device", "precision", "security", "fingerprint"};
@@ -66,8 +66,8 @@ static bool is_ok(const json_t *outcome)
     return outcome && strcmp(json_text_at(outcome, "status"), "ok") == 0;
 }
 
-// Those of the point's runs that this shard makes.
-static size_t count_due(const struct plan *plan, size_t point)
+// Counts the runs of this sweep point that belong to this shard.
+static size_t count_in_shard(const struct plan *plan, size_t point)
 {
     size_t count = 0;
     for (size_t i = 0; i < plan->repeat; i++)
@@ -83,7 +83,7 @@ static size_t count_ok(const struct plan *plan, json_t *const *outcomes, size_t 
     return count;
 }
 
-// Of the point's runs that ended well; NAN if there are none.
+// Returns a quantile of the metric over the point's successful runs, or NAN if there are none.
 static double quantile_at(const struct plan *plan, json_t *const *outcomes, size_t point, const char *metric,
                           double quantile)
 {
@@ -100,14 +100,15 @@ static double quantile_at(const struct plan *plan, json_t *const *outcomes, size
     return result;
 }
 
-// A point at which a run failed cannot be the best. The number of points if there is none.
+// Returns the index of the best point, or the number of points if there is none. A point with a failed run cannot be
+// the best.
 static size_t find_best(const struct plan *plan, json_t *const *outcomes, const char *metric, int direction)
 {
     size_t best = plan->point_count;
     double best_score = -INFINITY;
     for (size_t point = 0; point < plan->point_count && plan->point_count > 1; point++) {
         double score = direction * quantile_at(plan, outcomes, point, metric, 0.5);
-        if (count_ok(plan, outcomes, point) == count_due(plan, point) && score > best_score) {
+        if (count_ok(plan, outcomes, point) == count_in_shard(plan, point) && score > best_score) {
             best = point;
             best_score = score;
         }
@@ -141,12 +142,12 @@ void summary_print_sweep(const struct plan *plan, json_t *const *outcomes, FILE 
     for (size_t i = 0; i < column_count; i++)
         grid_add(&grid, "%s", columns[i]->name);
     for (size_t point = 0; point < plan->point_count; point++) {
-        if (count_due(plan, point) == 0)
+        if (count_in_shard(plan, point) == 0)
             continue;
         grid_add(&grid, "%s", point == best ? "*" : "");
         for (size_t i = 0; i < axis_count; i++)
             grid_add(&grid, "%s", plan->points[point].overrides.items[plan->options->overrides.count + i].value);
-        grid_add(&grid, "%zu/%zu", count_ok(plan, outcomes, point), count_due(plan, point));
+        grid_add(&grid, "%zu/%zu", count_ok(plan, outcomes, point), count_in_shard(plan, point));
         for (size_t i = 0; i < column_count; i++) {
             double median = quantile_at(plan, outcomes, point, columns[i]->name, 0.5);
             if (isnan(median))

@@ -34,7 +34,8 @@ struct average_command {
     struct library_peer library_peer;
     struct model_file model;
     apiary_averager *averager;
-    struct buffer names; // what it gathers
+    // the packed hash of the tensors' names, which the members of a group exchange as `gather` data
+    struct buffer names;
 };
 
 #define C struct average_command
@@ -63,7 +64,7 @@ static const struct field FIELDS[] = {
 };
 #undef C
 
-// Before the others' time is spent.
+// Checks the paths up front, so that the other peers do not spend time on a result that cannot be written.
 static bool check_files(const struct average_command *command, struct error *error)
 {
     struct stat in, out;
@@ -105,7 +106,8 @@ static bool create_averager(struct average_command *command, struct error *error
     return command->averager || FAIL(error, "%s", cause.message);
 }
 
-// The protocol compares only shapes. Members that gather something else, as stock ones do, are taken on trust.
+// The averaging protocol compares only the tensors' shapes, so their names are compared here. A member whose `gather`
+// data is not a hash of names, such as a stock hivemind peer, is trusted.
 static bool names_agree(const struct average_command *command, size_t *member_count)
 {
     const apiary_member *member;
@@ -155,7 +157,7 @@ static int average(struct average_command *command)
     if (!create_averager(command, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
     apiary_peer_info info = library_peer_describe(&command->library_peer);
-    peer_announce(&info, false);
+    peer_print_ready(&info, false);
     pack_binary(&command->names, span_of(command->model.names_digest, sizeof command->model.names_digest));
     for (uint64_t round = 0; round < command->num_rounds; round++)
         if (!take_step(command))
@@ -167,7 +169,7 @@ static int average(struct average_command *command)
     return EXIT_DONE;
 }
 
-static int perform(struct average_command *command, struct arguments arguments)
+static int parse_and_run(struct average_command *command, struct arguments arguments)
 {
     struct error error;
     fields_unset(FIELDS, command);
@@ -179,8 +181,8 @@ static int perform(struct average_command *command, struct arguments arguments)
             printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
-        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->library_peer.flags, &arguments, &error)
-                                            : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
+        valid = is_peer_flag(&arguments) ? peer_flags_read(&command->library_peer.flags, &arguments, &error)
+                                         : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
     }
     return valid ? average(command) : log_exit(EXIT_BAD_INPUT, &error);
 }
@@ -188,7 +190,8 @@ static int perform(struct average_command *command, struct arguments arguments)
 int average_main(char **arguments)
 {
     struct average_command command = {0};
-    int status = library_peer_leave(&command.library_peer, perform(&command, (struct arguments){.rest = arguments}));
+    int status =
+        library_peer_stop(&command.library_peer, parse_and_run(&command, (struct arguments){.rest = arguments}));
     model_file_free(&command.model);
     buffer_free(&command.names);
     return status;

@@ -1,4 +1,4 @@
-// `real dht id`: the id in an identity file, for a list of allowed peers.
+// `real dht id`: prints the peer id in an identity file, for use in an allow list (--allow_peers).
 #include "base/arguments.h"
 #include "base/log.h"
 #include "cli/real/subcommands.h"

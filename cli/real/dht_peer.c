@@ -1,4 +1,4 @@
-// `real dht`: a long-lived member of a swarm, in place of hivemind-dht.
+// `real dht`: runs a long-lived DHT node, such as a bootstrap node. It replaces hivemind-dht.
 #include "base/log.h"
 #include "cli/real/library_peer.h"
 #include "cli/real/subcommands.h"
@@ -33,7 +33,7 @@ static void print_status(struct dht_peer *peer)
 
 static bool read_flag(struct dht_peer *peer, struct arguments *arguments, struct error *error)
 {
-    if (peer_flags_take(arguments))
+    if (is_peer_flag(arguments))
         return peer_flags_read(&peer->library_peer.flags, arguments, error);
     if (arguments_is(arguments, "refresh_period"))
         return arguments_quantity(arguments, UNIT_SECONDS, 0.01, 1e9, &peer->status_period_s, error);
@@ -44,7 +44,7 @@ static int serve(struct dht_peer *peer, struct arguments arguments)
 {
     struct peer_flags *flags = &peer->library_peer.flags;
     struct error error;
-    // A bootstrap node must outwait the others of its list after a power cut.
+    // After a power cut, a bootstrap node must keep trying until its initial peers are back.
     flags->options.join_timeout_s = 600;
     while (arguments_next(&arguments)) {
         if (arguments_is_help(&arguments)) {
@@ -62,7 +62,7 @@ static int serve(struct dht_peer *peer, struct arguments arguments)
     if (!library_peer_join(&peer->library_peer))
         return peer->library_peer.signal ? EXIT_DONE : EXIT_FAILED;
     apiary_peer_info info = library_peer_describe(&peer->library_peer);
-    peer_announce(&info, false);
+    peer_print_ready(&info, false);
     do
         print_status(peer);
     while (library_peer_pause(&peer->library_peer, peer->status_period_s));
@@ -73,6 +73,6 @@ int dht_peer_main(char **arguments)
 {
     struct dht_peer peer = {.status_period_s = 30};
     int status = serve(&peer, (struct arguments){.rest = arguments});
-    library_peer_leave(&peer.library_peer, status); // a signal is how it is meant to end
+    library_peer_stop(&peer.library_peer, status); // a signal is the normal way to end, so `status` is kept
     return status;
 }

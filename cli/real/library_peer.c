@@ -63,7 +63,7 @@ apiary_peer_info library_peer_describe(const struct library_peer *library_peer)
     return info;
 }
 
-int library_peer_leave(struct library_peer *library_peer, int exit_status)
+int library_peer_stop(struct library_peer *library_peer, int exit_status)
 {
     apiary_release(library_peer->task);
     apiary_peer_stop(library_peer->peer);

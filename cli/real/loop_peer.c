@@ -60,10 +60,10 @@ void loop_peer_stop(struct loop_peer *loop_peer, int exit_status)
     swarm_peer_stop(&loop_peer->self);
 }
 
-void loop_peer_announce(struct loop_peer *loop_peer)
+void loop_peer_print_ready(struct loop_peer *loop_peer)
 {
     apiary_peer_info info = swarm_peer_describe(&loop_peer->self);
-    peer_announce(&info, loop_peer->is_outside_dht);
+    peer_print_ready(&info, loop_peer->is_outside_dht);
 }
 
 void loop_peer_close(struct loop_peer *loop_peer)

@@ -1,3 +1,4 @@
+// The program `real`: dispatches to a subcommand, or else runs a scenario over real sockets.
 #include "base/machine.h"
 #include "cli/common/command.h"
 #include "cli/real/run/backend.h"

@@ -15,7 +15,7 @@ static float *floats_of(const struct payload *values)
     return (float *)(void *)(values->slices->block->data + values->slices->offset);
 }
 
-// A float32 tensor is averaged where it was read to, if it is aligned there.
+// A float32 tensor is averaged in place, in the buffer that the file was read into, unless it is misaligned there.
 static bool add_tensor(struct model_file *model, const struct tensor *tensor, struct error *error)
 {
     struct payload *values = tensor_decode(tensor, error);
@@ -52,7 +52,7 @@ bool model_file_read(struct model_file *model, const char *path, struct error *e
     return valid && (model->tensors.count || FAIL(error, "%s has no float32, float16 or bfloat16 values", path));
 }
 
-// To the nearest, and to the even one of two. The values are finite, and within the type's range.
+// Rounds to nearest, ties to even. The values must be finite and within the range of bfloat16.
 static void bfloats_from_floats(uint8_t *bfloats, const float *values, size_t count)
 {
     for (size_t i = 0; i < count; i++) {

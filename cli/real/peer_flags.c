@@ -24,7 +24,7 @@ const char PEER_FLAGS_HELP[] =
     "  --max_queued_bytes SIZE      of unfinished requests and unread answers, in all (2 GiB)\n"
     "  --io_threads N|auto          for sockets and encryption; auto is one for each core, up to 16\n";
 
-bool peer_flags_take(const struct arguments *arguments)
+bool is_peer_flag(const struct arguments *arguments)
 {
     return text_choice_index(PEER_FLAGS, arguments->name) >= 0;
 }
@@ -35,7 +35,8 @@ static bool looks_like_address(const char *word)
     return *word == '/' || (port && port[1] && !port[1 + strspn(port + 1, "0123456789")]);
 }
 
-// They are read here too, so that an error names its flag. An empty list, such as [], adds nothing.
+// The library parses the addresses later. They are also parsed here, so that an error can name its flag. An empty list,
+// such as [], adds nothing.
 static bool add_addresses(struct buffer *list, const char *text, bool are_peers, struct error *error)
 {
     struct initial_peers peers = {0};
@@ -50,7 +51,7 @@ static bool add_addresses(struct buffer *list, const char *text, bool are_peers,
 
 static bool read_addresses(struct buffer *list, struct arguments *arguments, struct error *error)
 {
-    // What does not look like an address may be the command's own operand, unless it is the first.
+    // After the first value, a word that does not look like an address ends the list: it may be the command's operand.
     for (bool is_first = true; arguments_has_value(arguments) && (is_first || looks_like_address(*arguments->rest));
          is_first = false) {
         const char *text;
@@ -108,7 +109,7 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
                     "--use_ipfs is not supported: Apiary does not join the public IPFS network; give --initial_peers");
     if (arguments_is(arguments, "use_auto_relay"))
         return FAIL(error, "--use_auto_relay is not supported: Apiary has no relays, and behind NAT it is a client");
-    // It never relays, and it always raises the limit.
+    // --no_relay and --increase_file_limit are accepted and ignored: Apiary never relays, and always raises the limit.
     return arguments_switch(arguments, &ignored, error);
 }
 
@@ -129,7 +130,7 @@ void peer_flags_free(struct peer_flags *flags)
     buffer_free(&flags->announce_maddrs);
 }
 
-static void list_outward(const char *addresses, struct buffer *outward)
+static void list_non_loopback(const char *addresses, struct buffer *non_loopback)
 {
     char *copy = duplicate_text(addresses), *rest = copy;
     struct multiaddr address;
@@ -137,26 +138,26 @@ static void list_outward(const char *addresses, struct buffer *outward)
     struct error ignored;
     for (const char *word; (word = strsep(&rest, " "));)
         if (multiaddr_parse(&address, &id, word, &ignored) && !multiaddr_is_loopback(&address))
-            buffer_print(outward, " %s", word);
+            buffer_print(non_loopback, " %s", word);
     free(copy);
 }
 
-void peer_announce(const apiary_peer_info *info, bool outside_dht)
+void peer_print_ready(const apiary_peer_info *info, bool outside_dht)
 {
-    struct buffer outward = {0};
-    list_outward(info->addresses, &outward);
+    struct buffer non_loopback = {0};
+    list_non_loopback(info->addresses, &non_loopback);
     if (outside_dht)
         log_note("listening, without a DHT, at %s", info->addresses);
     else if (info->is_client)
         log_note("joined as a client, with the id %s%s", info->id,
-                 *info->addresses && !outward.size ? "\n" LOOPBACK_ONLY : "");
-    else if (outward.size)
-        log_note("to join this swarm, use --initial_peers%s", buffer_text(&outward));
+                 *info->addresses && !non_loopback.size ? "\n" LOOPBACK_ONLY : "");
+    else if (non_loopback.size)
+        log_note("to join this swarm, use --initial_peers%s", buffer_text(&non_loopback));
     else
         log_note("to join this swarm from this machine, use --initial_peers %s\n" LOOPBACK_ONLY, info->addresses);
     printf("ready%s%s\n", *info->addresses ? " " : "", info->addresses);
     fflush(stdout);
-    buffer_free(&outward);
+    buffer_free(&non_loopback);
 }
 
 void peer_report_refusals(const apiary_peer_info *info, size_t *reported)

@@ -1,4 +1,4 @@
-// The flags of the commands that join a live swarm, and what those print once they have.
+// The flags of the commands that join a live swarm (--initial_peers and so on), and their messages after joining.
 #pragma once
 
 #include "api/apiary.h"
@@ -11,22 +11,23 @@
 
 extern const char PEER_FLAGS_HELP[];
 
-// All zeros is the defaults.
+// Zero-initialize it for the defaults.
 struct peer_flags {
-    apiary_peer_options options; // but for the lists
+    apiary_peer_options options; // peer_flags_finish fills in its address lists, from the buffers below
     struct buffer initial_peers, host_maddrs, announce_maddrs;
 };
 
-bool peer_flags_take(const struct arguments *arguments);
-// For a flag that peer_flags_take.
+bool is_peer_flag(const struct arguments *arguments);
+// Reads the current flag, for which is_peer_flag must be true.
 bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, struct error *error);
-// Takes the value of --io_threads.
+// Reads the value of --io_threads.
 bool io_threads_flag_read(struct arguments *arguments, uint64_t *wanted, struct error *error);
-// Completes the options. False if the flags do not fit together.
+// Completes `options` after the last flag. Fails if the flags contradict each other.
 bool peer_flags_finish(struct peer_flags *flags, struct error *error);
 void peer_flags_free(struct peer_flags *flags);
 
-// "ready" and its addresses on standard output, for scripts; how to join on standard error, for people.
-void peer_announce(const apiary_peer_info *info, bool outside_dht);
-// A line about the refusals since `*reported`, if there were any.
+// Prints "ready" and the peer's addresses on standard output, for scripts, and how to join on standard error, for
+// people.
+void peer_print_ready(const apiary_peer_info *info, bool outside_dht);
+// Logs a warning if there were refusals since the count in `*reported`, and updates that count.
 void peer_report_refusals(const apiary_peer_info *info, size_t *reported);

@@ -1,4 +1,4 @@
-// The commands of `real` that run no scenario. Each takes the arguments after its name, and gives the exit status.
+// The subcommands of `real` that run no scenario. Each takes the arguments after its name, and returns the exit status.
 #pragma once
 
 int calibrate_main(char **arguments);

@@ -1,4 +1,4 @@
-// `real train`: the mixture workload's trainer, against the experts of a live swarm.
+// `real train`: runs the trainer of the mixture workload against the experts of a live swarm.
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/real/field_flags.h"
@@ -68,8 +68,8 @@ static int train(struct train_command *command, struct arguments arguments)
             printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
-        valid = peer_flags_take(&arguments) ? peer_flags_read(&command->loop_peer.flags, &arguments, &error)
-                                            : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
+        valid = is_peer_flag(&arguments) ? peer_flags_read(&command->loop_peer.flags, &arguments, &error)
+                                         : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
     }
     if (!valid || !trainer_params_prepare(&command->trainer, &faulty_key, &error) ||
         !loop_peer_open(&command->loop_peer, NULL, &error))

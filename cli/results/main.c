@@ -1,3 +1,4 @@
+// The program `results`: parses the command line, opens the database and dispatches to a subcommand.
 #include "base/log.h"
 #include "base/text.h"
 #include "results/commands.h"
@@ -81,7 +82,7 @@ static bool read_flag(const struct command *command, struct invocation *invocati
     int index = text_choice_index(flags, arguments->name);
     if (index < 0 || !span_equal(text_choice_at(flags, index), span_of_text(arguments->name)))
         return arguments_reject(arguments, flags, error);
-    if (filter_takes(arguments))
+    if (is_filter_flag(arguments))
         return filter_read(&invocation->filter, arguments, error);
     if (arguments_is(arguments, "fail_if_worse"))
         return arguments_quantity(arguments, UNIT_FRACTION, 0, 1, &invocation->tolerance, error);
@@ -97,7 +98,7 @@ static bool read_flag(const struct command *command, struct invocation *invocati
                             error);
 }
 
-static int perform(const struct command *command, struct invocation *invocation)
+static int run_command(const struct command *command, struct invocation *invocation)
 {
     struct error error;
     if (invocation->operands.count < command->least_operands || invocation->operands.count > command->most_operands) {
@@ -139,7 +140,7 @@ static int dispatch(struct arguments arguments, struct invocation *invocation)
             invocation->filter.limit = command->limit;
     }
     if (command)
-        return perform(command, invocation);
+        return run_command(command, invocation);
     print_help(NULL, stderr);
     return EXIT_BAD_INPUT;
 }

@@ -18,7 +18,7 @@
 #include <stdlib.h>
 
 #define DEFAULT_RUNS 1000
-// Hundreds of times what a seed takes, also under a sanitizer.
+// Hundreds of times as long as a seed normally takes, even under a sanitizer.
 #define RUN_LIMIT_S 20
 #define FINDINGS_MAX 8
 #define WORKLOADS_MAX 32
@@ -55,7 +55,7 @@ struct finding {
 
 struct exploration {
     double runs, duration_s, first_seed, jobs;
-    uint32_t workloads; // a bit for each
+    uint32_t workloads; // a bit mask of the workloads to draw from
     struct shard shard;
     const char *folder;
     ARRAY(const char *) scenarios;
@@ -139,7 +139,7 @@ static const char *invariant_of(struct exploration *exploration, const struct fi
     return name_among(exploration, INVARIANT_NAMES, (int)finding->violation.invariant);
 }
 
-// Of each workload and invariant, the lowest seed is kept.
+// Counts a finished run. For each pair of workload and broken invariant, only the lowest seed is kept.
 static void take_verdict(struct exploration *exploration, struct finding finding, const struct verdict *verdict)
 {
     exploration->finished++;
@@ -244,7 +244,7 @@ static void shrink_and_save(struct exploration *exploration, struct finding *fin
     buffer_free(&heading);
 }
 
-// All files are read first, so that bad input is refused before any run.
+// The first pass only loads the files, so that bad input is refused before any run. The second pass runs them.
 static bool replay_files(struct exploration *exploration, struct error *error)
 {
     bool loaded = true;

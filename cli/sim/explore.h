@@ -1,5 +1,5 @@
 // `sim explore`: hunts for protocol bugs under random faults. docs/explore.md describes it.
 #pragma once
 
-// Takes the arguments after "explore", and gives the exit status.
+// Takes the arguments after "explore", and returns the exit status.
 int explore_main(char **arguments);

@@ -1,9 +1,10 @@
+// The program `sim`: runs a scenario in the simulator, or dispatches to `sim explore`.
 #include "cli/common/command.h"
 #include "cli/sim/explore.h"
 #include "sim/backend.h"
 
-// For jemalloc, if it is linked. A large swarm is millions of small objects, visited at random, so it needs huge pages,
-// which giving freed memory back would split.
+// Options for jemalloc, if it is linked. A large swarm is millions of small objects that are accessed at random, so it
+// needs huge pages. Freed memory is never returned to the system, since that would split those pages.
 __attribute__((visibility("default"))) const char *malloc_conf = "thp:always,metadata_thp:always,dirty_decay_ms:-1";
 
 static const char USAGE[] =

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from bench import cases, transfer
 from bench.builds import current_build, released_build
-from bench.contenders import Contenders
 from bench.processes import RunError
+from bench.runner import Runner
 from bench.table import HEADER, NOISE_ALLOWANCE, Table
 
 CASES = cases.CASES | transfer.CASES
 ONE_ROUND_ONLY = cases.ONE_ROUND_ONLY | transfer.BY_NAME_ONLY
-CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")  # of a network namespace of our own
+CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")  # ./run gives us a network namespace of our own
 
 
 def parse_options() -> argparse.Namespace:
@@ -41,35 +41,35 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def compare(contenders: Contenders, names: list[str], round_count: int) -> int:
-    """Gives the number of targets that were missed."""
+def compare(runner: Runner, names: list[str], round_count: int) -> int:
+    """Runs the cases, prints their table, and returns the number of missed targets."""
     table = Table()
     print(HEADER, flush=True)
     for name in names:
         rounds = []
         for number in range(1 if name in ONE_ROUND_ONLY else round_count):
-            contenders.round = number
-            rounds.append(CASES[name](contenders))
+            runner.round = number
+            rounds.append(CASES[name](runner))
         for rows in zip(*rounds, strict=True):
             print(*table.lines(rows), sep="\n", flush=True)
-    print(f"\nMeasured on {contenders.latest['machine'].split(': ', 1)[-1]}.")
-    if contenders.release:
-        print(f"The release is {contenders.release.commit}. Within {NOISE_ALLOWANCE:.0%} of it counts as noise.")
+    print(f"\nMeasured on {runner.latest['machine'].split(': ', 1)[-1]}.")
+    if runner.release:
+        print(f"The release is {runner.release.commit}. Within {NOISE_ALLOWANCE:.0%} of it counts as noise.")
     return table.missed
 
 
 def main() -> int:
     options = parse_options()
-    # Apiary asks for Reno on loopback, where BBR halves the rate. The others get it too.
+    # Apiary asks for Reno on loopback, where BBR halves the rate. To be fair, the other programs get Reno too.
     CONGESTION_CONTROL.write_text("reno")
     with tempfile.TemporaryDirectory() as folder:
-        contenders = Contenders(
+        runner = Runner(
             current_build(options.db, options.label),
             None if "release" in options.skip else released_build(f"{folder}/release.db", f"{options.label}-release"),
             with_others="others" not in options.skip,
         )
         names = options.cases or [name for name in CASES if name not in transfer.BY_NAME_ONLY]
-        return 1 if compare(contenders, names, options.rounds) else 0
+        return 1 if compare(runner, names, options.rounds) else 0
 
 
 try:

@@ -1,4 +1,7 @@
-"""The averaging workload on others: python -m bench.averaging_peers hivemind|gloo PARAMS_JSON prints the metrics."""
+"""The averaging workload on stock hivemind or on Gloo.
+
+python -m bench.averaging_peers hivemind|gloo PARAMS_JSON prints the metrics.
+"""
 
 import contextlib
 import json
@@ -18,7 +21,7 @@ from hivemind.compression import Float16Compression
 from hivemind.dht import DHT
 
 Params = dict[str, Any]
-MATCHMAKING_S = 5  # its default, and waited out whenever it misses a peer
+MATCHMAKING_S = 5  # hivemind's default; a group that lacks a peer waits this long
 durations_s: "multiprocessing.SimpleQueue[float]" = multiprocessing.SimpleQueue()
 
 
@@ -37,7 +40,7 @@ def layers(params: Params) -> list[Any]:
 
 
 def hivemind(params: Params) -> None:
-    """Only the all-reduce is timed. Barriers, new keys and staggered starts help stock to form full groups."""
+    """Times only the all-reduce. Barriers, new group keys and staggered starts help hivemind to form full groups."""
     count, size = params["num_peers"], params["target_group_size"]
     root, barrier = DHT(start=True), threading.Barrier(count, timeout=100)
     dhts = [DHT(root.get_visible_maddrs(), start=True) for _ in range(count)]
@@ -60,19 +63,19 @@ def hivemind(params: Params) -> None:
             group = peer // size if number % 2 else peer % (count // size)
             averagers[peer].set_group_bits(f"{number:016b}{group:016b}")
             time.sleep(peer * params["spawn_dtime"])
-            with contextlib.suppress(Exception):  # now and then one finds no group, and is not timed
+            with contextlib.suppress(Exception):  # a peer sometimes finds no group, and is then not timed
                 averagers[peer].step(timeout=2 * MATCHMAKING_S, allow_retries=False)
             barrier.wait()
 
     with ThreadPoolExecutor(count) as threads:
         list(threads.map(work, range(count)))
-    for process in multiprocessing.active_children():  # its own shutdown hangs now and then
+    for process in multiprocessing.active_children():  # hivemind's own shutdown sometimes hangs
         process.kill()
 
 
-def gloo_member(rank: int, params: Params, meeting_place: str) -> None:
+def gloo_rank(rank: int, params: Params, store_path: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=params["num_peers"])
+    torch.distributed.init_process_group("gloo", f"file://{store_path}", rank=rank, world_size=params["num_peers"])
     values = torch.randn(params["num_parameters"])
     for _ in range(params["num_rounds"]):
         torch.distributed.barrier()
@@ -85,7 +88,7 @@ def gloo_member(rank: int, params: Params, meeting_place: str) -> None:
 def gloo(params: Params) -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = (params, f"{folder}/meeting")
-        torch.multiprocessing.start_processes(gloo_member, arguments, params["num_peers"], start_method="fork")
+        torch.multiprocessing.start_processes(gloo_rank, arguments, params["num_peers"], start_method="fork")
 
 
 if __name__ == "__main__":

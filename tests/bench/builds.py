@@ -10,8 +10,8 @@ class Build:
     programs: Path
     database: str | None
     label: str
-    commit: str | None = None  # only the release's, whose programs were built outside git and do not know it
-    environment: dict[str, str] = field(default_factory=dict)  # makes C and Python programs load its library
+    commit: str | None = None  # set only for the release, which is built outside git and so does not know it
+    environment: dict[str, str] = field(default_factory=dict)  # makes C and Python programs load this build's library
 
     def program(self, name: str, *arguments: str) -> list[str]:
         command = [str(self.programs / name), *arguments]
@@ -23,7 +23,10 @@ def current_build(database: str | None, label: str) -> Build:
 
 
 def released_build(database: str, label: str) -> Build | None:
-    """None where ./run could not build it. It gets a database of its own, since it may not know a newer schema."""
+    """Returns None if ./run could not build the release.
+
+    It gets its own database, since it may not know a newer schema.
+    """
     tree = os.environ.get("APIARY_RELEASE")
     if not tree:
         return None

@@ -1,4 +1,4 @@
-"""One round of each comparison. The targets are here and nowhere else."""
+"""The benchmark cases and their targets, except for those in transfer.py. Each function runs one round."""
 
 import statistics
 import sys
@@ -6,28 +6,35 @@ from collections.abc import Callable
 
 from bench import limits
 from bench.builds import Build
-from bench.contenders import SHORT_REPEATS, VERY_SHORT_REPEATS, Contenders, Metrics, PairedMetrics
 from bench.processes import RunError
-from bench.table import FASTER, Against, Figure, Row, memory_row
+from bench.runner import SHORT_REPEATS, VERY_SHORT_REPEATS, Metrics, PairedMetrics, Runner
+from bench.table import FASTER, Baseline, Figure, Row, memory_row
 from bench.thread_times import ServerThreadTimes
 
 GIB = 2**30
 # Ten times what SimGrid 3.32's Kademlia example did with 1,000 peers on a 2-core AMD EPYC.
 SIM_MESSAGES_PER_S = 225_000
 SHARE_OF_PEAK = 0.88
-# Long enough for the first touches of memory not to count.
+# Long enough that the first page faults do not affect the result.
 STEADY_NOP = "real --preset nop --device cpu --num_batches_per_client 1e6 --duration 5s"
 
 
-def against_hivemind(run: Contenders, what: str, command: str, target: float, repeats: int = 1) -> Row:
-    """Each of hivemind's clients is a process, so ours are too. It follows a run of the same command."""
+def against_hivemind(run: Runner, what: str, command: str, target: float, repeats: int = 1) -> Row:
+    """Compares with hivemind, with a process for each client on both sides, since hivemind needs that.
+
+    Call it after a run of the same command, which supplies the number of clients.
+    """
     ours = run.apiary(command, run.latest["params"]["num_clients"] + 1, repeats)["samples_per_s"]
-    stock = Against("hivemind", run.stock("throughput")["samples_per_s"], target)
+    stock = Baseline("hivemind", run.stock("throughput")["samples_per_s"], target)
     return Row(f"{what}, a process for each client", "samples/s", ours, [stock])
 
 
-def against_peak(run: Contenders, command: str) -> tuple[PairedMetrics, Against]:
-    """The peak is the higher of those just before and after our run, as samples a second of the two products."""
+def against_peak(run: Runner, command: str) -> tuple[PairedMetrics, Baseline]:
+    """Compares with the machine's peak FLOP/s.
+
+    The peak is measured just before and after our run. The higher one is converted to samples a second of the expert's
+    two matrix products.
+    """
     peaks: list[float] = []
 
     def measure(build: Build) -> Metrics:
@@ -41,27 +48,27 @@ def against_peak(run: Contenders, command: str) -> tuple[PairedMetrics, Against]
     metrics = run.paired(measure)
     run.record("multiply-add", {"flops_per_s": max(peaks)})
     flops_per_sample = 16 * run.latest["params"]["hid_dim"] ** 2
-    return metrics, Against("multiply-add peak", max(peaks) / flops_per_sample, SHARE_OF_PEAK)
+    return metrics, Baseline("multiply-add peak", max(peaks) / flops_per_sample, SHARE_OF_PEAK)
 
 
-def ffn_forward(run: Contenders) -> list[Row]:
+def ffn_forward(run: Runner) -> list[Row]:
     what = "`ffn_forward`, 8 clients x 4"
     command = "real --preset ffn_forward --num_clients 8 --num_batches_per_client 4 --device cpu"
     ours, peak = against_peak(run, command)
-    bare = Against("fastest bare products", run.bare_matrix_products(2048), 0.8)
+    bare = Baseline("fastest bare products", run.bare_matrix_products(2048), 0.8)
     return [Row(what, "samples/s", ours["samples_per_s"], [peak, bare]), against_hivemind(run, what, command, 2)]
 
 
-def training(run: Contenders) -> list[Row]:
+def training(run: Runner) -> list[Row]:
     what = "`ffn_forward_backward`, 8 clients x 2"
     command = "real --preset ffn_forward_backward --num_clients 8 --num_batches_per_client 2 --device cpu"
     ours = run.apiary(command)["samples_per_s"]
-    # A backward pass is three times a forward one.
-    bare = Against("fastest bare products", run.bare_matrix_products(2048) / 4, 0.75)
+    # A backward pass costs three times as much as a forward pass.
+    bare = Baseline("fastest bare products", run.bare_matrix_products(2048) / 4, 0.75)
     return [Row(what, "samples/s", ours, [bare]), against_hivemind(run, what, command, 2)]
 
 
-def small_batches(run: Contenders) -> list[Row]:
+def small_batches(run: Runner) -> list[Row]:
     what, command = "`ffn_small_batch`", "real --preset ffn_small_batch --device cpu"
     return [
         Row(what, "samples/s", run.apiary(command, repeats=3)["samples_per_s"]),
@@ -69,7 +76,7 @@ def small_batches(run: Contenders) -> list[Row]:
     ]
 
 
-def single_rows(run: Contenders) -> list[Row]:
+def single_rows(run: Runner) -> list[Row]:
     what = "batch 1 with backprop, 64 clients x 4"
     command = "real --preset ffn_small_batch_512clients --num_clients 64 --num_batches_per_client 4 --device cpu"
     return [
@@ -78,7 +85,7 @@ def single_rows(run: Contenders) -> list[Row]:
     ]
 
 
-def transformer(run: Contenders) -> list[Row]:
+def transformer(run: Runner) -> list[Row]:
     command = (
         "real --preset default --expert_cls transformer --num_experts 4 --batch_size 8 --num_clients 8 --device cpu"
     )
@@ -88,13 +95,13 @@ def transformer(run: Contenders) -> list[Row]:
             f"`transformer`, {what}",
             "samples/s",
             run.apiary(f"{command} {flags}")["samples_per_s"],
-            [Against("PyTorch, no network", run.stock("local", "pytorch")["samples_per_s"], 1)],
+            [Baseline("PyTorch, no network", run.stock("local", "pytorch")["samples_per_s"], 1)],
         )
         for what, flags in cases
     ]
 
 
-def nop(run: Contenders) -> list[Row]:
+def nop(run: Runner) -> list[Row]:
     what, command = "`nop`, 8 clients x 16", "real --preset nop --num_clients 8 --device cpu"
     return [
         Row(what, "samples/s", run.apiary(command, repeats=3)["samples_per_s"], release_target=FASTER),
@@ -102,28 +109,28 @@ def nop(run: Contenders) -> list[Row]:
     ]
 
 
-def nop_limits(run: Contenders) -> list[Row]:
+def nop_limits(run: Runner) -> list[Row]:
     def payload_gb_per_s(security: str) -> Figure:
-        """Of both directions."""
+        """Returns the payload rate of both directions together."""
         rate = run.apiary(f"{STEADY_NOP} --num_clients 8 --security {security}")["samples_per_s"]
         return rate * (2 * 4 * int(run.latest["params"]["hid_dim"]) / 1e9)
 
     encrypted = payload_gb_per_s("noise")
     cipher_byte_time_s, socket = limits.fastest_cipher_byte_time_s(run), limits.iperf(run)
-    limit = Against("cipher and socket", limits.cores() / (cipher_byte_time_s + socket["byte_time_s"]) / 1e9, 0.8)
-    stream = Against("one iperf3 stream", socket["bytes_per_s"] / 1e9, 0.9)
+    limit = Baseline("cipher and socket", limits.cores() / (cipher_byte_time_s + socket["byte_time_s"]) / 1e9, 0.8)
+    stream = Baseline("one iperf3 stream", socket["bytes_per_s"] / 1e9, 0.9)
     return [
         Row("`nop`, 8 clients for 5 s", "GB/s", encrypted, [limit], release_target=FASTER),
         Row("`nop`, 8 clients for 5 s, unencrypted", "GB/s", payload_gb_per_s("none"), [stream]),
     ]
 
 
-def io_threads(run: Contenders) -> list[Row]:
-    """With many threads on few cores, the busiest one's share tells how far more cores would carry."""
+def io_threads(run: Runner) -> list[Row]:
+    """Measures the busiest thread's share of the server's time, which predicts how well more cores would scale."""
 
     def measure(build: Build) -> Metrics:
         times = ServerThreadTimes()
-        flags = "--io_threads 8" if build is run.ours else ""  # the release has one, and no such flag
+        flags = "--io_threads 8" if build is run.ours else ""  # the release has one thread, and no such flag
         metrics = run.run_once(build, f"{STEADY_NOP} --num_clients 32 {flags}", on_start=times.start)
         return {"busiest_thread_share": times.largest_share(metrics["serve_time_s"])}
 
@@ -135,7 +142,9 @@ def io_threads(run: Contenders) -> list[Row]:
         "`nop`, 32 clients, `--io_threads 8`: the server's busiest thread",
         share["busiest_thread_share"] * 100,
     )
-    return [Row(what, "% of its time", percent, [Against("a fifth", 20, 1)], lower_is_better=True, release_target=None)]
+    return [
+        Row(what, "% of its time", percent, [Baseline("a fifth", 20, 1)], lower_is_better=True, release_target=None)
+    ]
 
 
 def dht_rows(what: str, ours: PairedMetrics, name: str, theirs: Metrics, target: float) -> list[Row]:
@@ -143,12 +152,12 @@ def dht_rows(what: str, ours: PairedMetrics, name: str, theirs: Metrics, target:
         if min(metrics["store_success_rate"], metrics["get_success_rate"]) < 0.99:
             raise RunError(f"{who} lost records, so its times do not compare: {metrics}")
     return [
-        Row(f"{what}, {verb}", "µs a record", ours[key] * 1e6, [Against(name, theirs[key] * 1e6, target)], True)
+        Row(f"{what}, {verb}", "µs a record", ours[key] * 1e6, [Baseline(name, theirs[key] * 1e6, target)], True)
         for verb, key in (("store", "mean_store_time_s"), ("get", "mean_get_time_s"))
     ]
 
 
-def dht(run: Contenders) -> list[Row]:
+def dht(run: Runner) -> list[Row]:
     command = "real --preset dht_32peers"
     together = run.apiary(command, repeats=VERY_SHORT_REPEATS)
     opendht = run.other("opendht", run.ours.program("bench_opendht"))
@@ -159,11 +168,11 @@ def dht(run: Contenders) -> list[Row]:
     ]
 
 
-def averaging(run: Contenders) -> list[Row]:
+def averaging(run: Runner) -> list[Row]:
     command, key = "real --preset averaging_16peers", "mean_allreduce_time_s"
     together = run.apiary(command, repeats=3)
-    apart = run.apiary(command, run.latest["params"]["num_peers"] + 1, 3)  # the DHT's root is one more
-    stock = Against("hivemind", 1e3 * run.stock("hivemind", module="averaging_peers")[key], 8)
+    apart = run.apiary(command, run.latest["params"]["num_peers"] + 1, 3)  # the DHT's root peer takes one more rank
+    stock = Baseline("hivemind", 1e3 * run.stock("hivemind", module="averaging_peers")[key], 8)
     return [
         Row("`averaging_16peers`, one process, all-reduce", "ms", together[key] * 1e3, lower_is_better=True),
         Row("`averaging_16peers`, a process for each peer, all-reduce", "ms", apart[key] * 1e3, [stock], True),
@@ -171,8 +180,8 @@ def averaging(run: Contenders) -> list[Row]:
     ]
 
 
-def gloo(run: Contenders) -> list[Row]:
-    """Only the first row does what Gloo does, so only it has a target against it."""
+def gloo(run: Runner) -> list[Row]:
+    """Compares with Gloo's all-reduce. Only the first row does the same work as Gloo, so only it has a target."""
     command = "real --preset averaging_16peers --num_peers 4 --num_parameters 2373888 --num_rounds 50 --spawn_dtime 0"
     ours_s = {
         (codec, ranks): run.apiary(f"{command} --security none --compression {codec}", ranks)["allreduce_p50_s"]
@@ -185,27 +194,29 @@ def gloo(run: Contenders) -> list[Row]:
             f"all-reduce of 4 {'processes' if ranks > 1 else 'peers in one process'}, unencrypted, codec {codec}",
             "ms",
             time_s * 1e3,
-            [Against("Gloo, 4 processes, float32", theirs_ms, 1 if (codec, ranks) == ("none", 4) else None)],
+            [Baseline("Gloo, 4 processes, float32", theirs_ms, 1 if (codec, ranks) == ("none", 4) else None)],
             lower_is_better=True,
         )
         for (codec, ranks), time_s in reversed(ours_s.items())
     ]
 
 
-def library(run: Contenders) -> list[Row]:
+def library(run: Runner) -> list[Row]:
     size, key = "100000000", "step_p50_s"
-    # The steps are recorded as of this run's scenario.
+    # This run only supplies the scenario under which the steps below are recorded.
     run.run_once(
         run.ours,
         f"real --preset averaging_16peers --num_peers 2 --num_parameters {size} --num_rounds 1 --compression none",
     )
     program, script = run.ours.program("bench_step", size, "8"), [sys.executable, "-m", "bench.step"]
-    from_c = run.paired(lambda build: run.pair_of_steppers("libapiary", program, build))[key]
-    from_python = run.paired(lambda build: run.pair_of_steppers("apiary-python", [*script, "apiary", size, "8"], build))
-    stock = run.pair_of_steppers("hivemind", [*script, "hivemind", size, "3"])[key]
+    from_c = run.paired(lambda build: run.time_averaging_steps("libapiary", program, build))[key]
+    from_python = run.paired(
+        lambda build: run.time_averaging_steps("apiary-python", [*script, "apiary", size, "8"], build)
+    )
+    stock = run.time_averaging_steps("hivemind", [*script, "hivemind", size, "3"])[key]
     what, against = (
         "a step of 2 on 100 million values",
-        [Against("hivemind", stock, 8), Against("from C", from_c.ours, 0.91)],
+        [Baseline("hivemind", stock, 8), Baseline("from C", from_c.ours, 0.91)],
     )
     return [
         Row(f"{what}, from C", "s", from_c, lower_is_better=True),
@@ -213,20 +224,20 @@ def library(run: Contenders) -> list[Row]:
     ]
 
 
-def sim_averaging(run: Contenders) -> list[Row]:
+def sim_averaging(run: Runner) -> list[Row]:
     command, key = "sim --preset averaging_4continents --connections_per_peer", "mean_allreduce_time_s"
-    one = Against("one connection", run.run_once(run.ours, f"{command} 1")[key], 8)
+    one = Baseline("one connection", run.run_once(run.ours, f"{command} 1")[key], 8)
     auto = run.apiary(f"{command} auto")[key]
     large = run.apiary("sim --preset averaging_1024peers --num_parameters 1e8")
     what = "sim, 1,024 peers x 100 million values"
     return [
         Row("sim `averaging_4continents`, all-reduce", "s", auto, [one], lower_is_better=True),
-        Row(what, "s of wall time", large["wall_time_s"], [Against("a minute", 60, 1)], lower_is_better=True),
+        Row(what, "s of wall time", large["wall_time_s"], [Baseline("a minute", 60, 1)], lower_is_better=True),
         memory_row(what, "GiB", large["peak_rss_bytes"] * (1 / GIB), 2),
     ]
 
 
-def sim(run: Contenders) -> list[Row]:
+def sim(run: Runner) -> list[Row]:
     def rate(metrics: Metrics) -> float:
         return metrics["messages"] / metrics["wall_time_s"]
 
@@ -237,8 +248,8 @@ def sim(run: Contenders) -> list[Row]:
     before = small_rates(3)
     large = run.apiary("sim --preset dht_100k")
     against = [
-        Against("10 x SimGrid's figure", SIM_MESSAGES_PER_S, 1),
-        Against("1,000 peers", statistics.median(before + small_rates(2)), 0.5),
+        Baseline("10 x SimGrid's figure", SIM_MESSAGES_PER_S, 1),
+        Baseline("1,000 peers", statistics.median(before + small_rates(2)), 0.5),
     ]
     return [
         Row("sim `dht_100k`", "messages/s", large.derive(rate), against),
@@ -246,7 +257,7 @@ def sim(run: Contenders) -> list[Row]:
     ]
 
 
-def full_size(run: Contenders) -> list[Row]:
+def full_size(run: Runner) -> list[Row]:
     experts, peak = against_peak(run, "real --preset ffn_forward --device cpu")
     swarm, what = run.apiary("real --preset dht_1024peers"), "`dht_1024peers`, one process"
     succeeded = swarm.derive(lambda metrics: 100 * min(metrics["store_success_rate"], metrics["get_success_rate"]))
@@ -255,11 +266,11 @@ def full_size(run: Contenders) -> list[Row]:
         memory_row("`ffn_forward`, whole preset", "GiB", experts["peak_rss_bytes"] * (1 / GIB), 4),
         Row(what, "s of wall time", swarm["wall_time_s"], lower_is_better=True),
         memory_row(what, "GiB", swarm["peak_rss_bytes"] * (1 / GIB), 2),
-        Row(what, "% succeed", succeeded, [Against("all", 100, 1)], release_target=None),
+        Row(what, "% succeed", succeeded, [Baseline("all", 100, 1)], release_target=None),
     ]
 
 
-CASES: dict[str, Callable[[Contenders], list[Row]]] = {
+CASES: dict[str, Callable[[Runner], list[Row]]] = {
     case.__name__: case
     for case in (
         ffn_forward,
@@ -279,5 +290,5 @@ CASES: dict[str, Callable[[Contenders], list[Row]]] = {
         full_size,
     )
 }
-# Its runs take minutes, over which the noise averages out.
+# These runs take minutes, over which the noise averages out.
 ONE_ROUND_ONLY = {"full_size"}

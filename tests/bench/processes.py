@@ -1,4 +1,4 @@
-"""Runs programs to their end, and notices those that hang."""
+"""Runs subprocesses to completion, and detects those that hang."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 LIMIT_S = 3600
-LOOK_EVERY_S = 20
+POLL_PERIOD_S = 20
 RENDEZVOUS = "127.0.0.1:29500"  # in a network namespace of our own
 
 
@@ -17,18 +17,18 @@ class RunError(Exception):
 
 
 def busy_time_s() -> float:
-    """Of all processors, since the machine started."""
+    """Returns the busy time of all processors since the machine started."""
     with open("/proc/stat") as counters:
         user, nice, system = map(int, counters.readline().split()[1:4])
     return (user + nice + system) / os.sysconf("SC_CLK_TCK")
 
 
 def wait_while_working(process: subprocess.Popen[str], stdin: str) -> tuple[str, str]:
-    for look in range(LIMIT_S // LOOK_EVERY_S):
+    for poll in range(LIMIT_S // POLL_PERIOD_S):
         busy_before_s = busy_time_s()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.communicate(None if look else stdin, LOOK_EVERY_S)
-        if busy_time_s() - busy_before_s < 0.1 * LOOK_EVERY_S:
+            return process.communicate(None if poll else stdin, POLL_PERIOD_S)
+        if busy_time_s() - busy_before_s < 0.1 * POLL_PERIOD_S:
             break
     raise RunError(f"{process.args!r} hangs")
 
@@ -39,7 +39,10 @@ def output_of(
     environment: dict[str, str] | None = None,
     on_start: Callable[[int], None] | None = None,
 ) -> str:
-    """Whatever the command has started ends with it. `on_start` gets its process id."""
+    """Runs the command and returns its output.
+
+    Any process that it leaves behind is killed. `on_start` is called with its process id.
+    """
     pipe = subprocess.PIPE
     with (
         subprocess.Popen(

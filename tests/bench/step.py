@@ -1,4 +1,4 @@
-"""step.c from Python, with either package: python -m bench.step apiary|hivemind VALUES STEPS [ADDRESS]."""
+"""Times averaging steps like step.c, from Python: python -m bench.step apiary|hivemind VALUES STEPS [ADDRESS]."""
 
 import importlib
 import sys

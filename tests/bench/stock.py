@@ -21,22 +21,22 @@ from hivemind.utils.tensor_descr import BatchTensorDescriptor
 
 Params = dict[str, Any]
 Metrics = dict[str, float]
-PATIENCE_S = 1800
+TIMEOUT_S = 1800
 
 
-def run_client(params: Params, addresses: list[Any], server: Any, barrier: Any, turn: Any) -> None:
+def run_client(params: Params, addresses: list[Any], server: Any, barrier: Any, startup_slots: Any) -> None:
     torch.set_num_threads(1)
-    with turn:  # daemons that start together can miss their deadline
+    with startup_slots:  # daemons that start together can miss their deadline
         p2p = RemoteExpertWorker.run_coroutine(P2P.create(initial_peers=addresses))
         experts = [RemoteExpert(ExpertInfo(f"expert.{i}", server), p2p) for i in range(params["num_experts"])]
         assert all(expert.info for expert in experts)  # fetched and cached before the clock starts
     batch = torch.randn(params["batch_size"], params["hid_dim"])
-    barrier.wait(PATIENCE_S)
+    barrier.wait(TIMEOUT_S)
     for _ in range(params["num_batches_per_client"]):
         output = random.choice(experts)(batch)
         if params["backprop"]:
             output.sum().backward()
-    barrier.wait(PATIENCE_S)
+    barrier.wait(TIMEOUT_S)
     RemoteExpertWorker.run_coroutine(p2p.shutdown())
 
 
@@ -57,12 +57,12 @@ def make_backend(params: Params, uid: str) -> Any:
 def throughput(params: Params) -> Metrics:
     dht = DHT(start=True)
     barrier = multiprocessing.Barrier(params["num_clients"] + 1)
-    serving, turn = multiprocessing.Event(), multiprocessing.Semaphore(2)
+    serving, startup_slots = multiprocessing.Event(), multiprocessing.Semaphore(2)
 
     def client() -> None:
-        serving.wait(PATIENCE_S)
+        serving.wait(TIMEOUT_S)
         try:
-            run_client(params, addresses, server_id, barrier, turn)
+            run_client(params, addresses, server_id, barrier, startup_slots)
         except Exception:
             barrier.abort()
             raise
@@ -75,12 +75,12 @@ def throughput(params: Params) -> Metrics:
     server = Server(dht, backends, num_connection_handlers=params["num_handlers"], device="cpu", start=True)
     try:
         serving.set()
-        barrier.wait(PATIENCE_S)
+        barrier.wait(TIMEOUT_S)
         started_s = time.perf_counter()
-        barrier.wait(PATIENCE_S)
+        barrier.wait(TIMEOUT_S)
         took_s = time.perf_counter() - started_s
         for process in clients:
-            process.join(PATIENCE_S)
+            process.join(TIMEOUT_S)
     finally:
         server.shutdown()
     return {"samples_per_s": params["num_clients"] * params["num_batches_per_client"] * params["batch_size"] / took_s}
@@ -114,7 +114,7 @@ def dht(params: Params) -> Metrics:
 
 
 def matmul(params: Params) -> Metrics:
-    """The same as matmul.c, in the library that PyTorch brings."""
+    """Times the same matrix products as matmul.c, in PyTorch."""
     rows, hidden = params["batch_size"], params["hid_dim"]
     inputs, inner, outputs = torch.rand(rows, hidden), torch.rand(rows, 4 * hidden), torch.rand(rows, hidden)
     first, second = torch.rand(4 * hidden, hidden), torch.rand(hidden, 4 * hidden)
@@ -126,7 +126,7 @@ def matmul(params: Params) -> Metrics:
 
 
 def local(params: Params) -> Metrics:
-    """One transformer in this process, with the batches that the clients would send."""
+    """Times one transformer in this process, without a network, on the batches that the clients would send."""
     module = name_to_block["transformer"](params["hid_dim"])
     optimizer = torch.optim.Adam(module.parameters())
     inputs = torch.randn(params["batch_size"], 128, params["hid_dim"], requires_grad=bool(params["backprop"]))

@@ -1,11 +1,11 @@
-"""The figures of a round, and the table that judges their medians."""
+"""The result rows of a round, and the Markdown table that checks their medians against the targets."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# The figure of a contender that has not run. It stays so through any arithmetic.
+# The value for an implementation that was not run. NaN stays NaN through any arithmetic.
 SKIPPED = math.nan
 # Medians of the same code differ by this much on a shared machine, so a smaller difference counts as none.
 NOISE_ALLOWANCE = 0.1
@@ -23,10 +23,10 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Against:
+class Baseline:
     name: str
     value: float
-    target: float | None  # the least advantage that meets it
+    target: float | None  # the least advantage over this baseline that counts as met
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Row:
     what: str
     unit: str
     figure: Figure
-    against: Sequence[Against] = ()
+    against: Sequence[Baseline] = ()
     lower_is_better: bool = False
     release_target: float | None = NOT_SLOWER
 
@@ -43,8 +43,8 @@ class Row:
 
 
 def memory_row(what: str, unit: str, figure: Figure, limit: float, name: str = "limit") -> Row:
-    """Memory is held to its limit, and only shown beside the release's."""
-    return Row(what, unit, figure, [Against(name, limit, 1)], lower_is_better=True, release_target=None)
+    """Makes a row for memory use, which must meet its limit but has no target against the release."""
+    return Row(what, unit, figure, [Baseline(name, limit, 1)], lower_is_better=True, release_target=None)
 
 
 def number(value: float) -> str:
@@ -84,7 +84,7 @@ class Table:
         return [theirs, with_range(advantages), self.verdict(advantages, first.target)]
 
     def lines(self, rounds: Sequence[Row]) -> list[str]:
-        """A line for each contender of one row. Only the first repeats the case and the release."""
+        """Returns a line for each baseline of one row. Only the first line shows the case and the release."""
         first = rounds[0]
         ours = f"{number(statistics.median(row.figure.ours for row in rounds))} {first.unit}"
         opening = [first.what, ours, *self.release_cells(rounds)]

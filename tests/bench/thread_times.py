@@ -8,12 +8,12 @@ from pathlib import Path
 from bench.processes import RunError
 
 SAMPLE_EVERY_S = 0.1
-# Counted from the field after the name, in /proc/PID/stat.
+# Field indices in /proc/PID/stat, counted from the field after the name.
 PARENT_FIELD, USER_TICKS_FIELD, SYSTEM_TICKS_FIELD = 1, 11, 12
 
 
 def stat_fields(folder: Path) -> dict[int, list[str]]:
-    """By process or thread. Those that end meanwhile are left out."""
+    """Returns the stat fields by process or thread id, leaving out those that end while being read."""
     fields = {}
     with contextlib.suppress(OSError):
         for entry in folder.iterdir():
@@ -29,7 +29,10 @@ def grandchild_of(ancestor: int) -> int | None:
 
 
 class ServerThreadTimes:
-    """`real` forks a process for the run, which hosts the clients, and that one forks the server."""
+    """Samples the server's threads.
+
+    `real` forks a process for the run, which hosts the clients and in turn forks the server.
+    """
 
     def __init__(self) -> None:
         self.samples: list[tuple[float, dict[int, int]]] = []  # the time, and each thread's ticks until then
@@ -51,7 +54,10 @@ class ServerThreadTimes:
                 self.samples.append((time.monotonic(), ticks))
 
     def largest_share(self, serve_time_s: float) -> float:
-        """Of the server's last `serve_time_s` of work, which is the serving phase to within a sample."""
+        """Returns the busiest thread's share of the processor time.
+
+        It covers the server's last `serve_time_s` of work, which is the serving phase to within a sample.
+        """
         self.stopping.set()
         self.sampler.join()
         if len(self.samples) < 2:

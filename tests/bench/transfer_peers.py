@@ -1,4 +1,7 @@
-"""The transfer workload on Gloo and on Ray. Takes a contender and {label: [bytes, transfers]}; prints the metrics."""
+"""The transfer workload on Gloo and on Ray.
+
+Takes gloo, ray-gloo or ray-store, and {label: [bytes, transfers]} as JSON. Prints the metrics.
+"""
 
 import datetime
 import json
@@ -15,7 +18,7 @@ import torch.distributed as distributed
 Sizes = dict[str, list[int]]
 NEW, SAME, LATENCY = "throughput_new_send_per_recv", "throughput_same_send_per_recv", "latency_test"
 LATENCY_TRANSFERS = 10
-PATIENCE_S = 120
+TIMEOUT_S = 120
 
 
 def timed(action: Callable[..., object], *arguments: object) -> float:
@@ -36,8 +39,8 @@ def gloo_pass(rank: int, tensor: Any, transfers: int) -> None:
 
 
 def gloo_rank(rank: int, folder: str, sizes: Sizes) -> None:
-    patience = datetime.timedelta(seconds=PATIENCE_S)
-    distributed.init_process_group("gloo", f"file://{folder}/store", patience, world_size=2, rank=rank)
+    timeout = datetime.timedelta(seconds=TIMEOUT_S)
+    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     metrics = {}
     for label, (size, transfers) in sizes.items():
         tensor = torch.full((size,), 1 - rank, dtype=torch.int8)
@@ -83,7 +86,7 @@ def on_ray(sizes: Sizes, over_gloo: bool) -> None:
         def move(size: int, tensors: int, transfers_of_each: int = 1) -> None:
             made = (make.remote(size) for _ in range(tensors))
             answers = [receiver.take.remote(tensor) for tensor in made for _ in range(transfers_of_each)]
-            if set(ray.get(answers, timeout=PATIENCE_S)) != {1}:
+            if set(ray.get(answers, timeout=TIMEOUT_S)) != {1}:
                 raise SystemExit("Ray's tensor did not arrive")
 
         metrics = {}

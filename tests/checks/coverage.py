@@ -1,4 +1,4 @@
-"""./run coverage: the lines of the protocols that the tests and `sim explore` execute, by gcov."""
+"""./run coverage: measures with gcov which lines of the protocols the tests and `sim explore` execute."""
 
 import json
 import os
@@ -11,14 +11,14 @@ ROOT = Path(__file__).resolve().parents[2]
 FOLDERS = ["net/dht", "net/moe", "net/averaging", "net/transfer"]
 TARGET = 0.9
 SEEDS = 1000
-# The other tests add nothing to these folders, or only time.
+# The other tests take time and add no coverage of these folders.
 TESTS = "@(dht|experts|mixture|averag|transfer|wire|properties|live_|library|access)!(*at_scale)/*"
 
 
 def count_lines(build: Path) -> dict[Path, dict[int, int]]:
     counts: dict[Path, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-    notes = [path for folder in FOLDERS for path in build.glob(f"CMakeFiles/*.dir/{folder}/**/*.gcno")]
-    output = subprocess.run(["gcov", "--json-format", "--stdout", *notes], capture_output=True, check=True).stdout
+    gcno_files = [path for folder in FOLDERS for path in build.glob(f"CMakeFiles/*.dir/{folder}/**/*.gcno")]
+    output = subprocess.run(["gcov", "--json-format", "--stdout", *gcno_files], capture_output=True, check=True).stdout
     for document in output.splitlines():
         for file in json.loads(document)["files"]:
             for line in file["lines"]:

@@ -20,7 +20,7 @@ for target in "${targets[@]}"; do
     folder=$(readlink -f "$folder")
     export APIARY_FUZZ_TARGET=$target
     APIARY_FUZZ_SEEDS=$folder/seeds "$fuzzer"
-    # No input of 8 KiB has a reason to ask for 32 MB at once: that would be a length that it merely claims.
+    # No input of 8 KiB needs an allocation of 32 MB. One that large means that a parser trusted a length field.
     if ! { time "$fuzzer" -max_total_time="$seconds" -max_len=8192 -timeout=30 -malloc_limit_mb=32 -print_final_stats=1 \
         -artifact_prefix="$folder/" "$folder/corpus" "$folder/seeds" >"$folder/log" 2>&1; } 2>"$folder/time"; then
         grep --invert-match --extended-regexp '^(#[0-9]+\s+(NEW|REDUCE|pulse)|INFO|\s+NEW_FUNC)' "$folder/log" | head -n 80 >&2

@@ -8,7 +8,7 @@ trap 'rm -r "$reports"' EXIT
 pattern=${1:-'@(*_real/*|library/*|live_*|misbehaving_clients/*|expert/the_cpu*)'}
 status=0
 # The sanitizer cannot cope with the widest randomization of addresses that newer kernels use.
-# UCX patches mmap and its kin unless told not to, and the sanitizer has done so already.
+# UCX hooks mmap and related calls unless told not to, and the sanitizer has hooked them already.
 UCX_MEM_EVENTS=no TSAN_OPTIONS="log_path=$reports/race halt_on_error=1" setarch "$(uname -m)" --addr-no-randomize \
     "$APIARY_BIN/apiary_races" "$pattern" || status=$?
 for report in "$reports"/race.*; do

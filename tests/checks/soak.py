@@ -31,7 +31,7 @@ VICTIMS = [
 
 
 def write_model(path: Path, count: int = 600_000) -> None:
-    """With enough parts for each member to reduce one."""
+    """Writes a safetensors model with enough parts for each member of a group to reduce one."""
     header = json.dumps({"w": {"dtype": "F32", "shape": [count], "data_offsets": [0, 4 * count]}}).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header + array.array("f", range(count)).tobytes())
 
@@ -39,21 +39,21 @@ def write_model(path: Path, count: int = 600_000) -> None:
 class Swarm:
     def __init__(self) -> None:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self.entrance: list[str] = []
+        self.join_flags: list[str] = []
 
     def start(self, name: str, arguments: list[str]) -> subprocess.Popen[bytes]:
         with open(f"{name}.out", "w") as output, open(f"{name}.log", "w") as log:
-            self.processes[name] = subprocess.Popen([REAL, *arguments, *self.entrance], stdout=output, stderr=log)
+            self.processes[name] = subprocess.Popen([REAL, *arguments, *self.join_flags], stdout=output, stderr=log)
         return self.processes[name]
 
     def start_root(self, name: str) -> None:
         root = self.start(name, ["dht"])
         while not (line := Path(f"{name}.out").read_text()).endswith("\n") and root.poll() is None:
             time.sleep(0.05)
-        self.entrance = ["--initial_peers", line.split()[1]]
+        self.join_flags = ["--initial_peers", line.split()[1]]
 
     def kill(self, name: str) -> bool:
-        """Whether it was still running."""
+        """Kills the process, and returns whether it was still running."""
         process = self.processes.pop(name)
         was_running = process.poll() is None
         process.kill()
@@ -62,7 +62,7 @@ class Swarm:
         return was_running
 
     def measure(self, name: str) -> tuple[int, int]:
-        """KiB of its own memory, and descriptors."""
+        """Returns the process's anonymous resident memory in KiB, and its number of open descriptors."""
         if self.processes[name].poll() is not None:
             sys.exit(f"The {name} has ended:\n{Path(f'{name}.log').read_text()[-2000:]}")
         folder = Path(f"/proc/{self.processes[name].pid}")
@@ -73,15 +73,15 @@ def churn(swarm: Swarm, minutes: float) -> dict[str, list[tuple[int, int]]]:
     swarm.start_root("dht")
     swarm.start("server", [*SERVER, "--expert_uids", "expert.0", "--stats_report_interval", "10"])
     swarm.start("averager", [*AVERAGE, "--out", "mean.safetensors"])
-    # So that no step loses all of the other members, which would end the command.
+    # A second averager is never killed, so that no step loses all other members, which would end the first one.
     swarm.start("partner", [*AVERAGE, "--out", "same.safetensors"])
     samples: dict[str, list[tuple[int, int]]] = {name: [] for name in swarm.processes}
-    chance, kills, end = random.Random(1), 0, time.monotonic() + 60 * minutes
+    rng, kills, end = random.Random(1), 0, time.monotonic() + 60 * minutes
     for number, arguments in enumerate(VICTIMS):
         swarm.start(str(number), arguments)
     while time.monotonic() < end:
-        time.sleep(chance.uniform(0, 2 * KILL_PERIOD_S))
-        number = chance.randrange(len(VICTIMS))
+        time.sleep(rng.uniform(0, 2 * KILL_PERIOD_S))
+        number = rng.randrange(len(VICTIMS))
         kills += swarm.kill(str(number))
         swarm.start(str(number), VICTIMS[number])
         for name, series in samples.items():
@@ -98,7 +98,7 @@ def churn(swarm: Swarm, minutes: float) -> dict[str, list[tuple[int, int]]]:
 
 
 def is_flat(name: str, series: list[tuple[int, int]]) -> bool:
-    """The first fifth is for warming up."""
+    """Returns whether memory and descriptors stayed level. The first fifth of the samples is warm-up."""
     fifths = [series[i * len(series) // 5 : (i + 1) * len(series) // 5] for i in range(5)]
     memory, descriptors = ([int(statistics.median_low(s[i] for s in fifth)) for fifth in fifths] for i in (0, 1))
     flat = memory[4] - memory[1] <= MEMORY_SLACK_KIB and descriptors[4] - descriptors[1] <= DESCRIPTOR_SLACK

@@ -1,4 +1,4 @@
-// `real average`, on loopback.
+// Tests of `real average`, with processes on loopback.
 #include "compute/safetensors.h"
 #include "tests/support/shell.h"
 
@@ -6,7 +6,7 @@
 
 TestSuite(live_average, .init = shell_enter, .fini = shell_leave);
 
-// Runs both with their flags, and prints their exit statuses.
+// Runs two peers, each with its own extra flags, and prints their exit statuses.
 #define PAIR(first, second)                                                                                            \
     "flags='--target_group_size 2 --min_matchmaking_time 0.5'\n"                                                       \
     "real average --tensors a --out mean_a $flags " first " >ready &\n"                                                \
@@ -23,12 +23,12 @@ static void add(struct tensor_file *file, const char *name, enum dtype dtype, ui
     tensor_file_add(file, name, tensor);
 }
 
-// All of its values are 1, or 5.
+// Writes a model in which every value is 1, or 5 if `is_five`.
 static void write_model(const char *path, bool is_five, const char *name, uint32_t count)
 {
     struct tensor_file file = {.metadata = json_pack("{s:s}", "format", "pt")};
     struct error error;
-    add(&file, "a_half", DTYPE_FLOAT16, 3, &(uint16_t){is_five ? 0x4500 : 0x3c00}); // the next is then unaligned
+    add(&file, "a_half", DTYPE_FLOAT16, 3, &(uint16_t){is_five ? 0x4500 : 0x3c00}); // this misaligns the next tensor
     add(&file, name, DTYPE_FLOAT32, count, &(float){is_five ? 5 : 1});
     add(&file, "c_bfloat", DTYPE_BFLOAT16, 7, &(uint16_t){is_five ? 0x40a0 : 0x3f80});
     add(&file, "d_steps", DTYPE_INT64, 1, &(int64_t){is_five ? 5 : 1});

@@ -1,5 +1,5 @@
-// The commands of `results`.
-#include "results/rank_test.h"
+// Tests of the subcommands of `results`, and of the Mann-Whitney U test.
+#include "results/mann_whitney.h"
 #include "tests/support/shell.h"
 
 TestSuite(results, .init = shell_enter, .fini = shell_leave);
@@ -14,13 +14,13 @@ static double p_of(size_t count, size_t offset, size_t divisor)
         samples_add(&a, (double)first);
         samples_add(&b, (double)second);
     }
-    double p = rank_test(&a, &b);
+    double p = mann_whitney_p(&a, &b);
     samples_free(&a);
     samples_free(&b);
     return p;
 }
 
-Test(rank_test, gives_the_known_probabilities)
+Test(mann_whitney, gives_the_known_probabilities)
 {
     cr_expect_float_eq(p_of(4, 4, 1), 2.0 / 70, 1e-12, "two of the ways to draw four of eight are as lopsided");
     cr_expect_float_eq(p_of(5, 5, 5), 2.0 / 252, 1e-12, "ties within each set change nothing");

@@ -1,4 +1,4 @@
-// The database under stress, and files that are not what it expects.
+// Tests of the results database: concurrent and killed writers, a full disk, foreign files and an old schema.
 #include "results/database.h"
 #include "tests/support/shell.h"
 
@@ -9,17 +9,18 @@ TestSuite(database, .init = shell_enter, .fini = shell_leave);
 
 #define TINY "sim --preset dht_32peers --num_peers 4 --num_experts 4"
 
-static double ask(const char *sql)
+static double query_number(const char *sql)
 {
     return number_at(shell_json("results query --json \"select (%s) as n\"", sql), "n");
 }
 
-static void expect_sound(void)
+static void expect_consistent(void)
 {
     cr_assert_str_eq(shell_output("results query --csv 'pragma integrity_check'"), "integrity_check\nok\n");
-    cr_assert_eq(ask("select count(*) from runs where status = 'ok' and id not in (select run_id from series intersect "
+    cr_assert_eq(
+        query_number("select count(*) from runs where status = 'ok' and id not in (select run_id from series intersect "
                      "select run_id from metrics)"),
-                 0);
+        0);
 }
 
 Test(database, sixteen_writers_lose_no_run)
@@ -27,15 +28,15 @@ Test(database, sixteen_writers_lose_no_run)
     shell_output(
         "for writer in {1..16}; do " TINY
         " --repeat 4 >/dev/null & writers+=($!); done; for writer in ${writers[@]}; do wait $writer || exit; done");
-    cr_assert_eq(ask("select count(*) from runs"), 64);
-    expect_sound();
+    cr_assert_eq(query_number("select count(*) from runs"), 64);
+    expect_consistent();
 }
 
-Test(database, it_stays_sound_whenever_its_writer_is_killed)
+Test(database, stays_consistent_whenever_its_writer_is_killed)
 {
     shell_output(TINY "; for delay in {10..49}; do " TINY
                       " --repeat 100000 --fresh & sleep 0.0$delay; kill -KILL $!; wait; done; true");
-    expect_sound();
+    expect_consistent();
 }
 
 Test(database, a_half_written_run_is_rolled_back_by_the_next_reader)
@@ -50,8 +51,8 @@ Test(database, a_half_written_run_is_rolled_back_by_the_next_reader)
     }
     int status;
     cr_assert(waitpid(writer, &status, 0) == writer && status == 0 && access("results.db-journal", F_OK) == 0);
-    cr_assert_eq(ask("select count(label) from runs"), 0);
-    expect_sound();
+    cr_assert_eq(query_number("select count(label) from runs"), 0);
+    expect_consistent();
 }
 
 static void execute(const char *path, const char *sql)
@@ -61,7 +62,7 @@ static void execute(const char *path, const char *sql)
     sqlite3_close(database);
 }
 
-Test(database, what_it_cannot_use_is_refused_before_the_run_and_left_untouched)
+Test(database, an_unusable_file_is_refused_before_the_run_and_left_untouched)
 {
     write_file("notes.db", "my notes, which are longer than a header of SQLite's is not\n");
     execute("foreign.db", "CREATE TABLE runs (x)");
@@ -79,7 +80,7 @@ Test(database, what_it_cannot_use_is_refused_before_the_run_and_left_untouched)
     cr_assert_str_eq(shell_output("sha256sum *.db*"), before);
 }
 
-Test(database, results_are_printed_when_there_is_no_room_for_them)
+Test(database, results_are_printed_when_the_disk_is_full)
 {
     shell_output(TINY);
     // A limit on the size of files stands in for a full disk: the database cannot grow.
@@ -88,11 +89,11 @@ Test(database, results_are_printed_when_there_is_no_room_for_them)
     cr_assert_eq(result.status, 1);
     expect_contains(result.errors, "was not recorded");
     expect_contains(result.output, "{\"run_id\": null");
-    cr_assert_eq(ask("select count(*) from runs"), 1);
-    expect_sound();
+    cr_assert_eq(query_number("select count(*) from runs"), 1);
+    expect_consistent();
 }
 
-Test(database, one_of_schema_version_1_opens_whole_and_takes_more_runs)
+Test(database, schema_version_1_is_migrated_and_takes_more_runs)
 {
     shell_output("cp " SOURCE_DIR "/tests/results/version_1.sqlite results.db && chmod u+w results.db");
     const json_t *run = shell_json("results show 2 --json");
@@ -100,5 +101,5 @@ Test(database, one_of_schema_version_1_opens_whole_and_takes_more_runs)
               json_array_size(at(run, "samples.get_s")) == 8);
     cr_assert_str_eq(text_at(run, "label"), "kept");
     cr_assert_eq(number_at(shell_json("sim --scenario <(results show 2 --toml) --json"), "run_id"), 4);
-    cr_assert_eq(ask("select user_version from pragma_user_version"), SCHEMA_VERSION);
+    cr_assert_eq(query_number("select user_version from pragma_user_version"), SCHEMA_VERSION);
 }

@@ -61,7 +61,7 @@ def read_options() -> argparse.Namespace:
 
 
 def load_sections(folder: Path) -> dict[str, Section]:
-    """Also those of earlier commands, so that the comparisons can be run one at a time."""
+    """Loads the results in the folder, earlier commands' too, so that the comparisons can be run one at a time."""
     sections = {}
     for name in COMPARISONS:
         if (folder / f"{name}.json").exists():

@@ -1,4 +1,4 @@
-"""What is run in both worlds. Each case takes a few seconds."""
+"""The cases that are run both for real and in the simulator. Each takes a few seconds."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from validate.network import PAYLOAD_SHARE, Host
 from validate.programs import Metrics, Scenario
 
 MBIT = 1e6
-# Between two peers of one rank.
+# The round trip between two peers of one rank.
 LOOPBACK_RTT_S = 50e-6
 
 
@@ -17,7 +17,7 @@ class Case:
     params: dict[str, object]
     times: tuple[str, ...]  # the metrics whose sum is compared
     hosts: tuple[Host, ...] = ()  # by rank; none for a run on loopback
-    ranks: tuple[int, ...] = ()  # by peer, as `real` places them
+    ranks: tuple[int, ...] = ()  # the rank of each peer, as `real` places them
 
     def time_s(self, metrics: Metrics) -> float:
         return sum(metrics[name] for name in self.times)
@@ -26,7 +26,7 @@ class Case:
         return {"workload": self.workload, "params": self.params}
 
     def modelled(self) -> Scenario:
-        """The same hosts and links as the simulator takes them."""
+        """Returns the scenario with this case's hosts and links described for the simulator."""
         groups = [{"count": 1, "region": f"rank{rank}"} | rates_of(self.hosts[rank]) for rank in self.ranks]
         links = [
             {"between": [f"rank{a}", f"rank{b}"], "rtt": first.delay_s + second.delay_s if a != b else LOOPBACK_RTT_S}
@@ -37,7 +37,7 @@ class Case:
 
 
 def rates_of(host: Host) -> dict[str, object]:
-    """A scenario's rates are of payload, and tbf's of whole frames."""
+    """Converts a host's rates for a scenario, which counts payload bytes where tc's tbf counts whole frames."""
     rates = {"uplink": host.uplink_bits_per_s, "downlink": host.downlink_bits_per_s}
     return {key: rate * PAYLOAD_SHARE for key, rate in rates.items() if rate}
 
@@ -55,19 +55,19 @@ def averaging(title: str, *hosts: Host, **params: object) -> Case:
     return Case(title, "averaging", {"spawn_dtime": 0} | params, ("mean_step_time_s",), hosts, ranks)
 
 
-def apart(hosts: tuple[Host, ...]) -> tuple[int, ...]:
-    """The first peer has the last rank."""
+def ranks_with_first_peer_apart(hosts: tuple[Host, ...]) -> tuple[int, ...]:
+    """Returns each peer's rank when the first peer has the last rank to itself."""
     return (len(hosts) - 1, *range(len(hosts) - 1))
 
 
 def throughput(title: str, clients: int, batches: int, *hosts: Host, **params: object) -> Case:
     params = {"num_clients": clients, "num_batches_per_client": batches, "backprop": False} | params
-    return Case(title, "throughput", params, ("serve_time_s",), hosts, apart(hosts))
+    return Case(title, "throughput", params, ("serve_time_s",), hosts, ranks_with_first_peer_apart(hosts))
 
 
 def transfer(title: str, size: str, test: str, count: int, *hosts: Host) -> Case:
     params = {"transports": "tcp", "sizes": size, "tests": test, "num_transfers": count}
-    return Case(title, "transfer", params, (f"tcp-{size}-{test}",), hosts, apart(hosts))
+    return Case(title, "transfer", params, (f"tcp-{size}-{test}",), hosts, ranks_with_first_peer_apart(hosts))
 
 
 LOCAL = [

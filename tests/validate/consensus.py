@@ -14,28 +14,31 @@ from validate.tables import number, read_table
 GROUP_SIZE = 32
 VARIANCES = ("1e-4", "1e-9")
 FAILURE_PROBABILITIES = (0, 0.005, 0.01)
-# A simulated run has this many more than the ideal needs.
+# A simulated run gets this many more rounds than ideal matchmaking needs.
 SPARE_ROUNDS = 3
 IDEAL_TRIALS = 200
 IDEAL_ROUNDS_MAX = 50
 
 
-def ideal_rounds(peers: int, sit_out_probability: float, chance: random.Random) -> list[int]:
-    """Apiary's keys with perfect matchmaking: peers start spread evenly, and each member of a group moves to another of
-    32 places. One that sits out stays, and those that a full group has no room for form another."""
+def ideal_rounds(peers: int, sit_out_probability: float, rng: random.Random) -> list[int]:
+    """Returns the rounds to reach each of VARIANCES with Apiary's group keys and perfect matchmaking.
+
+    Peers start spread evenly over the keys, and each member of a group moves to a different one of 32 places. A peer
+    that sits out keeps its key. Peers that do not fit into a full group form another.
+    """
     key_count = 1 << math.ceil(math.log2(peers / GROUP_SIZE))
     keys = [peer % key_count for peer in range(peers)]
-    values = [chance.gauss(0, 1) for _ in range(peers)]
+    values = [rng.gauss(0, 1) for _ in range(peers)]
     reached: dict[str, int] = {}
     for round_number in range(1, IDEAL_ROUNDS_MAX + 1):
         by_key = defaultdict(list)
-        for peer in chance.sample(range(peers), peers):
-            if chance.random() >= sit_out_probability:
+        for peer in rng.sample(range(peers), peers):
+            if rng.random() >= sit_out_probability:
                 by_key[keys[peer]].append(peer)
         for present in by_key.values():
             for group in (present[first : first + GROUP_SIZE] for first in range(0, len(present) - 1, GROUP_SIZE)):
                 mean = statistics.fmean(values[peer] for peer in group)
-                for peer, place in zip(group, chance.sample(range(GROUP_SIZE), len(group)), strict=True):
+                for peer, place in zip(group, rng.sample(range(GROUP_SIZE), len(group)), strict=True):
                     values[peer], keys[peer] = mean, place % key_count
         mean = statistics.fmean(values)
         variance = statistics.fmean((value - mean) ** 2 for value in values)
@@ -46,7 +49,7 @@ def ideal_rounds(peers: int, sit_out_probability: float, chance: random.Random) 
 
 
 def mean_rounds(counts: Iterable[float | None], rounds: int) -> str:
-    """A run that never got there took at least one round more than it had."""
+    """Formats the mean. A run that never reached the variance counts as one round more than it ran."""
     counts = list(counts)
     return f"{'over ' * (None in counts)}{statistics.fmean(count or rounds + 1 for count in counts):.1f}"
 
@@ -59,8 +62,8 @@ def compare_consensus(runner: Runner, data: Path, seeds: int) -> Section:
         peers, probability = int(number(row, "peers")), number(row, "failure_probability")
         if row["method"] != "moshpit" or probability not in FAILURE_PROBABILITIES:
             continue
-        chance = random.Random(1)
-        trials = [ideal_rounds(peers, probability, chance) for _ in range(IDEAL_TRIALS)]
+        rng = random.Random(1)
+        trials = [ideal_rounds(peers, probability, rng) for _ in range(IDEAL_TRIALS)]
         ideals = [statistics.fmean(counts) for counts in zip(*trials, strict=True)]
         rounds = round(max(ideals)) + SPARE_ROUNDS
         params = {

@@ -1,4 +1,4 @@
-"""The simulator against real runs on this machine."""
+"""Compares the simulator with real runs on this machine."""
 
 import json
 import statistics
@@ -47,25 +47,25 @@ def time_cells(case: Case, pairs: Sequence[Pair]) -> list[str]:
 
 
 def compare(runner: Runner, cases: Sequence[Case], name: str, folder: Path, rounds: int) -> Section:
-    """A machine's speed drifts, so each round has a calibration of its own."""
+    """Runs the cases in both worlds. Each round calibrates again, since a machine's speed drifts."""
     pairs: list[list[Pair]] = [[] for _ in cases]
     for seed in range(1, rounds + 1):
         profile = calibrate(folder / "host.toml")
-        for case, its_pairs in zip(cases, pairs, strict=True):
+        for case, case_pairs in zip(cases, pairs, strict=True):
             print(f"round {seed} of {rounds}: {case.workload}, {case.title}", file=sys.stderr)
-            its_pairs.append(run_pair(runner, case, profile, seed))
+            case_pairs.append(run_pair(runner, case, profile, seed))
     section = Section(["workload", "case", "real", "its spread", "sim", "error", "error of bytes sent"])
     points, bytes_errors = section.points.setdefault(name, []), []
-    for case, its_pairs in zip(cases, pairs, strict=True):
-        points.append(point_of(case, its_pairs))
+    for case, case_pairs in zip(cases, pairs, strict=True):
+        points.append(point_of(case, case_pairs))
         bytes_error = (
-            sum(sim["bytes_sent"] for _, sim in its_pairs) / sum(real["bytes_sent"] for real, _ in its_pairs) - 1
+            sum(sim["bytes_sent"] for _, sim in case_pairs) / sum(real["bytes_sent"] for real, _ in case_pairs) - 1
         )
         bytes_errors += [abs(bytes_error)] * (case.workload != "dht")
-        section.rows.append([case.workload, case.title, *time_cells(case, its_pairs), f"{bytes_error:+.2%}"])
-    section.judge("Median error", median_error(points), MEDIAN_ERROR_MAX)
-    section.judge("Largest error", max(abs(point.error) for point in points), ERROR_MAX)
-    section.judge("Largest error of bytes sent, with tensors", max(bytes_errors), BYTES_ERROR_MAX)
+        section.rows.append([case.workload, case.title, *time_cells(case, case_pairs), f"{bytes_error:+.2%}"])
+    section.check_target("Median error", median_error(points), MEDIAN_ERROR_MAX)
+    section.check_target("Largest error", max(abs(point.error) for point in points), ERROR_MAX)
+    section.check_target("Largest error of bytes sent, with tensors", max(bytes_errors), BYTES_ERROR_MAX)
     return section
 
 
@@ -78,9 +78,9 @@ def compare_shaped(runner: Runner, folder: Path, rounds: int) -> Section:
 
 
 def measure_window_bytes(network: Network) -> float:
-    """What one stream of iperf3 carries in a round trip, once slow start is over."""
-    server = [*network.entering(0), "iperf3", "--server", "--one-off", "--forceflush"]
-    client = [*network.entering(1), *f"iperf3 --client {network.address(0)} --time 2 --omit 2 --json".split()]
+    """Returns the bytes that one iperf3 stream carries in a round trip, once slow start is over."""
+    server = [*network.command_prefix(0), "iperf3", "--server", "--one-off", "--forceflush"]
+    client = [*network.command_prefix(1), *f"iperf3 --client {network.address(0)} --time 2 --omit 2 --json".split()]
     with subprocess.Popen(server, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout and process.stdout.readline()  # it prints once it listens

@@ -35,11 +35,11 @@ class NetworkError(Exception):
 class Host:
     uplink_bits_per_s: float | None = None  # of Ethernet frames; None for no limit
     downlink_bits_per_s: float | None = None
-    delay_s: float = 0  # of all that it sends
+    delay_s: float = 0  # added to every packet that the host sends
 
 
 def output_of(command: Sequence[str], timeout_s: float = 60) -> str:
-    """Whatever the command has started ends with it."""
+    """Runs the command and returns its output. Any process that it leaves behind is killed."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True, start_new_session=True
@@ -76,19 +76,19 @@ def has_netem() -> bool:
 
 
 def token_bucket(bits_per_s: float) -> str:
-    """With a burst of 2 ms, which a busy machine's timers can keep up with."""
+    """Returns tc's arguments for a rate limit. The burst is 2 ms, which a busy machine's timers can keep up with."""
     burst_bytes = max(bits_per_s / 8 * 0.002, 2 * FRAME_BYTES)
     return f"tbf rate {bits_per_s:.0f}bit burst {burst_bytes:.0f} latency {QUEUE_S * 1e3:.0f}ms"
 
 
 class Network(contextlib.ExitStack):
-    """`tcp_buffer_bytes` caps each socket's buffers, and with them its window."""
+    """The emulated network. `tcp_buffer_bytes` caps each socket's buffers, and so its TCP window."""
 
     def __init__(self, hosts: Sequence[Host], tcp_buffer_bytes: int | None = None) -> None:
         super().__init__()
         self.hosts = hosts
         self.tcp_buffer_bytes = tcp_buffer_bytes
-        self.holders: list[int] = []  # a process in each host's namespace
+        self.namespace_pids: list[int] = []  # the id of a process that keeps each host's namespace alive
         self.delayer = "netem"
 
     def __enter__(self) -> "Network":
@@ -110,24 +110,24 @@ class Network(contextlib.ExitStack):
     def address(index: int) -> str:
         return f"10.77.0.{index + 1}"
 
-    def entering(self, index: int) -> list[str]:
-        """What goes before a command that is to run on that host."""
-        return ["nsenter", f"--net=/proc/{self.holders[index]}/ns/net"]
+    def command_prefix(self, index: int) -> list[str]:
+        """Returns the prefix that makes a command run on that host."""
+        return ["nsenter", f"--net=/proc/{self.namespace_pids[index]}/ns/net"]
 
     def launch(self, command: Sequence[str], timeout_s: float = 120) -> str:
         """Runs `real` under Open MPI's mpirun with a rank on each host, and gives what rank 0 prints."""
         line = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         for index in range(len(self.hosts)):
-            line += [":"] * (index > 0) + ["-n", "1", *self.entering(index), *command]
+            line += [":"] * (index > 0) + ["-n", "1", *self.command_prefix(index), *command]
             line += ["--rendezvous", f"{self.address(0)}:{RENDEZVOUS_PORT}"]
         return output_of(line, timeout_s)
 
     def run(self, index: int | None, *commands: str) -> None:
         for command in commands:
-            output_of((self.entering(index) if index is not None else []) + command.split())
+            output_of((self.command_prefix(index) if index is not None else []) + command.split())
 
-    def keep_running(self, *command: str) -> int:
-        """Each of these ends by itself once its input closes, should this process be killed."""
+    def start_background(self, *command: str) -> int:
+        """Starts a background process, which must exit when its input closes so that it cannot outlive this one."""
         process = self.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         )
@@ -135,17 +135,19 @@ class Network(contextlib.ExitStack):
         return process.pid
 
     def add_host(self, index: int, host: Host) -> None:
-        holder = self.keep_running("unshare", "--net", "cat")
-        self.holders.append(holder)
-        wait_until(lambda: os.readlink(f"/proc/{holder}/ns/net") != os.readlink("/proc/self/ns/net"), "a namespace")
+        namespace_pid = self.start_background("unshare", "--net", "cat")
+        self.namespace_pids.append(namespace_pid)
+        wait_until(
+            lambda: os.readlink(f"/proc/{namespace_pid}/ns/net") != os.readlink("/proc/self/ns/net"), "a namespace"
+        )
         self.run(index, "sysctl -qw net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0")
         self.cap_buffers(index)
-        self.add_cable(f"down{index}", "in", holder)
+        self.add_veth_pair(f"down{index}", "in", namespace_pid)
         self.callback(succeeds, f"ip link del down{index}")
         if host.delay_s and self.delayer == "wirefilter":
             self.add_wirefilter(index, host.delay_s)
         else:
-            self.add_cable(f"up{index}", "out", holder)
+            self.add_veth_pair(f"up{index}", "out", namespace_pid)
             self.callback(succeeds, f"ip link del up{index}")
         address, mac = self.address(index), f"02:00:00:00:01:{index:02x}"
         self.run(
@@ -166,17 +168,17 @@ class Network(contextlib.ExitStack):
         )
         self.shape(index, host)
 
-    def add_cable(self, at_router: str, at_host: str, holder: int) -> None:
-        self.run(None, f"ip link add name {at_router} type veth peer name {at_host} netns {holder}")
+    def add_veth_pair(self, at_router: str, at_host: str, namespace_pid: int) -> None:
+        self.run(None, f"ip link add name {at_router} type veth peer name {at_host} netns {namespace_pid}")
 
     def add_wirefilter(self, index: int, delay_s: float) -> None:
-        """Its -v cuts at the first colon, so each end's address stands in a file."""
+        """Delays a host with wirefilter. Its -v flag splits at the first colon, so each end's address is in a file."""
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         (folder / "host").write_text(f"tap://out{index}\n")
         (folder / "router").write_text(f"tap://up{index}\n")
-        self.keep_running("wirefilter", "-v", f"{folder}/host:{folder}/router", "-d", f"{delay_s * 1e3:g}")
+        self.start_background("wirefilter", "-v", f"{folder}/host:{folder}/router", "-d", f"{delay_s * 1e3:g}")
         wait_until(lambda: all(succeeds(f"ip link show {end}{index}") for end in ("out", "up")), "wirefilter's tap")
-        self.run(None, f"ip link set out{index} netns {self.holders[index]} name out")
+        self.run(None, f"ip link set out{index} netns {self.namespace_pids[index]} name out")
 
     def shape(self, index: int, host: Host) -> None:
         if host.uplink_bits_per_s:
@@ -187,7 +189,10 @@ class Network(contextlib.ExitStack):
             self.delay_at_router(index, host.delay_s)
 
     def delay_at_router(self, index: int, delay_s: float) -> None:
-        """Past the sender, whose TCP would take a delay on its own interface for a full queue."""
+        """Delays packets at the router.
+
+        The sender's TCP would mistake a delay on its own interface for a full queue.
+        """
         self.run(None, f"ip link add name late{index} up type ifb")
         self.callback(succeeds, f"ip link del late{index}")
         self.run(
@@ -200,4 +205,4 @@ class Network(contextlib.ExitStack):
     def cap_buffers(self, index: int) -> None:
         for name in ("rmem", "wmem") if self.tcp_buffer_bytes else ():
             sizes = f"net.ipv4.tcp_{name}=4096 {self.tcp_buffer_bytes} {self.tcp_buffer_bytes}"
-            output_of([*self.entering(index), "sysctl", "-qw", sizes])
+            output_of([*self.command_prefix(index), "sysctl", "-qw", sizes])

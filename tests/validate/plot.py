@@ -1,4 +1,4 @@
-"""Each prediction's error against the time that was measured."""
+"""Plots each prediction's error against the measured time."""
 
 from pathlib import Path
 
@@ -14,12 +14,12 @@ def write_plot(points: dict[str, list[Point]], path: Path) -> None:
     for limit, shade in ((35, "0.95"), (15, "0.87")):
         axes.axhspan(-limit, limit, color=shade, label=f"within {limit}%")
     axes.axhline(0, color="0.4", linewidth=0.8)
-    for (name, its_points), marker in zip(points.items(), "osD^v", strict=False):
-        times_s, errors = [point.measured_s for point in its_points], [100 * point.error for point in its_points]
+    for (name, series_points), marker in zip(points.items(), "osD^v", strict=False):
+        times_s, errors = [point.measured_s for point in series_points], [100 * point.error for point in series_points]
         axes.plot(times_s, errors, marker, label=name)
     axes.set(xscale="log", xlabel="measured time, s", ylabel="the simulator's error, %")
     axes.xaxis.set_major_formatter("{x:g}")
     figure.legend(loc="outside right upper", frameon=False)
-    # The same figures then give the same file.
+    # A fixed salt and no date make the same data give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "apiary"}):
         figure.savefig(path, metadata={"Date": None})

@@ -1,4 +1,4 @@
-"""Scenarios as dictionaries, and running them."""
+"""Runs `sim` and `real` on scenarios that are given as dictionaries."""
 
 import json
 import os

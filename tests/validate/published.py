@@ -15,7 +15,7 @@ from validate.tables import Row, TableError, number, read_table
 
 REGIONS = ("us", "eu", "asia", "aus")
 MEDIAN_ERROR_MAX = 0.15
-# The study's single stream within a zone.
+# The rate that the study measured for a single stream within a zone.
 HOST_BITS_PER_S = 6.9e9
 # The constants of hivemind-t4 that are fitted: a first guess, and the unit.
 FITTED = {
@@ -63,7 +63,7 @@ def scenario_of(row: Row, data: Path, profile: object) -> Scenario:
             "downlink": HOST_BITS_PER_S,
             "rtt_matrix": str((data / "gcp_single_stream.csv").resolve()),
         },
-        "hosts": [*hosts, hosts[0] | {"count": 1}],  # and the root
+        "hosts": [*hosts, hosts[0] | {"count": 1}],  # the last host is the DHT's root peer
     }
 
 
@@ -90,12 +90,12 @@ def compare_published(runner: Runner, data: Path) -> Section:
         )
     if not predicted:
         raise TableError(f"{data} has no run between continents")
-    section.judge("Median error between continents", median_error(predicted), MEDIAN_ERROR_MAX)
+    section.check_target("Median error between continents", median_error(predicted), MEDIAN_ERROR_MAX)
     return section
 
 
 def fit_profile(runner: Runner, data: Path) -> str:
-    """Least squares on the logarithms of the step times. It sees only the runs within one zone."""
+    """Fits FITTED by least squares on the logarithms of the step times, using only the runs within one zone."""
     rows = list(filter(is_in_one_zone, read_runs(data)))
 
     def constants(logarithms: Sequence[float], digits: int) -> dict[str, str]:
@@ -111,7 +111,7 @@ def fit_profile(runner: Runner, data: Path) -> str:
             times_s = list(pool.map(lambda each: runner.sim(each, "--label", "fit")["mean_step_time_s"], scenarios))
         return [math.log(time_s / number(row, "sync_step_median_s")) for time_s, row in zip(times_s, rows, strict=True)]
 
-    # Wide steps, since a run's time is not smooth in small changes of the constants.
+    # The finite differences use wide steps, since a run's time is not smooth in small changes of the constants.
     def slopes(logarithms: Sequence[float], step: float = 0.1) -> list[list[float]]:
         here = errors(*logarithms)
         moved = [errors(*[x + step * (i == j) for j, x in enumerate(logarithms)]) for i in range(len(logarithms))]

@@ -1,4 +1,4 @@
-"""What one comparison finds."""
+"""The result of one comparison: a table, points for the plot, and verdicts on its targets."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Point:
-    """A time that was measured, and the simulator's."""
+    """A measured time, and the simulator's prediction of it."""
 
     measured_s: float
     predicted_s: float
@@ -25,7 +25,7 @@ class Section:
     verdicts: list[str] = field(default_factory=list)
     missed: bool = False
 
-    def judge(self, what: str, value: float, limit: float) -> None:
+    def check_target(self, what: str, value: float, limit: float) -> None:
         self.missed |= value > limit
         self.verdicts.append(f"{what}: {value:.1%} (at most {limit:.0%}: {'**missed**' if value > limit else 'met'}).")
 

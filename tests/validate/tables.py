@@ -1,4 +1,4 @@
-"""The published tables, which the user supplies."""
+"""Reads the CSV tables of published results, which the user supplies."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ class TableError(Exception):
 
 
 def read_table(path: Path, *columns: str) -> list[Row]:
-    """Also as a spreadsheet saves it: with a byte-order mark, semicolons or tabs, and decimal commas."""
+    """Reads a CSV file, also as a spreadsheet saves it: with a byte-order mark, semicolons, tabs or decimal commas."""
     try:
         text = path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

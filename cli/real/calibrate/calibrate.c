@@ -27,32 +27,32 @@ static const char USAGE[] = "Measures what work costs on this machine, and write
                             "  --device NAME        auto, cpu, cuda or cuda:N\n"
                             "  --security NAME      noise, or none for no encryption\n";
 
-struct calibration {
+struct calibrate_options {
     const char *output, *security;
     struct device_choice device;
     double duration_s;
     bool allow_plaintext, help;
 };
 
-static bool read_flags(struct calibration *calibration, char **list, struct error *error)
+static bool read_flags(struct calibrate_options *options, char **list, struct error *error)
 {
     const char *device = "auto";
     for (struct arguments arguments = {.rest = list}; arguments_next(&arguments);) {
-        const char **text = arguments_is(&arguments, "output")     ? &calibration->output
+        const char **text = arguments_is(&arguments, "output")     ? &options->output
                             : arguments_is(&arguments, "device")   ? &device
-                            : arguments_is(&arguments, "security") ? &calibration->security
+                            : arguments_is(&arguments, "security") ? &options->security
                                                                    : NULL;
         if (arguments_is_help(&arguments))
-            calibration->help = true;
+            options->help = true;
         else if (!(text ? arguments_text(&arguments, text, error)
                    : arguments_is(&arguments, "duration")
-                       ? arguments_quantity(&arguments, UNIT_SECONDS, 0.1, 3600, &calibration->duration_s, error)
+                       ? arguments_quantity(&arguments, UNIT_SECONDS, 0.1, 3600, &options->duration_s, error)
                        : arguments_reject(&arguments, "output|duration|device|security|help", error)))
             return false;
     }
-    if (!device_choice_parse(&calibration->device, device, error))
+    if (!device_choice_parse(&options->device, device, error))
         return FAIL_WITHIN(error, "--device");
-    return security_parse(calibration->security, &calibration->allow_plaintext, error);
+    return security_parse(options->security, &options->allow_plaintext, error);
 }
 
 static bool check_output(const char *path, struct error *error)
@@ -63,17 +63,17 @@ static bool check_output(const char *path, struct error *error)
     return is_writable;
 }
 
-// Takes the device.
-static bool measure_and_close(struct survey *survey, struct device *device, struct error *error)
+// Takes ownership of the device. NULL means that opening it failed, and that `error` is set.
+static bool measure_and_close(struct calibration *calibration, struct device *device, struct error *error)
 {
     if (!device)
         return false;
-    bool measured = measure_device(survey, device, error);
+    bool measured = measure_device(calibration, device, error);
     device_close(device);
     return measured;
 }
 
-// What was not measured is left out, and so keeps its default.
+// A field that was not measured is left out of the profile, and so keeps its default.
 static void write_profile(const struct host_profile *profile, struct buffer *text)
 {
     for (const struct field *field = PROFILE_FIELDS; field->name; field++) {
@@ -89,58 +89,58 @@ static void write_profile(const struct host_profile *profile, struct buffer *tex
     }
 }
 
-static bool measure_all(struct survey *survey, struct device *accelerator, struct error *error)
+static bool measure_all(struct calibration *calibration, struct device *accelerator, struct error *error)
 {
     log_note("measuring matrix products");
-    if ((accelerator && !measure_and_close(survey, accelerator, error)) ||
-        !measure_and_close(survey, device_open((struct device_choice){CHOOSE_CPU}, error), error))
+    if ((accelerator && !measure_and_close(calibration, accelerator, error)) ||
+        !measure_and_close(calibration, device_open((struct device_choice){CHOOSE_CPU}, error), error))
         return false;
     log_note("measuring memory, the codecs and the cipher");
-    measure_host(survey);
+    measure_host(calibration);
     log_note("measuring messages, connections and loopback");
-    return measure_bytes(survey, error) && measure_calls(survey, error) && measure_loopback(survey, error);
+    return measure_bytes(calibration, error) && measure_calls(calibration, error) &&
+           measure_loopback(calibration, error);
 }
 
-static bool measure(const struct calibration *calibration, struct device *accelerator, struct buffer *text,
+static bool measure(const struct calibrate_options *options, struct device *accelerator, struct buffer *text,
                     struct error *error)
 {
-    struct survey survey = {.timing_ns = to_ns(calibration->duration_s / TIMINGS_IN_ALL),
-                            .allow_plaintext = calibration->allow_plaintext};
-    fields_unset(PROFILE_FIELDS, &survey.profile);
-    survey.profile.cores = machine_cores();
-    bool measured = measure_all(&survey, accelerator, error);
-    buffer_print(text, "# Measured by `real calibrate --security %s` on\n# ", calibration->security);
+    struct calibration calibration = {.timing_ns = to_ns(options->duration_s / TOTAL_TIMINGS),
+                                      .allow_plaintext = options->allow_plaintext};
+    fields_unset(PROFILE_FIELDS, &calibration.profile);
+    calibration.profile.cores = machine_cores();
+    bool measured = measure_all(&calibration, accelerator, error);
+    buffer_print(text, "# Measured by `real calibrate --security %s` on\n# ", options->security);
     machine_describe(text);
-    buffer_print(text, "\n%s", buffer_text(&survey.remarks));
-    write_profile(&survey.profile, text);
-    buffer_free(&survey.remarks);
+    buffer_print(text, "\n%s", buffer_text(&calibration.remarks));
+    write_profile(&calibration.profile, text);
+    buffer_free(&calibration.remarks);
     return measured;
 }
 
 int calibrate_main(char **arguments)
 {
-    struct calibration calibration = {.security = "noise", .duration_s = 10};
+    struct calibrate_options options = {.security = "noise", .duration_s = 10};
     struct error error;
-    if (!read_flags(&calibration, arguments, &error) ||
-        (calibration.output && !check_output(calibration.output, &error)))
+    if (!read_flags(&options, arguments, &error) || (options.output && !check_output(options.output, &error)))
         return log_exit(EXIT_BAD_INPUT, &error);
-    if (calibration.help) {
+    if (options.help) {
         fputs(USAGE, stdout);
         return EXIT_DONE;
     }
-    struct device_choice cuda = calibration.device;
+    struct device_choice cuda = options.device;
     cuda.kind = CHOOSE_CUDA;
-    struct device *accelerator = calibration.device.kind == CHOOSE_CPU ? NULL : device_open(cuda, &error);
-    if (!accelerator && calibration.device.kind == CHOOSE_CUDA)
+    struct device *accelerator = options.device.kind == CHOOSE_CPU ? NULL : device_open(cuda, &error);
+    if (!accelerator && options.device.kind == CHOOSE_CUDA)
         return log_exit(EXIT_BAD_INPUT, &error);
     struct buffer text = {0};
-    bool measured = measure(&calibration, accelerator, &text, &error);
-    bool saved = measured && calibration.output &&
-                 file_replace(calibration.output, (struct span[]){buffer_span(&text)}, 1, &error);
+    bool measured = measure(&options, accelerator, &text, &error);
+    bool saved =
+        measured && options.output && file_replace(options.output, (struct span[]){buffer_span(&text)}, 1, &error);
     if (saved)
-        log_note("wrote %s; give it to `sim --profile`", calibration.output);
+        log_note("wrote %s; give it to `sim --profile`", options.output);
     else if (measured)
         fputs(buffer_text(&text), stdout);
     buffer_free(&text);
-    return saved || (measured && !calibration.output) ? EXIT_DONE : log_exit(EXIT_FAILED, &error);
+    return saved || (measured && !options.output) ? EXIT_DONE : log_exit(EXIT_FAILED, &error);
 }

@@ -1,4 +1,5 @@
-// Both ends here have a thread of their own, so bytes and wake-ups cross between cores, as they do from a network card.
+// Calibration of stream throughput and of the loopback round trip. The sender and the receiver each have a thread, so
+// bytes and wake-ups cross between cores, as they do when they come from a network card.
 #include "base/thread.h"
 #include "cli/real/calibrate/measurements.h"
 #include "net/real/real_peer.h"
@@ -13,91 +14,92 @@
 #define TIMEOUT_NS (10 * NS_PER_S)
 #define MESSAGE_BYTES MIB
 #define MESSAGES_PER_STREAM 128
-// A receiver keeps tensors until it has worked on them, so it reads into memory that has left the caches.
+// The receiver holds on to this many messages. A real one keeps tensors until it has worked on them, and so reads into
+// memory that is no longer cached.
 #define HELD_MESSAGES 64
 
 struct stream_end {
-    struct side *side;
+    struct endpoint *endpoint;
     handle stream;
     size_t sent_messages;
 };
 
-struct side {
+struct endpoint {
     struct loop *loop;
     struct real_peer *peer;
     struct stream_end ends[IO_THREADS_AUTO_MAX];
-    size_t stream_count, accepted, closed; // the last two of this pass
+    size_t stream_count, accepted, closed; // `accepted` and `closed` count streams
     size_t received_messages;
-    struct payload *bulk; // the sender's
+    struct payload *bulk; // sender only: the data to send
     struct payload *held[HELD_MESSAGES];
-    struct task patience;
+    struct task timeout;
     enum failure failure;
 };
 
 struct stream_trial {
-    struct side sender, receiver;
+    struct endpoint sender, receiver;
 };
 
-static struct world *world_of(const struct side *side)
+static struct world *world_of(const struct endpoint *endpoint)
 {
-    return &side->peer->core.world;
+    return &endpoint->peer->core.world;
 }
 
 static void on_closed(void *context, struct outcome outcome)
 {
-    struct side *side = ((struct stream_end *)context)->side;
-    side->failure = side->failure ? side->failure : outcome.failure;
-    if (++side->closed == side->stream_count || side->failure)
-        loop_exit(side->loop);
+    struct endpoint *endpoint = ((struct stream_end *)context)->endpoint;
+    endpoint->failure = endpoint->failure ? endpoint->failure : outcome.failure;
+    if (++endpoint->closed == endpoint->stream_count || endpoint->failure)
+        loop_exit(endpoint->loop);
 }
 
-static void hold(void *context, struct payload *message)
+static void hold_message(void *context, struct payload *message)
 {
     struct stream_end *end = context;
-    struct payload **place = &end->side->held[end->side->received_messages++ % HELD_MESSAGES];
+    struct payload **place = &end->endpoint->held[end->endpoint->received_messages++ % HELD_MESSAGES];
     payload_release(*place);
     *place = payload_retain(message);
-    world_grant(world_of(end->side), end->stream, message->size);
+    world_grant(world_of(end->endpoint), end->stream, message->size);
 }
 
 static void finish_stream(void *context)
 {
     struct stream_end *end = context;
-    world_finish(world_of(end->side), end->stream);
+    world_finish(world_of(end->endpoint), end->stream);
 }
 
 static void accept_stream(void *context, const struct request *request)
 {
-    static const struct stream_events EVENTS = {.message = hold, .ended = finish_stream, .closed = on_closed};
-    struct side *side = context;
-    struct stream_end *end = &side->ends[side->accepted++ % side->stream_count];
-    *end = (struct stream_end){side, request->id};
-    world_accept(world_of(side), request->id, &(struct stream_reader){&EVENTS, end, 8 * MIB, TIMEOUT_NS});
+    static const struct stream_events EVENTS = {.message = hold_message, .ended = finish_stream, .closed = on_closed};
+    struct endpoint *endpoint = context;
+    struct stream_end *end = &endpoint->ends[endpoint->accepted++ % endpoint->stream_count];
+    *end = (struct stream_end){endpoint, request->id};
+    world_accept(world_of(endpoint), request->id, &(struct stream_reader){&EVENTS, end, 8 * MIB, TIMEOUT_NS});
 }
 
-static void give_up(struct task *task)
+static void on_timeout(struct task *task)
 {
-    struct side *side = CONTAINER_OF(task, struct side, patience);
-    side->failure = FAILURE_TIMEOUT;
-    loop_exit(side->loop);
+    struct endpoint *endpoint = CONTAINER_OF(task, struct endpoint, timeout);
+    endpoint->failure = FAILURE_TIMEOUT;
+    loop_exit(endpoint->loop);
 }
 
 static void *receive_stream(void *context)
 {
-    struct side *side = context;
-    side->patience.run = give_up;
-    scheduler_after(&side->loop->thread_context.scheduler, &side->patience, 3 * TIMEOUT_NS);
-    loop_run(side->loop);
-    scheduler_cancel(&side->loop->thread_context.scheduler, &side->patience);
+    struct endpoint *endpoint = context;
+    endpoint->timeout.run = on_timeout;
+    scheduler_after(&endpoint->loop->thread_context.scheduler, &endpoint->timeout, 3 * TIMEOUT_NS);
+    loop_run(endpoint->loop);
+    scheduler_cancel(&endpoint->loop->thread_context.scheduler, &endpoint->timeout);
     return NULL;
 }
 
-static void pour(void *context)
+static void send_messages(void *context)
 {
     struct stream_end *end = context;
     for (; end->sent_messages < MESSAGES_PER_STREAM; end->sent_messages++) {
-        struct payload *message = payload_part(end->side->bulk, end->sent_messages * MESSAGE_BYTES, MESSAGE_BYTES);
-        if (world_send(world_of(end->side), end->stream, message) == SEND_FULL) {
+        struct payload *message = payload_part(end->endpoint->bulk, end->sent_messages * MESSAGE_BYTES, MESSAGE_BYTES);
+        if (world_send(world_of(end->endpoint), end->stream, message) == SEND_FULL) {
             payload_release(message);
             return;
         }
@@ -105,11 +107,11 @@ static void pour(void *context)
     finish_stream(end);
 }
 
-static double pass_bytes(void *context)
+static double stream_bytes(void *context)
 {
-    static const struct stream_events EVENTS = {.writable = pour, .closed = on_closed};
+    static const struct stream_events EVENTS = {.writable = send_messages, .closed = on_closed};
     struct stream_trial *trial = context;
-    struct side *sender = &trial->sender;
+    struct endpoint *sender = &trial->sender;
     if (sender->failure || trial->receiver.failure)
         return 1;
     pthread_t thread;
@@ -119,7 +121,7 @@ static double pass_bytes(void *context)
         *end = (struct stream_end){sender};
         end->stream = world_open(world_of(sender), &world_of(&trial->receiver)->self, SINK,
                                  &(struct stream_reader){&EVENTS, end, 1, TIMEOUT_NS, .connection = i});
-        pour(end);
+        send_messages(end);
     }
     thread_start(&thread, "apiary-sink", receive_stream, &trial->receiver);
     loop_run(sender->loop);
@@ -137,39 +139,39 @@ struct real_peer *start_on_loopback(struct loop *loop, bool allow_plaintext, str
     return peer;
 }
 
-static bool open_side(struct side *side, unsigned threads, bool allow_plaintext, struct error *error)
+static bool open_endpoint(struct endpoint *endpoint, unsigned threads, bool allow_plaintext, struct error *error)
 {
-    side->stream_count = threads;
-    return (side->loop = loop_create(NULL, threads, error)) &&
-           (side->peer = start_on_loopback(side->loop, allow_plaintext, error));
+    endpoint->stream_count = threads;
+    return (endpoint->loop = loop_create(NULL, threads, error)) &&
+           (endpoint->peer = start_on_loopback(endpoint->loop, allow_plaintext, error));
 }
 
 static void on_stopped(void *context)
 {
-    ((struct side *)context)->peer = NULL;
-    loop_exit(((struct side *)context)->loop);
+    ((struct endpoint *)context)->peer = NULL;
+    loop_exit(((struct endpoint *)context)->loop);
 }
 
-static void close_side(struct side *side)
+static void close_endpoint(struct endpoint *endpoint)
 {
-    if (side->peer)
-        real_peer_stop(side->peer, on_stopped, side);
-    while (side->peer)
-        loop_run(side->loop);
-    if (side->loop)
-        loop_destroy(side->loop);
+    if (endpoint->peer)
+        real_peer_stop(endpoint->peer, on_stopped, endpoint);
+    while (endpoint->peer)
+        loop_run(endpoint->loop);
+    if (endpoint->loop)
+        loop_destroy(endpoint->loop);
     for (size_t i = 0; i < HELD_MESSAGES; i++)
-        payload_release(side->held[i]);
-    payload_release(side->bulk);
+        payload_release(endpoint->held[i]);
+    payload_release(endpoint->bulk);
 }
 
-// What two peers with that many I/O threads each carry over as many connections.
-static bool measure_streams(const struct survey *survey, unsigned threads, bool allow_plaintext, double *bits_per_s,
-                            struct error *error)
+// Measures the throughput between two peers that have `threads` I/O threads each, over as many connections.
+static bool measure_streams(const struct calibration *calibration, unsigned threads, bool allow_plaintext,
+                            double *bits_per_s, struct error *error)
 {
     struct stream_trial trial = {0};
-    bool measured = open_side(&trial.sender, threads, allow_plaintext, error) &&
-                    open_side(&trial.receiver, threads, allow_plaintext, error);
+    bool measured = open_endpoint(&trial.sender, threads, allow_plaintext, error) &&
+                    open_endpoint(&trial.receiver, threads, allow_plaintext, error);
     if (measured) {
         uint8_t *bytes;
         trial.sender.bulk = payload_allocate(MESSAGES_PER_STREAM * MESSAGE_BYTES, &bytes);
@@ -177,48 +179,51 @@ static bool measure_streams(const struct survey *survey, unsigned threads, bool 
         world_serve(world_of(&trial.receiver), SINK, HANDLER_STREAM, accept_stream, &trial.receiver);
         real_peer_introduce(trial.sender.peer, &trial.receiver.peer->identity.id,
                             buffer_span(&trial.receiver.peer->addresses));
-        // A single core does the work of both ends.
-        *bits_per_s = 8 * (survey->profile.cores > 1 ? 1 : 2) / seconds_per_thing(survey, pass_bytes, &trial);
+        // On a machine with one core, that core does the work of both ends, so one end alone is twice as fast.
+        *bits_per_s =
+            8 * (calibration->profile.cores > 1 ? 1 : 2) / seconds_per_unit(calibration, stream_bytes, &trial);
         enum failure failure = trial.sender.failure ? trial.sender.failure : trial.receiver.failure;
         measured = !failure || FAIL(error, "a stream on loopback has failed: %s", outcome_of(failure).detail);
     }
-    close_side(&trial.sender);
-    close_side(&trial.receiver);
+    close_endpoint(&trial.sender);
+    close_endpoint(&trial.receiver);
     return measured;
 }
 
 // Threads that share a core or the memory's bandwidth count for less than one each.
-static bool count_io_threads(struct survey *survey, struct error *error)
+static bool count_io_threads(struct calibration *calibration, struct error *error)
 {
-    struct host_profile *profile = &survey->profile;
+    struct host_profile *profile = &calibration->profile;
     unsigned threads = io_threads_for_cores(profile->cores);
     double bits_per_s;
     profile->io_threads = 1;
     if (threads == 1)
         return true;
-    if (!measure_streams(survey, threads, survey->allow_plaintext, &bits_per_s, error))
+    if (!measure_streams(calibration, threads, calibration->allow_plaintext, &bits_per_s, error))
         return false;
-    // Both ends work on this machine. The single stream has shown already that two threads reach io_rate together.
-    double worth = 2 * bits_per_s / profile->io_bits_per_s;
-    profile->io_threads = (uint64_t)MIN(MAX(round(worth), 2), threads);
-    buffer_print(&survey->remarks,
+    // The factor 2 is there because both ends run on this machine. The single stream has already shown that two threads
+    // reach io_rate together.
+    double effective_threads = 2 * bits_per_s / profile->io_bits_per_s;
+    profile->io_threads = (uint64_t)MIN(MAX(round(effective_threads), 2), threads);
+    buffer_print(&calibration->remarks,
                  "# %u connections, with as many I/O threads at each end: %.3g GB/s, the work of %.1f threads.\n",
-                 threads, bits_per_s / 8e9, worth);
+                 threads, bits_per_s / 8e9, effective_threads);
     return true;
 }
 
-bool measure_bytes(struct survey *survey, struct error *error)
+bool measure_bytes(struct calibration *calibration, struct error *error)
 {
-    struct host_profile *profile = &survey->profile;
-    if (!measure_streams(survey, 1, survey->allow_plaintext, &profile->io_bits_per_s, error))
+    struct host_profile *profile = &calibration->profile;
+    if (!measure_streams(calibration, 1, calibration->allow_plaintext, &profile->io_bits_per_s, error))
         return false;
     profile->socket_bits_per_s = profile->io_bits_per_s;
-    return (survey->allow_plaintext || measure_streams(survey, 1, true, &profile->socket_bits_per_s, error)) &&
-           count_io_threads(survey, error);
+    return (calibration->allow_plaintext ||
+            measure_streams(calibration, 1, true, &profile->socket_bits_per_s, error)) &&
+           count_io_threads(calibration, error);
 }
 
-// One byte, once it is there. False once the other end has closed.
-static bool bounce(int socket, bool sends_first)
+// Sends a byte and waits for its echo, or waits for a byte and echoes it. Returns false once the other end has closed.
+static bool exchange_byte(int socket, bool sends_first)
 {
     char byte = 0;
     return (!sends_first || send(socket, &byte, 1, MSG_NOSIGNAL) == 1) &&
@@ -226,24 +231,24 @@ static bool bounce(int socket, bool sends_first)
            (sends_first || send(socket, &byte, 1, MSG_NOSIGNAL) == 1);
 }
 
-static void *bounce_back(void *context)
+static void *echo_bytes(void *context)
 {
-    while (bounce(*(int *)context, false))
+    while (exchange_byte(*(int *)context, false))
         continue;
     return NULL;
 }
 
-static double bounce_off_thread(void *context)
+static double round_trip_across_threads(void *context)
 {
-    bounce(((int *)context)[0], true);
+    exchange_byte(((int *)context)[0], true);
     return 1;
 }
 
-static double bounce_here(void *context)
+static double round_trip_in_one_thread(void *context)
 {
     const int *ends = context;
     char byte = 0;
-    if (send(ends[0], &byte, 1, MSG_NOSIGNAL) == 1 && bounce(ends[1], false))
+    if (send(ends[0], &byte, 1, MSG_NOSIGNAL) == 1 && exchange_byte(ends[1], false))
         recv(ends[0], &byte, 1, 0);
     return 1;
 }
@@ -269,21 +274,22 @@ static bool connect_on_loopback(int ends[2], struct error *error)
     return connected;
 }
 
-// The system calls are in message_time already. What is left of a round trip is the waking of the two threads.
-bool measure_loopback(struct survey *survey, struct error *error)
+// The system calls are already part of message_time, so they are subtracted. The rest of a round trip is the time to
+// wake the two threads.
+bool measure_loopback(struct calibration *calibration, struct error *error)
 {
     int ends[2];
     if (!connect_on_loopback(ends, error))
         return false;
-    double calls_s = seconds_per_thing(survey, bounce_here, ends);
+    double calls_s = seconds_per_unit(calibration, round_trip_in_one_thread, ends);
     pthread_t thread;
-    thread_start(&thread, "apiary-echo", bounce_back, &ends[1]);
-    double round_trip_s = seconds_per_thing(survey, bounce_off_thread, ends);
+    thread_start(&thread, "apiary-echo", echo_bytes, &ends[1]);
+    double round_trip_s = seconds_per_unit(calibration, round_trip_across_threads, ends);
     close(ends[0]);
     pthread_join(thread, NULL);
     close(ends[1]);
-    survey->profile.loopback_rtt_s = MAX(round_trip_s - calls_s, 0);
-    buffer_print(&survey->remarks,
+    calibration->profile.loopback_rtt_s = MAX(round_trip_s - calls_s, 0);
+    buffer_print(&calibration->remarks,
                  "# A bare TCP round trip between two threads: %.3g us, of which %.3g are system calls.\n",
                  round_trip_s * 1e6, calls_s * 1e6);
     return true;

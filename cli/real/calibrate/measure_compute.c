@@ -1,3 +1,4 @@
+// Calibration of memory bandwidth, the codecs, the cipher and matrix products, and the timing loop of all calibrations.
 #include "base/machine.h"
 #include "base/random.h"
 #include "base/samples.h"
@@ -9,31 +10,31 @@
 #include <stdlib.h>
 
 #define TIMINGS 5
-// Beyond the caches, as a model's tensors are.
+// Larger than the processor's caches, as a model's tensors are.
 #define COLD_BYTES (256 * MIB)
 #define PIECE_BYTES (512 * KIB)
 #define MATRIX_SIDE ((size_t)1536)
 #define MATRIX_BYTES (MATRIX_SIDE * MATRIX_SIDE * sizeof(float))
 #define ROWS_MAX 1536
 
-double seconds_per_thing(const struct survey *survey, trial_fn *trial, void *context)
+double seconds_per_unit(const struct calibration *calibration, trial_fn *trial, void *context)
 {
     struct samples timings = {0};
     for (int timing = 0; timing <= TIMINGS; timing++) {
         int64_t started_ns = machine_monotonic_ns(), elapsed_ns = 0;
-        double things = 0;
-        for (; elapsed_ns < survey->timing_ns; elapsed_ns = machine_monotonic_ns() - started_ns)
-            things += trial(context);
+        double units = 0;
+        for (; elapsed_ns < calibration->timing_ns; elapsed_ns = machine_monotonic_ns() - started_ns)
+            units += trial(context);
         if (timing > 0)
-            samples_add(&timings, to_seconds(elapsed_ns) / things);
+            samples_add(&timings, to_seconds(elapsed_ns) / units);
     }
     double median_s = samples_median(&timings);
     samples_free(&timings);
     return median_s;
 }
 
-// A walk through cold memory, a piece at a time.
-struct walk {
+// Steps through uncached memory, a piece at a time.
+struct memory_cursor {
     struct block *block;
     size_t offset;
     enum codec codec;
@@ -41,12 +42,12 @@ struct walk {
     uint8_t *scratch;
 };
 
-static struct slice next_piece(struct walk *walk, size_t size)
+static struct slice next_piece(struct memory_cursor *cursor, size_t size)
 {
-    if (walk->offset + size > COLD_BYTES)
-        walk->offset = 0;
-    walk->offset += size;
-    return (struct slice){walk->block, walk->offset - size, size};
+    if (cursor->offset + size > COLD_BYTES)
+        cursor->offset = 0;
+    cursor->offset += size;
+    return (struct slice){cursor->block, cursor->offset - size, size};
 }
 
 static double copy_piece(void *context)
@@ -56,13 +57,13 @@ static double copy_piece(void *context)
     return 2 * PIECE_BYTES;
 }
 
-// There and back, into another piece.
-static double code_piece(void *context)
+// Encodes a piece, then decodes it and adds it to another piece.
+static double encode_and_decode_piece(void *context)
 {
-    struct walk *walk = context;
-    struct part from = {.count = PIECE_BYTES / sizeof(float), .bytes = next_piece(walk, PIECE_BYTES)};
-    struct part to = {.count = from.count, .bytes = next_piece(walk, PIECE_BYTES)};
-    struct tensor encoded = part_encode(&from, NULL, walk->codec);
+    struct memory_cursor *cursor = context;
+    struct part from = {.count = PIECE_BYTES / sizeof(float), .bytes = next_piece(cursor, PIECE_BYTES)};
+    struct part to = {.count = from.count, .bytes = next_piece(cursor, PIECE_BYTES)};
+    struct tensor encoded = part_encode(&from, NULL, cursor->codec);
     part_add(&to, NULL, &encoded, 1e-6F);
     payload_release(encoded.data);
     return 2 * PIECE_BYTES;
@@ -70,31 +71,32 @@ static double code_piece(void *context)
 
 static double seal_record(void *context)
 {
-    struct walk *walk = context;
-    struct slice record = next_piece(walk, RECORD_PLAIN_MAX_BYTES);
-    cipher_seal(&walk->cipher, walk->scratch, slice_span(&record), (struct span){0});
+    struct memory_cursor *cursor = context;
+    struct slice record = next_piece(cursor, RECORD_PLAIN_MAX_BYTES);
+    cipher_seal(&cursor->cipher, cursor->scratch, slice_span(&record), (struct span){0});
     return RECORD_PLAIN_MAX_BYTES;
 }
 
-void measure_host(struct survey *survey)
+void measure_host(struct calibration *calibration)
 {
-    struct walk walk = {block_allocate(COLD_BYTES), .scratch = allocate(PIECE_BYTES)};
+    struct memory_cursor cursor = {block_allocate(COLD_BYTES), .scratch = allocate(PIECE_BYTES)};
     struct random random = random_stream(1, "calibration", 0);
-    random_floats(&random, (float *)(void *)walk.block->data, COLD_BYTES / sizeof(float), 1);
-    survey->profile.memory_bits_per_s = 8 / seconds_per_thing(survey, copy_piece, &walk);
-    for (walk.codec = CODEC_NONE + 1; walk.codec < CODEC_COUNT; walk.codec++)
-        survey->profile.codec_bits_per_s[walk.codec] = 8 / seconds_per_thing(survey, code_piece, &walk);
-    cipher_set_key(&walk.cipher, cipher_choose(cipher_speeds_here(), cipher_speeds_here()), walk.block->data);
-    buffer_print(&survey->remarks, "# %s alone, on one core: %.3g GB/s. It is a part of io_rate.\n",
-                 cipher_name(walk.cipher.kind), 1e-9 / seconds_per_thing(survey, seal_record, &walk));
-    cipher_free(&walk.cipher);
-    block_release(walk.block);
-    free(walk.scratch);
+    random_floats(&random, (float *)(void *)cursor.block->data, COLD_BYTES / sizeof(float), 1);
+    calibration->profile.memory_bits_per_s = 8 / seconds_per_unit(calibration, copy_piece, &cursor);
+    for (cursor.codec = CODEC_NONE + 1; cursor.codec < CODEC_COUNT; cursor.codec++)
+        calibration->profile.codec_bits_per_s[cursor.codec] =
+            8 / seconds_per_unit(calibration, encode_and_decode_piece, &cursor);
+    cipher_set_key(&cursor.cipher, cipher_choose(cipher_speeds_here(), cipher_speeds_here()), cursor.block->data);
+    buffer_print(&calibration->remarks, "# %s alone, on one core: %.3g GB/s. It is a part of io_rate.\n",
+                 cipher_name(cursor.cipher.kind), 1e-9 / seconds_per_unit(calibration, seal_record, &cursor));
+    cipher_free(&cursor.cipher);
+    block_release(cursor.block);
+    free(cursor.scratch);
 }
 
 struct products {
     struct device_queue *queue;
-    float *memory; // the input, the output, and then many weights
+    float *memory; // the input matrix, the output matrix, and then many weight matrices
     void *host;
     size_t rows, next;
     bool failed;
@@ -138,7 +140,7 @@ static double upload_once(void *context)
     return MATRIX_BYTES;
 }
 
-// The sums from which least squares gives a and b in: time = a flops + b bytes, with each error relative to its time.
+// The sums for a least-squares fit of time = a * flops + b * bytes, with each error taken relative to its time.
 struct fit {
     double flops_flops, flops_bytes, bytes_bytes, flops, bytes;
     double most_flops_per_s, most_bytes_per_s;
@@ -155,18 +157,18 @@ static void fit_add(struct fit *fit, double flops_per_s, double bytes_per_s)
     fit->most_bytes_per_s = MAX(fit->most_bytes_per_s, bytes_per_s);
 }
 
-// On a disturbed machine the fit may make no sense; the best rates seen then stand in.
+// On a busy machine the fit may give negative costs. The best rates that were seen are then used instead.
 static void set_speeds_of_cores(struct host_profile *profile, const struct fit *fit)
 {
     double determinant = fit->flops_flops * fit->bytes_bytes - fit->flops_bytes * fit->flops_bytes;
     double s_per_flop = (fit->flops * fit->bytes_bytes - fit->bytes * fit->flops_bytes) / determinant;
     double s_per_byte = (fit->bytes * fit->flops_flops - fit->flops * fit->flops_bytes) / determinant;
-    bool is_sound = s_per_flop > 0 && s_per_byte > 0;
-    profile->core_flops = (is_sound ? 1 / s_per_flop : fit->most_flops_per_s) / (double)profile->cores;
-    profile->matrix_bits_per_s = 8 * (is_sound ? 1 / s_per_byte : fit->most_bytes_per_s);
+    bool is_valid = s_per_flop > 0 && s_per_byte > 0;
+    profile->core_flops = (is_valid ? 1 / s_per_flop : fit->most_flops_per_s) / (double)profile->cores;
+    profile->matrix_bits_per_s = 8 * (is_valid ? 1 / s_per_byte : fit->most_bytes_per_s);
 }
 
-bool measure_device(struct survey *survey, struct device *device, struct error *error)
+bool measure_device(struct calibration *calibration, struct device *device, struct error *error)
 {
     struct products products = {.memory = device_allocate(device, COLD_BYTES, error), .error = error};
     if (!products.memory)
@@ -177,24 +179,24 @@ bool measure_device(struct survey *survey, struct device *device, struct error *
     random_floats(&random, products.host, MATRIX_SIDE * MATRIX_SIDE, 1);
     while (products.next < COLD_BYTES / MATRIX_BYTES)
         upload_once(&products);
-    double staging_bits_per_s = !device->is_gpu ? INFINITY : 8 / seconds_per_thing(survey, upload_once, &products);
+    double staging_bits_per_s = !device->is_gpu ? INFINITY : 8 / seconds_per_unit(calibration, upload_once, &products);
     struct fit fit = {0};
-    buffer_print(&survey->remarks, "# GFLOP/s of %s, by batch size:\n#  ", device->name);
+    buffer_print(&calibration->remarks, "# GFLOP/s of %s, by batch size:\n#  ", device->name);
     for (products.rows = ROWS_MAX / 256; products.rows <= ROWS_MAX && !products.failed; products.rows *= 4) {
-        double time_s = seconds_per_thing(survey, multiply_once, &products);
+        double time_s = seconds_per_unit(calibration, multiply_once, &products);
         double flops = 2 * (double)(products.rows * MATRIX_SIDE * MATRIX_SIDE);
         fit_add(&fit, flops / time_s,
                 (double)(MATRIX_BYTES + 2 * products.rows * MATRIX_SIDE * sizeof(float)) / time_s);
-        buffer_print(&survey->remarks, " %zu: %.0f%s", products.rows, flops / time_s / 1e9,
+        buffer_print(&calibration->remarks, " %zu: %.0f%s", products.rows, flops / time_s / 1e9,
                      products.rows < ROWS_MAX ? "," : "\n");
     }
     if (!device->is_gpu) {
-        set_speeds_of_cores(&survey->profile, &fit);
+        set_speeds_of_cores(&calibration->profile, &fit);
     } else {
-        survey->profile.devices = 1;
-        survey->profile.device_flops = fit.most_flops_per_s;
-        survey->profile.device_bits_per_s = 8 * fit.most_bytes_per_s;
-        survey->profile.staging_bits_per_s = staging_bits_per_s;
+        calibration->profile.devices = 1;
+        calibration->profile.device_flops = fit.most_flops_per_s;
+        calibration->profile.device_bits_per_s = 8 * fit.most_bytes_per_s;
+        calibration->profile.staging_bits_per_s = staging_bits_per_s;
     }
     free(products.host);
     device_queue_close(products.queue);

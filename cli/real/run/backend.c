@@ -22,11 +22,12 @@
 #define POLL_NS (50 * NS_PER_MS)
 // Keys, listeners and buffers, beyond what the protocols hold.
 #define BYTES_PER_PEER 40e3
-// A little slower than a core with AVX2, for telling whether a run will be long.
+// A little slower than a core with AVX2. It is used only to warn that a run will take long.
 #define FLOPS_PER_CORE 50e9
 
-// It outlasts the peer, so that others can still try to reach one that has crashed.
-struct seat {
+// A peer of the run, with its id and addresses. These outlive the peer, so that others can still try to reach it after
+// it has crashed.
+struct peer_entry {
     struct real_peer *peer;
     struct peer_id id;
     struct buffer addresses;
@@ -35,12 +36,12 @@ struct seat {
 struct real_env {
     struct run_env env;
     const struct scenario *scenario;
-    struct run *run; // once it is performed
+    struct run *run; // NULL until the run begins
     struct loop *loop;
     struct device *device;
-    bool has_own_gpu;            // another than that of the other process on this machine
+    bool has_own_gpu;            // this process has a different GPU than the other process on this machine
     struct rank_mesh *rank_mesh; // NULL in a run of one process
-    struct seat *seats;
+    struct peer_entry *peers;
     bool allow_plaintext;
     struct task poll;
     int64_t measuring_since_ns, thread_times_before_ns[IO_THREADS_MAX];
@@ -51,62 +52,62 @@ static struct real_env *real_env_of(struct run_env *env)
     return CONTAINER_OF(env, struct real_env, env);
 }
 
-// A peer that does not listen is of no use to others.
-static void publish_seat(struct real_env *real, uint32_t peer)
+// Sends a peer's address to the other ranks, unless the peer does not listen. "seat" is the peer's index.
+static void publish_address(struct real_env *real, uint32_t peer)
 {
     struct buffer text = {0};
     struct multiaddr address;
-    struct span addresses = buffer_span(&real->seats[peer].addresses);
+    struct span addresses = buffer_span(&real->peers[peer].addresses);
     if (!real->rank_mesh || !address_list_next(&addresses, &address))
         return;
-    multiaddr_print(&text, &address, &real->seats[peer].id);
-    json_t *note = json_pack("{s:I, s:s}", "seat", (json_int_t)peer, "address", buffer_text(&text));
-    rank_mesh_send(real->rank_mesh, ALL_OTHER_RANKS, note);
-    json_decref(note);
+    multiaddr_print(&text, &address, &real->peers[peer].id);
+    json_t *message = json_pack("{s:I, s:s}", "seat", (json_int_t)peer, "address", buffer_text(&text));
+    rank_mesh_send(real->rank_mesh, ALL_OTHER_RANKS, message);
+    json_decref(message);
     buffer_free(&text);
 }
 
 static struct world *start(struct run_env *env, uint32_t peer, bool listens, struct error *error)
 {
     struct real_env *real = real_env_of(env);
-    struct seat *seat = &real->seats[peer];
-    seat->addresses.size = 0;
+    struct peer_entry *entry = &real->peers[peer];
+    entry->addresses.size = 0;
     struct multiaddr address;
     if (!address_of_host(&address, env->host, 0, error))
         return NULL;
     if (listens)
-        address_list_add(&seat->addresses, &address, 1);
-    struct real_peer_options options = {.listen = buffer_span(&seat->addresses),
+        address_list_add(&entry->addresses, &address, 1);
+    struct real_peer_options options = {.listen = buffer_span(&entry->addresses),
                                         .allow_plaintext = real->allow_plaintext};
-    if (!(seat->peer = real_peer_create(real->loop, &options, error)))
+    if (!(entry->peer = real_peer_create(real->loop, &options, error)))
         return NULL;
-    seat->id = seat->peer->identity.id;
-    seat->addresses.size = 0;
-    buffer_append(&seat->addresses, buffer_span(&seat->peer->addresses));
-    publish_seat(real, peer);
-    return &seat->peer->core.world;
+    entry->id = entry->peer->identity.id;
+    entry->addresses.size = 0;
+    buffer_append(&entry->addresses, buffer_span(&entry->peer->addresses));
+    publish_address(real, peer);
+    return &entry->peer->core.world;
 }
 
 static void stop(struct run_env *env, uint32_t peer, stopped_fn *stopped, void *context)
 {
-    struct seat *seat = &real_env_of(env)->seats[peer];
-    real_peer_stop(seat->peer, stopped, context);
-    seat->peer = NULL;
+    struct peer_entry *entry = &real_env_of(env)->peers[peer];
+    real_peer_stop(entry->peer, stopped, context);
+    entry->peer = NULL;
 }
 
 static struct peer_id introduce(struct run_env *env, uint32_t peer, uint32_t other)
 {
-    const struct seat *seats = real_env_of(env)->seats;
-    real_peer_introduce(seats[peer].peer, &seats[other].id, buffer_span(&seats[other].addresses));
-    return seats[other].id;
+    const struct peer_entry *peers = real_env_of(env)->peers;
+    real_peer_introduce(peers[peer].peer, &peers[other].id, buffer_span(&peers[other].addresses));
+    return peers[other].id;
 }
 
 static bool is_reachable(struct run_env *env, uint32_t peer)
 {
-    return real_env_of(env)->seats[peer].addresses.size > 0;
+    return real_env_of(env)->peers[peer].addresses.size > 0;
 }
 
-// Of two processes on one machine, the second knows whether they share a GPU.
+// Of two processes on one machine, only the second knows whether they share a GPU.
 static struct tensor_transport *open_transport(struct run_env *env, enum tensor_transport_kind kind,
                                                struct error *error)
 {
@@ -116,18 +117,18 @@ static struct tensor_transport *open_transport(struct run_env *env, enum tensor_
     return tensor_transport_open(kind, &site, error);
 }
 
-static void on_heard(void *context, uint32_t from_rank, const json_t *note)
+static void on_rank_message(void *context, uint32_t from_rank, const json_t *message)
 {
     struct real_env *real = context;
-    const char *text = json_text_at(note, "address");
+    const char *text = json_text_at(message, "address");
     uint32_t peer;
     struct multiaddr address;
     struct error error;
-    if (!text || !note_peer(real->run, note, "seat", &peer)) {
-        run_hear(real->run, from_rank, note);
-    } else if (multiaddr_parse(&address, &real->seats[peer].id, text, &error)) {
-        real->seats[peer].addresses.size = 0;
-        address_list_add(&real->seats[peer].addresses, &address, 1);
+    if (!text || !note_peer(real->run, message, "seat", &peer)) {
+        run_hear(real->run, from_rank, message);
+    } else if (multiaddr_parse(&address, &real->peers[peer].id, text, &error)) {
+        real->peers[peer].addresses.size = 0;
+        address_list_add(&real->peers[peer].addresses, &address, 1);
     }
     if (real->run->over)
         loop_exit(real->loop);
@@ -141,10 +142,10 @@ static void on_rank_lost(void *context, uint32_t rank, const char *cause)
         loop_exit(real->loop);
 }
 
-static void send_note(struct run_env *env, uint32_t rank, const json_t *note)
+static void send_to_rank(struct run_env *env, uint32_t rank, const json_t *message)
 {
     if (real_env_of(env)->rank_mesh)
-        rank_mesh_send(real_env_of(env)->rank_mesh, rank, note);
+        rank_mesh_send(real_env_of(env)->rank_mesh, rank, message);
 }
 
 static void poll_run(struct task *task)
@@ -152,7 +153,7 @@ static void poll_run(struct task *task)
     struct real_env *real = CONTAINER_OF(task, struct real_env, poll);
     run_poll(real->run);
     if (real->rank_mesh)
-        rank_mesh_keep_watch(real->rank_mesh);
+        rank_mesh_heartbeat(real->rank_mesh);
     if (real->run->over)
         loop_exit(real->loop);
     else
@@ -174,7 +175,7 @@ static void warn_of_what_is_not_applied(const struct scenario *scenario, struct 
     buffer_free(&list);
 }
 
-static void perform(struct run_env *env, struct run *run)
+static void run_until_over(struct run_env *env, struct run *run)
 {
     struct real_env *real = real_env_of(env);
     if (!real->run && env->rank == 0)
@@ -240,7 +241,7 @@ static void report(struct run_env *env, struct run *run)
         scheduler_soon(&real->loop->thread_context.scheduler, &real->poll);
 }
 
-static void leave(struct run_env *env)
+static void close_rank_mesh(struct run_env *env)
 {
     struct real_env *real = real_env_of(env);
     if (real->rank_mesh)
@@ -251,14 +252,14 @@ static void leave(struct run_env *env)
 static void close_env(struct run_env *env)
 {
     struct real_env *real = real_env_of(env);
-    leave(env);
+    close_rank_mesh(env);
     if (real->loop)
         loop_destroy(real->loop);
     if (real->device)
         device_close(real->device);
     for (uint32_t peer = 0; peer < real->scenario->peer_count; peer++)
-        buffer_free(&real->seats[peer].addresses);
-    free(real->seats);
+        buffer_free(&real->peers[peer].addresses);
+    free(real->peers);
     free(real);
 }
 
@@ -268,12 +269,12 @@ static const struct run_env_ops ENV_OPS = {
     .introduce = introduce,
     .is_reachable = is_reachable,
     .open_transport = open_transport,
-    .perform = perform,
+    .perform = run_until_over,
     .start_measuring = start_measuring,
     .report = report,
-    .leave = leave,
+    .leave = close_rank_mesh,
     .close = close_env,
-    .send_note = send_note,
+    .send_note = send_to_rank,
 };
 
 bool security_parse(const char *text, bool *allow_plaintext, struct error *error)
@@ -294,7 +295,8 @@ static bool read_options(const struct run_env_options *options, struct device_ch
            security_parse(options->security ? options->security : "noise", allow_plaintext, error);
 }
 
-// For the second of two processes that want a GPU each: the second of those that are named, or else of the machine's.
+// Opens the GPU of the second of two processes that want one each: the second GPU that --device names, or GPU 1 if it
+// names none. Returns NULL if there is no such GPU.
 static struct device *open_second_gpu(struct device_choice choice)
 {
     struct error ignored;
@@ -325,8 +327,9 @@ static bool open_device(struct real_env *real, struct device_choice choice, stru
     return true;
 }
 
-// Ranks may share a run only if they would all do the same.
-static struct rank_mesh *meet(struct real_env *real, const struct launch *launch, struct error *error)
+// Connects the ranks. They compare a hash of the version, the security setting and the scenario, since all must execute
+// the same run.
+static struct rank_mesh *connect_ranks(struct real_env *real, const struct launch *launch, struct error *error)
 {
     struct buffer text = {0};
     uint8_t digest[SHA256_BYTES];
@@ -336,7 +339,7 @@ static struct rank_mesh *meet(struct real_env *real, const struct launch *launch
     text.size = 0;
     for (size_t i = 0; i < sizeof digest; i++)
         buffer_print(&text, "%02x", digest[i]);
-    struct rank_mesh *rank_mesh = rank_mesh_meet(&real->env, launch, buffer_text(&text), error);
+    struct rank_mesh *rank_mesh = rank_mesh_connect(&real->env, launch, buffer_text(&text), error);
     buffer_free(&text);
     real->env.opened_ns = machine_monotonic_ns();
     return rank_mesh;
@@ -345,17 +348,17 @@ static struct rank_mesh *meet(struct real_env *real, const struct launch *launch
 static bool find_other_processes(struct real_env *real, const struct launch *launch, struct error *error)
 {
     if (launch->rank_count > 1)
-        return (real->rank_mesh = meet(real, launch, error)) != NULL;
+        return (real->rank_mesh = connect_ranks(real, launch, error)) != NULL;
     return !real->scenario->workload->first_peer_apart || (real->rank_mesh = rank_mesh_fork(&real->env, error)) != NULL;
 }
 
-static void tell_lead_of_failure(struct real_env *real, struct error *error)
+static void report_failure_to_rank_zero(struct real_env *real, struct error *error)
 {
     if (!real->env.is_forked)
         error_prefix(error, "rank %u", real->env.rank);
-    json_t *note = json_pack("{s:{}, s:{s:o}}", "metrics", "details", "error", json_text(error->message));
-    rank_mesh_send(real->rank_mesh, 0, note);
-    json_decref(note);
+    json_t *message = json_pack("{s:{}, s:{s:o}}", "metrics", "details", "error", json_text(error->message));
+    rank_mesh_send(real->rank_mesh, 0, message);
+    json_decref(message);
     if (real->env.is_forked)
         _exit(EXIT_FAILED);
 }
@@ -370,7 +373,7 @@ static unsigned count_io_threads(const struct scenario *scenario, bool hosts_pee
 static struct run_env *open_env(const struct scenario *scenario, const struct run_env_options *options,
                                 struct error *error)
 {
-    static const struct rank_mesh_events EVENTS = {on_heard, on_rank_lost};
+    static const struct rank_mesh_events EVENTS = {on_rank_message, on_rank_lost};
     struct real_env *real = NEW(struct real_env);
     struct run_env *env = &real->env;
     *real = (struct real_env){.env = {.ops = &ENV_OPS,
@@ -379,7 +382,7 @@ static struct run_env *open_env(const struct scenario *scenario, const struct ru
                                       .host = "127.0.0.1",
                                       .opened_ns = machine_monotonic_ns()},
                               .scenario = scenario,
-                              .seats = NEW_ARRAY(struct seat, scenario->peer_count),
+                              .peers = NEW_ARRAY(struct peer_entry, scenario->peer_count),
                               .poll.run = poll_run};
     struct device_choice choice = {0};
     bool opened = read_options(options, &choice, &real->allow_plaintext, error) &&
@@ -391,7 +394,7 @@ static struct run_env *open_env(const struct scenario *scenario, const struct ru
     opened = opened && (!needs_device || open_device(real, choice, error)) &&
              (real->loop = loop_create(real->device, count_io_threads(scenario, hosts_peer_apart), error));
     if (!opened && env->rank > 0)
-        tell_lead_of_failure(real, error);
+        report_failure_to_rank_zero(real, error);
     if (!opened) {
         close_env(env);
         return NULL;
@@ -406,7 +409,8 @@ static struct run_env *open_env(const struct scenario *scenario, const struct ru
     return env;
 }
 
-static bool try_out(struct device_choice choice, unsigned transports, bool on_one_machine, struct error *error)
+static bool try_device_and_transports(struct device_choice choice, unsigned transports, bool on_one_machine,
+                                      struct error *error)
 {
     struct transport_site site = {device_open(choice, error), on_one_machine};
     site.on_one_device = on_one_machine && transports & 1U << TRANSPORT_NCCL && !open_second_gpu(choice);
@@ -416,14 +420,15 @@ static bool try_out(struct device_choice choice, unsigned transports, bool on_on
     return site.device != NULL;
 }
 
-// In a process of its own, since CUDA does not work after a fork from one that has used it.
+// Checks that the device and the transports can be opened. This happens in a child process, because CUDA does not work
+// in a fork of a process that has used it.
 static bool probe_device(struct device_choice choice, unsigned transports, bool on_one_machine, struct error *error)
 {
     struct rank_link prober;
     if (!rank_link_fork(&prober, error))
         return false;
     if (!prober.child) {
-        if (try_out(choice, transports, on_one_machine, error))
+        if (try_device_and_transports(choice, transports, on_one_machine, error))
             error->message[0] = '\0';
         _exit(write(prober.socket, error, sizeof *error) < 0);
     }
@@ -447,7 +452,7 @@ static bool check(const struct scenario *scenario, const struct run_env_options 
     if (ranks > scenario->peer_count)
         return FAIL(error, "there are %u ranks for %u peers; start no more ranks than peers", ranks,
                     scenario->peer_count);
-    // Only the rank of a peer that is apart needs the GPU.
+    // If the workload gives its first peer a process of its own, only that rank, the last, needs the GPU.
     unsigned transports = scenario->workload->demand(scenario->params).transports & ~(1U << TRANSPORT_TCP);
     bool may_use_device = !scenario->workload->first_peer_apart || options->launch.rank + 1 == ranks;
     if (!read_options(options, &choice, &allow_plaintext, error) ||
@@ -455,7 +460,7 @@ static bool check(const struct scenario *scenario, const struct run_env_options 
          !probe_device(choice, transports, ranks == 1, error)) ||
         !run_env_check_memory(scenario, memory_bytes(scenario) / ranks, "make it smaller, or run it in sim", error))
         return false;
-    // A listener for each peer, and room for connections.
+    // Count a listening socket for each peer, plus room for connections.
     size_t allowed = machine_raise_descriptor_limit(),
            needed = 3 * (size_t)scenario->peer_count / ranks / 2 + ranks + 128;
     return needed <= allowed || FAIL(error,

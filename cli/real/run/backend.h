@@ -1,9 +1,9 @@
-// The real world, as the runner sees it: a run's peers on this machine's loopback interface.
+// The run_backend of `real`: hosts a run's peers on real sockets, on loopback or across the ranks of a launcher.
 #pragma once
 
 #include "scenarios/runner/run_env.h"
 
 extern const struct run_backend REAL_BACKEND;
 
-// The value of --security.
+// Parses the value of --security.
 bool security_parse(const char *text, bool *allow_plaintext, struct error *error);

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define NOTE_MAX_BYTES GIB
+#define MESSAGE_MAX_BYTES GIB
 
 bool rank_link_fork(struct rank_link *rank_link, struct error *error)
 {
@@ -40,26 +40,26 @@ static void on_readable(evutil_socket_t socket, short what, void *context)
     ssize_t count = read_some(socket, &rank_link->received);
     if (count < 0 && errno == EAGAIN)
         return;
-    bool is_sound = count > 0 && rank_link->received.size < NOTE_MAX_BYTES;
+    bool is_valid = count > 0 && rank_link->received.size < MESSAGE_MAX_BYTES;
     size_t taken = 0;
     for (const uint8_t *end;
-         is_sound && (end = memchr(rank_link->received.data + searched, '\n', rank_link->received.size - searched));
+         is_valid && (end = memchr(rank_link->received.data + searched, '\n', rank_link->received.size - searched));
          taken = searched) {
         searched = (size_t)(end - rank_link->received.data) + 1;
-        json_t *note = json_loadb((const char *)rank_link->received.data + taken, searched - taken, 0, NULL);
-        if ((is_sound = note != NULL))
-            rank_link->hear(rank_link, note);
-        json_decref(note);
+        json_t *message = json_loadb((const char *)rank_link->received.data + taken, searched - taken, 0, NULL);
+        if ((is_valid = message != NULL))
+            rank_link->on_message(rank_link, message);
+        json_decref(message);
     }
-    if (is_sound) {
+    if (is_valid) {
         buffer_drop_front(&rank_link->received, taken);
         return;
     }
     event_del(rank_link->readable);
-    rank_link->hear(rank_link, NULL);
+    rank_link->on_message(rank_link, NULL);
 }
 
-// If the other has gone, the next read says so.
+// Unsent bytes are dropped after an error. If the other process has gone, the next read reports it.
 static void send_unsent(evutil_socket_t socket, short what, void *context)
 {
     (void)what;
@@ -71,9 +71,9 @@ static void send_unsent(evutil_socket_t socket, short what, void *context)
 }
 
 void rank_link_listen(struct rank_link *rank_link, struct event_base *events,
-                      void (*hear)(struct rank_link *rank_link, const json_t *note))
+                      void (*on_message)(struct rank_link *rank_link, const json_t *message))
 {
-    rank_link->hear = hear;
+    rank_link->on_message = on_message;
     rank_link->readable = event_new(events, rank_link->socket, EV_READ | EV_PERSIST, on_readable, rank_link);
     rank_link->writable = event_new(events, rank_link->socket, EV_WRITE, send_unsent, rank_link);
     event_add(rank_link->readable, NULL);
@@ -81,10 +81,10 @@ void rank_link_listen(struct rank_link *rank_link, struct event_base *events,
         event_add(rank_link->writable, NULL);
 }
 
-void rank_link_send(struct rank_link *rank_link, const json_t *note)
+void rank_link_send(struct rank_link *rank_link, const json_t *message)
 {
     bool is_waiting = rank_link->unsent.size > 0;
-    json_append(&rank_link->unsent, note);
+    json_append(&rank_link->unsent, message);
     buffer_append_byte(&rank_link->unsent, '\n');
     if (!is_waiting)
         send_unsent(rank_link->socket, 0, rank_link);

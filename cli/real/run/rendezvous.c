@@ -17,20 +17,20 @@
 #define LINE_MAX_BYTES 4096
 #define REDIAL_MS 50
 #define CONNECT_MS 3000
-// For rank 0's verdict to arrive after its own deadline.
-#define VERDICT_GRACE_NS (5 * NS_PER_S)
+// The other ranks wait this much longer than rank 0, so that they get its answer even after its timeout.
+#define ANSWER_GRACE_NS (5 * NS_PER_S)
 #define NAMED_RANKS_MAX 16
 
-struct caller {
+struct line_reader {
     int socket;
     struct buffer line;
 };
 
-struct reception {
+struct rendezvous_server {
     const struct launch *launch;
-    const char *purpose;
-    struct meeting *meeting;
-    ARRAY(struct caller) callers; // that have not yet said who they are
+    const char *run_digest;
+    struct rank_connections *connections;
+    ARRAY(struct line_reader) pending; // accepted connections that have not yet sent their hello
     uint32_t missing;
 };
 
@@ -39,33 +39,33 @@ static int milliseconds_until(int64_t deadline_ns)
     return (int)MIN(MAX((deadline_ns - machine_monotonic_ns()) / NS_PER_MS + 1, 0), INT32_MAX);
 }
 
-static void send_line(int socket, json_t *note)
+static void send_line(int socket, json_t *message)
 {
     struct buffer line = {0};
-    json_append(&line, note);
+    json_append(&line, message);
     buffer_append_byte(&line, '\n');
-    send(socket, line.data, line.size, MSG_NOSIGNAL); // a new socket has room; if the other has gone, a read says so
+    send(socket, line.data, line.size, MSG_NOSIGNAL); // a new socket has room, and a read reports a lost rank
     buffer_free(&line);
-    json_decref(note);
+    json_decref(message);
 }
 
-// Byte by byte, since what follows the line is the run's. False while more may come; `*note` is NULL for anything but
-// JSON.
-static bool read_line(struct caller *caller, json_t **note)
+// Reads byte by byte, because whatever follows the line belongs to the rank_link. Returns false while the line is
+// incomplete. `*message` is NULL if the line is not JSON.
+static bool read_line(struct line_reader *reader, json_t **message)
 {
     uint8_t byte = 0;
     ssize_t count;
-    while ((count = recv(caller->socket, &byte, 1, 0)) == 1 && byte != '\n' && caller->line.size < LINE_MAX_BYTES)
-        buffer_append_byte(&caller->line, byte);
+    while ((count = recv(reader->socket, &byte, 1, 0)) == 1 && byte != '\n' && reader->line.size < LINE_MAX_BYTES)
+        buffer_append_byte(&reader->line, byte);
     if (count < 0 && errno == EAGAIN)
         return false;
-    *note = json_loads(buffer_text(&caller->line), 0, NULL);
-    buffer_free(&caller->line);
+    *message = json_loads(buffer_text(&reader->line), 0, NULL);
+    buffer_free(&reader->line);
     return true;
 }
 
-// False for loopback.
-static bool name_own_end(int socket, char host[INET6_ADDRSTRLEN])
+// Writes the socket's local IP address to `host`. Returns false if that is a loopback address.
+static bool get_local_address(int socket, char host[INET6_ADDRSTRLEN])
 {
     union socket_address own = {0};
     socklen_t size = sizeof own;
@@ -100,7 +100,7 @@ static struct addrinfo *resolve(const char *host, uint16_t port, int family, int
     return code == 0 ? found : NULL;
 }
 
-// -1 on failure, with errno set.
+// Frees `address`, which may be NULL. Returns the listening socket, or -1 with errno set.
 static int listen_at(struct addrinfo *address)
 {
     errno = EADDRNOTAVAIL;
@@ -118,8 +118,8 @@ static int listen_at(struct addrinfo *address)
     return listens ? descriptor : -1;
 }
 
-// Only at the given address if that is one of this machine's. A name may well mean loopback here and something else to
-// the others, so for a name it listens everywhere.
+// Listens only at the given address if that is an IP address of this machine. Otherwise listens on all interfaces: a
+// host name may resolve to loopback here and to another address for the other ranks.
 static int open_listener(const struct launch *launch, struct error *error)
 {
     const char *host = strcmp(launch->host, "localhost") == 0 ? "127.0.0.1" : launch->host;
@@ -133,28 +133,29 @@ static int open_listener(const struct launch *launch, struct error *error)
     return listener;
 }
 
-// Takes the socket. Whatever is no rank at all, such as a port scan, is dropped without harm.
-static bool admit(struct reception *reception, int socket, json_t *hello, struct error *error)
+// Checks a rank's hello, and takes ownership of the socket. A connection that is not from a rank, such as a port scan,
+// is closed without failing the rendezvous.
+static bool accept_rank(struct rendezvous_server *server, int socket, json_t *hello, struct error *error)
 {
     json_int_t rank, count;
-    const char *purpose, *machine;
-    bool is_rank = json_unpack(hello, "{s:I, s:I, s:s, s:s}", "rank", &rank, "of", &count, "purpose", &purpose,
+    const char *run_digest, *machine;
+    bool is_rank = json_unpack(hello, "{s:I, s:I, s:s, s:s}", "rank", &rank, "of", &count, "purpose", &run_digest,
                                "machine", &machine) == 0;
     if (!is_rank) {
         close(socket);
         return true;
     }
-    if (count != reception->launch->rank_count || rank < 1 || rank >= count) {
+    if (count != server->launch->rank_count || rank < 1 || rank >= count) {
         error_set(error, "rank %lld of %lld came to a run of %u ranks; another job may be using this port", rank, count,
-                  reception->launch->rank_count);
-    } else if (reception->meeting->sockets[rank] >= 0) {
+                  server->launch->rank_count);
+    } else if (server->connections->sockets[rank] >= 0) {
         error_set(error, "rank %lld came twice; another job may be using this port", rank);
-    } else if (strcmp(purpose, reception->purpose) != 0) {
+    } else if (strcmp(run_digest, server->run_digest) != 0) {
         error_set(error, "rank %lld has another scenario, seed, --security or version of Apiary than rank 0", rank);
     } else {
-        reception->meeting->sockets[rank] = socket;
-        json_array_set_new(reception->meeting->machines, (size_t)rank, json_string(machine));
-        reception->missing--;
+        server->connections->sockets[rank] = socket;
+        json_array_set_new(server->connections->machines, (size_t)rank, json_string(machine));
+        server->missing--;
         return true;
     }
     send_line(socket, json_pack("{s:o}", "refused", json_text(error->message)));
@@ -162,71 +163,72 @@ static bool admit(struct reception *reception, int socket, json_t *hello, struct
     return false;
 }
 
-static bool serve_callers(struct reception *reception, int listener, int64_t deadline_ns, struct error *error)
+static bool poll_connections(struct rendezvous_server *server, int listener, int64_t deadline_ns, struct error *error)
 {
-    size_t count = reception->callers.count;
+    size_t count = server->pending.count;
     struct pollfd *waits = NEW_ARRAY(struct pollfd, count + 1);
     for (size_t i = 0; i <= count; i++)
-        waits[i] = (struct pollfd){i < count ? reception->callers.items[i].socket : listener, POLLIN};
-    bool going = poll(waits, count + 1, milliseconds_until(deadline_ns)) >= 0 ||
-                 FAIL(error, "rank 0 was interrupted while it waited for the others");
-    for (size_t i = count; going && i-- > 0;) {
-        struct caller *caller = &reception->callers.items[i];
+        waits[i] = (struct pollfd){i < count ? server->pending.items[i].socket : listener, POLLIN};
+    bool ok = poll(waits, count + 1, milliseconds_until(deadline_ns)) >= 0 ||
+              FAIL(error, "rank 0 was interrupted while it waited for the others");
+    for (size_t i = count; ok && i-- > 0;) {
+        struct line_reader *reader = &server->pending.items[i];
         json_t *hello;
-        if (!waits[i].revents || !read_line(caller, &hello))
+        if (!waits[i].revents || !read_line(reader, &hello))
             continue;
-        going = admit(reception, caller->socket, hello, error);
+        ok = accept_rank(server, reader->socket, hello, error);
         json_decref(hello);
-        *caller = reception->callers.items[--reception->callers.count];
+        *reader = server->pending.items[--server->pending.count];
     }
     free(waits);
     for (int socket; (socket = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;)
-        *ARRAY_APPEND(reception->callers) = (struct caller){socket};
-    return going;
+        *ARRAY_APPEND(server->pending) = (struct line_reader){socket};
+    return ok;
 }
 
-static bool name_missing(const struct reception *reception, struct error *error)
+static bool report_missing_ranks(const struct rendezvous_server *server, struct error *error)
 {
-    const struct launch *launch = reception->launch;
-    error_set(error, "rank%s", reception->missing > 1 ? "s" : "");
+    const struct launch *launch = server->launch;
+    error_set(error, "rank%s", server->missing > 1 ? "s" : "");
     for (uint32_t rank = 1, named = 0; rank < launch->rank_count && named < NAMED_RANKS_MAX; rank++)
-        if (reception->meeting->sockets[rank] < 0)
+        if (server->connections->sockets[rank] < 0)
             error_append(error, "%s %u", named++ ? "," : "", rank);
-    if (reception->missing > NAMED_RANKS_MAX)
-        error_append(error, " and %u more", reception->missing - NAMED_RANKS_MAX);
+    if (server->missing > NAMED_RANKS_MAX)
+        error_append(error, " and %u more", server->missing - NAMED_RANKS_MAX);
     error_append(error, " of %u did not arrive at %s:%u within %s (--rank_timeout)", launch->rank_count, launch->host,
                  launch->port, unit_format(UNIT_SECONDS, launch->timeout_s).text);
     return false;
 }
 
-static bool receive(struct meeting *meeting, const struct launch *launch, const char *purpose, struct error *error)
+static bool wait_for_ranks(struct rank_connections *connections, const struct launch *launch, const char *run_digest,
+                           struct error *error)
 {
-    struct reception reception = {launch, purpose, meeting, .missing = launch->rank_count - 1};
+    struct rendezvous_server server = {launch, run_digest, connections, .missing = launch->rank_count - 1};
     int64_t deadline_ns = machine_monotonic_ns() + to_ns(launch->timeout_s);
     int listener = open_listener(launch, error);
     if (listener < 0)
         return false;
-    bool going = true;
-    while (going && reception.missing > 0)
-        going = machine_monotonic_ns() < deadline_ns ? serve_callers(&reception, listener, deadline_ns, error)
-                                                     : name_missing(&reception, error);
+    bool ok = true;
+    while (ok && server.missing > 0)
+        ok = machine_monotonic_ns() < deadline_ns ? poll_connections(&server, listener, deadline_ns, error)
+                                                  : report_missing_ranks(&server, error);
     close(listener);
-    for (size_t i = 0; i < reception.callers.count; i++) {
-        close(reception.callers.items[i].socket);
-        buffer_free(&reception.callers.items[i].line);
+    for (size_t i = 0; i < server.pending.count; i++) {
+        close(server.pending.items[i].socket);
+        buffer_free(&server.pending.items[i].line);
     }
-    free(reception.callers.items);
-    for (uint32_t rank = 1; going && rank < launch->rank_count; rank++)
-        if (name_own_end(meeting->sockets[rank], meeting->host))
+    free(server.pending.items);
+    for (uint32_t rank = 1; ok && rank < launch->rank_count; rank++)
+        if (get_local_address(connections->sockets[rank], connections->host))
             break;
     for (uint32_t rank = 1; rank < launch->rank_count; rank++)
-        if (meeting->sockets[rank] >= 0)
-            send_line(meeting->sockets[rank], json_pack("{s:o}", going ? "welcome" : "refused",
-                                                        json_text(going ? meeting->host : error->message)));
-    return going;
+        if (connections->sockets[rank] >= 0)
+            send_line(connections->sockets[rank], json_pack("{s:o}", ok ? "welcome" : "refused",
+                                                            json_text(ok ? connections->host : error->message)));
+    return ok;
 }
 
-// -1 on failure, with errno set.
+// Returns the connected socket, or -1 with errno set.
 static int connect_to(const struct addrinfo *address)
 {
     int descriptor = open_socket(address->ai_family), cause = ETIMEDOUT;
@@ -238,7 +240,7 @@ static int connect_to(const struct addrinfo *address)
                     : -1;
     if (ready < 0 || (ready > 0 && getsockopt(descriptor, SOL_SOCKET, SO_ERROR, &cause, &size) != 0))
         cause = errno;
-    // A socket that dials a closed port of its own machine can be given that very port, and meet itself.
+    // A socket that dials a closed port on its own machine can be given that very port, and so connect to itself.
     union socket_address own = {0}, other = {0};
     socklen_t own_size = sizeof own, other_size = sizeof other;
     if (cause == 0 && getsockname(descriptor, &own.any, &own_size) == 0 &&
@@ -251,7 +253,7 @@ static int connect_to(const struct addrinfo *address)
     return cause == 0 ? descriptor : -1;
 }
 
-// Rank 0 may not be listening yet.
+// Retries until the timeout, since rank 0 may not be listening yet.
 static int dial(const struct launch *launch, struct error *error)
 {
     int64_t deadline_ns = machine_monotonic_ns() + to_ns(launch->timeout_s);
@@ -270,48 +272,52 @@ static int dial(const struct launch *launch, struct error *error)
     return socket;
 }
 
-static bool visit(struct meeting *meeting, const struct launch *launch, const char *purpose, struct error *error)
+static bool join_rank_zero(struct rank_connections *connections, const struct launch *launch, const char *run_digest,
+                           struct error *error)
 {
-    struct caller lead = {meeting->sockets[0] = dial(launch, error)};
-    if (lead.socket < 0)
+    struct line_reader rank_zero = {connections->sockets[0] = dial(launch, error)};
+    if (rank_zero.socket < 0)
         return false;
-    send_line(lead.socket, json_pack("{s:i, s:i, s:s, s:O}", "rank", (int)launch->rank, "of", (int)launch->rank_count,
-                                     "purpose", purpose, "machine", json_array_get(meeting->machines, launch->rank)));
-    int64_t deadline_ns = machine_monotonic_ns() + to_ns(launch->timeout_s) + VERDICT_GRACE_NS;
-    json_t *verdict = NULL;
-    while (poll(&(struct pollfd){lead.socket, POLLIN}, 1, milliseconds_until(deadline_ns)) > 0 &&
-           !read_line(&lead, &verdict))
+    send_line(rank_zero.socket,
+              json_pack("{s:i, s:i, s:s, s:O}", "rank", (int)launch->rank, "of", (int)launch->rank_count, "purpose",
+                        run_digest, "machine", json_array_get(connections->machines, launch->rank)));
+    int64_t deadline_ns = machine_monotonic_ns() + to_ns(launch->timeout_s) + ANSWER_GRACE_NS;
+    json_t *answer = NULL;
+    while (poll(&(struct pollfd){rank_zero.socket, POLLIN}, 1, milliseconds_until(deadline_ns)) > 0 &&
+           !read_line(&rank_zero, &answer))
         continue;
-    buffer_free(&lead.line);
-    const char *welcome = json_text_at(verdict, "welcome"), *refusal = json_text_at(verdict, "refused");
-    // Who came over loopback is on rank 0's machine.
-    if (welcome && !name_own_end(lead.socket, meeting->host))
-        snprintf(meeting->host, sizeof meeting->host, "%s", welcome);
+    buffer_free(&rank_zero.line);
+    const char *welcome = json_text_at(answer, "welcome"), *refusal = json_text_at(answer, "refused");
+    // A rank that connected over loopback is on rank 0's machine, and so uses rank 0's address.
+    if (welcome && !get_local_address(rank_zero.socket, connections->host))
+        snprintf(connections->host, sizeof connections->host, "%s", welcome);
     if (refusal)
         error_set(error, "%s", refusal);
     else if (!welcome)
         error_set(error, "whatever listens at %s:%u did not answer as rank 0 does", launch->host, launch->port);
-    json_decref(verdict);
+    json_decref(answer);
     return welcome != NULL;
 }
 
-bool rendezvous(struct meeting *meeting, const struct launch *launch, const char *purpose, struct error *error)
+bool rendezvous(struct rank_connections *connections, const struct launch *launch, const char *run_digest,
+                struct error *error)
 {
-    *meeting = (struct meeting){NEW_ARRAY(int, launch->rank_count), json_array()};
+    *connections = (struct rank_connections){NEW_ARRAY(int, launch->rank_count), json_array()};
     struct buffer machine = {0};
     machine_describe(&machine);
     machine_raise_descriptor_limit();
     for (uint32_t rank = 0; rank < launch->rank_count; rank++) {
-        meeting->sockets[rank] = -1;
-        json_array_append_new(meeting->machines, json_text(rank == launch->rank ? buffer_text(&machine) : NULL));
+        connections->sockets[rank] = -1;
+        json_array_append_new(connections->machines, json_text(rank == launch->rank ? buffer_text(&machine) : NULL));
     }
     buffer_free(&machine);
-    if (launch->rank == 0 ? receive(meeting, launch, purpose, error) : visit(meeting, launch, purpose, error))
+    if (launch->rank == 0 ? wait_for_ranks(connections, launch, run_digest, error)
+                          : join_rank_zero(connections, launch, run_digest, error))
         return true;
     for (uint32_t rank = 0; rank < launch->rank_count; rank++)
-        if (meeting->sockets[rank] >= 0)
-            close(meeting->sockets[rank]);
-    free(meeting->sockets);
-    json_decref(meeting->machines);
+        if (connections->sockets[rank] >= 0)
+            close(connections->sockets[rank]);
+    free(connections->sockets);
+    json_decref(connections->machines);
     return false;
 }

@@ -3,12 +3,13 @@
 
 #include "scenarios/runner/run_env.h"
 
-struct meeting {
+struct rank_connections {
     int *sockets;     // by rank: rank 0 has one to each other rank, and those have one to it; the rest are -1
     json_t *machines; // rank 0 only: what each rank runs on
     char host[INET6_ADDRSTRLEN]; // the address at which the others can reach this rank
 };
 
-// It blocks for the launch's timeout at most. Ranks whose `purpose` differs are turned away. The caller takes over
-// what is in the meeting, unless it fails.
-bool rendezvous(struct meeting *meeting, const struct launch *launch, const char *purpose, struct error *error);
+// Blocks until all ranks have arrived, or the launch's timeout has passed. Fails if the ranks differ in `run_digest`.
+// On success the caller owns the sockets, their array and `machines`.
+bool rendezvous(struct rank_connections *connections, const struct launch *launch, const char *run_digest,
+                struct error *error);

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #define STEM "checkpoint_"
-#define WHOLE STEM "[0-9]*.safetensors"
+#define COMPLETE_PATTERN STEM "[0-9]*.safetensors"
 
 int checkpoints_lock(const char *folder, struct error *error)
 {
@@ -29,7 +29,8 @@ int checkpoints_lock(const char *folder, struct error *error)
     return descriptor;
 }
 
-// The names that match, in the order of the numbers in them; they live in the arena, and end with NULL.
+// Returns the folder's file names that match the pattern, ordered by the numbers in them. The list is allocated in the
+// arena, and ends with NULL.
 static char **names_in(struct arena *arena, const char *folder, const char *pattern, size_t *count)
 {
     struct dirent **entries = NULL;
@@ -54,20 +55,21 @@ void checkpoints_list(const char *folder, void (*found)(void *context, const cha
     arena_free(&arena);
 }
 
-// NULL if there is nothing to restore from.
+// Returns the path to restore the expert from, or NULL if there is none.
 static const char *find_source(struct arena *arena, const char *folder, const char *weights, const char *uid)
 {
     size_t count = 0;
     struct stat status;
     const char *own = folder ? arena_print(arena, "%s/%s", folder, uid) : NULL;
-    char **names = own ? names_in(arena, own, WHOLE, &count) : NULL;
+    char **names = own ? names_in(arena, own, COMPLETE_PATTERN, &count) : NULL;
     if (count)
         return arena_print(arena, "%s/%s", own, names[count - 1]);
     if (weights)
         return stat(weights, &status) == 0 && S_ISDIR(status.st_mode)
                    ? arena_print(arena, "%s/%s.safetensors", weights, uid)
                    : weights;
-    // hivemind's own is refused, with advice, rather than passed over for random weights.
+    // Return a checkpoint of hivemind's too. Reading it then fails with advice, which is better than silently starting
+    // from random weights.
     const char *stock = own ? arena_print(arena, "%s/" STEM "last.pt", own) : NULL;
     return stock && access(stock, F_OK) == 0 ? stock : NULL;
 }
@@ -91,8 +93,8 @@ bool checkpoints_save(const char *folder, const char *uid, const struct tensor_f
     struct arena arena = {0};
     size_t count, partial_count;
     const char *own = arena_print(&arena, "%s/%s", folder, uid);
-    char **names = names_in(&arena, own, WHOLE, &count);
-    for (char **name = names_in(&arena, own, WHOLE ".partial-*", &partial_count); *name; name++)
+    char **names = names_in(&arena, own, COMPLETE_PATTERN, &count);
+    for (char **name = names_in(&arena, own, COMPLETE_PATTERN ".partial-*", &partial_count); *name; name++)
         unlink(arena_print(&arena, "%s/%s", own, *name));
     unsigned long long number = count ? strtoull(names[count - 1] + strlen(STEM), NULL, 10) + 1 : 1;
     bool saved = folder_create(own, error) &&

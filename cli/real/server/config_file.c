@@ -19,7 +19,7 @@ static bool add_entry(struct config_file *config, yaml_document_t *document, con
                       *value = yaml_document_get_node(document, pair->value);
     if (is_bare_word(value, "false|no|off|null|none|~") ||
         (value->type == YAML_SCALAR_NODE && value->data.scalar.length == 0)) {
-        // "none" is also a choice of some flags, and then stands.
+        // For these flags "none" is a real choice, and does not mean "unset".
         if (!is_bare_word(value, "none") || !is_bare_word(key, "optimizer|scheduler|compression|security"))
             return true;
     }

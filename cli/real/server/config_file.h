@@ -1,4 +1,4 @@
-// A YAML file of flags, as hivemind-server reads with --config.
+// Reads a YAML file of flags, in the format of hivemind-server's --config.
 #pragma once
 
 #include "base/arena.h"
@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 struct config_entry {
-    char **words; // "--key", its values, NULL
+    char **words; // "--key", then its values, then NULL
     unsigned line;
 };
 
@@ -15,6 +15,7 @@ struct config_file {
     struct arena arena;
 };
 
-// A key that is true becomes a bare flag, and one that is false or null is left out. Free it after a failure too.
+// A key that is true becomes a flag without a value, and one that is false or null is left out. Call config_file_free
+// after a failure too.
 bool config_file_read(struct config_file *config, const char *path, struct error *error);
 void config_file_free(struct config_file *config);

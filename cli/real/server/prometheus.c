@@ -8,7 +8,7 @@
 #include <event2/http.h>
 
 #define REQUEST_MAX_BYTES 8192
-#define PATIENCE_S 10
+#define REQUEST_TIMEOUT_S 10
 
 static void answer(struct evhttp_request *request, void *context)
 {
@@ -37,7 +37,7 @@ bool prometheus_open(struct prometheus *endpoint, struct event_base *events, con
     evhttp_set_allowed_methods(endpoint->http, EVHTTP_REQ_GET);
     evhttp_set_max_headers_size(endpoint->http, REQUEST_MAX_BYTES);
     evhttp_set_max_body_size(endpoint->http, 0);
-    evhttp_set_timeout(endpoint->http, PATIENCE_S);
+    evhttp_set_timeout(endpoint->http, REQUEST_TIMEOUT_S);
     evhttp_set_cb(endpoint->http, "/metrics", answer, endpoint);
     return true;
 }

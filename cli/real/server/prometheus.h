@@ -5,16 +5,16 @@
 
 #include <event2/event.h>
 
-// Start with `write`.
+// Set `write`, and zero the rest, before prometheus_open.
 struct prometheus {
     void (*write)(struct prometheus *endpoint, struct buffer *text);
     struct evhttp *http;
-    unsigned port; // once it is open
+    unsigned port; // set by prometheus_open
 };
 
 bool prometheus_open(struct prometheus *endpoint, struct event_base *events, const char *host, unsigned port,
                      struct error *error);
 void prometheus_close(struct prometheus *endpoint);
 
-// A name that ends in _total is a counter, and any other a gauge.
+// Appends one metric. A name that ends in _total is a counter, and any other is a gauge.
 void prometheus_add(struct buffer *text, const char *name, const char *help, double value);

@@ -1,20 +1,21 @@
-// Saves a server's experts that have changed, one at a time, so that only one copy is held.
+// Checkpoints the experts of a server that have changed. It saves one at a time, so that only one snapshot is in
+// memory.
 #pragma once
 
 #include "net/moe/server.h"
 
-// Start with the fields down to `idle`.
+// Set the fields down to `idle`, and zero the rest.
 struct saver {
     struct world *world;
     struct expert_server *server;
     const char *folder;
     const char *const *uids;
     size_t count, keep;
-    void (*idle)(struct saver *saver); // no pass is under way any more
+    void (*idle)(struct saver *saver); // called when the last pass over the experts has ended
 
-    uint64_t saves, failures; // in all
-    bool pass_failed;         // the latest
-    uint64_t *saved_versions; // one more than the server's; 0 for never
+    uint64_t saves, failures; // totals over all passes
+    bool pass_failed;         // a save failed in the latest pass
+    uint64_t *saved_versions; // for each expert, its last saved version plus one; 0 if it was never saved
     uint64_t version;
     size_t next;
     bool is_busy, again;
@@ -24,6 +25,6 @@ struct saver {
     struct error error;
 };
 
-// Goes through all experts, after the pass that is under way if there is one. `idle` may come before this returns.
+// Starts a pass over all experts, or queues one if a pass is under way. `idle` may be called before this returns.
 void saver_run(struct saver *saver);
 void saver_free(struct saver *saver);

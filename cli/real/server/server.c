@@ -31,7 +31,7 @@ struct server_command {
         DRAINING,
         SAVING_LAST
     } state;
-    bool announced;
+    bool printed_ready;
     int64_t drain_deadline_ns;
 };
 
@@ -126,7 +126,7 @@ static void drain(void *context, enum failure failure)
         on_saver_idle(&command->saver);
 }
 
-// A second signal stops the waiting, but not the saving.
+// The first signal starts draining the requests. A second one ends that wait, but the final checkpoint is still saved.
 static void on_signal(struct loop_peer *loop_peer)
 {
     struct server_command *command = CONTAINER_OF(loop_peer, struct server_command, loop_peer);
@@ -150,9 +150,9 @@ static void on_declared(struct announcer *announcer, const char *problem)
         return;
     if (problem)
         log_warning("not all experts could be declared: %s", problem);
-    if (!command->announced)
-        loop_peer_announce(&command->loop_peer);
-    command->announced = true;
+    if (!command->printed_ready)
+        loop_peer_print_ready(&command->loop_peer);
+    command->printed_ready = true;
 }
 
 static void fail_to_start(struct server_command *command, const char *error)

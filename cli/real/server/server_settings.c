@@ -84,7 +84,7 @@ static bool read_flag(struct server_settings *settings, struct loop_peer *loop_p
         return FAIL(error, "--custom_module_path cannot apply: Apiary runs no Python; its classes are " EXPERT_KINDS);
     if (arguments_is(arguments, "client_mode"))
         return FAIL(error, "--client_mode cannot apply: nobody could reach the experts");
-    if (peer_flags_take(arguments))
+    if (is_peer_flag(arguments))
         return peer_flags_read(&loop_peer->flags, arguments, error);
     if (!arguments_is(arguments, "expert_uids"))
         return field_flag_read(FIELDS, settings, arguments, PEER_FLAGS, error);
@@ -95,7 +95,7 @@ static bool read_flag(struct server_settings *settings, struct loop_peer *loop_p
     return true;
 }
 
-// The value that the command line gives that flag; "" if it has none, and NULL if it is not there.
+// Returns the flag's value on the command line: "" if it has no value, and NULL if the flag is absent.
 static const char *find_flag(char **words, const char *name, const char *short_form)
 {
     const char *value = NULL;
@@ -107,7 +107,7 @@ static const char *find_flag(char **words, const char *name, const char *short_f
     return value;
 }
 
-// What the command line sets, the file does not.
+// A flag on the command line overrides the same key in the config file.
 static bool read_config(struct server_settings *settings, struct loop_peer *loop_peer, char **command_line,
                         struct error *error)
 {
@@ -213,7 +213,7 @@ bool server_settings_read(struct server_settings *settings, struct loop_peer *lo
     if (settings->no_network && loop_peer->flags.initial_peers.size)
         return FAIL(error, "--no_network and --initial_peers contradict each other");
     loop_peer->is_outside_dht = settings->no_network;
-    // While it is unset, num_handlers is larger than any count.
+    // An unset num_handlers is UNSET_COUNT, which is larger than any count and so sets no limit.
     size_t *io_threads = &loop_peer->flags.options.io_threads;
     *io_threads = io_threads_resolve_within((unsigned)*io_threads, settings->num_handlers);
     return check_uids(settings, error) && derive_options(settings, error) && add_listeners(settings, loop_peer, error);

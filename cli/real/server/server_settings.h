@@ -1,4 +1,4 @@
-// The flags of `real server`: hivemind-server's, and those of its forerunner.
+// The flags and config file of `real server`: those of hivemind-server, and those of its predecessor.
 #pragma once
 
 #include "cli/real/loop_peer.h"
@@ -22,7 +22,7 @@ struct server_settings {
     struct config_file config;
 };
 
-// Also sets up the loop_peer. Call server_settings_free after a failure too.
+// Also fills in the flags of `loop_peer`. Call server_settings_free after a failure too.
 bool server_settings_read(struct server_settings *settings, struct loop_peer *loop_peer, char **arguments,
                           struct error *error);
 void server_settings_print_help(void);

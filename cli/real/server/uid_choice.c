@@ -9,8 +9,8 @@
 #define DRAWS_PER_EXPERT 10
 #define DRAWS_MIN 1000
 
-// Takes "[first:end]" off the front.
-static bool take_range(const char **pattern, uint64_t *first, uint64_t *end)
+// Parses "[first:end]" at the start of `*pattern`, and advances past it.
+static bool parse_range(const char **pattern, uint64_t *first, uint64_t *end)
 {
     char *rest;
     if (**pattern != '[')
@@ -25,12 +25,13 @@ static bool take_range(const char **pattern, uint64_t *first, uint64_t *end)
     return true;
 }
 
-// Without `random` it takes the last of each range. Gives how many uids the pattern has.
+// Appends a uid that matches the pattern. Each range gives a random number, or its last number if `random` is NULL.
+// Returns how many uids match the pattern.
 static double instantiate(const char *pattern, struct random *random, struct buffer *uid)
 {
     double choices = 1;
     for (uint64_t first, end; *pattern;) {
-        if (!take_range(&pattern, &first, &end)) {
+        if (!parse_range(&pattern, &first, &end)) {
             buffer_append_byte(uid, (uint8_t)*pattern++);
             continue;
         }
@@ -53,7 +54,7 @@ static bool follows_rule(const struct server_settings *settings, const char *uid
         return strncmp(uid, prefix_of(settings), length) == 0 && uid[length] == '.' && !strchr(uid + length + 1, '.');
     for (uint64_t first, end; *pattern;) {
         char *rest;
-        if (take_range(&pattern, &first, &end)) {
+        if (parse_range(&pattern, &first, &end)) {
             uint64_t number = strtoull(uid, &rest, 10);
             if (rest == uid || number < first || number >= end)
                 return false;
@@ -89,8 +90,8 @@ static bool is_complete(const struct uid_choice *choice)
     return choice->uids.count >= choice->settings->num_experts;
 }
 
-// NULL if it has been tried before.
-static const char *note_tried(struct uid_choice *choice, const char *uid)
+// Returns a copy of the uid in the arena, or NULL if the uid has been tried before.
+static const char *mark_tried(struct uid_choice *choice, const char *uid)
 {
     if (json_object_get(choice->tried, uid))
         return NULL;
@@ -102,7 +103,7 @@ static void reuse(void *context, const char *uid)
 {
     struct uid_choice *choice = context;
     if (!is_complete(choice) && expert_uid_is_valid(uid) && follows_rule(choice->settings, uid))
-        *ARRAY_APPEND(choice->uids) = note_tried(choice, uid);
+        *ARRAY_APPEND(choice->uids) = mark_tried(choice, uid);
 }
 
 static void draw_candidates(struct uid_choice *choice);
@@ -130,7 +131,7 @@ static void draw_candidates(struct uid_choice *choice)
             instantiate(settings->expert_pattern, &choice->random, &uid);
         else
             buffer_print(&uid, "%s.%" PRIu64, prefix_of(settings), choice->draws);
-        const char *candidate = note_tried(choice, buffer_text(&uid));
+        const char *candidate = mark_tried(choice, buffer_text(&uid));
         if (candidate)
             *ARRAY_APPEND(choice->candidates) = candidate;
     }

@@ -1,4 +1,5 @@
-// Which experts a server has: those named, else first those that it has checkpoints of, then ones that the swarm lacks.
+// Chooses the uids of a server's experts. Uids that the flags name are used as given. Otherwise it first reuses those
+// that have checkpoints, and then draws uids that no other server has declared in the DHT.
 #pragma once
 
 #include "cli/real/server/server_settings.h"
@@ -10,14 +11,14 @@ struct uid_choice {
     void (*done)(struct uid_choice *choice, const char *error);
 
     ARRAY(const char *) candidates;
-    json_t *tried; // a set
+    json_t *tried; // its keys are the uids that have been tried
     uint64_t draws;
     struct random random;
     struct arena arena;
 };
 
-// Whether the pattern, or the prefix and offset, give enough valid uids.
+// Checks that the pattern, or the prefix and offset, give enough valid uids.
 bool uid_rule_check(const struct server_settings *settings, struct error *error);
-// Start with `settings`, `dht` and `done`, which may come before this returns.
+// Set `settings`, `dht` and `done` first, and zero the rest. `done` may be called before this returns.
 void uid_choice_start(struct uid_choice *choice);
 void uid_choice_free(struct uid_choice *choice);

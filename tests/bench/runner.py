@@ -1,4 +1,4 @@
-"""Runs Apiary, its release and the other implementations, records their figures in the database, and gives them."""
+"""Runs Apiary, its release and the other implementations, and records their metrics in the database."""
 
 import json
 import os
@@ -16,11 +16,11 @@ from bench.processes import RunError, output_of, output_of_ranks
 from bench.table import SKIPPED, Figure
 
 Metrics = dict[str, float]
-# A run that is over within a second or two says little alone.
+# A run of a second or two is too noisy to be used alone.
 SHORT_REPEATS = 5
-# One that times milliseconds also depends on where the scheduler has just put its threads.
+# A run that measures milliseconds also depends on where the kernel has just placed its threads.
 VERY_SHORT_REPEATS = 15
-STOCK_RETRIES = 3  # now and then it loses a process, or deadlocks as it forks
+STOCK_RETRIES = 3  # hivemind sometimes loses a process, or deadlocks as it forks
 UNITS = {
     "_per_s": "1/s",
     "_s": "s",
@@ -52,16 +52,16 @@ class PairedMetrics:
 
 
 @dataclass
-class Contenders:
+class Runner:
     ours: Build
     release: Build | None
     with_others: bool
     round: int = 0
-    # The other programs run with the parameters of our latest run, and are recorded as of its scenario.
+    # The record of our latest run. The other programs use its parameters, and are recorded under its scenario.
     latest: dict[str, Any] = field(default_factory=dict)
 
     def paired(self, measure: Callable[[Build], Metrics], repeats: int = 1) -> PairedMetrics:
-        """The medians of both builds. They take turns to go first, so that the machine's drift favours neither."""
+        """Returns the medians of both builds. They take turns going first, so that drift favours neither."""
         ours: list[Metrics] = []
         release: list[Metrics] = []
         turns = [(self.ours, ours), (self.release, release)] if self.release else [(self.ours, ours)]
@@ -95,7 +95,7 @@ class Contenders:
         return metrics
 
     def other(self, backend: str, command: list[str], environment: dict[str, str] | None = None) -> Metrics:
-        """Another implementation, in a program whose last line is its metrics."""
+        """Runs another implementation, which prints its metrics as JSON on its last line."""
         if not self.with_others:
             return skipped_metrics()
         return self.record(backend, json.loads(output_of(command, environment=environment).splitlines()[-1]))
@@ -109,8 +109,8 @@ class Contenders:
                 print(error, file=sys.stderr)
         raise RunError(f"{backend} has failed {STOCK_RETRIES} times in a row")
 
-    def pair_of_steppers(self, backend: str, command: list[str], build: Build | None = None) -> Metrics:
-        """The median seconds of a step after the first, for the programs of step.c and step.py."""
+    def time_averaging_steps(self, backend: str, command: list[str], build: Build | None = None) -> Metrics:
+        """Runs two copies of step.c or step.py, and returns the median time of the steps after the first."""
         if not build and not self.with_others:
             return skipped_metrics()
         environment = build.environment if build else {}
@@ -128,7 +128,7 @@ class Contenders:
         return self.record(backend, {"step_p50_s": statistics.median(map(float, times_s))}, build)
 
     def bare_matrix_products(self, rows: int, duration_s: float = 2) -> float:
-        """Forward samples a second in the fastest library, were there nothing to do but the products."""
+        """Returns the forward samples a second of the fastest library, counting only the matrix products."""
         threads = str(len(os.sched_getaffinity(0)))
         environment = {"OMP_NUM_THREADS": threads, "BLIS_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
         runs = [self.stock("matmul", "pytorch", batch_size=rows, duration=duration_s)]

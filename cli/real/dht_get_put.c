@@ -1,4 +1,4 @@
-// `real dht get` and `real dht put`: a look into a live swarm, as a client that leaves again.
+// `real dht get` and `real dht put`: join a live swarm in client mode, read or store one DHT value, and exit.
 #include "base/json.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -31,7 +31,7 @@ static const char PUT_USAGE[] =
     "  --text                       take the value as text, even if it is JSON\n"
     "  --sign                       sign it with --identity_path, so that nobody else can overwrite it\n";
 
-struct request_at_shell {
+struct dht_command {
     struct library_peer library_peer;
     bool is_put, is_text;
     const char *operands[2], *subkey;
@@ -65,34 +65,34 @@ static void print_value(const char *key, const apiary_task *found)
     json_decref(line);
 }
 
-static bool get(struct request_at_shell *request)
+static bool get(struct dht_command *command)
 {
-    struct library_peer *library_peer = &request->library_peer;
-    if (library_peer_await(library_peer, apiary_get(library_peer->peer, request->operands[0], true)) != APIARY_DONE)
+    struct library_peer *library_peer = &command->library_peer;
+    if (library_peer_await(library_peer, apiary_get(library_peer->peer, command->operands[0], true)) != APIARY_DONE)
         return false;
     bool found = apiary_entry_at(library_peer->task, 0);
     if (found)
-        print_value(request->operands[0], library_peer->task);
+        print_value(command->operands[0], library_peer->task);
     else
-        log_error("the swarm has no live value under \"%s\"", request->operands[0]);
+        log_error("the swarm has no live value under \"%s\"", command->operands[0]);
     return found;
 }
 
-static bool put(struct request_at_shell *request)
+static bool put(struct dht_command *command)
 {
-    struct library_peer *library_peer = &request->library_peer;
+    struct library_peer *library_peer = &command->library_peer;
     struct buffer subkey = {0}, name = {0};
-    buffer_print(&name, "%s%s", request->subkey ? request->subkey : "", library_peer_describe(library_peer).owner);
+    buffer_print(&name, "%s%s", command->subkey ? command->subkey : "", library_peer_describe(library_peer).owner);
     if (library_peer->flags.options.signs_records)
         pack_binary(&subkey, buffer_span(&name));
-    else if (request->subkey)
+    else if (command->subkey)
         pack_text(&subkey, buffer_span(&name));
     apiary_status status = library_peer_await(
-        library_peer, apiary_store(library_peer->peer, request->operands[0], (apiary_bytes){subkey.data, subkey.size},
-                                   (apiary_bytes){request->value.data, request->value.size},
-                                   machine_unix_time_s() + request->lifetime_s));
+        library_peer, apiary_store(library_peer->peer, command->operands[0], (apiary_bytes){subkey.data, subkey.size},
+                                   (apiary_bytes){command->value.data, command->value.size},
+                                   machine_unix_time_s() + command->lifetime_s));
     if (status == APIARY_DONE)
-        log_note("stored for %s", unit_format(UNIT_SECONDS, request->lifetime_s).text);
+        log_note("stored for %s", unit_format(UNIT_SECONDS, command->lifetime_s).text);
     else if (status != APIARY_PENDING)
         log_error("not stored: %s", apiary_message(library_peer->task));
     buffer_free(&subkey);
@@ -100,84 +100,86 @@ static bool put(struct request_at_shell *request)
     return status == APIARY_DONE;
 }
 
-static bool read_argument(struct request_at_shell *request, struct arguments *arguments, struct error *error)
+static bool read_argument(struct dht_command *command, struct arguments *arguments, struct error *error)
 {
-    const char **operand = &request->operands[request->operands[0] && request->is_put];
+    const char **operand = &command->operands[command->operands[0] && command->is_put];
     if (!arguments->name[0] && !*operand) {
         *operand = arguments->typed;
         return true;
     }
-    if (peer_flags_take(arguments))
-        return peer_flags_read(&request->library_peer.flags, arguments, error);
-    if (request->is_put && arguments_is(arguments, "subkey"))
-        return arguments_text(arguments, &request->subkey, error);
-    if (request->is_put && arguments_is(arguments, "lifetime"))
-        return arguments_quantity(arguments, UNIT_SECONDS, 0, 1e12, &request->lifetime_s, error);
-    if (request->is_put && (arguments_is(arguments, "text") || arguments_is(arguments, "sign")))
+    if (is_peer_flag(arguments))
+        return peer_flags_read(&command->library_peer.flags, arguments, error);
+    if (command->is_put && arguments_is(arguments, "subkey"))
+        return arguments_text(arguments, &command->subkey, error);
+    if (command->is_put && arguments_is(arguments, "lifetime"))
+        return arguments_quantity(arguments, UNIT_SECONDS, 0, 1e12, &command->lifetime_s, error);
+    if (command->is_put && (arguments_is(arguments, "text") || arguments_is(arguments, "sign")))
         return arguments_switch(arguments,
-                                arguments_is(arguments, "text") ? &request->is_text
-                                                                : &request->library_peer.flags.options.signs_records,
+                                arguments_is(arguments, "text") ? &command->is_text
+                                                                : &command->library_peer.flags.options.signs_records,
                                 error);
-    return arguments_reject(arguments, request->is_put ? PEER_FLAGS "|" PUT_FLAGS : PEER_FLAGS, error);
+    return arguments_reject(arguments, command->is_put ? PEER_FLAGS "|" PUT_FLAGS : PEER_FLAGS, error);
 }
 
-// What starts like a list or an object but is none is a slip, and not a text.
-static bool pack_value(struct request_at_shell *request, struct error *error)
+// Packs the value as msgpack. Invalid JSON that starts like a list or an object is reported as a mistake, and not
+// stored as text.
+static bool pack_value(struct dht_command *command, struct error *error)
 {
-    const char *text = request->operands[1];
+    const char *text = command->operands[1];
     json_error_t problem;
-    json_t *value = request->is_text ? NULL : json_loads(text, JSON_DECODE_ANY, &problem);
-    if (!value && !request->is_text && (*text == '{' || *text == '['))
+    json_t *value = command->is_text ? NULL : json_loads(text, JSON_DECODE_ANY, &problem);
+    if (!value && !command->is_text && (*text == '{' || *text == '['))
         return FAIL(error, "the value is not JSON: %s; --text stores it as it is", problem.text);
     value = value ? value : json_string(text);
-    bool packed = value ? pack_from_json(&request->value, value, error)
+    bool packed = value ? pack_from_json(&command->value, value, error)
                         : FAIL(error, "the value is not UTF-8; write bytes as {\"$hex\": \"...\"}");
     json_decref(value);
     return packed;
 }
 
-static bool prepare(struct request_at_shell *request, struct error *error)
+static bool prepare(struct dht_command *command, struct error *error)
 {
-    if (!request->operands[request->is_put])
-        return FAIL(error, request->is_put ? "a key and a value are needed: real dht put KEY VALUE"
+    if (!command->operands[command->is_put])
+        return FAIL(error, command->is_put ? "a key and a value are needed: real dht put KEY VALUE"
                                            : "a key is needed: real dht get KEY");
-    if (request->library_peer.flags.options.signs_records && !request->library_peer.flags.options.identity_path)
+    if (command->library_peer.flags.options.signs_records && !command->library_peer.flags.options.identity_path)
         return FAIL(error, "--sign needs --identity_path, or nobody could ever write that entry again");
-    return (!request->is_put || pack_value(request, error)) && library_peer_start(&request->library_peer, error);
+    return (!command->is_put || pack_value(command, error)) && library_peer_start(&command->library_peer, error);
 }
 
-static int perform(struct request_at_shell *request, struct arguments arguments)
+static int parse_and_run(struct dht_command *command, struct arguments arguments)
 {
     struct error error;
     while (arguments_next(&arguments)) {
         if (arguments_is_help(&arguments)) {
-            printf("%s%s", request->is_put ? PUT_USAGE : GET_USAGE, PEER_FLAGS_HELP);
+            printf("%s%s", command->is_put ? PUT_USAGE : GET_USAGE, PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
-        if (!read_argument(request, &arguments, &error))
+        if (!read_argument(command, &arguments, &error))
             return log_exit(EXIT_BAD_INPUT, &error);
     }
-    if (!prepare(request, &error))
+    if (!prepare(command, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
-    return library_peer_join(&request->library_peer) && (request->is_put ? put : get)(request) ? EXIT_DONE
+    return library_peer_join(&command->library_peer) && (command->is_put ? put : get)(command) ? EXIT_DONE
                                                                                                : EXIT_FAILED;
 }
 
-static int shell_main(char **arguments, bool is_put)
+static int get_or_put_main(char **arguments, bool is_put)
 {
-    struct request_at_shell request = {
+    struct dht_command command = {
         .library_peer.flags.options = {.client_mode = true, .join_timeout_s = 5}, .is_put = is_put, .lifetime_s = 300};
-    int status = library_peer_leave(&request.library_peer, perform(&request, (struct arguments){.rest = arguments}));
-    buffer_free(&request.value);
+    int status =
+        library_peer_stop(&command.library_peer, parse_and_run(&command, (struct arguments){.rest = arguments}));
+    buffer_free(&command.value);
     return status;
 }
 
 int dht_get_main(char **arguments)
 {
-    return shell_main(arguments, false);
+    return get_or_put_main(arguments, false);
 }
 
 int dht_put_main(char **arguments)
 {
-    return shell_main(arguments, true);
+    return get_or_put_main(arguments, true);
 }

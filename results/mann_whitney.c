@@ -1,4 +1,4 @@
-#include "results/rank_test.h"
+#include "results/mann_whitney.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@ static int by_value(const void *a, const void *b)
     return (x > y) - (x < y);
 }
 
-// Gives the sum of t^3 - t over the groups of t tied values.
+// Sorts and ranks the values. Returns the tie correction: the sum of t^3 - t over the groups of t tied values.
 static double assign_ranks(struct ranked *all, size_t count)
 {
     double ties = 0;
@@ -33,7 +33,7 @@ static double assign_ranks(struct ranked *all, size_t count)
     return ties;
 }
 
-// Counts the ways to draw `drawn` of the ranks, by their sum.
+// Computes the exact p-value by counting, for each rank sum, the ways to draw `drawn` of the ranks.
 static double exact_probability(const struct ranked *all, size_t count, size_t drawn, double deviation)
 {
     size_t sums = count * (count + 1) + 1;
@@ -52,7 +52,7 @@ static double exact_probability(const struct ranked *all, size_t count, size_t d
     return extreme / total;
 }
 
-double rank_test(const struct samples *a, const struct samples *b)
+double mann_whitney_p(const struct samples *a, const struct samples *b)
 {
     size_t drawn = a->values.count, count = drawn + b->values.count;
     struct ranked *all = NEW_ARRAY(struct ranked, count);

@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "results/cells.h"
 #include "results/commands.h"
-#include "results/meaning.h"
+#include "results/metric_info.h"
 #include "results/record.h"
 
 #include <stdlib.h>
@@ -66,7 +66,7 @@ static void print_section(const char *title, const json_t *record, const char *p
     grid_print(&grid, stdout, "  ");
 }
 
-// From names such as "cuda:0 (...), cuda:2 (...)".
+// Appends the --device flag that selects the recorded devices, whose names look like "cuda:0 (...), cuda:2 (...)".
 static void append_device_flag(struct buffer *command, const char *names)
 {
     const char *gpu = strstr(names, "cuda:");
@@ -77,8 +77,9 @@ static void append_device_flag(struct buffer *command, const char *names)
     }
 }
 
-// The scenario comes from the database, since its file may have changed or gone.
-static void print_repetition(const struct invocation *invocation, const json_t *record)
+// Prints a command that repeats the run. It reads the scenario from the database, since the original file may have
+// changed or gone.
+static void print_repeat_command(const struct invocation *invocation, const json_t *record)
 {
     const char *backend = json_text_at(record, "backend"), *security = json_text_at(record, "security");
     const char *device = json_text_at(record, "device"), *precision = json_text_at(record, "precision");
@@ -99,21 +100,21 @@ static void print_repetition(const struct invocation *invocation, const json_t *
 
 static void print_run(const struct invocation *invocation, const json_t *record)
 {
-    static const char *const FACTS[] = {"run_id",   "status",     "error",      "started_at", "backend",
-                                        "workload", "scenario",   "seed",       "label",      "fingerprint",
-                                        "payload",  "bottleneck", "device",     "precision",  "security",
-                                        "machine",  "version",    "git_commit", "command",    "notes"};
+    static const char *const RUN_COLUMNS[] = {"run_id",   "status",     "error",      "started_at", "backend",
+                                              "workload", "scenario",   "seed",       "label",      "fingerprint",
+                                              "payload",  "bottleneck", "device",     "precision",  "security",
+                                              "machine",  "version",    "git_commit", "command",    "notes"};
     struct grid grid = {.columns = 2};
-    for (size_t i = 0; i < COUNT_OF(FACTS); i++) {
-        if (!json_is_null(json_object_get(record, FACTS[i]))) {
-            grid_add(&grid, "%s", FACTS[i]);
-            cell_add_to_grid(&grid, json_object_get(record, FACTS[i]));
+    for (size_t i = 0; i < COUNT_OF(RUN_COLUMNS); i++) {
+        if (!json_is_null(json_object_get(record, RUN_COLUMNS[i]))) {
+            grid_add(&grid, "%s", RUN_COLUMNS[i]);
+            cell_add_to_grid(&grid, json_object_get(record, RUN_COLUMNS[i]));
         }
     }
     grid_print(&grid, stdout, "");
     print_section("Parameters", record, "params");
     print_section("Metrics", record, "metrics");
-    print_repetition(invocation, record);
+    print_repeat_command(invocation, record);
 }
 
 static bool find_run(const struct invocation *invocation, int64_t *id, struct error *error)

@@ -1,4 +1,4 @@
-#include "results/meaning.h"
+#include "results/metric_info.h"
 
 #include "base/json.h"
 #include "base/memory.h"

@@ -1,4 +1,4 @@
-// Runs on their way out and in: `results export`, `import` and `merge`.
+// `results export`, `results import` and `results merge`: move runs out of and into a database.
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -8,16 +8,16 @@
 
 #include <stdlib.h>
 
-struct tally {
+struct import_counts {
     size_t added, known;
 };
 
-// Each has a `name`, and a `part` unless it is a column of `runs`.
+// Returns the CSV columns. Each has a `name`, and a `part` ("params" or "metrics") unless it is a column of `runs`.
 static json_t *list_columns(sqlite3 *database, const json_t *runs, struct error *error)
 {
-    static const char *const FACTS[] = {"run_id",  "started_at", "backend",   "workload",    "scenario",
-                                        "seed",    "status",     "label",     "fingerprint", "git_commit",
-                                        "machine", "device",     "precision", "security",    "bottleneck"};
+    static const char *const RUN_COLUMNS[] = {"run_id",  "started_at", "backend",   "workload",    "scenario",
+                                              "seed",    "status",     "label",     "fingerprint", "git_commit",
+                                              "machine", "device",     "precision", "security",    "bottleneck"};
     struct buffer ids = {0};
     json_append(&ids, runs);
     json_t *columns = json_array();
@@ -28,8 +28,8 @@ static json_t *list_columns(sqlite3 *database, const json_t *runs, struct error 
                        " UNION SELECT 'metrics', name FROM metrics WHERE run_id IN chosen ORDER BY part DESC, name",
                        json_pack("[s]", buffer_text(&ids)), error);
     buffer_free(&ids);
-    for (size_t i = 0; i < COUNT_OF(FACTS); i++)
-        json_array_append_new(columns, json_pack("{s:s}", "name", FACTS[i]));
+    for (size_t i = 0; i < COUNT_OF(RUN_COLUMNS); i++)
+        json_array_append_new(columns, json_pack("{s:s}", "name", RUN_COLUMNS[i]));
     if (json_array_extend(columns, names) != 0) {
         json_decref(columns);
         columns = NULL;
@@ -38,7 +38,7 @@ static json_t *list_columns(sqlite3 *database, const json_t *runs, struct error 
     return columns;
 }
 
-// The header if `record` is NULL.
+// Prints the header row if `record` is NULL.
 static void print_csv_row(const json_t *columns, const json_t *record)
 {
     size_t i;
@@ -74,17 +74,17 @@ int results_export(const struct invocation *invocation)
     return exported ? EXIT_DONE : log_exit(EXIT_FAILED, &error);
 }
 
-// Takes the record. A sweep's number means nothing in another database.
-static bool adopt(sqlite3 *database, json_t *record, struct tally *tally, struct error *error)
+// Takes ownership of the record. Its sweep id is dropped, since it means nothing in another database.
+static bool import_record(sqlite3 *database, json_t *record, struct import_counts *counts, struct error *error)
 {
     bool added = false;
     json_object_del(record, "sweep_id");
     record_stamp(record);
-    bool adopted = record_insert(database, record, &added, error);
-    tally->added += added;
-    tally->known += !added;
+    bool imported = record_insert(database, record, &added, error);
+    counts->added += added;
+    counts->known += !added;
     json_decref(record);
-    return adopted;
+    return imported;
 }
 
 static bool check_record(const json_t *record, struct error *error)
@@ -103,56 +103,58 @@ static bool check_record(const json_t *record, struct error *error)
            FAIL_WITHIN(error, "status");
 }
 
-static bool import_line(sqlite3 *database, const char *line, struct tally *tally, struct error *error)
+static bool import_line(sqlite3 *database, const char *line, struct import_counts *counts, struct error *error)
 {
     json_error_t problem;
     json_t *record = json_loads(line, 0, &problem);
     if (!record)
         return FAIL(error, "this is not one line of JSON: %s", problem.text);
     if (check_record(record, error))
-        return adopt(database, record, tally, error);
+        return import_record(database, record, counts, error);
     json_decref(record);
     return false;
 }
 
-static bool import_text(sqlite3 *database, const char *name, char *text, struct tally *tally, struct error *error)
+static bool import_text(sqlite3 *database, const char *name, char *text, struct import_counts *counts,
+                        struct error *error)
 {
     size_t number = 1;
     for (char *line; (line = strsep(&text, "\n")); number++)
-        if (line[strspn(line, " \t\r")] && !import_line(database, line, tally, error))
+        if (line[strspn(line, " \t\r")] && !import_line(database, line, counts, error))
             return FAIL_WITHIN(error, "%s:%zu", name, number);
     return true;
 }
 
-static int conclude(const struct invocation *invocation, bool succeeded, const struct tally *tally, struct error *error)
+static int finish_import(const struct invocation *invocation, bool succeeded, const struct import_counts *counts,
+                         struct error *error)
 {
     if (!database_end(invocation->database, succeeded, error)) {
         error_append(error, "; nothing was added");
         return log_exit(EXIT_BAD_INPUT, error);
     }
-    log_note("added %zu run%s to %s; %zu were there already", tally->added, tally->added == 1 ? "" : "s",
-             invocation->database_path, tally->known);
+    log_note("added %zu run%s to %s; %zu were there already", counts->added, counts->added == 1 ? "" : "s",
+             invocation->database_path, counts->known);
     return EXIT_DONE;
 }
 
-// It reads all of its input first, so that a slow pipe does not hold the database's lock.
+// Reads all input first, so that a slow pipe does not hold the database's lock.
 int results_import(const struct invocation *invocation)
 {
     const char *path = invocation->operands.count && strcmp(invocation->operands.items[0], "-") != 0
                            ? invocation->operands.items[0]
                            : "/dev/stdin";
     struct error error;
-    struct tally tally = {0};
+    struct import_counts counts = {0};
     struct buffer text = {0};
     bool imported = buffer_read_file(&text, path, 8 * GIB, &error);
     text_decode_file(&text);
     imported = imported && database_begin(invocation->database, &error) &&
-               import_text(invocation->database, path, buffer_text(&text), &tally, &error);
+               import_text(invocation->database, path, buffer_text(&text), &counts, &error);
     buffer_free(&text);
-    return conclude(invocation, imported, &tally, &error);
+    return finish_import(invocation, imported, &counts, &error);
 }
 
-static bool merge_one(sqlite3 *database, const char *path, struct tally *tally, struct error *error)
+static bool merge_one(sqlite3 *database, const char *path, struct import_counts *counts, struct error *error)
 {
     sqlite3 *source = database_open(path, DATABASE_READ, error);
     if (source && strcmp(sqlite3_db_filename(source, "main"), sqlite3_db_filename(database, "main")) == 0) {
@@ -163,7 +165,7 @@ static bool merge_one(sqlite3 *database, const char *path, struct tally *tally, 
     bool merged = runs != NULL;
     for (size_t i = 0; merged && i < json_array_size(runs); i++) {
         json_t *record = record_load(source, row_id(json_array_get(runs, i)), true, error);
-        merged = record && adopt(database, record, tally, error);
+        merged = record && import_record(database, record, counts, error);
     }
     json_decref(runs);
     sqlite3_close(source);
@@ -173,11 +175,12 @@ static bool merge_one(sqlite3 *database, const char *path, struct tally *tally, 
 int results_merge(const struct invocation *invocation)
 {
     struct error error;
-    struct tally tally = {0};
-    // Spilling would take the lock that shuts out readers, and the target may be among the sources.
+    struct import_counts counts = {0};
+    // Spilling the cache would take the exclusive lock, which blocks readers, and the target may also be one of the
+    // sources.
     bool merged = database_execute(invocation->database, "PRAGMA cache_spill = false", NULL, &error) &&
                   database_begin(invocation->database, &error);
     for (size_t i = 0; merged && i < invocation->operands.count; i++)
-        merged = merge_one(invocation->database, invocation->operands.items[i], &tally, &error);
-    return conclude(invocation, merged, &tally, &error);
+        merged = merge_one(invocation->database, invocation->operands.items[i], &counts, &error);
+    return finish_import(invocation, merged, &counts, &error);
 }
