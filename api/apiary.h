@@ -1,10 +1,16 @@
-// libapiary: a peer of a hivemind swarm, with its DHT and decentralized averaging. docs/library.md is the manual.
+// libapiary: run a peer of a hivemind swarm, with its DHT and decentralized averaging, inside your own program.
+// docs/library.md is the manual, and examples/average.c a whole program.
+//
+// The usual order is apiary_peer_start, apiary_join, apiary_averager_create, apiary_step as often as you like,
+// apiary_averager_close and apiary_peer_stop.
 //
 // - A peer runs threads of its own. The library prints nothing, and leaves signals and their handlers alone.
-// - Any thread may call any function, but nothing may be used once it is being stopped, closed or released.
-// - Work that waits for the network gives a task, never NULL. Wait for it, and then release it.
-// - Options start with their own size, so that they can grow. Zero is always the default.
-// - Arguments are copied, except for an averager's tensors. Times are in seconds.
+// - Any thread may call any function, but do not use an object once you have begun to stop, close or release it.
+// - A function that waits for the network returns a task at once, never NULL. Call apiary_wait for the outcome, and
+//   then apiary_release.
+// - Each options struct starts with its own size, so that later versions can add fields. Initialize it as in `{.size =
+//   sizeof options}`. A field that is 0 or NULL takes its default.
+// - The library copies its arguments, except for the data of an averager's tensors. Times are in seconds.
 #ifndef APIARY_H
 #define APIARY_H
 
@@ -27,7 +33,7 @@ typedef struct apiary_bytes {
     size_t size;
 } apiary_bytes;
 
-// Why a function gave NULL. Pass NULL for it if you do not care.
+// A function that returns NULL writes the reason here. Pass NULL if you do not need it.
 typedef struct apiary_error {
     char message[640];
 } apiary_error;
@@ -37,141 +43,175 @@ const char *apiary_version(void);
 // Tasks
 
 typedef enum apiary_status {
+    // The task is still running.
     APIARY_PENDING,
+    // It has succeeded.
     APIARY_DONE,
-    APIARY_PARTIAL, // a step that lost a member: each value is untouched, or a mean of some of the members
-    APIARY_FAILED,  // nothing has changed
-    APIARY_INVALID, // the call was wrong, and nothing was tried
+    // An averaging step lost a member. Each value is either untouched or a mean over some of the members.
+    APIARY_PARTIAL,
+    // It has failed, and nothing has changed.
+    APIARY_FAILED,
+    // The arguments were wrong or the call came at the wrong time, so nothing was tried.
+    APIARY_INVALID,
 } apiary_status;
 
 #define APIARY_FOREVER (-1.0)
 
-// Gives APIARY_PENDING if the time runs out first. With 0 it only looks.
+// Waits until the task ends, and returns its status. Returns APIARY_PENDING if the timeout passes first. A timeout of 0
+// only polls, and APIARY_FOREVER waits without limit.
 apiary_status apiary_wait(apiary_task *task, double timeout_s);
-// Of a task that has ended: the cause, a warning, or "". What a task gives out lives until it is released.
+// Returns why the task failed, or a warning, or "" if there is nothing to say or the task is still running. This text,
+// and a task's entries and members, stay valid until the task is released.
 const char *apiary_message(const apiary_task *task);
-// At any time, also after its peer has stopped. The work itself goes on.
+// Frees the task. You may do so at any time, also after its peer has stopped. It does not cancel the work.
 void apiary_release(apiary_task *task);
 
 // Peers
 
-// A list of addresses is multiaddrs, with spaces or commas between them.
+// Each list of addresses is one string of multiaddrs, separated by spaces or commas.
 typedef struct apiary_peer_options {
     size_t size;
-    const char *initial_peers;   // each /ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT; with none it starts a swarm
-    const char *host_maddrs;     // where to listen; /ip4/127.0.0.1/tcp/0
-    const char *announce_maddrs; // what to tell others instead
-    const char *identity_path;   // a file that keeps the peer's id, created if need be
-    bool client_mode;            // it only dials
-    bool allow_plaintext;        // no encryption with peers that allow that too
-    bool signs_records;          // those whose subkey holds its `owner`; this needs an identity_path
-    double join_timeout_s;       // how long to keep trying the initial peers
-    double wait_timeout_s;       // for one answer; 5
-    const char *allow_peers;     // a file of peer ids: it talks to no others
-    size_t max_queued_bytes;     // what it holds of unfinished requests and unread answers; 2 GiB
-    size_t io_threads;           // for sockets and encryption, 256 at most; one for each core that it may use, up to 16
+    // The peers to join through, each /ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT. With none, the peer starts a new swarm.
+    const char *initial_peers;
+    // Where to listen. The default, /ip4/127.0.0.1/tcp/0, can be reached only from this machine.
+    const char *host_maddrs;
+    // The addresses to give other peers in place of those that it listens on.
+    const char *announce_maddrs;
+    // A key file that keeps the peer's id across restarts. It is created if missing. By default the id is new.
+    const char *identity_path;
+    // Do not listen, and only dial other peers. This needs initial_peers.
+    bool client_mode;
+    // Skip encryption with peers that allow that too.
+    bool allow_plaintext;
+    // Sign the records whose subkey contains apiary_peer_info.owner, so that nobody else can write them. This needs
+    // identity_path.
+    bool signs_records;
+    // How long apiary_join keeps trying the initial peers. The default is 30.
+    double join_timeout_s;
+    // How long to wait for one answer from another DHT node. The default is 5.
+    double wait_timeout_s;
+    // The path of a file of peer ids. If it is set, the peer talks to no others.
+    const char *allow_peers;
+    // The most memory to hold for other peers' unfinished requests and unread answers. The default is 2 GiB.
+    size_t max_queued_bytes;
+    // Threads for sockets and encryption, 256 at most. The default is one for each usable core, up to 16.
+    size_t io_threads;
 } apiary_peer_options;
 
 typedef struct apiary_peer_info {
     size_t size;
-    const char *id, *addresses, *owner; // they live as long as the peer; the addresses have spaces between them
-    bool is_client;                     // by choice, or because nobody can reach it
+    // The peer's id, its addresses separated by spaces, and the owner tag for signs_records. These strings live as long
+    // as the peer.
+    const char *id, *addresses, *owner;
+    bool is_client; // it is a client, by choice or because nobody can reach it
     size_t known_peers, silent_peers, connections;
     size_t stored_keys, stored_bytes, cached_keys;
-    size_t refusals;        // of peers that are not allowed, or past a limit
-    char last_refusal[128]; // whom, and why
-    size_t io_threads;      // the most that it uses; they start as bulk data needs them
+    size_t refusals;        // how often it has refused a peer that was not allowed or past a limit
+    char last_refusal[128]; // which peer it last refused, and why
+    size_t io_threads;      // the most that it uses; they start when bulk data needs them
 } apiary_peer_info;
 
-// It listens at once. With initial peers, apiary_join must succeed before it stores, gets or averages.
+// Starts a peer, which listens at once. Returns NULL on failure. `options` may be NULL. If there are initial peers,
+// apiary_join must succeed before the peer can store, get or average.
 apiary_peer *apiary_peer_start(const apiary_peer_options *options, apiary_error *error);
+// Joins the swarm through the initial peers.
 apiary_task *apiary_join(apiary_peer *peer);
-// Set info->size first.
+// Fills in `info`. Set info->size to sizeof *info first.
 void apiary_peer_describe(apiary_peer *peer, apiary_peer_info *info);
-// Ends its tasks, and closes its averagers.
+// Ends the peer's tasks, closes its averagers and frees it. You must still release the tasks.
 void apiary_peer_stop(apiary_peer *peer);
 
 // The DHT
 
-// Stock peers read both as msgpack. The subkey must be one msgpack value, or empty for a key with a single value.
+// One value of a key. Stock hivemind peers read both the subkey and the value as msgpack. The subkey must be one
+// msgpack value, or empty for a key that has a single value.
 typedef struct apiary_entry {
     apiary_bytes subkey, value;
     double expiration_s; // Unix time
 } apiary_entry;
 
+// Stores a value until `expiration_s`, a Unix time. If the swarm refuses it, the task fails and its message says why.
 apiary_task *apiary_store(apiary_peer *peer, const char *key, apiary_bytes subkey, apiary_bytes value,
                           double expiration_s);
-// Without `latest`, the first live copy will do. A key without a value is done, with no entries.
+// Looks a key up. With `latest` it searches for the newest value, and without it accepts the first copy that has not
+// expired. If the key has no value, the task still ends as APIARY_DONE, with no entries.
 apiary_task *apiary_get(apiary_peer *peer, const char *key, bool latest);
-// NULL past the last.
+// Returns an entry that an ended apiary_get has found, or NULL if `index` is past the last.
 const apiary_entry *apiary_entry_at(const apiary_task *get, size_t index);
 
 // Averaging
 
-// Contiguous float32 values, which must stay in place until the averager is closed.
+// Contiguous float32 values in your own memory. They are averaged in place, so `data` must stay valid until the
+// averager is closed.
 typedef struct apiary_tensor {
     void *data;
     const int64_t *shape;
     size_t rank;
 } apiary_tensor;
 
-// The names and defaults are hivemind's.
+// Where hivemind's DecentralizedAverager has the same option, the meaning and the default are hivemind's.
 typedef struct apiary_averager_options {
     size_t size;
-    const char *prefix; // required: peers with the same one average together
+    const char *prefix; // required; peers with the same prefix average together
     size_t target_group_size, min_group_size;
     const char *initial_group_bits;
-    // none, float16, meanstd_16bit, uniform_8bit, quantile_8bit or blockwise_8bit
+    // The codecs for averaging and for state downloads: "none", "float16", "meanstd_16bit", "uniform_8bit",
+    // "quantile_8bit" or "blockwise_8bit".
     const char *compression, *state_compression;
     size_t part_size_bytes;
-    size_t connections_per_peer; // by default, as many as help
-    double bandwidth;            // in any unit that the swarm shares
+    size_t connections_per_peer; // by default, as many as make it faster
+    double bandwidth;            // in any unit, as long as all peers use the same
     double averaging_alpha;
     double min_matchmaking_time_s, request_timeout_s;
-    double silence_timeout_s; // a member is dropped when nothing has moved for so long; 10
-    bool auxiliary;           // it helps to reduce, and its own values do not count
-    bool withholds_state;
-    bool tags_rounds;       // only peers in the same round meet; not with stock peers
-    bool requires_grad;     // to meet stock peers that average parameters directly
-    const char *class_name; // to meet a stock subclass, such as GradientAverager
-    // Where all the tensors are: "cpu", or a GPU such as "cuda:1". One peer uses one GPU. Your own work on them must be
-    // done, as after cudaDeviceSynchronize, before a step, a download and apiary_unlock.
+    double silence_timeout_s; // drop a member when no data has moved for this long; the default is 10
+    bool auxiliary;           // help to compute the mean, without contributing values
+    bool withholds_state;     // do not let other peers download the tensors
+    bool tags_rounds;         // group only with peers in the same round; stock peers cannot do this
+    bool requires_grad;       // set it to average with stock peers that average parameters directly
+    const char *class_name;   // set it to average with a stock subclass, such as "GradientAverager"
+    // Where all the tensors are: "cpu" (the default), or a GPU such as "cuda:1". One peer can use only one GPU. Your
+    // own GPU work on the tensors must be finished, as after cudaDeviceSynchronize, before a step, a download and
+    // apiary_unlock.
     const char *device;
 } apiary_averager_options;
 
 typedef struct apiary_step_options {
     size_t size;
-    apiary_bytes gather; // one msgpack value, which all members get
-    bool only_follows;   // join the next group that others begin, as a peer should that has come late
-    double timeout_s;    // for finding a group; none
+    apiary_bytes gather; // optional: one msgpack value, which every member of the group receives
+    bool only_follows;   // only join a group that others begin; for a peer that has come late
+    double timeout_s;    // how long to look for a group; by default there is no limit
 } apiary_step_options;
 
+// One member of a step's group, with the `gather` value that it gave.
 typedef struct apiary_member {
     const char *id;
     apiary_bytes gather;
-    const char *loss; // why it was lost, or NULL
+    const char *loss; // why the member was lost during the step, or NULL
 } apiary_member;
 
+// Creates an averager over `count` tensors, which must not overlap. Returns NULL on failure.
 apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager_options *options,
                                         const apiary_tensor *tensors, size_t count, apiary_error *error);
-// Cancels what it is doing. When it returns, the tensors may be freed.
+// Cancels any step or download, and closes the averager. When this returns, you may free the tensors.
 void apiary_averager_close(apiary_averager *averager);
 
-// An averager does one of these three at a time. Leave the tensors alone until a step or a download has ended.
+// An averager runs one step, download or lock at a time. Starting another meanwhile gives APIARY_INVALID. Do not touch
+// the tensors while a step or a download is running.
 
 // Finds a group, and replaces the tensors with its weighted mean. `options` may be NULL.
 apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_step_options *options);
-// Replaces the tensors and the round with another peer's, all or nothing.
+// Replaces the tensors and the round with another peer's, all or nothing (hivemind's load_state_from_peers).
 apiary_task *apiary_download(apiary_averager *averager);
-// Once that is done, and until apiary_unlock, no download by another peer reads the tensors.
+// Locks the tensors so that you can write them: from the end of this task until apiary_unlock, no other peer's download
+// reads them.
 apiary_task *apiary_lock(apiary_averager *averager);
 void apiary_unlock(apiary_averager *averager);
-// Makes a step or a download end soon.
+// Asks the running step or download to end soon. Wait for its task to know that it has.
 void apiary_cancel(apiary_averager *averager);
 
-// Of a step's group; NULL past the last.
+// Returns a member of an ended step's group, or NULL if `index` is past the last.
 const apiary_member *apiary_member_at(const apiary_task *step, size_t index);
-// How many steps have found a group, those before a download included.
+// Returns how many steps have found a group. After a download, the count continues from the other peer's.
 uint64_t apiary_round(apiary_averager *averager);
 
 #pragma GCC visibility pop

@@ -1,4 +1,5 @@
-// The library's averagers. A closed one stays on its peer's list until that stops, since streams may still refer to it.
+// Implements the averager functions of apiary.h. A closed averager stays on its peer's list until the peer stops, since
+// streams may still refer to it.
 #include "api/averager_options.h"
 #include "api/peer.h"
 #include "net/real/loop/workers.h"
@@ -9,7 +10,7 @@
 
 #define GATHER_MAX_BYTES (60 * KIB)
 
-// All but `peer` belongs to the peer's thread.
+// Only the peer's thread may use these fields, except for `peer`.
 struct apiary_averager {
     apiary_peer *peer;
     struct list link;
@@ -30,8 +31,8 @@ struct creation {
 
 static bool may_create(const apiary_peer *peer, struct averager_options *options, struct error *error)
 {
-    if (peer_obstacle(peer))
-        return FAIL(error, "%s", peer_obstacle(peer));
+    if (peer_unready_reason(peer))
+        return FAIL(error, "%s", peer_unready_reason(peer));
     LIST_EACH (other, &peer->averagers, apiary_averager, link)
         if (!other->is_closed && strcmp(other->prefix, options->prefix) == 0)
             return FAIL(error, "this peer has an averager with the prefix \"%s\" already", options->prefix);
@@ -94,7 +95,7 @@ apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager
     if (creation.averager->inner)
         return creation.averager;
     free(creation.averager);
-    return error_hand_over(&creation.error, error);
+    return error_export(&creation.error, error);
 }
 
 void peer_free_averagers(apiary_peer *peer)
@@ -129,7 +130,7 @@ struct averager_call {
     uint64_t round;
 };
 
-// False, with the task ended, unless the averager is free for it.
+// Makes the task the running one. If the averager is busy or locked, ends the task and returns false.
 static bool begin_running(const struct averager_call *call)
 {
     if (call->averager->running || call->averager->is_locked) {

@@ -1,11 +1,11 @@
-// Checks what a caller of the library says about an averager, and puts it in the protocol's terms.
+// Validates a caller's averager options and tensors, and converts them to the types of net/averaging.
 #pragma once
 
 #include "api/apiary.h"
 #include "net/averaging/averager.h"
 
-// The texts stay the caller's.
+// `options` borrows the caller's strings.
 bool averager_options_translate(struct averager_options *options, const apiary_averager_options *given,
                                 struct error *error);
-// After success the tensor has data, which borrow the caller's memory.
+// After success, tensor->data borrows the caller's memory, and the caller of this function releases it.
 bool tensor_translate(struct tensor *tensor, const apiary_tensor *given, struct error *error);

@@ -1,4 +1,4 @@
-// The library's stores and gets.
+// Implements the DHT functions of apiary.h: apiary_store and apiary_get.
 #include "api/peer.h"
 
 #include <math.h>
@@ -20,8 +20,8 @@ static void on_stored(void *context, const enum dht_verdict *verdicts, size_t co
 static void store(void *context)
 {
     struct dht_call *call = context;
-    if (peer_obstacle(call->peer))
-        task_end(call->task, APIARY_INVALID, peer_obstacle(call->peer));
+    if (peer_unready_reason(call->peer))
+        task_end(call->task, APIARY_INVALID, peer_unready_reason(call->peer));
     else
         dht_store(call->peer->self.dht, &call->record, 1, on_stored, call->task);
 }
@@ -58,8 +58,8 @@ static void on_found(void *context, const struct dht_value *values, size_t count
 static void get(void *context)
 {
     struct dht_call *call = context;
-    if (peer_obstacle(call->peer))
-        task_end(call->task, APIARY_INVALID, peer_obstacle(call->peer));
+    if (peer_unready_reason(call->peer))
+        task_end(call->task, APIARY_INVALID, peer_unready_reason(call->peer));
     else
         dht_get(call->peer->self.dht, &call->record.key, 1, call->latest, on_found, call->task);
 }

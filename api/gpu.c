@@ -1,16 +1,16 @@
-// CUDA is called on threads of its own here, since choosing a GPU would change the caller's current one.
+// CUDA is called on temporary threads here, since choosing a GPU would change the calling thread's current one.
 #include "api/gpu.h"
 
 #include "base/thread.h"
 #include "compute/device_choice.h"
 
-struct visit {
+struct gpu_request {
     struct peer_gpu *gpu;
     struct device_choice choice;
     const apiary_tensor *tensors;
     size_t count;
     struct error *error;
-    bool went_well;
+    bool succeeded;
 };
 
 void peer_gpu_init(struct peer_gpu *gpu)
@@ -43,44 +43,44 @@ static bool is_empty(const apiary_tensor *tensor)
     return false;
 }
 
-static bool open_and_check(const struct visit *visit)
+static bool open_and_check(const struct gpu_request *gpu_request)
 {
-    struct peer_gpu *gpu = visit->gpu;
-    if (gpu->device && gpu->index != visit->choice.indices[0])
-        return FAIL(visit->error, "this peer uses cuda:%d already; start another for another GPU", gpu->index);
-    gpu->index = visit->choice.indices[0];
-    if (!gpu->device && !(gpu->device = device_open_gpus(visit->choice, visit->error)))
+    struct peer_gpu *gpu = gpu_request->gpu;
+    if (gpu->device && gpu->index != gpu_request->choice.indices[0])
+        return FAIL(gpu_request->error, "this peer uses cuda:%d already; start another for another GPU", gpu->index);
+    gpu->index = gpu_request->choice.indices[0];
+    if (!gpu->device && !(gpu->device = device_open_gpus(gpu_request->choice, gpu_request->error)))
         return false;
-    for (size_t i = 0; i < visit->count; i++)
-        if (!is_empty(&visit->tensors[i]) && !gpu->device->ops->holds(gpu->device, visit->tensors[i].data))
-            return FAIL(visit->error, "tensor %zu is not in the memory of cuda:%d", i, gpu->index);
+    for (size_t i = 0; i < gpu_request->count; i++)
+        if (!is_empty(&gpu_request->tensors[i]) && !gpu->device->ops->holds(gpu->device, gpu_request->tensors[i].data))
+            return FAIL(gpu_request->error, "tensor %zu is not in the memory of cuda:%d", i, gpu->index);
     return true;
 }
 
-static void *run_visit(void *context)
+static void *run_gpu_request(void *context)
 {
-    struct visit *visit = context;
-    pthread_mutex_lock(&visit->gpu->lock);
-    visit->went_well = open_and_check(visit);
-    pthread_mutex_unlock(&visit->gpu->lock);
+    struct gpu_request *gpu_request = context;
+    pthread_mutex_lock(&gpu_request->gpu->lock);
+    gpu_request->succeeded = open_and_check(gpu_request);
+    pthread_mutex_unlock(&gpu_request->gpu->lock);
     return NULL;
 }
 
 bool peer_gpu_choose(struct peer_gpu *gpu, const char *name, const apiary_tensor *tensors, size_t count,
                      struct device **device, struct error *error)
 {
-    struct visit visit = {gpu, {CHOOSE_CPU}, tensors, count, error};
+    struct gpu_request gpu_request = {gpu, {CHOOSE_CPU}, tensors, count, error};
     pthread_t thread;
     *device = NULL;
-    if (name && !device_choice_parse(&visit.choice, name, error))
+    if (name && !device_choice_parse(&gpu_request.choice, name, error))
         return FAIL_WITHIN(error, "device");
-    if (visit.choice.kind == CHOOSE_AUTO || visit.choice.index_count > 1)
+    if (gpu_request.choice.kind == CHOOSE_AUTO || gpu_request.choice.index_count > 1)
         return FAIL(error, "device must say where the tensors are: cpu, or one GPU");
-    if (visit.choice.kind == CHOOSE_CPU)
+    if (gpu_request.choice.kind == CHOOSE_CPU)
         return true;
-    if (!thread_try_start(&thread, "apiary-gpu", run_visit, &visit, error))
+    if (!thread_try_start(&thread, "apiary-gpu", run_gpu_request, &gpu_request, error))
         return false;
     pthread_join(thread, NULL);
-    *device = visit.went_well ? gpu->device : NULL;
-    return visit.went_well;
+    *device = gpu_request.succeeded ? gpu->device : NULL;
+    return gpu_request.succeeded;
 }

@@ -1,4 +1,4 @@
-// The GPU of a peer, which the first averager that names it opens.
+// The GPU of a library peer. The first averager that names a GPU opens it.
 #pragma once
 
 #include "api/apiary.h"
@@ -13,8 +13,8 @@ struct peer_gpu {
 };
 
 void peer_gpu_init(struct peer_gpu *gpu);
-// Once no queue is open.
+// No device queue may still be open.
 void peer_gpu_free(struct peer_gpu *gpu);
-// Gives the device of that name, which holds all the tensors, or NULL for the host's memory.
+// Sets *device to the GPU called `name`, or to NULL for the host's memory. Checks that the GPU holds all the tensors.
 bool peer_gpu_choose(struct peer_gpu *gpu, const char *name, const apiary_tensor *tensors, size_t count,
                      struct device **device, struct error *error);

@@ -8,8 +8,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-// On its caller's stack.
-struct errand {
+// A function to run on the peer's thread. It lives on the stack of the thread that waits in peer_run.
+struct command {
     struct list link;
     void (*function)(void *context);
     void *context;
@@ -18,27 +18,27 @@ struct errand {
 
 void peer_run(apiary_peer *peer, void (*function)(void *context), void *context)
 {
-    struct errand errand = {.function = function, .context = context};
+    struct command command = {.function = function, .context = context};
     pthread_mutex_lock(&peer->lock);
-    list_append(&peer->errands, &errand.link);
-    eventfd_write(peer->bell, 1);
-    while (!errand.is_done)
-        pthread_cond_wait(&peer->errand_done, &peer->lock);
+    list_append(&peer->commands, &command.link);
+    eventfd_write(peer->wake_fd, 1);
+    while (!command.is_done)
+        pthread_cond_wait(&peer->command_done, &peer->lock);
     pthread_mutex_unlock(&peer->lock);
 }
 
-static void on_bell(evutil_socket_t descriptor, short what, void *context)
+static void run_commands(evutil_socket_t descriptor, short what, void *context)
 {
     (void)what;
     apiary_peer *peer = context;
     eventfd_t count;
     eventfd_read(descriptor, &count);
     pthread_mutex_lock(&peer->lock);
-    for (struct errand *errand; (errand = LIST_POP(&peer->errands, struct errand, link));) {
-        errand->function(errand->context);
-        errand->is_done = true;
+    for (struct command *command; (command = LIST_POP(&peer->commands, struct command, link));) {
+        command->function(command->context);
+        command->is_done = true;
     }
-    pthread_cond_broadcast(&peer->errand_done);
+    pthread_cond_broadcast(&peer->command_done);
     pthread_mutex_unlock(&peer->lock);
 }
 
@@ -50,28 +50,28 @@ static void *run_loop(void *context)
 
 static void peer_free(apiary_peer *peer)
 {
-    if (peer->bell_event)
-        event_free(peer->bell_event);
-    if (peer->bell >= 0)
-        close(peer->bell);
+    if (peer->wake_event)
+        event_free(peer->wake_event);
+    if (peer->wake_fd >= 0)
+        close(peer->wake_fd);
     peer_free_averagers(peer);
     swarm_peer_close(&peer->self);
     peer_gpu_free(&peer->gpu);
     pthread_mutex_destroy(&peer->lock);
-    pthread_cond_destroy(&peer->errand_done);
+    pthread_cond_destroy(&peer->command_done);
     free(peer);
 }
 
 static bool start(apiary_peer *peer, const apiary_peer_options *given, struct error *error)
 {
     apiary_peer_options options;
-    if (peer->bell < 0)
+    if (peer->wake_fd < 0)
         return FAIL(error, "cannot create an eventfd: %s", strerror(errno));
     if (!options_read(&options, sizeof options, given, error) ||
         !swarm_peer_open(&peer->self, &options, false, NULL, error))
         return false;
-    peer->bell_event = event_new(peer->self.loop->events, peer->bell, EV_READ | EV_PERSIST, on_bell, peer);
-    event_add(peer->bell_event, NULL);
+    peer->wake_event = event_new(peer->self.loop->events, peer->wake_fd, EV_READ | EV_PERSIST, run_commands, peer);
+    event_add(peer->wake_event, NULL);
     return thread_try_start(&peer->thread, "apiary-io", run_loop, peer->self.loop, error);
 }
 
@@ -80,15 +80,15 @@ apiary_peer *apiary_peer_start(const apiary_peer_options *options, apiary_error 
     apiary_peer *peer = NEW(apiary_peer);
     struct error cause;
     pthread_mutex_init(&peer->lock, NULL);
-    pthread_cond_init(&peer->errand_done, NULL);
+    pthread_cond_init(&peer->command_done, NULL);
     peer_gpu_init(&peer->gpu);
-    list_init(&peer->errands);
+    list_init(&peer->commands);
     list_init(&peer->averagers);
-    peer->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    peer->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     if (start(peer, options, &cause))
         return peer;
     peer_free(peer);
-    return error_hand_over(&cause, error);
+    return error_export(&cause, error);
 }
 
 static void stop(void *context)
@@ -105,7 +105,7 @@ void apiary_peer_stop(apiary_peer *peer)
     peer_free(peer);
 }
 
-const char *peer_obstacle(const apiary_peer *peer)
+const char *peer_unready_reason(const apiary_peer *peer)
 {
     return peer->has_joined || peer->self.initial.peers.count == 0 ? NULL : "the peer has not joined its swarm yet";
 }

@@ -1,4 +1,4 @@
-// A peer on its own thread, and the way onto that thread.
+// The library's peer: it runs an event loop on its own thread, and the caller's threads pass commands to that thread.
 #pragma once
 
 #include "api/gpu.h"
@@ -8,22 +8,22 @@
 struct apiary_peer {
     struct swarm_peer self;
     pthread_t thread;
-    int bell; // an eventfd
-    struct event *bell_event;
-    pthread_mutex_t lock; // guards the errands
-    pthread_cond_t errand_done;
-    struct list errands;
+    int wake_fd; // an eventfd that wakes the loop for new commands
+    struct event *wake_event;
+    pthread_mutex_t lock; // guards `commands`
+    pthread_cond_t command_done;
+    struct list commands;
     struct peer_gpu gpu;
 
-    // Only on its thread.
+    // Only the peer's thread may use the rest.
     bool has_joined;
     apiary_task *joining;
     struct list averagers;
 };
 
-// Runs the function on the peer's thread, and returns when it has.
+// Runs the function on the peer's thread, and waits until it has returned.
 void peer_run(apiary_peer *peer, void (*function)(void *context), void *context);
-// On the peer's thread: NULL if it may use the swarm, and else why not.
-const char *peer_obstacle(const apiary_peer *peer);
-// averager.c. After the peer has stopped.
+// Returns NULL if the peer may use the swarm, and else the reason. Call it on the peer's thread.
+const char *peer_unready_reason(const apiary_peer *peer);
+// Defined in averager.c. Call it after the peer has stopped.
 void peer_free_averagers(apiary_peer *peer);

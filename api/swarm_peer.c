@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #define DEFAULT_HOST_MADDRS "/ip4/127.0.0.1/tcp/0"
-#define INQUIRY_PAUSE_NS (500 * NS_PER_MS)
+#define PROBE_PAUSE_NS (500 * NS_PER_MS)
 
 static bool read_timeout(const char *name, double timeout_s, int64_t *timeout_ns, struct error *error)
 {
@@ -79,7 +79,7 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
     return true;
 }
 
-static timer_fn inquire;
+static timer_fn probe_ids;
 
 static void join_if_ids_are_known(struct swarm_peer *self)
 {
@@ -88,26 +88,26 @@ static void join_if_ids_are_known(struct swarm_peer *self)
     size_t count = 0;
     for (size_t i = 0; i < self->initial.peers.count; i++) {
         const struct initial_peer *peer = &self->initial.peers.items[i];
-        ids[count] = peer->id.size ? peer->id : real_peer_id_behind(self->peer, &peer->id);
+        ids[count] = peer->id.size ? peer->id : real_peer_resolve_placeholder(self->peer, &peer->id);
         if (ids[count].size)
             real_peer_introduce(self->peer, &ids[count++], buffer_span(&peer->addresses));
     }
     if (count > 0 || self->initial.peers.count == 0)
         dht_join(self->dht, ids, count, self->joined, self->context);
     else if (world_now_ns(world) < self->join_deadline_ns)
-        world_after(world, INQUIRY_PAUSE_NS, inquire, self);
+        world_after(world, PROBE_PAUSE_NS, probe_ids, self);
     else
-        self->joined(self->context, (struct dht_joined){self->inquiry_failure.message});
+        self->joined(self->context, (struct dht_joined){self->probe_failure.message});
     free(ids);
 }
 
-static void on_inquired(void *context, struct outcome outcome, struct payload *reply)
+static void on_probed(void *context, struct outcome outcome, struct payload *reply)
 {
     (void)reply;
     struct swarm_peer *self = context;
     if (outcome.failure)
-        error_set(&self->inquiry_failure, "%s", outcome.detail);
-    if (--self->inquiries > 0)
+        error_set(&self->probe_failure, "%s", outcome.detail);
+    if (--self->pending_probes > 0)
         return;
     if (self->peer)
         join_if_ids_are_known(self);
@@ -115,22 +115,22 @@ static void on_inquired(void *context, struct outcome outcome, struct payload *r
         self->joined(self->context, (struct dht_joined){outcome_of(FAILURE_STOPPED).detail});
 }
 
-// Any call tells who listens at an address that came without an id.
-static void inquire(void *context, enum failure failure)
+// Pings the initial peers that were given without an id. Any call would do, since the handshake reveals the id.
+static void probe_ids(void *context, enum failure failure)
 {
     struct swarm_peer *self = context;
-    self->inquiries = 1;
+    self->pending_probes = 1;
     for (size_t i = 0; !failure && i < self->initial.peers.count; i++) {
         const struct initial_peer *peer = &self->initial.peers.items[i];
         if (peer->id.size)
             continue;
-        self->inquiries++;
+        self->pending_probes++;
         real_peer_introduce(self->peer, &peer->id, buffer_span(&peer->addresses));
         world_call(dht_world(self->dht),
                    &(struct call){&peer->id, DHT_PING, dht_write_ping(NULL, false), self->dht_options.call_timeout_ns,
-                                  .done = on_inquired, .context = self});
+                                  .done = on_probed, .context = self});
     }
-    on_inquired(self, outcome_of(failure), NULL);
+    on_probed(self, outcome_of(failure), NULL);
 }
 
 void swarm_peer_join(struct swarm_peer *self, dht_joined_fn *joined, void *context)
@@ -138,7 +138,7 @@ void swarm_peer_join(struct swarm_peer *self, dht_joined_fn *joined, void *conte
     self->joined = joined;
     self->context = context;
     self->join_deadline_ns = world_now_ns(dht_world(self->dht)) + self->dht_options.join_timeout_ns;
-    inquire(self, FAILURE_NONE);
+    probe_ids(self, FAILURE_NONE);
 }
 
 apiary_peer_info swarm_peer_describe(struct swarm_peer *self)

@@ -1,5 +1,5 @@
-// One peer of a live swarm on an event loop of its own, with its DHT node. The library runs it on a thread; the
-// commands that need more than the library offers run it themselves.
+// One peer of a live swarm, with its own event loop and its DHT node. The library runs the loop on a thread. Commands
+// of `real` that need more than the library offers run it themselves.
 #pragma once
 
 #include "api/apiary.h"
@@ -19,18 +19,19 @@ struct swarm_peer {
     struct buffer id_text, addresses_text;
     dht_joined_fn *joined;
     void *context;
-    size_t inquiries; // after the ids of initial peers
+    size_t pending_probes; // calls in flight that ask for the ids of initial peers
     int64_t join_deadline_ns;
-    struct error inquiry_failure;
+    struct error probe_failure;
 };
 
-// `device` may be NULL. One that is `outside_dht` listens, and is no node of the DHT. Close it after a failure too.
+// `device` may be NULL. With `outside_dht` the peer listens, but is only a client of the DHT. Call swarm_peer_close
+// after a failure too.
 bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options, bool outside_dht,
                      struct device *device, struct error *error);
-// One at a time.
+// Only one join may be in progress at a time.
 void swarm_peer_join(struct swarm_peer *self, dht_joined_fn *joined, void *context);
 apiary_peer_info swarm_peer_describe(struct swarm_peer *self);
-// The loop exits once it has stopped. It does nothing the second time.
+// The loop exits once the peer has stopped. A second call does nothing.
 void swarm_peer_stop(struct swarm_peer *self);
-// While its loop is not running.
+// Stops the peer if need be, and frees everything. The loop must not be running.
 void swarm_peer_close(struct swarm_peer *self);

@@ -107,7 +107,7 @@ bool options_read(void *ours, size_t size, const void *theirs, struct error *err
     return true;
 }
 
-void *error_hand_over(const struct error *error, apiary_error *theirs)
+void *error_export(const struct error *error, apiary_error *theirs)
 {
     if (theirs)
         snprintf(theirs->message, sizeof theirs->message, "%s", error->message);

@@ -1,4 +1,5 @@
-// A task is how the peer's thread hands an outcome to the caller's.
+// The library's tasks, through which the peer's thread hands a result to the caller's thread; and helpers for the
+// options and errors of apiary.h.
 #pragma once
 
 #include "api/apiary.h"
@@ -9,7 +10,9 @@
 #include <pthread.h>
 
 struct apiary_task {
-    pthread_mutex_t lock; // guards the next two; the rest is the peer's until the task ends, and then constant
+    // The lock guards `status` and `references`. The peer's thread owns the other fields until the task ends, and then
+    // they are constant.
+    pthread_mutex_t lock;
     apiary_status status;
     unsigned references;
     pthread_cond_t ended;
@@ -19,16 +22,17 @@ struct apiary_task {
     struct arena arena;
 };
 
-// With one reference for the caller, and one that task_end gives up.
+// A new task has two references: one for the library's user, and one that task_end gives up.
 apiary_task *task_create(void);
 // `message` may be NULL.
 void task_end(apiary_task *task, apiary_status status, const char *message);
+// Copies the bytes into memory that lives as long as the task.
 apiary_bytes task_keep(apiary_task *task, struct span bytes);
 
-// Copies a caller's struct, which may be of an older or a newer version, or NULL, into ours.
+// Copies a caller's options struct into ours. It may be NULL, or from an older or a newer version of apiary.h.
 bool options_read(void *ours, size_t size, const void *theirs, struct error *error);
-// Gives NULL, for the function that has failed to return.
-void *error_hand_over(const struct error *error, apiary_error *theirs);
+// Copies the message to the caller's error, if there is one. Returns NULL, for the failed function to return.
+void *error_export(const struct error *error, apiary_error *theirs);
 
 static inline struct span span_of_bytes(apiary_bytes bytes)
 {

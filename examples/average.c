@@ -29,7 +29,7 @@ static bool average(apiary_peer *peer, float value)
         printf("%g %g %g %g\n", values[0], values[1], values[2], values[3]);
     else if (!averager)
         fprintf(stderr, "%s\n", error.message);
-    apiary_averager_close(averager); // before the values go
+    apiary_averager_close(averager); // while `values` is still valid
     return averaged;
 }
 

@@ -1,7 +1,7 @@
 """One worker of a DiLoCo-style run: local steps on its own shard, and then an average of the weights.
 
 python diloco.py --shard 0                            prints an address
-python diloco.py --shard 1 --initial_peers ADDRESS    at any time, and so on
+python diloco.py --shard 1 --initial_peers ADDRESS    joins at any time; add more workers likewise
 """
 
 import argparse
@@ -51,11 +51,11 @@ is_late = bool(options.initial_peers) and averager.load_state_from_peers() is no
 rounds = averager.round
 
 while rounds < options.rounds:
-    for _ in range(0 if is_late else 20):  # one that is late first falls into step with the others
+    for _ in range(0 if is_late else 20):  # a late worker first catches up with the others' round
         batch = torch.randint(len(inputs), (32,))
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(inputs[batch]), targets[batch]).backward()
-        with averager.get_tensors():  # so that nobody downloads half a step
+        with averager.get_tensors():  # so that no peer downloads half-updated weights
             optimizer.step()
     try:
         group = {"": rounds} if options.alone else averager.step(gather=rounds, timeout=60, only_follow=is_late)

@@ -1,4 +1,4 @@
-// Why an operation did not succeed. Every run counts these.
+// Error codes: why a call, stream, timer or job did not succeed. Every run counts them.
 #pragma once
 
 enum failure {
@@ -20,7 +20,7 @@ struct outcome {
     const char *detail; // printable, never NULL, and valid during the callback only
 };
 
-// One lower-case word.
+// Returns one lower-case word.
 const char *failure_name(enum failure failure);
-// With a general sentence as its detail.
+// Returns the failure with a generic sentence as its detail.
 struct outcome outcome_of(enum failure failure);

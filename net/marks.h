@@ -1,4 +1,4 @@
-// Rare branches of the protocols. `sim explore` reports which of them its runs have reached.
+// Coverage marks for rare branches of the protocols. `sim explore` reports which of them its runs have reached.
 #pragma once
 
 #include <stdbool.h>
@@ -42,7 +42,7 @@ enum mark {
 };
 
 extern const char *const MARK_TEXTS[MARK_COUNT];
-// NULL but in `sim explore`, which has one thread. Nothing that is counted here steers a run.
+// NULL except in `sim explore`, which has one thread. The counts never influence a run.
 extern uint32_t *mark_counts;
 
 static inline void mark_if(bool is_reached, enum mark mark)

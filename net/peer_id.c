@@ -41,7 +41,7 @@ struct peer_id peer_id_from_ed25519(const uint8_t key[ED25519_KEY_BYTES])
     return id;
 }
 
-// Rewrites big-endian digits in another base, keeping leading zeros. Gives the count, or 0 if they do not fit.
+// Converts big-endian digits to another base, keeping leading zeros. Returns their count, or 0 if they do not fit.
 static size_t change_base(uint8_t *output, size_t capacity, unsigned to_base, struct span digits, unsigned from_base)
 {
     size_t count = 0;

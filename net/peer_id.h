@@ -17,10 +17,10 @@ struct peer_id_text {
     char text[56];
 };
 
-// Each is false for anything but a well-formed id.
+// These three return false unless the result is a well-formed id.
 bool peer_id_from_bytes(struct peer_id *id, struct span bytes);
 bool peer_id_from_text(struct peer_id *id, struct span base58);
-// From libp2p's PublicKey message.
+// `message` is libp2p's PublicKey protobuf message.
 bool peer_id_from_public_key(struct peer_id *id, struct span message);
 struct peer_id peer_id_from_ed25519(const uint8_t key[ED25519_KEY_BYTES]);
 struct peer_id_text peer_id_to_text(const struct peer_id *id);

@@ -1,6 +1,6 @@
 #!/bin/bash
-# A hunt for protocol bugs, with the seeds divided among the tasks of an array. A task that finds one fails, and leaves
-# the shrunk scenario in explore-JOB/.
+# Searches for protocol bugs, with the seeds divided among the tasks of an array. A task that finds one fails, and
+# leaves the shrunk scenario in explore-JOB/.
 #SBATCH --job-name=apiary-explore
 #SBATCH --array=0-15
 #SBATCH --cpus-per-task=8

@@ -20,7 +20,7 @@ static struct thread_context *thread_context_of(const struct channel *channel)
     return channel->operation.peer->thread_context;
 }
 
-// libp2p's own protocols start with a slash. They lie below the seam, and so are neither counted nor traced.
+// The names of libp2p's own protocols start with a slash. They lie below the seam, so they are not counted or traced.
 static bool is_counted(const struct channel *channel)
 {
     return channel->name[0] != '/';
@@ -31,14 +31,14 @@ static bool is_live(const struct channel *channel)
     return channel && !channel->operation.failure;
 }
 
-static bool has_mail(const struct channel *channel)
+static bool has_undelivered(const struct channel *channel)
 {
     return channel->inbox_next < channel->inbox.count;
 }
 
 bool channel_wants_more(const struct channel *channel)
 {
-    return channel->kind == HANDLER_CALL || (channel->credit_bytes > 0 && !has_mail(channel));
+    return channel->kind == HANDLER_CALL || (channel->credit_bytes > 0 && !has_undelivered(channel));
 }
 
 bool channel_awaits_remote(const struct channel *channel)
@@ -46,7 +46,7 @@ bool channel_awaits_remote(const struct channel *channel)
     if (!channel->inbound)
         return true;
     if (channel->kind == HANDLER_CALL)
-        return !channel->announced || channel->finished;
+        return !channel->handler_called || channel->finished;
     return channel->unsent_bytes > 0 || (channel->credit_bytes > 0 && !channel->remote_finished);
 }
 
@@ -74,10 +74,10 @@ void channel_remote_error(struct channel *channel, struct span text)
     channel_fail(channel, FAILURE_REFUSED, detail);
 }
 
-static void leave_place(struct channel *channel)
+static void release_destination(struct channel *channel)
 {
-    block_release(channel->place.block);
-    channel->place = (struct slice){0};
+    block_release(channel->destination.block);
+    channel->destination = (struct slice){0};
 }
 
 static bool has_shadow(const struct payload *message)
@@ -88,34 +88,35 @@ static bool has_shadow(const struct payload *message)
     return false;
 }
 
-// Takes the message, and gives it as it is to be delivered.
-static struct payload *put_in_place(struct channel *channel, struct payload *message)
+// Moves the message into the destination buffer, if there is one and it fits. Takes over the reference, and returns the
+// message to deliver.
+static struct payload *move_to_destination(struct channel *channel, struct payload *message)
 {
-    struct slice *place = &channel->place;
-    if (!place->block || message->size == 0)
+    struct slice *destination = &channel->destination;
+    if (!destination->block || message->size == 0)
         return message;
-    if (message->size > place->size || has_shadow(message)) {
-        leave_place(channel);
+    if (message->size > destination->size || has_shadow(message)) {
+        release_destination(channel);
         return message;
     }
-    struct slice taken = {place->block, place->offset, message->size};
+    struct slice taken = {destination->block, destination->offset, message->size};
     if (message->slice_count != 1 || message->slices[0].block != taken.block ||
         message->slices[0].offset != taken.offset) {
         payload_read(message, 0, taken.block->data + taken.offset, taken.size);
         payload_release(message);
         message = payload_of_slice(taken);
     }
-    place->offset += taken.size;
-    place->size -= taken.size;
-    if (place->size == 0)
-        leave_place(channel);
+    destination->offset += taken.size;
+    destination->size -= taken.size;
+    if (destination->size == 0)
+        release_destination(channel);
     return message;
 }
 
 void channel_receive(struct channel *channel, struct payload *message)
 {
     if (channel->kind == HANDLER_STREAM && !channel->remote_finished) {
-        *ARRAY_APPEND(channel->inbox) = put_in_place(channel, message);
+        *ARRAY_APPEND(channel->inbox) = move_to_destination(channel, message);
     } else if (!channel->remote_finished) {
         channel->sole_message = message;
         channel->remote_finished = true;
@@ -163,19 +164,19 @@ static void close_channel(struct channel *channel)
         channel->done(channel->reader.context, outcome, outcome.failure ? NULL : channel->sole_message);
     else if (channel->reader.events)
         channel->reader.events->closed(channel->reader.context, outcome);
-    while (has_mail(channel))
+    while (has_undelivered(channel))
         payload_release(channel->inbox.items[channel->inbox_next++]);
     payload_release(channel->sole_message);
-    leave_place(channel);
+    release_destination(channel);
     free(channel->inbox.items);
     free(channel->detail);
     free(channel);
 }
 
-static void announce(struct channel *channel)
+static void call_handler(struct channel *channel)
 {
     const struct handler *handler = peer_find_handler(channel->operation.peer, span_of_text(channel->name));
-    channel->announced = true;
+    channel->handler_called = true;
     if (!handler) {
         channel_fail(channel, FAILURE_UNSUPPORTED, NULL);
         return;
@@ -199,17 +200,17 @@ static void deliver(struct channel *channel)
 {
     const struct stream_events *events = channel->reader.events;
     void *context = channel->reader.context;
-    while (has_mail(channel) && channel->credit_bytes > 0 && may_deliver(channel)) {
+    while (has_undelivered(channel) && channel->credit_bytes > 0 && may_deliver(channel)) {
         struct payload *message = channel->inbox.items[channel->inbox_next++];
         channel->credit_bytes -= (int64_t)message->size;
         if (events->message)
             events->message(context, message);
         payload_release(message);
     }
-    if (!has_mail(channel))
+    if (!has_undelivered(channel))
         channel->inbox.count = channel->inbox_next = 0;
-    if (is_live(channel) && channel->inbound && !channel->finished && channel->remote_finished && !has_mail(channel) &&
-        !channel->end_delivered) {
+    if (is_live(channel) && channel->inbound && !channel->finished && channel->remote_finished &&
+        !has_undelivered(channel) && !channel->end_delivered) {
         channel->end_delivered = true;
         if (events->ended)
             events->ended(context);
@@ -226,10 +227,10 @@ static void deliver(struct channel *channel)
 static bool is_complete(const struct channel *channel)
 {
     return channel->inbound ? channel->finished && channel->unsent_bytes == 0
-                            : channel->remote_finished && !has_mail(channel);
+                            : channel->remote_finished && !has_undelivered(channel);
 }
 
-// False once the deadline has passed.
+// Schedules the channel's task for its timeout. Returns false if that has passed already.
 static bool await_deadline(struct channel *channel)
 {
     struct scheduler *scheduler = &thread_context_of(channel)->scheduler;
@@ -246,14 +247,14 @@ static bool await_deadline(struct channel *channel)
     return true;
 }
 
-static void attend(struct task *task)
+static void run_channel(struct task *task)
 {
     struct channel *channel = CONTAINER_OF(task, struct channel, operation.task);
     if (operation_park(&channel->operation))
         return;
-    if (is_live(channel) && channel->inbound && !channel->announced &&
+    if (is_live(channel) && channel->inbound && !channel->handler_called &&
         (channel->kind == HANDLER_STREAM || channel->sole_message))
-        announce(channel);
+        call_handler(channel);
     if (channel->reader.events)
         deliver(channel);
     if (is_live(channel) && !is_complete(channel) && !await_deadline(channel))
@@ -266,7 +267,7 @@ static struct channel *create(struct peer *peer, const struct peer_id *remote, c
 {
     struct channel *channel = allocate(sizeof *channel);
     *channel = (struct channel){.remote = *remote, .name = name, .kind = kind};
-    operation_begin(&channel->operation, peer, OPERATION_CHANNEL, attend);
+    operation_begin(&channel->operation, peer, OPERATION_CHANNEL, run_channel);
     channel->progress_ns = channel->operation.started_ns;
     return channel;
 }
@@ -320,7 +321,7 @@ static struct channel *find_channel(struct world *world, handle id)
                                                              : NULL;
 }
 
-// NULL unless the handle names a channel of that kind that can still send.
+// Returns NULL unless the handle names a channel of that kind that can still send.
 static struct channel *find_sender(struct world *world, handle id, enum handler_kind kind)
 {
     struct channel *channel = find_channel(world, id);
@@ -376,7 +377,7 @@ handle world_open(struct world *world, const struct peer_id *to, const char *nam
     struct channel *channel = create(peer_of(world), to, name, HANDLER_STREAM);
     set_reader(channel, reader);
     start_outbound(channel);
-    operation_wake(&channel->operation); // to show the credit
+    operation_wake(&channel->operation); // so that the backend grants the initial credit
     return channel->operation.id;
 }
 
@@ -400,16 +401,16 @@ enum send_result world_send(struct world *world, handle stream, struct payload *
     return is_live(channel) ? SEND_QUEUED : SEND_CLOSED;
 }
 
-void world_receive_into(struct world *world, handle stream, struct slice place)
+void world_receive_into(struct world *world, handle stream, struct slice destination)
 {
     struct channel *channel = find_channel(world, stream);
-    if (!channel || place.size == 0)
+    if (!channel || destination.size == 0)
         return;
-    assert(!channel->place.block);
-    block_retain(place.block);
-    channel->place = place;
+    assert(!channel->destination.block);
+    block_retain(destination.block);
+    channel->destination = destination;
     for (size_t i = channel->inbox_next; i < channel->inbox.count; i++)
-        channel->inbox.items[i] = put_in_place(channel, channel->inbox.items[i]);
+        channel->inbox.items[i] = move_to_destination(channel, channel->inbox.items[i]);
     if (channel->wire && backend_of(channel)->receive_into)
         backend_of(channel)->receive_into(channel);
 }

@@ -1,27 +1,31 @@
-// One end of a call or stream. A backend reports what the network does through the functions here; they only take
-// note, and the peer's callbacks follow from the scheduler.
+// A channel is one end of a call (unary RPC) or stream. channel.c implements world_call, world_open, world_send and the
+// rest of world.h's messaging for both worlds, with their timeouts and flow control.
+//
+// A backend reports network events through the functions below. They only record the event, and the protocol's
+// callbacks run later, from the scheduler.
 #pragma once
 
 #include "net/core/peer.h"
 
-// What a sender may have under way, and what a receiver without credit may still be sent.
+// The flow-control window: the most that a sender may have in flight, and so the most that a receiver may still be sent
+// after its credit has run out.
 #define CHANNEL_WINDOW_BYTES (8 * MIB)
-// The same, before the receiver has first shown credit. This one is yamux's.
+// The window until the receiver first grants credit. This is yamux's initial window size.
 #define CHANNEL_FIRST_WINDOW_BYTES (256 * KIB)
 
 struct channel {
     struct operation operation;
-    void *wire; // the backend's half; the backend clears it if that goes first
+    void *wire; // the backend's state for this channel; the backend clears it if it frees that state first
     struct peer_id remote;
     const char *name;
     enum handler_kind kind;
     bool inbound;
     bool fresh_connection;
-    uint64_t link_id; // the backend gives both ends the same one
+    uint64_t link_id; // pairs the two ends in traces: the backend gives both the same id
 
-    bool announced;       // the handler has seen it
+    bool handler_called;  // inbound only
     bool finished;        // this side has sent all that it will
-    bool remote_finished; // and so has the other
+    bool remote_finished; // the other side has sent all that it will
     bool end_delivered;
     bool wants_writable;
     struct stream_reader reader;
@@ -32,23 +36,25 @@ struct channel {
     struct payload *sole_message; // a call's request or reply
     ARRAY(struct payload *) inbox;
     size_t inbox_next;
-    struct slice place; // what is left of world_receive_into's; a backend may put the next message there itself
+    // The unfilled part of the buffer given to world_receive_into. A backend may write the next message there itself.
+    struct slice destination;
     char *detail;
 };
 
 struct channel *channel_inbound(struct peer *peer, const struct handler *handler, const struct peer_id *from);
-// Takes the payload.
+// A message has arrived. The channel takes over the reference.
 void channel_receive(struct channel *channel, struct payload *message);
-// A caller's END, or a callee's orderly close.
+// The other side has finished: a caller has sent FRAME_END, or a callee has closed in good order.
 void channel_remote_finished(struct channel *channel);
-// A callee's error frame.
+// The callee has sent FRAME_ERROR.
 void channel_remote_error(struct channel *channel, struct span text);
-// The first failure counts, except that a stop overrides it. `detail` is copied, and may be NULL.
+// Only the first failure is kept, except that FAILURE_STOPPED replaces any. `detail` is copied, and may be NULL.
 void channel_fail(struct channel *channel, enum failure failure, const char *detail);
+// Frames of this total weight (see frame_weight) have left.
 void channel_sent(struct channel *channel, size_t bytes);
-// Part of a message has moved, so the other side is not idle.
+// Restarts the idle timeout, because part of a message has been sent or received.
 void channel_progress(struct channel *channel);
 // Whether the other side should be allowed to send more.
 bool channel_wants_more(const struct channel *channel);
-// Whether the next move is the other side's.
+// Whether this side is waiting for the other. The idle timeout applies only then.
 bool channel_awaits_remote(const struct channel *channel);

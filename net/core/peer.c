@@ -96,7 +96,7 @@ static void abort_operation(struct operation *operation, enum failure failure)
     if (operation->failure && failure != FAILURE_STOPPED)
         return;
     operation->failure = failure;
-    // A running job cannot be called back: it completes when its thread lets go of it.
+    // A running job cannot be interrupted: it completes when its thread has finished with it.
     if (operation->kind == OPERATION_TIMER ||
         operation->peer->backend->withdraw(CONTAINER_OF(operation, struct job_operation, operation)))
         operation_wake(operation);

@@ -1,5 +1,5 @@
-// The bookkeeping that both worlds share: handles, timers, handlers, jobs and stopping. It keeps the promises of
-// world.h, and leaves to a `struct world_backend` how bytes travel and where jobs run.
+// The part of a peer that both worlds share: handles, timers, handlers, jobs and stopping. It implements the contract
+// of world.h. A `struct world_backend`, simulated or real, supplies how bytes travel and where jobs run.
 #pragma once
 
 #include "base/scheduler.h"
@@ -14,6 +14,7 @@ enum operation_kind {
     OPERATION_JOB,
 };
 
+// A pending timer, channel or job.
 struct operation {
     struct task task;
     struct list link; // in the peer's operations
@@ -36,39 +37,40 @@ enum frame_kind {
     FRAME_ERROR, // from a callee; the payload is text
 };
 
-// What a frame counts for until it has left. It is never 0, so that an empty frame is waited for too.
+// How much a frame adds to channel->unsent_bytes until it has left. It is never 0, so that the channel waits for an
+// empty frame too.
 static inline size_t frame_weight(const struct payload *payload)
 {
     return (payload ? payload->size : 0) + 1;
 }
 
-// None of these may call back into protocol code.
+// What a world must implement. None of these functions may call back into protocol code.
 struct world_backend {
-    // Sets channel->wire, or fails the channel.
+    // Starts an outbound channel: sets channel->wire, or fails the channel.
     void (*open)(struct channel *channel);
-    // Takes the payload, and reports its weight with channel_sent as it leaves.
+    // Takes over the payload, and reports the frame's weight through channel_sent as it leaves.
     void (*send)(struct channel *channel, enum frame_kind kind, struct payload *payload);
-    // channel_wants_more has become true.
+    // Lets the other side send again, because channel_wants_more has become true.
     void (*resume)(struct channel *channel);
-    // Optional: channel->place has been set, and the next messages may be put there as they arrive.
+    // Optional. channel->destination has been set, so the next messages may be written there as they arrive.
     void (*receive_into)(struct channel *channel);
-    // The channel is going. Unless `graceful`, the other side must see a failure.
+    // The channel is about to be freed. Unless `graceful`, the other side must see a failure.
     void (*detach)(struct channel *channel, bool graceful);
-    // Optional: whether bytes are under way that have not yet been reported.
+    // Optional. Whether bytes are in flight that the backend has not reported yet, which postpones the idle timeout.
     bool (*is_moving)(struct channel *channel);
     // Runs the job, then calls job_finished.
     void (*submit)(struct job_operation *job);
-    // True if the job had not started, and now never will.
+    // Tries to cancel a job. Returns true if it had not started, and now never will.
     bool (*withdraw)(struct job_operation *job);
     double (*unix_time_s)(struct peer *peer);
     struct span (*address_hint)(struct peer *peer, const struct peer_id *other);
     void (*learn_address)(struct peer *peer, const struct peer_id *other, struct span hint);
 };
 
-// Of protocol messages, without the framing and encryption below the seam.
+// Counts protocol messages, without the framing and encryption below the seam.
 struct traffic {
     uint64_t messages, bytes_sent;
-    uint64_t failures[FAILURE_COUNT]; // of the calls and streams that a peer started
+    uint64_t failures[FAILURE_COUNT]; // counts only outbound calls and streams
 };
 
 // A call, stream or job that has ended.

@@ -7,14 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-// Averaging takes up to 64 each way.
+// Averaging opens up to 64 connections in each direction.
 #define CONNECTIONS_PER_PEER_MAX 256
 #define STALLED_NS (2 * NS_PER_S)
-// A count leaves this share of the limit free, which is then the least traffic between two counts.
+// count_queued frees at least 1/8 of the limit, so at least that much traffic passes before it must count again.
 #define HEADROOM_DIVISOR 8
 
 static const struct {
-    const char *told, *logged;
+    const char *for_remote, *for_log;
 } REFUSALS[] = {
     {"this peer's id is not in the other's --allow_peers", "not in --allow_peers"},
     {"the other peer has 256 connections with this one, and takes no more", "over 256 connections"},
@@ -27,7 +27,7 @@ static const struct {
 
 const char *refusal_text(uint32_t code)
 {
-    return code >= REFUSAL_NOT_LISTED && code < REFUSAL_END ? REFUSALS[code - REFUSAL_NOT_LISTED].told : NULL;
+    return code >= REFUSAL_NOT_LISTED && code < REFUSAL_END ? REFUSALS[code - REFUSAL_NOT_LISTED].for_remote : NULL;
 }
 
 bool admission_allows(const struct admission *admission, const struct peer_id *other)
@@ -35,7 +35,7 @@ bool admission_allows(const struct admission *admission, const struct peer_id *o
     return admission->allowed.ids.count == 0 || peer_list_has(&admission->allowed, other);
 }
 
-enum refusal admission_judge(struct real_peer *peer, const struct peer_id *other)
+enum refusal admission_check_inbound(struct real_peer *peer, const struct peer_id *other)
 {
     struct remote *remote = address_book_find(peer, other);
     size_t connections = 0;
@@ -47,7 +47,7 @@ enum refusal admission_judge(struct real_peer *peer, const struct peer_id *other
                                                       : REFUSAL_NONE;
 }
 
-void admission_note_refusal(struct admission *admission, enum refusal refusal, const struct peer_id *other)
+void admission_record_refusal(struct admission *admission, enum refusal refusal, const struct peer_id *other)
 {
     admission->refusals++;
     admission->last_refusal = refusal;
@@ -59,10 +59,10 @@ void admission_describe(const struct admission *admission, char *text, size_t ca
     *text = '\0';
     if (admission->refusals)
         snprintf(text, capacity, "%s: %s", peer_id_to_text(&admission->last_refused).text,
-                 REFUSALS[admission->last_refusal - REFUSAL_NOT_LISTED].logged);
+                 REFUSALS[admission->last_refusal - REFUSAL_NOT_LISTED].for_log);
 }
 
-// A short slice keeps a whole block of the socket's reads, so it counts for its share of that.
+// A short slice keeps a whole read block alive, so it is charged its share of that block.
 static size_t weight_of(const struct slice *slices, size_t count)
 {
     size_t bytes = 0;
@@ -76,7 +76,8 @@ static size_t rope_weight(const struct rope *rope)
     return rope->size ? weight_of(rope->slices + rope->first, rope->end - rope->first) : 0;
 }
 
-// What this peer sends of its own accord, and in streams with credit, is for the protocols to bound.
+// Outgoing bytes count only if they are answers. The protocols themselves must bound the requests that this peer makes,
+// and what it sends in streams with credit.
 static size_t stream_weight(const struct stream *stream)
 {
     const struct channel *channel = stream->channel;
@@ -128,25 +129,26 @@ static void count_queued(struct real_peer *peer)
     free(all);
 }
 
-// Counting is slow, so it is put off until so much has come that the limit could have been reached.
+// An exact count is slow, so it waits until enough bytes have come that the limit could have been reached.
 void admission_add_queued(struct real_peer *peer, size_t bytes)
 {
     if ((peer->admission.queued_bound_bytes += bytes) > peer->admission.queued_limit_bytes)
         count_queued(peer);
 }
 
-// A call that this peer has made may well take long, and one that it is working on waits for nobody.
+// A connection has stalled if all of its streams have waited for the other side since `since_ns`. Our own outbound
+// calls never count as stalled, since they may well take long, and nor do requests that this peer is working on.
 static bool has_stalled(struct connection *connection, int64_t since_ns)
 {
-    bool is_at_work = false;
+    bool is_busy = false;
     pthread_mutex_lock(&connection->lock);
     TABLE_EACH (stream, &connection->yamux.streams, struct yamux_stream) {
         const struct channel *channel = CONTAINER_OF(stream, struct stream, yamux)->channel;
-        is_at_work |= channel && (channel->progress_ns > since_ns || !channel_awaits_remote(channel) ||
-                                  (!channel->inbound && channel->name[0] != '/'));
+        is_busy |= channel && (channel->progress_ns > since_ns || !channel_awaits_remote(channel) ||
+                               (!channel->inbound && channel->name[0] != '/'));
     }
     pthread_mutex_unlock(&connection->lock);
-    return !is_at_work;
+    return !is_busy;
 }
 
 static bool evict_stalled(struct real_peer *peer)
@@ -161,7 +163,7 @@ static bool evict_stalled(struct real_peer *peer)
     return false;
 }
 
-// A connection that has only just become idle is most likely a newcomer in its handshake, so it goes last.
+// A connection that has only just become idle is most likely a new one in its handshake, so it is evicted last.
 bool admission_evict_one(struct real_peer *peer)
 {
     const struct connection *idle = LIST_FIRST(&peer->loop->idle_connections, struct connection, in_idle);

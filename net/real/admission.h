@@ -1,4 +1,5 @@
-// Whom a real peer talks to, and how much it holds for them. docs/limits.md states the limits.
+// Admission control and resource limits: which peers a real peer accepts, and how much memory it holds for them.
+// docs/limits.md states the limits.
 #pragma once
 
 #include "net/real/addresses/peer_list.h"
@@ -7,13 +8,14 @@ struct connection;
 struct real_peer;
 
 #define QUEUED_LIMIT_DEFAULT_BYTES (2 * GIB)
-// Less would not hold one stream's window.
+// A lower limit would not hold one stream's window.
 #define QUEUED_LIMIT_MIN_BYTES (32 * MIB)
-// What the bookkeeping of a stream, and of a message that waits in one, counts for.
+// The bookkeeping of each stream, and of each queued message, counts this much against the limit.
 #define STREAM_OVERHEAD_BYTES (2 * KIB)
 #define MESSAGE_OVERHEAD_BYTES 128
 
-// The numbers travel, as the code of yamux's GO_AWAY and in the length of its RST. Stock peers see only the end.
+// Why a connection or stream was refused. These values are sent on the wire, as the code of yamux's GO_AWAY and in the
+// length field of its RST: do not renumber. Stock peers see only that the connection or stream has ended.
 enum refusal {
     REFUSAL_NONE = 0,
     REFUSAL_NOT_LISTED = 100,
@@ -26,27 +28,27 @@ enum refusal {
 };
 
 struct admission {
-    struct peer_list allowed; // empty for everybody
+    struct peer_list allowed; // empty allows every peer
     size_t queued_limit_bytes;
-    size_t queued_bound_bytes; // what was queued at the last count, and all that has come since
+    size_t queued_bound_bytes; // an upper bound: the last exact count, plus all that has come since
     uint64_t refusals;
     enum refusal last_refusal;
     struct peer_id last_refused;
 };
 
-// For the side that is refused. Static text, or NULL for a code that is none of ours.
+// Returns static text that explains the code to the refused side, or NULL for a code that is not Apiary's.
 const char *refusal_text(uint32_t code);
 
 bool admission_allows(const struct admission *admission, const struct peer_id *other);
-// Of a connection that has come in, and proven that id.
-enum refusal admission_judge(struct real_peer *peer, const struct peer_id *other);
-void admission_note_refusal(struct admission *admission, enum refusal refusal, const struct peer_id *other);
-// Whom it last refused, and why; empty if nobody.
+// Decides whether to accept an inbound connection whose handshake has proven the id `other`.
+enum refusal admission_check_inbound(struct real_peer *peer, const struct peer_id *other);
+void admission_record_refusal(struct admission *admission, enum refusal refusal, const struct peer_id *other);
+// Writes which peer was last refused, and why. The text is empty if none was.
 void admission_describe(const struct admission *admission, char *text, size_t capacity);
 
-// That much more may be queued. If it is too much, the connections that hold the most are refused. The caller holds
-// no connection's lock.
+// Accounts for up to `bytes` of newly queued data. If the limit is exceeded, the connections that hold the most are
+// refused. The caller must not hold any connection's lock.
 void admission_add_queued(struct real_peer *peer, size_t bytes);
-// Gives up a connection for one that wants to come in: one that is idle, or whose streams have all waited a while for
-// the other side. Its descriptor is free by the end of the turn. False if all are at work.
+// Closes one connection to make room for an inbound one. It picks one that is idle, or whose streams have all waited a
+// while for the other side. The descriptor is free by the end of the loop's turn. Returns false if all are busy.
 bool admission_evict_one(struct real_peer *peer);

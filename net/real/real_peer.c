@@ -43,7 +43,7 @@ static struct span address_hint(struct peer *core, const struct peer_id *other)
 static void learn_address(struct peer *core, const struct peer_id *other, struct span hint)
 {
     if (hint.size)
-        remote_hear(address_book_get(real_peer_of(core), other), hint);
+        remote_add_unverified(address_book_get(real_peer_of(core), other), hint);
 }
 
 static const struct world_backend WORLD_BACKEND = {
@@ -156,10 +156,10 @@ void real_peer_introduce(struct real_peer *peer, const struct peer_id *other, st
     struct remote *remote = address_book_get(peer, other);
     remote->introduced = true;
     remote->serves_kademlia = true;
-    address_list_merge(&remote->hearsay, addresses, ADDRESS_LIST_MAX);
+    address_list_merge(&remote->unverified_addresses, addresses, ADDRESS_LIST_MAX);
 }
 
-struct peer_id real_peer_id_behind(struct real_peer *peer, const struct peer_id *placeholder)
+struct peer_id real_peer_resolve_placeholder(struct real_peer *peer, const struct peer_id *placeholder)
 {
     return address_book_get(peer, placeholder)->answered_as;
 }

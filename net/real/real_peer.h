@@ -1,4 +1,11 @@
-// A peer of the real world: libp2p over TCP, as hivemind's daemon speaks it.
+// A peer of the real world: the backend of net/world.h that speaks libp2p over TCP, as hivemind's daemon (p2pd) does.
+//
+//   folder       holds
+//   -----------  ---------------------------------------------------------------------------------------------
+//   libp2p/      connections (connection.h), the handshake (noise.h), encryption (cipher.h), streams (yamux.h)
+//   loop/        the event loop, the I/O threads that read and write sockets, and the worker threads
+//   addresses/   multiaddrs, the address book, DNS and the allow list
+//   transports/  other ways to move tensors: shared memory, UCX, CUDA IPC and NCCL
 #pragma once
 
 #include "base/table.h"
@@ -15,7 +22,7 @@ struct real_peer_options {
     bool allow_plaintext;      // used only with peers that allow it too
     // Join libp2p's own Kademlia and stay in it, so that stock peers anywhere in the swarm can find this one.
     bool discoverable;
-    const char *allowed_path;  // a list of the only peers that it talks to, or NULL
+    const char *allowed_path;  // a file that lists the only peers to talk to, or NULL
     size_t queued_limit_bytes; // 0 for the default
 };
 
@@ -26,28 +33,28 @@ struct real_peer {
     struct noise_credentials credentials;
     bool allow_plaintext;
     struct admission admission;
-    struct buffer addresses; // the list that it announces
+    struct buffer addresses; // the address list that it announces
     struct list listeners, connections, dials;
     size_t connection_count;
     struct resolver resolver;
     struct table remotes;
-    struct list remotes_by_age; // the longest unused first
+    struct list remotes_by_age; // the least recently used first
     struct random random;
     uint64_t table_seed;
-    bool awaits_discovery; // discoverable, and yet to meet a member of libp2p's Kademlia
+    bool awaits_discovery; // it is discoverable, and has not met a server of libp2p's Kademlia yet
     stopped_fn *stopped;
     void *stopped_context;
 };
 
 struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_options *options, struct error *error);
-// Drops every connection without a word, stops the peer as world.h describes, frees it, and then calls `stopped`.
+// Drops every connection without notice, stops the peer as world.h describes, frees it, and then calls `stopped`.
 void real_peer_stop(struct real_peer *peer, stopped_fn *stopped, void *context);
-// Tells the peer where a member of the swarm listens. Unlike a hint, this is kept for good.
+// Tells the peer where another peer listens. Unlike an address hint, this is never forgotten.
 void real_peer_introduce(struct real_peer *peer, const struct peer_id *other, struct span addresses);
 
 // An id of size 0, with any bytes, is a placeholder for whoever listens at the addresses that it was introduced with.
-// This gives that one's id once a call has reached it, and an id of size 0 until then.
-struct peer_id real_peer_id_behind(struct real_peer *peer, const struct peer_id *placeholder);
+// Returns that peer's id once a call has reached it, and an id of size 0 until then.
+struct peer_id real_peer_resolve_placeholder(struct real_peer *peer, const struct peer_id *placeholder);
 
 static inline struct real_peer *real_peer_of(struct peer *core)
 {

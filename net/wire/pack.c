@@ -33,7 +33,7 @@ void pack_wrap(struct buffer *buffer, size_t start, enum pack_extension type)
     free(payload);
 }
 
-// What follows a first byte from 0xc0 to 0xdf.
+// The layout of what follows each first byte from 0xc0 to 0xdf.
 struct layout {
     uint8_t length_bytes, fixed_bytes, items_per_length;
 };

@@ -1,4 +1,5 @@
-// msgpack as hivemind writes it, over msgpack-c: shortest forms, 64-bit floats, and extension types for Python's.
+// msgpack as hivemind writes it, on top of msgpack-c: shortest forms, 64-bit floats, and extension types for Python's
+// own types.
 #pragma once
 
 #include "base/arena.h"
@@ -12,19 +13,19 @@ enum pack_extension {
     PACK_DESCRIPTOR = 0x51,
 };
 
-// A packer that appends to the buffer, for the msgpack_pack_* functions.
+// Returns a packer that appends to the buffer, for the msgpack_pack_* functions.
 msgpack_packer pack_into(struct buffer *buffer);
 void pack_text(struct buffer *buffer, struct span text);
 void pack_binary(struct buffer *buffer, struct span bytes);
-// Makes the one value from `start` to the buffer's end the payload of an extension.
+// Wraps the one value between `start` and the buffer's end in an extension of that type.
 void pack_wrap(struct buffer *buffer, size_t start, enum pack_extension type);
 
-// Parses exactly one value. Its strings point into `bytes`, and the rest lives until msgpack_unpacked_destroy, which is
-// due after success only.
+// Parses exactly one value. Its strings point into `bytes`. After success, and only then, free the rest with
+// msgpack_unpacked_destroy.
 bool unpack_value(msgpack_unpacked *value, struct span bytes);
-// The same for the payload of an extension of that type, which must be an array.
+// Like unpack_value, for the payload of an extension of that type, which must be an array.
 bool unpack_array_in(msgpack_unpacked *array, const msgpack_object *extension, enum pack_extension type);
-// Any msgpack number.
+// Accepts any msgpack integer or float.
 bool unpack_number(const msgpack_object *object, double *number);
 
 static inline struct span unpack_span(const msgpack_object *text_or_binary)

@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-// msgpack-c, which must read it back, nests no deeper.
+// msgpack-c cannot read back a value that is nested deeper.
 #define DEPTH_MAX 31
 
 static bool pack_hex(struct buffer *buffer, const char *digits, struct error *error)
@@ -118,7 +118,7 @@ static json_t *map_to_json(const msgpack_object_map *map, int depth)
     return result;
 }
 
-// Tuples nest by being parsed anew, so msgpack-c's own limit does not bound them.
+// Each nested tuple is parsed separately, so msgpack-c's own depth limit does not bound them.
 static json_t *extension_to_json(const msgpack_object *object, int depth)
 {
     msgpack_unpacked tuple;

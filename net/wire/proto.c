@@ -1,6 +1,7 @@
 #include "net/wire/proto.h"
 
-// A field of two bytes takes some fifty to unpack. The fullest honest message, a store of 4 MiB, needs half of this.
+// A field of two bytes can take some fifty when unpacked. The largest legitimate message, a store of 4 MiB, needs half
+// of this limit.
 #define UNPACKED_MAX_BYTES (64 * MIB)
 
 struct budget {

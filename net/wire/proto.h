@@ -1,4 +1,4 @@
-// protobuf-c, in terms of arenas, spans and payloads.
+// Packs and unpacks protobuf messages with protobuf-c, using arenas, spans and payloads.
 #pragma once
 
 #include "base/buffer.h"
@@ -6,7 +6,7 @@
 
 #include <protobuf-c/protobuf-c.h>
 
-// The message lives in the arena. NULL if the bytes are malformed, or would take more than 64 MiB.
+// The message lives in the arena. Returns NULL if the bytes are malformed, or would unpack to more than 64 MiB.
 void *proto_unpack(const ProtobufCMessageDescriptor *type, struct span bytes, struct arena *arena);
 void *proto_unpack_payload(const ProtobufCMessageDescriptor *type, const struct payload *payload, struct arena *arena);
 struct payload *proto_pack(const ProtobufCMessage *message);

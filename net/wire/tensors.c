@@ -45,7 +45,7 @@ size_t tensor_write_chunk(struct rope *message, uint32_t field, const struct ten
     return offset + size;
 }
 
-// NULL unless a tensor is incomplete.
+// Returns the tensor that is still incomplete, or NULL.
 static struct tensor *open_tensor(struct tensor_reader *reader)
 {
     struct tensor *last = reader->list.count ? &reader->list.items[reader->list.count - 1] : NULL;

@@ -1,4 +1,4 @@
-// hivemind's Tensor message, whole or in chunks, without copying its elements.
+// Reads and writes hivemind's Tensor message, whole or in chunks, without copying its elements.
 #pragma once
 
 #include "base/rope.h"
@@ -6,13 +6,13 @@
 
 // Appends the tensor as that field of a message.
 void tensor_write(struct rope *message, uint32_t field, const struct tensor *tensor);
-// The same for the chunk that starts at `offset`. Gives the offset of the next one.
+// Appends only the chunk that starts at `offset`. Returns the offset of the next chunk.
 size_t tensor_write_chunk(struct rope *message, uint32_t field, const struct tensor *tensor, size_t offset,
                           size_t chunk_bytes);
 
-// Puts tensors together from messages and chunks. Start with {.limit_bytes = ...}.
+// Reassembles tensors from messages and chunks. Initialize it with {.limit_bytes = ...}.
 struct tensor_reader {
-    size_t limit_bytes;      // for all tensors together, by what their descriptions claim
+    size_t limit_bytes;      // for all tensors together, checked against their declared shapes
     struct tensor_list list; // the last one has no data while it is incomplete
     struct rope elements;
 };

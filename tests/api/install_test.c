@@ -1,4 +1,4 @@
-// What `cmake --install` leaves, as somebody outside the tree meets it.
+// Tests what `cmake --install` installs, as a user outside the source tree would use it.
 #include "tests/support/shell.h"
 
 static void install(void)

@@ -1,4 +1,4 @@
-// libapiary, through its header alone.
+// Tests libapiary through its public header.
 #include "api/apiary.h"
 #include "base/machine.h"
 #include "tests/support/emulated_gpu.h"
@@ -72,7 +72,7 @@ Test(library, io_threads_are_set_checked_and_automatic_for_older_programs)
     cr_expect_eq(info_of(peer).io_threads, 37);
     apiary_peer_stop(peer);
 
-    // Its structs end before the field, and what lies behind them is neither read nor written.
+    // An older program's structs end before the field, and what lies behind them must be neither read nor written.
     options.size = offsetof(apiary_peer_options, io_threads);
     peer = apiary_peer_start(&options, &error);
     cr_expect_eq(info_of(peer).io_threads, MIN(machine_cores(), 16));
@@ -143,7 +143,8 @@ Test(library, a_download_waits_for_the_lock)
     finish(apiary_lock(donor), APIARY_DONE, "");
     finish(apiary_step(donor, 1, NULL), APIARY_INVALID, "locked");
     apiary_task *download;
-    while (apiary_wait(download = apiary_download(taker), 0.3) == APIARY_FAILED) // until the donor is declared
+    // until the donor has declared itself in the DHT
+    while (apiary_wait(download = apiary_download(taker), 0.3) == APIARY_FAILED)
         apiary_release(download);
     cr_assert_eq(apiary_wait(download, 0), APIARY_PENDING);
     values[0][7] = 9;

@@ -1,5 +1,5 @@
-// Multiaddrs, peer ids and keys, as bytes from a peer and as text from a user. What is accepted must read back the
-// same.
+// Fuzzes multiaddrs, peer ids and keys, as bytes from a peer and as text from a user. Whatever is accepted must survive
+// a round trip.
 #include "net/real/addresses/address_text.h"
 #include "net/real/addresses/peer_list.h"
 #include "net/real/libp2p/identity.h"

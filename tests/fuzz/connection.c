@@ -1,5 +1,5 @@
-// A whole real peer, behind a socket pair and without encryption: the upgrade, yamux, streams in both directions,
-// identify and Kademlia.
+// Fuzzes a whole real peer, behind a socket pair and without encryption: the upgrade, yamux, streams in both
+// directions, identify and Kademlia.
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/kademlia.h"
 #include "net/real/libp2p/stream.h"
@@ -20,7 +20,7 @@ enum {
 };
 
 static struct loop *loop;
-static struct identity stranger;
+static struct identity remote_identity;
 static size_t open_operations;
 
 struct echo {
@@ -82,18 +82,18 @@ static void on_searched(void *context)
     on_closed(context, outcome_of(FAILURE_NONE));
 }
 
-// Identify has the yamux stream 2, and these get 4, 6 and 8.
-static void call_stranger(struct real_peer *peer)
+// Starts a call, a stream and a Kademlia search. They get the yamux streams 4, 6 and 8, since identify has 2.
+static void call_remote(struct real_peer *peer)
 {
     struct world *world = &peer->core.world;
     open_operations += 2;
-    world_call(world, &(struct call){&stranger.id, ECHO_CALL, payload_copy_of(span_of_text("ping")), 100 * NS_PER_S,
-                                     .done = on_reply});
+    world_call(world, &(struct call){&remote_identity.id, ECHO_CALL, payload_copy_of(span_of_text("ping")),
+                                     100 * NS_PER_S, .done = on_reply});
     struct stream_reader reader = echo_reader(world, 0);
-    ((struct echo *)reader.context)->stream = world_open(world, &stranger.id, ECHO_STREAM, &reader);
+    ((struct echo *)reader.context)->stream = world_open(world, &remote_identity.id, ECHO_STREAM, &reader);
     struct buffer addresses = {0};
     address_list_add(&addresses, &(struct multiaddr){HOST_IP4, 1, {127, 0, 0, 1}}, 1);
-    real_peer_introduce(peer, &stranger.id, buffer_span(&addresses));
+    real_peer_introduce(peer, &remote_identity.id, buffer_span(&addresses));
     kademlia_find(peer, &world->self, on_searched, NULL);
     buffer_free(&addresses);
 }
@@ -121,10 +121,10 @@ static void write_upgrade(struct rope *output)
 {
     struct error error;
     if (!loop)
-        REQUIRE((loop = loop_create(NULL, 1, &error)) && identity_generate(&stranger, &error));
+        REQUIRE((loop = loop_create(NULL, 1, &error)) && identity_generate(&remote_identity, &error));
     Pb__Exchange exchange = PB__EXCHANGE__INIT;
-    exchange.id = proto_bytes(peer_id_span(&stranger.id));
-    exchange.pubkey = proto_bytes(buffer_span(&stranger.public_key));
+    exchange.id = proto_bytes(peer_id_span(&remote_identity.id));
+    exchange.pubkey = proto_bytes(buffer_span(&remote_identity.public_key));
     multistream_write(&(struct multistream){0}, output, "/plaintext/2.0.0");
     write_delimited(output, &exchange.base);
     multistream_write(&(struct multistream){0}, output, YAMUX_PROTOCOL);
@@ -154,8 +154,8 @@ static void run(struct span input)
     connection_accept(peer, ends[0], &(union socket_address){.ip4.sin_family = AF_INET});
     if (!(mode & FROM_THE_START)) {
         feed(ends[1], span_of(upgrade, upgrade_bytes));
-        REQUIRE(address_book_find(peer, &stranger.id));
-        call_stranger(peer);
+        REQUIRE(address_book_find(peer, &remote_identity.id));
+        call_remote(peer);
         feed(ends[1], (struct span){0});
     }
     for (size_t piece_bytes = MAX(mode / 2 * 8U + 5, input.size / 32); input.size > 0;)
@@ -235,7 +235,7 @@ static void write_seeds(void)
     uint8_t call_id[CALL_ID_BYTES];
     random_bytes(&(struct random){0}, call_id, sizeof call_id);
     struct frame frame = {FRAME_MESSAGE, payload_copy_of(span_of_text("abc"))};
-    framing_write_request(&body, call_id, &stranger.id, ECHO_CALL, frame.payload);
+    framing_write_request(&body, call_id, &remote_identity.id, ECHO_CALL, frame.payload);
     add_stream_seed(1, ECHO_CALL, &body);
     framing_write_response(&body, call_id, frame);
     add_stream_seed(4, ECHO_CALL, &body);

@@ -1,67 +1,68 @@
-// The parsers that take a stream's bytes as they come. Each must find the same, however the bytes are cut into reads.
+// Fuzzes multistream-select and message framing. Each parser must give the same result however the bytes are cut into
+// reads.
 #include "net/real/libp2p/framing.h"
 #include "net/real/libp2p/multistream.h"
 #include "tests/fuzz/fuzz.h"
 
 static const uint8_t CALL_ID[CALL_ID_BYTES] = "an id of 16 byte";
 
-struct reading {
+struct parser {
     uint8_t kind;
     struct rope input;
     struct multistream negotiation;
-    uint64_t digest; // of all that was found
+    uint64_t digest; // a hash of all that was parsed
 };
 
-typedef enum parsed read_fn(struct reading *reading);
+typedef enum parsed read_fn(struct parser *parser);
 
-static uint64_t read_in_pieces(read_fn *read, uint8_t kind, struct span input, size_t piece_bytes)
+static uint64_t parse_in_pieces(read_fn *read, uint8_t kind, struct span input, size_t piece_bytes)
 {
-    struct reading reading = {kind};
+    struct parser parser = {kind};
     enum parsed parsed = PARSED_PARTLY;
     while (input.size > 0 && parsed != PARSED_INVALID) {
-        rope_append_copy(&reading.input, fuzz_take_piece(&input, piece_bytes));
-        size_t before = reading.input.size;
-        while ((parsed = read(&reading)) == PARSED_WHOLE) {
-            REQUIRE(reading.input.size < before);
-            before = reading.input.size;
+        rope_append_copy(&parser.input, fuzz_take_piece(&input, piece_bytes));
+        size_t before = parser.input.size;
+        while ((parsed = read(&parser)) == PARSED_WHOLE) {
+            REQUIRE(parser.input.size < before);
+            before = parser.input.size;
         }
     }
-    rope_clear(&reading.input);
-    return hash_combine(reading.digest, parsed);
+    rope_clear(&parser.input);
+    return hash_combine(parser.digest, parsed);
 }
 
-static void compare_readings(read_fn *read, struct span input)
+static void compare_parses(read_fn *read, struct span input)
 {
     uint8_t mode = fuzz_take_byte(&input);
-    REQUIRE(read_in_pieces(read, mode % 4, input, SIZE_MAX) == read_in_pieces(read, mode % 4, input, mode / 4 + 1U));
+    REQUIRE(parse_in_pieces(read, mode % 4, input, SIZE_MAX) == parse_in_pieces(read, mode % 4, input, mode / 4 + 1U));
 }
 
-static void note_payload(struct reading *reading, struct payload *payload)
+static void hash_payload(struct parser *parser, struct payload *payload)
 {
     struct arena arena = {0};
     if (payload)
-        reading->digest = hash_bytes(reading->digest, payload_flatten(payload, &arena));
+        parser->digest = hash_bytes(parser->digest, payload_flatten(payload, &arena));
     arena_free(&arena);
     payload_release(payload);
 }
 
-static enum parsed read_token(struct reading *reading)
+static enum parsed read_token(struct parser *parser)
 {
     char token[MULTISTREAM_TOKEN_MAX_BYTES];
     struct payload *message = NULL;
-    bool is_delimited = reading->kind == 1;
-    enum parsed parsed = is_delimited ? delimited_read(&reading->input, 300, &message)
-                                      : multistream_read(&reading->negotiation, &reading->input, token);
+    bool is_delimited = parser->kind == 1;
+    enum parsed parsed = is_delimited ? delimited_read(&parser->input, 300, &message)
+                                      : multistream_read(&parser->negotiation, &parser->input, token);
     REQUIRE(!message || message->size <= 300);
-    note_payload(reading, message);
+    hash_payload(parser, message);
     if (parsed == PARSED_WHOLE && !is_delimited)
-        reading->digest = hash_bytes(reading->digest, span_of_text(token));
+        parser->digest = hash_bytes(parser->digest, span_of_text(token));
     return parsed;
 }
 
 static void run_multistream(struct span input)
 {
-    compare_readings(read_token, input);
+    compare_parses(read_token, input);
 }
 
 static void write_multistream_seeds(void)
@@ -84,25 +85,25 @@ enum {
     FROM_CALLEE
 };
 
-static enum parsed read_frame(struct reading *reading)
+static enum parsed read_frame(struct parser *parser)
 {
     uint8_t call_id[CALL_ID_BYTES];
     struct frame frame;
-    enum parsed parsed = reading->kind == REQUESTS ? framing_read_request(&reading->input, call_id, &frame)
-                         : reading->kind == RESPONSES
-                             ? framing_read_response(&reading->input, CALL_ID, &frame)
-                             : framing_read_marked(&reading->input, reading->kind == FROM_CALLER, &frame);
+    enum parsed parsed = parser->kind == REQUESTS ? framing_read_request(&parser->input, call_id, &frame)
+                         : parser->kind == RESPONSES
+                             ? framing_read_response(&parser->input, CALL_ID, &frame)
+                             : framing_read_marked(&parser->input, parser->kind == FROM_CALLER, &frame);
     if (parsed == PARSED_WHOLE) {
         REQUIRE((frame.kind == FRAME_END) == (frame.payload == NULL));
-        reading->digest = hash_combine(reading->digest, frame.kind);
-        note_payload(reading, frame.payload);
+        parser->digest = hash_combine(parser->digest, frame.kind);
+        hash_payload(parser, frame.payload);
     }
     return parsed;
 }
 
 static void run_framing(struct span input)
 {
-    compare_readings(read_frame, input);
+    compare_parses(read_frame, input);
 }
 
 static void write_framing_seeds(void)

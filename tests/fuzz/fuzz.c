@@ -95,7 +95,7 @@ int __wrap_ares_init_options(void)
 int LLVMFuzzerInitialize(int *count, char ***arguments);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-// Without a target it lists them, and with $APIARY_FUZZ_SEEDS it writes the seeds into that folder.
+// Without a target, this lists the targets. With $APIARY_FUZZ_SEEDS, it writes the target's seeds into that folder.
 int LLVMFuzzerInitialize(int *count, char ***arguments)
 {
     (void)count;

@@ -7,7 +7,7 @@
 struct fuzz_target {
     const char *name;
     void (*run)(struct span input);
-    // Calls fuzz_add_seed with sound inputs. Our own writers make them, so they follow the formats as those change.
+    // Calls fuzz_add_seed with valid inputs. Our own writers make them, so they follow the formats as those change.
     void (*write_seeds)(void);
 };
 
@@ -22,11 +22,12 @@ void fuzz_add_seed_of_rope(uint8_t mode, struct rope *rest);
 _Noreturn void fuzz_fail(const char *file, int line, const char *condition);
 #define REQUIRE(condition) ((condition) ? (void)0 : fuzz_fail(__FILE__, __LINE__, #condition))
 
-// 0 at the end.
+// Returns 0 at the end of the input.
 uint8_t fuzz_take_byte(struct span *input);
-// The next piece of up to `size` bytes.
+// Takes up to `size` bytes off the front.
 struct span fuzz_take_piece(struct span *input, size_t size);
-// A C string in memory of exactly its size, so that the sanitizer sees a read past its end. The caller frees it.
+// Returns a C string in memory of exactly its size, so that the sanitizer sees a read past its end. The caller frees
+// it.
 char *fuzz_text(struct span input);
-// In slices of that size, each a block of its own.
+// Copies the bytes into a payload with slices of that size, each in a block of its own.
 struct payload *fuzz_payload(struct span bytes, size_t slice_bytes);

@@ -1,12 +1,12 @@
-// The Noise handshake and its records. A fuzzer cannot forge a tag, so two of the modes do the sealing for it.
+// Fuzzes the Noise handshake and its records. A fuzzer cannot forge a tag, so two of the modes encrypt for it.
 #include "net/real/libp2p/noise.h"
 #include "tests/fuzz/fuzz.h"
 
 enum mode {
     BARE_MESSAGE,   // the input is one of the three handshake messages
-    SEALED_PAYLOAD, // it is what the responder says about itself, inside a sound handshake
+    SEALED_PAYLOAD, // the input is the responder's payload, inside a valid handshake
     BARE_RECORDS,
-    SEALED_RECORDS, // it is sealed, perhaps damaged, and opened again
+    SEALED_RECORDS, // the input is encrypted, perhaps damaged, and decrypted again
     MODES
 };
 
@@ -22,23 +22,23 @@ static void prepare(void)
                 noise_credentials_init(&credentials, &identity, cipher_speeds_here()));
 }
 
-// The message of that number, from 1, is replaced. True if the handshake succeeds.
-static bool shake_hands(const struct noise_credentials *responder, int replaced, struct span replacement)
+// Replaces message number `replaced`, counted from 1. Returns true if the handshake succeeds.
+static bool run_handshake(const struct noise_credentials *responder, int replaced, struct span replacement)
 {
     struct noise sides[2];
     noise_init(&sides[0], &credentials, true);
     noise_init(&sides[1], responder, false);
-    bool sound = true;
-    for (int number = 1; sound && number <= 3; number++) {
+    bool valid = true;
+    for (int number = 1; valid && number <= 3; number++) {
         struct buffer message = {0};
-        sound = noise_write(&sides[1 - number % 2], &message) &&
+        valid = noise_write(&sides[1 - number % 2], &message) &&
                 noise_read(&sides[number % 2], number == replaced ? replacement : buffer_span(&message));
         buffer_free(&message);
     }
-    REQUIRE(!sound || peer_id_equal(&sides[0].remote, &identity.id));
+    REQUIRE(!valid || peer_id_equal(&sides[0].remote, &identity.id));
     noise_free(&sides[0]);
     noise_free(&sides[1]);
-    return sound;
+    return valid;
 }
 
 static enum cipher_kind kind_for(size_t piece_bytes)
@@ -94,12 +94,12 @@ static void run(struct span input)
 {
     prepare();
     uint8_t first = fuzz_take_byte(&input), variant = first / MODES;
-    struct noise_credentials liar = {credentials.static_key, {(uint8_t *)input.data, input.size}};
+    struct noise_credentials fuzzed_credentials = {credentials.static_key, {(uint8_t *)input.data, input.size}};
     struct buffer opened = {0};
     if (first % MODES == BARE_MESSAGE)
-        REQUIRE(!shake_hands(&credentials, 1 + variant % 3, input));
+        REQUIRE(!run_handshake(&credentials, 1 + variant % 3, input));
     else if (first % MODES == SEALED_PAYLOAD)
-        shake_hands(&liar, 0, input);
+        run_handshake(&fuzzed_credentials, 0, input);
     else if (first % MODES == BARE_RECORDS)
         open_records(input, variant + 1U, &opened);
     else
@@ -111,7 +111,7 @@ static void run(struct span input)
 static void write_seeds(void)
 {
     prepare();
-    REQUIRE(shake_hands(&credentials, 0, (struct span){0}));
+    REQUIRE(run_handshake(&credentials, 0, (struct span){0}));
     for (int variant = 0; variant < 3; variant++)
         fuzz_add_seed((uint8_t)(BARE_MESSAGE + variant * MODES), buffer_span(&credentials.payload));
     fuzz_add_seed(SEALED_PAYLOAD, buffer_span(&credentials.payload));

@@ -1,4 +1,4 @@
-// Tensors from the wire, with their codecs, and from safetensors files.
+// Fuzzes tensors from the wire, with their codecs, and from safetensors files.
 #include "compute/parts.h"
 #include "compute/safetensors.h"
 #include "net/moe/messages.h"
@@ -9,8 +9,8 @@
 
 enum mode {
     FROM_MESSAGE, // the input is an ExpertRequest
-    FROM_BYTES,   // it is the data of a tensor
-    FROM_VALUES,  // it is float32 values, which go through a codec and back
+    FROM_BYTES,   // the input is the data of a tensor
+    FROM_VALUES,  // the input is float32 values, which go through a codec and back
     MODES
 };
 

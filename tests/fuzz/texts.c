@@ -1,4 +1,4 @@
-// What users write: quantities, tables and scenarios.
+// Fuzzes the parsers of what users write: quantities with units, CSV tables and scenarios.
 #include "base/csv.h"
 #include "base/text.h"
 #include "scenarios/loader/presets.h"

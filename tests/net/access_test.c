@@ -1,4 +1,4 @@
-// Who may reach a live peer.
+// Tests access control on live peers: --allow_peers, and the safe defaults.
 #include "net/real/addresses/peer_list.h"
 #include "tests/support/shell.h"
 
@@ -32,7 +32,7 @@ Test(access, a_peer_with_a_list_does_not_talk_to_an_unlisted_one_that_it_dials)
                    "its id is not in --allow_peers");
 }
 
-Test(access, a_list_needs_proven_ids_and_sound_lines)
+Test(access, a_list_needs_proven_ids_and_valid_lines)
 {
     write_file("bad", "# the lab\n\nalice\n");
     write_file("empty", "# nobody yet\n");

@@ -1,4 +1,4 @@
-// The choice of a cipher in the Noise handshake, its keys, and records.
+// Tests encryption: the choice of a cipher in the Noise handshake, its keys, and records.
 #include "base/random.h"
 #include "net/real/libp2p/noise.h"
 
@@ -29,29 +29,29 @@ static void side_free(struct side *side)
     identity_free(&side->identity);
 }
 
-// Somebody on the path flips a bit of that byte, counted through all three messages. Gives the bytes that were sent,
-// or 0 if the handshake has failed.
-static size_t shake_hands(struct side sides[2], size_t flipped_byte)
+// Runs a handshake in which one bit of `flipped_byte`, counted through all three messages, is flipped on the way.
+// Returns the number of bytes sent, or 0 if the handshake has failed.
+static size_t run_handshake(struct side sides[2], size_t flipped_byte)
 {
     struct noise noises[2];
     size_t sent_bytes = 0;
-    bool is_sound = true;
+    bool is_valid = true;
     for (int i = 0; i < 2; i++)
         noise_init(&noises[i], &sides[i].credentials, i == 0);
-    for (int number = 0; is_sound && number < 3; number++) {
+    for (int number = 0; is_valid && number < 3; number++) {
         struct buffer message = {0};
-        is_sound = noise_write(&noises[number % 2], &message);
+        is_valid = noise_write(&noises[number % 2], &message);
         if (flipped_byte >= sent_bytes && flipped_byte < sent_bytes + message.size)
             message.data[flipped_byte - sent_bytes] ^= 1;
         sent_bytes += message.size;
-        is_sound = is_sound && noise_read(&noises[1 - number % 2], buffer_span(&message));
+        is_valid = is_valid && noise_read(&noises[1 - number % 2], buffer_span(&message));
         buffer_free(&message);
     }
     for (int i = 0; i < 2; i++) {
-        is_sound = is_sound && noise_split(&noises[i], &sides[i].sending, &sides[i].receiving);
+        is_valid = is_valid && noise_split(&noises[i], &sides[i].sending, &sides[i].receiving);
         noise_free(&noises[i]);
     }
-    return is_sound ? sent_bytes : 0;
+    return is_valid ? sent_bytes : 0;
 }
 
 static void expect_choice(const struct cipher_speeds *one, const struct cipher_speeds *other, enum cipher_kind kind)
@@ -60,7 +60,7 @@ static void expect_choice(const struct cipher_speeds *one, const struct cipher_s
         struct side sides[2];
         side_init(&sides[swapped], one);
         side_init(&sides[!swapped], other);
-        cr_assert(shake_hands(sides, SIZE_MAX));
+        cr_assert(run_handshake(sides, SIZE_MAX));
         for (int i = 0; i < 2; i++) {
             uint8_t sealed[4 + CIPHER_TAG_BYTES], plain[4];
             cr_expect_str_eq(cipher_name(sides[i].sending.kind), cipher_name(kind));
@@ -99,18 +99,18 @@ Test(cipher, nobody_on_the_path_can_change_a_byte_of_the_handshake)
         side_init(&sides[i], &WITH_AES);
         side_init(&bare[i], &NO_LIST);
     }
-    size_t size = shake_hands(sides, SIZE_MAX);
-    cr_assert_gt(size, shake_hands(bare, SIZE_MAX), "the lists are not in the handshake");
+    size_t size = run_handshake(sides, SIZE_MAX);
+    cr_assert_gt(size, run_handshake(bare, SIZE_MAX), "the lists are not in the handshake");
     for (size_t byte = 0; byte < size; byte++)
-        cr_assert_eq(shake_hands(sides, byte), 0, "byte %zu", byte);
+        cr_assert_eq(run_handshake(sides, byte), 0, "byte %zu", byte);
     for (int i = 0; i < 2; i++) {
         side_free(&sides[i]);
         side_free(&bare[i]);
     }
 }
 
-// The last message under the first key, and the first under the second. Python's cryptography package gave these from
-// the description in docs/security.md.
+// Checks the last message under the first key, and the first under the second. Python's cryptography package gave the
+// expected values from the description in docs/security.md.
 Test(cipher, keys_and_nonces_are_those_of_the_wire_format)
 {
     static const char *const EXPECTED[CIPHER_KINDS][2] = {
@@ -135,8 +135,8 @@ Test(cipher, keys_and_nonces_are_those_of_the_wire_format)
     }
 }
 
-// Three batches are split off and sealed last first, across a change of key. One cipher opens them from reads that end
-// anywhere.
+// Three batches are split off and encrypted in reverse order, across a change of key. One cipher decrypts them from
+// reads that end anywhere.
 Test(cipher, batches_that_are_sealed_apart_open_as_one_stream)
 {
     enum {
@@ -162,17 +162,17 @@ Test(cipher, batches_that_are_sealed_apart_open_as_one_stream)
         struct record_splitter splitter = {0};
         struct read_buffer buffer = {0};
         size_t count = 0;
-        bool is_sound = true;
+        bool is_valid = true;
         for (struct rope *batch = batches; batch < batches + BATCHES; batch++) {
             while (batch->size) {
                 struct slice read = batch->slices[batch->first];
                 read.size = MIN(read.size, READ_BYTES[round / CIPHER_KINDS]);
                 count += records_split(&splitter, &whole, read);
-                is_sound &= records_open(&receiving, &plain, &whole, &buffer);
+                is_valid &= records_open(&receiving, &plain, &whole, &buffer);
                 rope_drop(batch, read.size);
             }
         }
-        cr_assert(is_sound && !splitter.partial && count == BATCHES * 3 && plain.size == sizeof original);
+        cr_assert(is_valid && !splitter.partial && count == BATCHES * 3 && plain.size == sizeof original);
         rope_drop(&plain, rope_peek(&plain, opened, sizeof opened));
         cr_assert_eq(memcmp(opened, original, sizeof original), 0);
         block_release(buffer.block);

@@ -1,4 +1,4 @@
-// The promises of net/world.h, in both worlds.
+// Tests the contract of net/world.h, in both worlds.
 #include "net/core/channel.h"
 #include "tests/support/playground.h"
 #include "tests/support/vectors.h"
@@ -14,7 +14,7 @@ static void begin(const struct run_backend *backend, const char *security)
     bob_id = playground_meet(0, 1);
 }
 
-static struct payload *noise(size_t size, uint64_t seed)
+static struct payload *random_payload(size_t size, uint64_t seed)
 {
     uint8_t *bytes;
     struct payload *payload = payload_allocate(size, &bytes);
@@ -22,17 +22,17 @@ static struct payload *noise(size_t size, uint64_t seed)
     return payload;
 }
 
-static bool is_noise(const struct payload *payload, size_t size, uint64_t seed)
+static bool is_random_payload(const struct payload *payload, size_t size, uint64_t seed)
 {
     struct arena arena = {0};
-    struct payload *expected = noise(size, seed);
+    struct payload *expected = random_payload(size, seed);
     bool same = span_equal(payload_flatten(payload, &arena), payload_flatten(expected, &arena));
     payload_release(expected);
     arena_free(&arena);
     return same;
 }
 
-struct ending {
+struct completion {
     unsigned count, order;
     enum failure failure;
     char detail[512];
@@ -42,33 +42,33 @@ struct ending {
 static void on_timer(void *context, enum failure failure)
 {
     static unsigned order;
-    struct ending *ending = context;
-    ending->count++;
-    ending->order = order++;
-    ending->failure = failure;
+    struct completion *completion = context;
+    completion->count++;
+    completion->order = order++;
+    completion->failure = failure;
     playground_wake();
 }
 
 static void on_reply(void *context, struct outcome outcome, struct payload *reply)
 {
-    struct ending *ending = context;
-    snprintf(ending->detail, sizeof ending->detail, "%s", outcome.detail);
-    ending->reply = reply ? payload_retain(reply) : NULL;
+    struct completion *completion = context;
+    snprintf(completion->detail, sizeof completion->detail, "%s", outcome.detail);
+    completion->reply = reply ? payload_retain(reply) : NULL;
     on_timer(context, outcome.failure);
 }
 
-static handle call(const char *name, struct payload *request, double timeout_s, struct ending *ending)
+static handle call(const char *name, struct payload *request, double timeout_s, struct completion *completion)
 {
-    *ending = (struct ending){0};
-    handle id =
-        world_call(alice, &(struct call){bob_id, name, request, to_ns(timeout_s), .done = on_reply, .context = ending});
-    cr_assert_eq(ending->count, 0, "a callback ran inside its call");
+    *completion = (struct completion){0};
+    handle id = world_call(
+        alice, &(struct call){bob_id, name, request, to_ns(timeout_s), .done = on_reply, .context = completion});
+    cr_assert_eq(completion->count, 0, "a callback ran inside its call");
     return id;
 }
 
-#define AWAIT_ENDING(ending, expected)                                                                                 \
-    AWAIT((ending).count > 0);                                                                                         \
-    cr_assert_eq((ending).failure, expected, "%s: %s", failure_name((ending).failure), (ending).detail)
+#define AWAIT_COMPLETION(completion, expected)                                                                         \
+    AWAIT((completion).count > 0);                                                                                     \
+    cr_assert_eq((completion).failure, expected, "%s: %s", failure_name((completion).failure), (completion).detail)
 
 static void echo(void *context, const struct request *request)
 {
@@ -91,22 +91,22 @@ static void refuse(void *context, const struct request *request)
 IN_BOTH_WORLDS(contract, timers_come_in_order_and_not_early)
 {
     begin(backend, NULL);
-    struct ending late = {0}, early = {0}, now = {0}, cancelled = {0};
+    struct completion late = {0}, early = {0}, now = {0}, cancelled = {0};
     int64_t start_ns = world_now_ns(alice);
     handle first = world_after(alice, 300 * NS_PER_MS, on_timer, &late);
     world_after(alice, 10 * NS_PER_MS, on_timer, &early);
     world_after(alice, 0, on_timer, &now);
     world_cancel(alice, world_after(alice, NEVER_NS, on_timer, &cancelled));
     cr_assert(now.count == 0 && cancelled.count == 0 && world_is_pending(alice, first));
-    AWAIT_ENDING(late, FAILURE_NONE);
+    AWAIT_COMPLETION(late, FAILURE_NONE);
     cr_assert_geq(world_now_ns(alice) - start_ns, 300 * NS_PER_MS);
     cr_assert(now.order < late.order && early.order < late.order && cancelled.failure == FAILURE_CANCELLED);
     // The old handle's slot is in use again.
-    struct ending heir = {0};
-    world_after(alice, NS_PER_MS, on_timer, &heir);
+    struct completion successor = {0};
+    world_after(alice, NS_PER_MS, on_timer, &successor);
     world_cancel(alice, first);
     world_cancel(alice, 0);
-    AWAIT_ENDING(heir, FAILURE_NONE);
+    AWAIT_COMPLETION(successor, FAILURE_NONE);
     cr_assert(late.count == 1 && cancelled.count == 1 && !world_is_pending(alice, first));
     playground_close();
 }
@@ -114,15 +114,15 @@ IN_BOTH_WORLDS(contract, timers_come_in_order_and_not_early)
 static void echo_all_sizes(const struct run_backend *backend, const char *security)
 {
     static const size_t SIZES[] = {0, 1, 1000, 65519, 65536, 300000, CALL_MAX_BYTES};
-    struct ending endings[COUNT_OF(SIZES)];
+    struct completion completions[COUNT_OF(SIZES)];
     begin(backend, security);
     world_serve(bob, "echo", HANDLER_CALL, echo, NULL);
     for (size_t i = 0; i < COUNT_OF(SIZES); i++)
-        call("echo", noise(SIZES[i], i), 60, &endings[i]);
+        call("echo", random_payload(SIZES[i], i), 60, &completions[i]);
     for (size_t i = 0; i < COUNT_OF(SIZES); i++) {
-        AWAIT_ENDING(endings[i], FAILURE_NONE);
-        cr_assert(is_noise(endings[i].reply, SIZES[i], i), "size %zu", SIZES[i]);
-        payload_release(endings[i].reply);
+        AWAIT_COMPLETION(completions[i], FAILURE_NONE);
+        cr_assert(is_random_payload(completions[i].reply, SIZES[i], i), "size %zu", SIZES[i]);
+        payload_release(completions[i].reply);
     }
     playground_close();
 }
@@ -140,27 +140,27 @@ Test(contract_real, calls_carry_their_bytes_without_encryption)
 IN_BOTH_WORLDS(contract, each_failure_of_a_call_has_its_reason)
 {
     begin(backend, NULL);
-    struct ending ending;
+    struct completion completion;
     handle held = 0;
     world_serve(bob, "refuse", HANDLER_CALL, refuse, "not today");
     world_serve(bob, "hold", HANDLER_CALL, hold, &held);
-    call("refuse", noise(1, 0), 60, &ending);
-    AWAIT_ENDING(ending, FAILURE_REFUSED);
-    cr_assert_str_eq(ending.detail, "not today");
-    call("unknown", noise(100000, 0), 60, &ending);
-    AWAIT_ENDING(ending, FAILURE_UNSUPPORTED);
+    call("refuse", random_payload(1, 0), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_REFUSED);
+    cr_assert_str_eq(completion.detail, "not today");
+    call("unknown", random_payload(100000, 0), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_UNSUPPORTED);
     world_serve(bob, "refuse", HANDLER_CALL, NULL, NULL);
-    call("refuse", noise(1, 0), 60, &ending);
-    AWAIT_ENDING(ending, FAILURE_UNSUPPORTED);
-    call("hold", noise(CALL_MAX_BYTES + 1, 0), 60, &ending);
-    AWAIT_ENDING(ending, FAILURE_TOO_LARGE);
-    call("hold", noise(1, 0), 0.05, &ending);
-    AWAIT_ENDING(ending, FAILURE_TIMEOUT);
+    call("refuse", random_payload(1, 0), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_UNSUPPORTED);
+    call("hold", random_payload(CALL_MAX_BYTES + 1, 0), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_TOO_LARGE);
+    call("hold", random_payload(1, 0), 0.05, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_TIMEOUT);
     const struct peer_id stranger = peer_id_from_ed25519((uint8_t[ED25519_KEY_BYTES]){7});
     for (int i = 0; i < 2; i++) {
         bob_id = i ? &alice->self : &stranger;
-        call("hold", noise(1, 0), 60, &ending);
-        AWAIT_ENDING(ending, FAILURE_UNREACHABLE);
+        call("hold", random_payload(1, 0), 60, &completion);
+        AWAIT_COMPLETION(completion, FAILURE_UNREACHABLE);
     }
     playground_close();
 }
@@ -168,48 +168,48 @@ IN_BOTH_WORLDS(contract, each_failure_of_a_call_has_its_reason)
 IN_BOTH_WORLDS(contract, a_callee_may_answer_later_and_learns_that_its_caller_has_gone)
 {
     begin(backend, NULL);
-    struct ending ending;
+    struct completion completion;
     handle held = 0;
     world_serve(bob, "hold", HANDLER_CALL, hold, &held);
-    call("hold", noise(1, 0), 60, &ending);
+    call("hold", random_payload(1, 0), 60, &completion);
     AWAIT(held);
-    world_reply(bob, held, noise(5, 9));
-    world_reply(bob, held, noise(6, 9));
-    AWAIT_ENDING(ending, FAILURE_NONE);
-    cr_assert(is_noise(ending.reply, 5, 9));
-    payload_release(ending.reply);
+    world_reply(bob, held, random_payload(5, 9));
+    world_reply(bob, held, random_payload(6, 9));
+    AWAIT_COMPLETION(completion, FAILURE_NONE);
+    cr_assert(is_random_payload(completion.reply, 5, 9));
+    payload_release(completion.reply);
     held = 0;
-    handle id = call("hold", noise(1, 0), 60, &ending);
+    handle id = call("hold", random_payload(1, 0), 60, &completion);
     AWAIT(held);
     cr_assert(world_is_pending(bob, held));
     world_cancel(alice, id);
-    AWAIT_ENDING(ending, FAILURE_CANCELLED);
+    AWAIT_COMPLETION(completion, FAILURE_CANCELLED);
     for (int tries = 0; tries < 1000 && world_is_pending(bob, held); tries++)
         playground_pass(0.01);
     cr_assert_not(world_is_pending(bob, held));
-    world_reply(bob, held, noise(1, 0));
+    world_reply(bob, held, random_payload(1, 0));
     playground_close();
-    cr_assert_eq(ending.count, 1);
+    cr_assert_eq(completion.count, 1);
 }
 
 IN_BOTH_WORLDS(contract, a_peer_that_dies_breaks_its_calls_and_comes_back_as_another)
 {
     begin(backend, NULL);
-    struct ending ending;
+    struct completion completion;
     handle held = 0;
     world_serve(bob, "hold", HANDLER_CALL, hold, &held);
-    call("hold", noise(1, 0), 60, &ending);
+    call("hold", random_payload(1, 0), 60, &completion);
     AWAIT(held);
     playground_stop(1);
-    AWAIT_ENDING(ending, FAILURE_DISCONNECTED);
+    AWAIT_COMPLETION(completion, FAILURE_DISCONNECTED);
     bob = playground_start(1);
     world_serve(bob, "echo", HANDLER_CALL, echo, NULL);
-    call("echo", noise(1, 0), 60, &ending);
-    AWAIT_ENDING(ending, FAILURE_UNREACHABLE);
+    call("echo", random_payload(1, 0), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_UNREACHABLE);
     bob_id = playground_meet(0, 1);
-    call("echo", noise(1, 0), 60, &ending);
-    AWAIT_ENDING(ending, FAILURE_NONE);
-    payload_release(ending.reply);
+    call("echo", random_payload(1, 0), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_NONE);
+    payload_release(completion.reply);
     playground_close();
 }
 
@@ -217,82 +217,83 @@ IN_BOTH_WORLDS(contract, a_hint_lets_a_third_peer_dial)
 {
     begin(backend, NULL);
     struct world *carol = playground_start(2);
-    struct ending ending = {0};
+    struct completion completion = {0};
     world_serve(bob, "refuse", HANDLER_CALL, refuse, "hello");
     world_learn_address(carol, bob_id, world_address_hint(alice, bob_id));
-    world_call(carol,
-               &(struct call){bob_id, "refuse", noise(1, 0), 60 * NS_PER_S, .done = on_reply, .context = &ending});
-    AWAIT_ENDING(ending, FAILURE_REFUSED);
+    world_call(carol, &(struct call){bob_id, "refuse", random_payload(1, 0), 60 * NS_PER_S, .done = on_reply,
+                                     .context = &completion});
+    AWAIT_COMPLETION(completion, FAILURE_REFUSED);
     playground_close();
 }
 
 // One end of a stream, which sends `to_send` numbered messages as there is room.
-struct talker {
+struct endpoint {
     struct world *world;
     handle stream;
     size_t message_bytes, to_send, sent, received, stalls;
-    bool is_callee, hoards, ended;
-    struct ending ending;
+    bool is_callee, withholds_credit, ended;
+    struct completion completion;
 };
 
-static void talk(void *context)
+static void send_more(void *context)
 {
-    struct talker *talker = context;
-    for (; talker->sent < talker->to_send; talker->sent++) {
-        struct payload *message = noise(talker->message_bytes, talker->sent);
-        enum send_result result = world_send(talker->world, talker->stream, message);
+    struct endpoint *endpoint = context;
+    for (; endpoint->sent < endpoint->to_send; endpoint->sent++) {
+        struct payload *message = random_payload(endpoint->message_bytes, endpoint->sent);
+        enum send_result result = world_send(endpoint->world, endpoint->stream, message);
         if (result == SEND_FULL) {
             payload_release(message);
-            talker->stalls++;
+            endpoint->stalls++;
         }
         if (result != SEND_QUEUED)
             return;
     }
-    if (!talker->is_callee || talker->ended)
-        world_finish(talker->world, talker->stream);
+    if (!endpoint->is_callee || endpoint->ended)
+        world_finish(endpoint->world, endpoint->stream);
 }
 
-static void listen_to(void *context, struct payload *message)
+static void on_message(void *context, struct payload *message)
 {
-    struct talker *talker = context;
-    cr_assert(talker->ending.count == 0 && is_noise(message, talker->message_bytes, talker->received++));
-    if (!talker->hoards)
-        world_grant(talker->world, talker->stream, message->size);
+    struct endpoint *endpoint = context;
+    cr_assert(endpoint->completion.count == 0 &&
+              is_random_payload(message, endpoint->message_bytes, endpoint->received++));
+    if (!endpoint->withholds_credit)
+        world_grant(endpoint->world, endpoint->stream, message->size);
     playground_wake();
 }
 
 static void on_ended(void *context)
 {
-    ((struct talker *)context)->ended = true;
-    talk(context);
+    ((struct endpoint *)context)->ended = true;
+    send_more(context);
 }
 
 static void on_closed(void *context, struct outcome outcome)
 {
-    on_reply(&((struct talker *)context)->ending, outcome, NULL);
+    on_reply(&((struct endpoint *)context)->completion, outcome, NULL);
 }
 
-static const struct stream_events EVENTS = {listen_to, on_ended, talk, on_closed};
+static const struct stream_events EVENTS = {on_message, on_ended, send_more, on_closed};
 
-static void accept_talk(void *context, const struct request *request)
+static void accept_stream(void *context, const struct request *request)
 {
-    struct talker *talker = context;
-    talker->stream = request->id;
-    world_accept(bob, request->id, &(struct stream_reader){&EVENTS, talker, 1, 60 * NS_PER_S});
-    talk(talker);
+    struct endpoint *endpoint = context;
+    endpoint->stream = request->id;
+    world_accept(bob, request->id, &(struct stream_reader){&EVENTS, endpoint, 1, 60 * NS_PER_S});
+    send_more(endpoint);
     playground_wake();
 }
 
-static void open_talk(struct talker *caller, struct talker *callee, double idle_timeout_s)
+static void open_stream(struct endpoint *caller, struct endpoint *callee, double idle_timeout_s)
 {
     caller->world = alice;
     callee->world = bob;
     callee->is_callee = true;
     callee->message_bytes = caller->message_bytes;
-    world_serve(bob, "talk", HANDLER_STREAM, accept_talk, callee);
+    world_serve(bob, "talk", HANDLER_STREAM, accept_stream, callee);
     caller->stream =
         world_open(alice, bob_id, "talk", &(struct stream_reader){&EVENTS, caller, 1, to_ns(idle_timeout_s)});
-    talk(caller);
+    send_more(caller);
 }
 
 IN_BOTH_WORLDS(contract, streams_deliver_everything_in_order_both_ways)
@@ -301,10 +302,10 @@ IN_BOTH_WORLDS(contract, streams_deliver_everything_in_order_both_ways)
     static const size_t SIZES[] = {1, 3000, 700000, STREAM_MESSAGE_MAX_BYTES};
     for (size_t i = 0; i < COUNT_OF(SIZES); i++) {
         size_t count = MIN(500, 24 * MIB / SIZES[i]);
-        struct talker caller = {.message_bytes = SIZES[i], .to_send = count}, callee = {.to_send = count - 1};
-        open_talk(&caller, &callee, 60);
-        AWAIT_ENDING(caller.ending, FAILURE_NONE);
-        AWAIT_ENDING(callee.ending, FAILURE_NONE);
+        struct endpoint caller = {.message_bytes = SIZES[i], .to_send = count}, callee = {.to_send = count - 1};
+        open_stream(&caller, &callee, 60);
+        AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
+        AWAIT_COMPLETION(callee.completion, FAILURE_NONE);
         cr_assert(callee.received == count && caller.received == count - 1 && callee.ended);
     }
     playground_close();
@@ -314,16 +315,16 @@ IN_BOTH_WORLDS(contract, a_stream_without_any_message_succeeds)
 {
     begin(backend, NULL);
     for (int connected = 0; connected < 2; connected++) {
-        struct talker caller = {0}, callee = {0};
-        open_talk(&caller, &callee, 60);
-        AWAIT_ENDING(caller.ending, FAILURE_NONE);
-        AWAIT_ENDING(callee.ending, FAILURE_NONE);
+        struct endpoint caller = {0}, callee = {0};
+        open_stream(&caller, &callee, 60);
+        AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
+        AWAIT_COMPLETION(callee.completion, FAILURE_NONE);
     }
     playground_close();
 }
 
-// The place is named late, when some messages have come whole and one in part, and is too short for the last two.
-static void receive_into_a_place(const struct run_backend *backend, const char *security)
+// The destination is set late, when some messages have come whole and one in part. It is too short for the last two.
+static void receive_into_a_destination(const struct run_backend *backend, const char *security)
 {
     enum {
         MESSAGE_BYTES = 700001,
@@ -331,21 +332,21 @@ static void receive_into_a_place(const struct run_backend *backend, const char *
         START = 5
     };
     begin(backend, security);
-    struct talker caller = {.message_bytes = MESSAGE_BYTES, .to_send = COUNT}, callee = {.hoards = true};
+    struct endpoint caller = {.message_bytes = MESSAGE_BYTES, .to_send = COUNT}, callee = {.withholds_credit = true};
     struct block *block = block_try_map(START + (COUNT - 2) * MESSAGE_BYTES - 1);
-    open_talk(&caller, &callee, 60);
+    open_stream(&caller, &callee, 60);
     AWAIT(callee.received == 1);
     playground_pass(0.05);
     world_receive_into(bob, callee.stream, (struct slice){block, START, block->capacity - START});
-    callee.hoards = false;
+    callee.withholds_credit = false;
     world_grant(bob, callee.stream, 4 * MIB);
-    AWAIT_ENDING(callee.ending, FAILURE_NONE);
-    AWAIT_ENDING(caller.ending, FAILURE_NONE);
+    AWAIT_COMPLETION(callee.completion, FAILURE_NONE);
+    AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
     cr_assert(callee.received == COUNT && block_is_exclusive(block));
     for (size_t i = 0; i < COUNT - 3; i++) {
-        struct payload *placed = payload_of_slice((struct slice){block, START + i * MESSAGE_BYTES, MESSAGE_BYTES});
-        cr_assert(is_noise(placed, MESSAGE_BYTES, i + 1), "message %zu", i + 1);
-        payload_release(placed);
+        struct payload *received = payload_of_slice((struct slice){block, START + i * MESSAGE_BYTES, MESSAGE_BYTES});
+        cr_assert(is_random_payload(received, MESSAGE_BYTES, i + 1), "message %zu", i + 1);
+        payload_release(received);
     }
     for (size_t i = START + (COUNT - 3) * MESSAGE_BYTES; i < block->capacity; i += 997)
         cr_assert_eq(block->data[i], 0);
@@ -353,28 +354,28 @@ static void receive_into_a_place(const struct run_backend *backend, const char *
     playground_close();
 }
 
-IN_BOTH_WORLDS(contract, messages_arrive_in_the_place_that_the_receiver_names)
+IN_BOTH_WORLDS(contract, messages_arrive_in_the_destination_that_the_receiver_names)
 {
-    receive_into_a_place(backend, NULL);
+    receive_into_a_destination(backend, NULL);
 }
 
-Test(contract_real, messages_arrive_in_their_place_without_encryption)
+Test(contract_real, messages_arrive_in_their_destination_without_encryption)
 {
-    receive_into_a_place(&REAL_BACKEND, "none");
+    receive_into_a_destination(&REAL_BACKEND, "none");
 }
 
 IN_BOTH_WORLDS(contract, a_receiver_without_credit_halts_the_sender)
 {
     begin(backend, NULL);
-    struct talker caller = {.message_bytes = MIB, .to_send = 64}, callee = {.hoards = true};
-    open_talk(&caller, &callee, 60);
+    struct endpoint caller = {.message_bytes = MIB, .to_send = 64}, callee = {.withholds_credit = true};
+    open_stream(&caller, &callee, 60);
     AWAIT(callee.received == 1);
     playground_pass(0.5);
     cr_assert(callee.received == 1 && caller.stalls > 0);
     cr_assert_leq(caller.sent * MIB, 2 * CHANNEL_WINDOW_BYTES + 3 * MIB);
-    callee.hoards = false;
+    callee.withholds_credit = false;
     world_grant(bob, callee.stream, MIB);
-    AWAIT_ENDING(caller.ending, FAILURE_NONE);
+    AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
     cr_assert_eq(callee.received, 64);
     playground_close();
 }
@@ -387,8 +388,8 @@ IN_BOTH_WORLDS(contract, a_stream_ends_at_both_ends_however_it_fails)
                                                  FAILURE_DISCONNECTED};
         static const enum failure OF_CALLEE[] = {FAILURE_DISCONNECTED, FAILURE_DISCONNECTED, FAILURE_NONE,
                                                  FAILURE_STOPPED};
-        struct talker caller = {.message_bytes = 10, .to_send = 2}, callee = {.hoards = true};
-        open_talk(&caller, &callee, way == 1 ? 1 : 60);
+        struct endpoint caller = {.message_bytes = 10, .to_send = 2}, callee = {.withholds_credit = true};
+        open_stream(&caller, &callee, way == 1 ? 1 : 60);
         AWAIT(callee.received == 1);
         if (way == 0)
             world_cancel(alice, caller.stream);
@@ -396,9 +397,9 @@ IN_BOTH_WORLDS(contract, a_stream_ends_at_both_ends_however_it_fails)
             world_refuse(bob, callee.stream, "enough");
         else if (way == 3)
             playground_stop(1);
-        AWAIT_ENDING(caller.ending, OF_CALLER[way]);
-        AWAIT_ENDING(callee.ending, OF_CALLEE[way]);
-        cr_assert_eq(world_send(alice, caller.stream, noise(1, 0)), SEND_CLOSED);
+        AWAIT_COMPLETION(caller.completion, OF_CALLER[way]);
+        AWAIT_COMPLETION(callee.completion, OF_CALLEE[way]);
+        cr_assert_eq(world_send(alice, caller.stream, random_payload(1, 0)), SEND_CLOSED);
     }
     playground_close();
 }
@@ -406,7 +407,7 @@ IN_BOTH_WORLDS(contract, a_stream_ends_at_both_ends_however_it_fails)
 struct counted_job {
     struct job job;
     unsigned runs;
-    struct ending ending;
+    struct completion completion;
 };
 
 static void run_job(struct job *job, struct device_queue *queue)
@@ -416,7 +417,7 @@ static void run_job(struct job *job, struct device_queue *queue)
 
 static void on_job_done(struct job *job, enum failure failure)
 {
-    on_timer(&CONTAINER_OF(job, struct counted_job, job)->ending, failure);
+    on_timer(&CONTAINER_OF(job, struct counted_job, job)->completion, failure);
 }
 
 IN_BOTH_WORLDS(contract, jobs_run_once_and_then_complete)
@@ -426,10 +427,10 @@ IN_BOTH_WORLDS(contract, jobs_run_once_and_then_complete)
     for (size_t i = 0; i < COUNT_OF(jobs); i++) {
         jobs[i] = (struct counted_job){{run_job, on_job_done, "count", .is_brief = i % 2, .flops = 1e6}};
         world_compute(alice, &jobs[i].job);
-        cr_assert_eq(jobs[i].ending.count, 0);
+        cr_assert_eq(jobs[i].completion.count, 0);
     }
     for (size_t i = 0; i < COUNT_OF(jobs); i++) {
-        AWAIT_ENDING(jobs[i].ending, FAILURE_NONE);
+        AWAIT_COMPLETION(jobs[i].completion, FAILURE_NONE);
         cr_assert_eq(jobs[i].runs, 1);
     }
     playground_close();
@@ -444,18 +445,18 @@ static void start_another(void *context, enum failure failure)
 IN_BOTH_WORLDS(contract, stopping_completes_everything_once)
 {
     begin(backend, NULL);
-    struct ending timer = {0}, chained = {0}, dialing;
+    struct completion timer = {0}, chained = {0}, dialing;
     struct counted_job job = {{run_job, on_job_done, "count", .flops = 1e12}};
-    struct talker caller = {.message_bytes = MIB, .to_send = 20}, callee = {0};
+    struct endpoint caller = {.message_bytes = MIB, .to_send = 20}, callee = {0};
     world_after(alice, NEVER_NS, on_timer, &timer);
     world_after(alice, NEVER_NS, start_another, &chained);
-    call("echo", noise(MIB, 0), 60, &dialing);
-    open_talk(&caller, &callee, 60);
+    call("echo", random_payload(MIB, 0), 60, &dialing);
+    open_stream(&caller, &callee, 60);
     world_compute(alice, &job.job);
     playground_stop(0);
-    const struct ending *endings[] = {&timer, &chained, &dialing, &job.ending, &caller.ending};
-    for (size_t i = 0; i < COUNT_OF(endings); i++)
-        cr_expect(endings[i]->count == 1 && endings[i]->failure == FAILURE_STOPPED, "operation %zu", i);
+    const struct completion *completions[] = {&timer, &chained, &dialing, &job.completion, &caller.completion};
+    for (size_t i = 0; i < COUNT_OF(completions); i++)
+        cr_expect(completions[i]->count == 1 && completions[i]->failure == FAILURE_STOPPED, "operation %zu", i);
     playground_close();
 }
 

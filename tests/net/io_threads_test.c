@@ -1,4 +1,4 @@
-// Connections on several I/O threads. One loop has the sender and another the receiver, and the test turns both.
+// Tests connections on several I/O threads. The sender and the receiver each have a loop, and the test steps both.
 #include "base/machine.h"
 #include "net/real/libp2p/connection.h"
 #include "tests/support/playground.h"
@@ -19,9 +19,9 @@ static struct end {
 static struct flow {
     handle sending, receiving;
     size_t to_send, sent, received;
-    struct block *borrowed, *place;
+    struct block *borrowed, *destination;
     unsigned closed_ends;
-    enum failure failure; // the receiver's
+    enum failure failure; // as the receiver saw it
     char detail[128];
 } flows[STREAMS_MAX];
 static size_t accepted;
@@ -51,7 +51,7 @@ static int64_t read_slow_clock_ns(void)
     return slowed_since_ns + (machine_monotonic_ns() - slowed_since_ns) / 20;
 }
 
-// What counts as busy is a rate. With a slow clock, the loops reach that on a slow machine too.
+// A half counts as busy by its bytes per second. With a slowed clock, a slow machine reaches that rate too.
 static void slow_the_clock(bool is_slow)
 {
     slowed_since_ns = machine_monotonic_ns();
@@ -105,10 +105,10 @@ static void on_ended(void *context)
 static void on_receiver_closed(void *context, struct outcome outcome)
 {
     struct flow *flow = context;
-    // A later write shows as a race, and once the block has been unmapped as a fault.
-    if (flow->place)
-        memset(flow->place->data, 0, flow->place->capacity);
-    block_release(flow->place);
+    // If another thread still writes here, that shows as a race, or as a fault once the block has been unmapped.
+    if (flow->destination)
+        memset(flow->destination->data, 0, flow->destination->capacity);
+    block_release(flow->destination);
     flow->failure = outcome.failure;
     snprintf(flow->detail, sizeof flow->detail, "%s", outcome.detail);
     flow->closed_ends++;
@@ -121,17 +121,18 @@ static void accept_flow(void *context, const struct request *request)
     struct flow *flow = &flows[accepted++];
     flow->receiving = request->id;
     world_accept(world_of(&receiver), request->id, &(struct stream_reader){&EVENTS, flow, 1, TIMEOUT_NS});
-    if (flow->place)
-        world_receive_into(world_of(&receiver), request->id, (struct slice){flow->place, 0, flow->place->capacity});
+    if (flow->destination)
+        world_receive_into(world_of(&receiver), request->id,
+                           (struct slice){flow->destination, 0, flow->destination->capacity});
 }
 
-static struct flow *start_flow(size_t messages, unsigned connection, bool has_place)
+static struct flow *start_flow(size_t messages, unsigned connection, bool has_destination)
 {
     static const struct stream_events EVENTS = {.writable = send_more, .closed = on_sender_closed};
     struct flow *flow = &flows[accepted];
     *flow = (struct flow){.to_send = messages,
                           .borrowed = block_borrow(pattern->data),
-                          .place = has_place ? block_try_map(messages * MESSAGE_BYTES) : NULL};
+                          .destination = has_destination ? block_try_map(messages * MESSAGE_BYTES) : NULL};
     flow->sending = world_open(world_of(&sender), &receiver.peer->identity.id, "flow",
                                &(struct stream_reader){&EVENTS, flow, 1, TIMEOUT_NS, connection});
     send_more(flow);
@@ -236,7 +237,7 @@ static void call_again(void *context, struct outcome outcome, struct payload *re
                                            TIMEOUT_NS, .done = call_again, .context = context});
 }
 
-Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_in_a_crowd)
+Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_with_many_connections)
 {
     static struct end callers[12];
     begin(4, true);
@@ -293,14 +294,14 @@ Test(io_threads_real, a_forged_record_ends_the_connection_whichever_thread_opens
     TURN_UNTIL(has_had_help(&receiver));
     struct socket_writer *writer = &last_connection(&sender)->writer;
     io_balance_release(&writer->load);
-    socket_half_settle(&writer->half);
+    socket_half_quiesce(&writer->half);
     writer->queue.cipher.counter++;
     TURN_UNTIL(flow->closed_ends == 2);
     cr_expect_str_eq(flow->detail, "a record failed its integrity check");
     finish();
 }
 
-// Other threads are in the midst of reading into places and of sending borrowed memory.
+// The streams end while other threads are reading into destinations and sending borrowed memory.
 Test(io_threads_real, streams_that_end_in_mid_flight_let_go_of_their_memory)
 {
     struct random random = {5};
@@ -349,7 +350,7 @@ static void stop_sender(void *context, struct outcome outcome)
     real_peer_stop(sender.peer, on_stopped, &sender);
 }
 
-// As a spare thread would that is slow to wake up.
+// Imitates a helper thread that is slow to wake up.
 static void hold_up(struct task *task)
 {
     (void)task;
@@ -394,7 +395,7 @@ static void on_timer(void *context, enum failure failure)
     loop_exit(context);
 }
 
-// A busy machine makes some late, but a coarse clock makes all of them so.
+// A busy machine makes some timers late, but a coarse clock would make all of them late.
 Test(io_threads_real, a_timer_can_be_shorter_than_a_millisecond)
 {
     begin(1, true);

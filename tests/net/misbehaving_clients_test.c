@@ -1,5 +1,5 @@
-// A `real server` on loopback beside clients that misbehave. After each offence, and while the offenders are still
-// connected, a good client must be served and the server's memory must be within its bound.
+// Tests a `real server` on loopback against clients that misbehave. After each offence, and while the offenders are
+// still connected, a good client must be served and the server's memory must be within its bound.
 #include "base/machine.h"
 #include "net/dht/messages.h"
 #include "net/moe/client.h"
@@ -7,7 +7,7 @@
 #include "net/real/libp2p/framing.h"
 #include "net/real/libp2p/multistream.h"
 #include "net/real/real_peer.h"
-#include "tests/support/rogue.h"
+#include "tests/support/raw_client.h"
 #include "tests/support/shell.h"
 
 #include <signal.h>
@@ -31,8 +31,8 @@ static struct {
     size_t first_peak_bytes;
 } server;
 static struct loop *loop;
-static struct real_peer *regular; // connected from the start
-static struct rogue_self offender;
+static struct real_peer *good_client; // connected from the start
+static struct raw_identity offender;
 static const uint8_t CALL_ID[CALL_ID_BYTES];
 
 static size_t peak_bytes(void)
@@ -65,7 +65,7 @@ static void on_answer(void *context, struct outcome outcome, const struct tensor
     loop_exit(loop);
 }
 
-// One unary call and one streamed.
+// Makes one unary call and one streamed call.
 static void expect_answers(struct real_peer *client)
 {
     for (size_t rows = 3; rows < 10000; rows *= 1000) {
@@ -85,11 +85,11 @@ static void on_stopped(void *context)
 static void expect_service(void)
 {
     struct real_peer *newcomer = new_client();
-    expect_answers(regular);
+    expect_answers(good_client);
     expect_answers(newcomer);
     real_peer_stop(newcomer, on_stopped, loop);
     loop_run(loop);
-    if (SANITIZED) // which holds freed memory back, and adds its own
+    if (SANITIZED) // the sanitizer holds freed memory back, and adds its own
         return;
     size_t growth_bytes = peak_bytes() - server.first_peak_bytes;
     cr_log_info("the server's peak memory has grown by %zu MiB", growth_bytes / MIB);
@@ -120,12 +120,12 @@ static void start_server(rlim_t descriptors)
     server.port = address.port;
     address_list_add(&server.addresses, &address, 1);
     loop = loop_create(NULL, IO_THREADS_AUTO, &error);
-    rogue_self_init(&offender);
-    expect_answers(regular = new_client());
+    raw_identity_init(&offender);
+    expect_answers(good_client = new_client());
     server.first_peak_bytes = peak_bytes();
 }
 
-// The second signal ends its wait for the offenders' requests.
+// It takes a second signal to end the server's wait for the offenders' requests.
 static void stop_server(void)
 {
     int status = -1;
@@ -160,10 +160,10 @@ Test(misbehaving_clients, garbage_at_every_layer)
     for (int round = 0; round < 40; round++) {
         struct span bytes = span_of(garbage, 1 + random_below(&random, sizeof garbage));
         random_bytes(&random, garbage, sizeof garbage);
-        send(rogue_dial(server.port), bytes.data, bytes.size, MSG_NOSIGNAL);
-        send(rogue_connect(server.port, &offender)->descriptor, bytes.data, bytes.size, MSG_NOSIGNAL);
-        rogue_send(rogue_connect(server.port, &offender), bytes);
-        struct rogue *rogue = rogue_connect(server.port, &offender);
+        send(raw_client_dial(server.port), bytes.data, bytes.size, MSG_NOSIGNAL);
+        send(raw_client_connect(server.port, &offender)->descriptor, bytes.data, bytes.size, MSG_NOSIGNAL);
+        raw_client_send(raw_client_connect(server.port, &offender), bytes);
+        struct raw_client *client = raw_client_connect(server.port, &offender);
         struct payload *message = payload_copy_of(bytes);
         for (size_t i = 0; i < 3 * COUNT_OF(NAMES); i++) {
             struct rope data = {0};
@@ -173,9 +173,9 @@ Test(misbehaving_clients, garbage_at_every_layer)
                 framing_write_request(&data, CALL_ID, &server.id, NAMES[i / 3], message);
             else
                 framing_write_marked(&data, (struct frame){FRAME_MESSAGE, message});
-            rogue_open(rogue, NAMES[i / 3], &data);
+            raw_client_open(client, NAMES[i / 3], &data);
         }
-        cr_assert(rogue_ping(rogue), "garbage in one stream has cost the whole connection");
+        cr_assert(raw_client_ping(client), "garbage in one stream has cost the whole connection");
         payload_release(message);
     }
     expect_service();
@@ -185,53 +185,54 @@ Test(misbehaving_clients, calls_that_stop_in_mid_frame)
 {
     start_server(0);
     struct rope data = {0};
-    struct rogue *few = rogue_connect(server.port, &offender), *many = rogue_connect(server.port, &offender);
+    struct raw_client *few = raw_client_connect(server.port, &offender),
+                      *many = raw_client_connect(server.port, &offender);
     for (int i = 0; i < 1000; i++) {
         rope_append_copy(&data, span_of("\0\0\0\0\0\0\0\1\0 and no more", 20));
-        rogue_open(few, MOE_FORWARD_STREAM, &data);
+        raw_client_open(few, MOE_FORWARD_STREAM, &data);
     }
-    cr_assert(rogue_ping(few));
+    cr_assert(raw_client_ping(few));
     send(few->descriptor, "\xff\xff half a record", 16, MSG_NOSIGNAL);
-    // 1 GB, if it were all taken.
+    // This would be 1 GB, if the server took it all.
     bool is_open = true;
     for (int i = 0; is_open && i < 4000; i++) {
         delimited_write_length(&data, 4 * MIB);
         append_zeros(&data, 250 * KIB);
-        is_open = rogue_open(many, MOE_FORWARD, &data);
+        is_open = raw_client_open(many, MOE_FORWARD, &data);
     }
     cr_assert(!is_open);
     expect_in_log("most of --max_queued_bytes");
     expect_service();
 }
 
-// 40 MiB in all, none of which ever reaches yamux. A good client is not tried: beside so many small holders, its
-// streamed call would hold the most.
+// This sends 40 MiB, none of which ever reaches yamux. No good client is tried: beside so many connections that each
+// hold little, its streamed call would hold the most, and be refused.
 Test(misbehaving_clients, records_that_stop_just_before_their_end)
 {
     static const uint8_t PARTIAL[65000] = {0xff, 0xff};
     start_server(0);
-    static struct rogue_self ids[4]; // one may have only 256 connections
-    for (struct rogue_self *id = ids; id < ids + COUNT_OF(ids); id++) {
-        rogue_self_init(id);
+    static struct raw_identity ids[4]; // one id may have only 256 connections
+    for (struct raw_identity *id = ids; id < ids + COUNT_OF(ids); id++) {
+        raw_identity_init(id);
         for (int i = 0; i < 160; i++)
-            send(rogue_connect(server.port, id)->descriptor, PARTIAL, sizeof PARTIAL, MSG_NOSIGNAL);
+            send(raw_client_connect(server.port, id)->descriptor, PARTIAL, sizeof PARTIAL, MSG_NOSIGNAL);
     }
     expect_in_log("most of --max_queued_bytes");
 }
 
-// Each piece lies in another block of the server's reads, which it keeps whole.
+// Each piece lies in a different read block of the server's, and keeps that whole block alive.
 Test(misbehaving_clients, pieces_that_pin_large_blocks)
 {
     start_server(0);
     struct rope data = {0};
-    struct rogue *rogue = rogue_connect(server.port, &offender);
+    struct raw_client *client = raw_client_connect(server.port, &offender);
     bool is_open = true;
     for (int i = 0; is_open && i < 1000; i++) {
         delimited_write_length(&data, 4 * MIB);
         append_zeros(&data, 20 * KIB);
-        rogue_open(rogue, MOE_FORWARD, &data);
+        raw_client_open(client, MOE_FORWARD, &data);
         append_zeros(&data, 256 * KIB);
-        is_open = rogue_send_data(rogue, 0, UINT32_MAX, &data);
+        is_open = raw_client_send_data(client, 0, UINT32_MAX, &data);
     }
     cr_assert(!is_open);
     expect_service();
@@ -249,23 +250,23 @@ Test(misbehaving_clients, small_requests_for_large_replies_that_are_never_read)
     struct dht_id key = dht_id_of_text("large");
     struct store_item item = {
         {key, .value = span_of(arena_zeroed(&test_arena, MIB), MIB), machine_unix_time_s() + 600}};
-    world_call(&regular->core.world, &(struct call){&server.id, DHT_STORE, dht_write_store(NULL, &item, 1),
-                                                    CALL_TIMEOUT_NS, .done = on_stored, .context = loop});
+    world_call(&good_client->core.world, &(struct call){&server.id, DHT_STORE, dht_write_store(NULL, &item, 1),
+                                                        CALL_TIMEOUT_NS, .done = on_stored, .context = loop});
     loop_run(loop);
     struct payload *request = dht_write_find(NULL, &key, 1, false);
-    struct rogue *rogue = rogue_connect(server.port, &offender);
+    struct raw_client *client = raw_client_connect(server.port, &offender);
     struct rope data = {0};
     for (int i = 0; i < 4000; i++) { // 4 GB of replies
         framing_write_request(&data, CALL_ID, &server.id, DHT_FIND, request);
-        rogue_open(rogue, DHT_FIND, &data);
+        raw_client_open(client, DHT_FIND, &data);
     }
     expect_in_log("most of --max_queued_bytes");
 
     uint8_t pings[12 * 1000] = {0};
     for (size_t i = 0; i < sizeof pings; i += 12)
-        memcpy(pings + i, (uint8_t[]){0, 2, 0, ROGUE_SYN}, 4);
+        memcpy(pings + i, (uint8_t[]){0, 2, 0, YAMUX_SYN}, 4);
     size_t sent_bytes = 0;
-    for (rogue = rogue_connect(server.port, &offender); rogue_send(rogue, span_of(pings, sizeof pings));)
+    for (client = raw_client_connect(server.port, &offender); raw_client_send(client, span_of(pings, sizeof pings));)
         cr_assert_lt(sent_bytes += sizeof pings, 200 * MIB);
     expect_service();
     payload_release(request);
@@ -275,27 +276,27 @@ Test(misbehaving_clients, huge_lengths_that_are_only_claimed)
 {
     start_server(0);
     struct rope data = {0};
-    struct rogue *rogue = rogue_connect(server.port, &offender);
+    struct raw_client *client = raw_client_connect(server.port, &offender);
     delimited_write_length(&data, 1000 * GIB);
-    rogue_open(rogue, MOE_FORWARD, &data);
-    cr_assert_eq(rogue_await_refusal(rogue), REFUSAL_BAD_FRAME);
+    raw_client_open(client, MOE_FORWARD, &data);
+    cr_assert_eq(raw_client_await_refusal(client), REFUSAL_BAD_FRAME);
     rope_append_copy(&data, span_of("\0\x7f\xff\xff\xff\xff\xff\xff\xff", 9));
-    rogue_open(rogue, MOE_FORWARD_STREAM, &data);
-    cr_assert_eq(rogue_await_refusal(rogue), REFUSAL_BAD_FRAME);
+    raw_client_open(client, MOE_FORWARD_STREAM, &data);
+    cr_assert_eq(raw_client_await_refusal(client), REFUSAL_BAD_FRAME);
     expect_in_log("malformed or too large");
 
-    // The first kilobyte of the largest batch that the server takes: 16 GB in all.
+    // Each stream sends only the first kilobyte of the largest batch that the server takes. The claims total 16 GB.
     struct tensor claim = batch_of(1);
     claim.shape[0] = 16384;
     struct payload *chunk = moe_write("expert.0", &(struct tensor_list){{claim}, 1});
     for (int i = 0; i < 1000; i++) {
         framing_write_marked(&data, (struct frame){FRAME_MESSAGE, chunk});
-        rogue_open(rogue, MOE_FORWARD_STREAM, &data);
+        raw_client_open(client, MOE_FORWARD_STREAM, &data);
     }
-    cr_assert(rogue_ping(rogue));
-    rogue = rogue_connect(server.port, &offender);
-    rogue_send(rogue, span_of("\0\0\0\1\0\0\0\1\xff\xff\xff\xff", 12));
-    cr_assert_eq(rogue_await_refusal(rogue), -1);
+    cr_assert(raw_client_ping(client));
+    client = raw_client_connect(server.port, &offender);
+    raw_client_send(client, span_of("\0\0\0\1\0\0\0\1\xff\xff\xff\xff", 12));
+    cr_assert_eq(raw_client_await_refusal(client), -1);
     expect_service();
     payload_release(chunk);
     payload_release(claim.data);
@@ -305,14 +306,14 @@ Test(misbehaving_clients, thousands_of_idle_connections_and_streams)
 {
     start_server(0);
     for (size_t i = MIN(3000, machine_raise_descriptor_limit() - 600); i > 0; i--)
-        rogue_dial(server.port);
-    struct rogue *rogue = NULL;
+        raw_client_dial(server.port);
+    struct raw_client *client = NULL;
     for (int i = 0; i < 256; i++)
-        cr_assert(rogue_ping(rogue = rogue_connect(server.port, &offender)));
-    cr_assert_eq(rogue_await_refusal(rogue_connect(server.port, &offender)), REFUSAL_CONNECTIONS);
+        cr_assert(raw_client_ping(client = raw_client_connect(server.port, &offender)));
+    cr_assert_eq(raw_client_await_refusal(raw_client_connect(server.port, &offender)), REFUSAL_CONNECTIONS);
     for (uint32_t i = 0; i <= 8192; i++)
-        rogue_send_data(rogue, ROGUE_SYN, 2 * i + 1, &(struct rope){0});
-    cr_assert_eq(rogue_await_refusal(rogue), REFUSAL_STREAMS);
+        raw_client_send_data(client, YAMUX_SYN, 2 * i + 1, &(struct rope){0});
+    cr_assert_eq(raw_client_await_refusal(client), REFUSAL_STREAMS);
     expect_service();
 }
 
@@ -320,14 +321,14 @@ Test(misbehaving_clients, its_descriptors_used_up_by_idle_and_by_stalled_connect
 {
     start_server(64);
     for (int i = 0; i < 500; i++)
-        rogue_dial(server.port);
+        raw_client_dial(server.port);
     expect_service();
     struct rope data = {0};
     for (int i = 0; i < 70; i++) {
-        struct rogue *rogue = rogue_connect(server.port, &offender);
+        struct raw_client *client = raw_client_connect(server.port, &offender);
         delimited_write_length(&data, 100);
-        rogue_open(rogue, MOE_FORWARD, &data);
-        cr_assert(rogue_ping(rogue));
+        raw_client_open(client, MOE_FORWARD, &data);
+        cr_assert(raw_client_ping(client));
     }
     expect_in_log("no descriptor left");
     expect_service();

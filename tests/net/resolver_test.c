@@ -1,4 +1,4 @@
-// DNS lookups, against a name server of the test's own. None reaches the system's.
+// Tests DNS lookups against a name server of the test's own. No query reaches the system's servers.
 #include "base/machine.h"
 #include "net/real/real_peer.h"
 #include "tests/support/name_server.h"
@@ -28,7 +28,7 @@ static void begin(void)
     peer->resolver = (struct resolver){"resolv.conf", name_server_start()};
 }
 
-// Gives the names that the server was asked for.
+// Returns the names that the server was asked for.
 static const char *finish(void)
 {
     playground_close();
@@ -139,15 +139,15 @@ Test(resolver, a_failure_names_its_cause)
 
 Test(resolver, a_lookup_ends_at_its_deadline_while_others_go_on)
 {
-    struct result brief, patient;
-    start_lookup(&patient, "/dns4/slow.test");
+    struct result brief, slow;
+    start_lookup(&slow, "/dns4/slow.test");
     peer->resolver.timeout_ns = 50 * NS_PER_MS;
     start_lookup(&brief, "/dns/silent.test");
     AWAIT(brief.text);
     cr_expect_str_eq(brief.text, "no DNS server answered in time");
-    cr_expect_null(patient.text);
-    AWAIT(patient.text);
-    cr_expect_str_eq(patient.text, "/ip4/127.0.0.1/tcp/7 ");
+    cr_expect_null(slow.text);
+    AWAIT(slow.text);
+    cr_expect_str_eq(slow.text, "/ip4/127.0.0.1/tcp/7 ");
     cr_expect_null(peer->resolver.client);
     finish();
 }

@@ -1,4 +1,4 @@
-// Protocol code reaches the world through net/world.h alone. These read the symbols of its compiled objects.
+// Tests that protocol code reaches the world through net/world.h alone, by reading the symbols of its compiled objects.
 #include "tests/support/shell.h"
 
 TestSuite(seam, .init = shell_enter, .fini = shell_leave);

@@ -1,4 +1,4 @@
-// Our bytes against hivemind's.
+// Tests our wire formats against hivemind's bytes in tests/vectors.
 #include "net/dht/messages.h"
 #include "net/moe/directory.h"
 #include "net/moe/messages.h"
@@ -236,7 +236,7 @@ static unsigned count_readers_that_accept(struct span bytes)
     return count;
 }
 
-// The sanitizers watch the reading itself.
+// Out-of-bounds reads are caught by the sanitizers.
 Test(wire, damaged_messages_are_refused_or_read_within_their_bounds)
 {
     struct random random = {1};

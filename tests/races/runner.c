@@ -1,4 +1,5 @@
-// Runs each test whose "suite/name" matches a pattern in a process of its own, several at a time.
+// The test runner for ThreadSanitizer builds. It runs each test whose "suite/name" matches a pattern in a process of
+// its own, several at a time.
 #include "base/machine.h"
 #include "tests/races/criterion/criterion.h"
 
@@ -44,7 +45,7 @@ _Noreturn void plain_end(bool is_skipped)
     exit(has_failed ? EXIT_FAILURE : is_skipped ? EXIT_SKIPPED : EXIT_SUCCESS);
 }
 
-static _Noreturn void perform(struct plain_test *test)
+static _Noreturn void run_test(struct plain_test *test)
 {
     alarm(TIMEOUT_S);
     current = test;
@@ -58,13 +59,13 @@ static _Noreturn void perform(struct plain_test *test)
     plain_end(false);
 }
 
-// A process between this one and the test tells how it ended, whatever ends it.
+// Runs in a process between the runner and the test, so that the result is printed however the test ends.
 static _Noreturn void supervise(struct plain_test *test, const char *name)
 {
     int status = -1;
     int64_t started_ns = machine_monotonic_ns();
     if (fork() == 0)
-        perform(test);
+        run_test(test);
     wait(&status);
     bool is_skipped = WIFEXITED(status) && WEXITSTATUS(status) == EXIT_SKIPPED;
     printf("[%s] %s (%.1f s)\n",

@@ -17,7 +17,7 @@ static struct {
     bool has_dropped_one;
 } server;
 
-// Turns the query into its answer in place (RFC 1035, 4.1), and gives the size of that; 0 for none.
+// Turns the query into its answer in place (RFC 1035, 4.1). Returns the answer's size, or 0 to send none.
 static size_t answer(uint8_t *message, bool is_over_tcp)
 {
     char name[NS_MAXDNAME] = "";

@@ -11,7 +11,7 @@
 
 #include <stdint.h>
 
-// Gives its port, for UDP and TCP.
+// Returns the server's port, for both UDP and TCP.
 uint16_t name_server_start(void);
-// The names that it was asked for, each with a blank after it. They live until the test ends.
+// Returns the names that were queried, each followed by a space. The text lives until the test ends.
 const char *name_server_stop(void);

@@ -38,7 +38,7 @@ void playground_wake(void)
     playground.run.over = true;
 }
 
-static void ring(struct task *task)
+static void on_alarm(struct task *task)
 {
     (void)task;
     playground.alarm_rang = true;
@@ -47,7 +47,7 @@ static void ring(struct task *task)
 
 void playground_open(const struct run_backend *backend, unsigned peer_count, const char *tables, const char *security)
 {
-    playground = (struct playground){.alarm.run = ring};
+    playground = (struct playground){.alarm.run = on_alarm};
     load(&playground.scenario,
          arena_print(&test_arena, "workload = 'dht'\nparams.num_peers = %u\n%s", peer_count, tables));
     if (backend == &REAL_BACKEND && playground.scenario.io_threads == UNSET_COUNT)

@@ -1,4 +1,5 @@
-// Peers of either world, for a test to drive by hand. Criterion gives each test a process, so there is just one.
+// The testbed: a fixture with peers of either world, which a test drives step by step. It is a global, since Criterion
+// gives each test its own process.
 #pragma once
 
 #include "cli/real/run/backend.h"
@@ -13,24 +14,24 @@ extern struct playground {
     struct scenario scenario;
     struct run_env *env;
     struct run run;
-    struct world *peers[PLAYGROUND_MAX_PEERS]; // NULL unless up
+    struct world *peers[PLAYGROUND_MAX_PEERS]; // NULL unless that peer is running
     struct task alarm;
     bool alarm_rang;
 } playground;
 
-// `tables` are those of a scenario, such as [network]. No peer runs yet.
+// `tables` is TOML to add to the scenario, such as a [network] table. No peer runs yet.
 void playground_open(const struct run_backend *backend, unsigned peer_count, const char *tables, const char *security);
 struct world *playground_start(unsigned peer);
-// The id of `other`, which `peer` can then dial.
+// Tells `peer` how to dial `other`, and returns the id of `other`.
 const struct peer_id *playground_meet(unsigned peer, unsigned other);
-// Returns once it has stopped.
+// Returns once the peer has stopped.
 void playground_stop(unsigned peer);
-// Stops the rest, and fails the test if memory has leaked.
+// Stops the remaining peers, and fails the test if memory has leaked.
 void playground_close(void);
 
 // Callbacks call this, so that AWAIT looks at its condition again.
 void playground_wake(void);
-// Until something wakes it; false if nothing did within that time.
+// Runs the world until a callback wakes the testbed. Returns false if none did within the limit.
 bool playground_run(double limit_s);
 void playground_pass(double duration_s);
 double playground_now_s(void);
@@ -40,7 +41,7 @@ double playground_now_s(void);
     cr_assert(playground_run(playground.env->ops->freeze ? 1e5 : 100), "nothing more happens, and still not %s",       \
               #condition)
 
-// One body, as a test in each world.
+// Defines two tests with one body: suite_sim/name and suite_real/name.
 #define IN_BOTH_WORLDS(suite, name)                                                                                    \
     static void name(const struct run_backend *backend);                                                               \
     Test(suite##_sim, name)                                                                                            \
@@ -53,7 +54,7 @@ double playground_now_s(void);
     }                                                                                                                  \
     static void name(const struct run_backend *backend)
 
-// A whole run in this process, taken apart afterwards. The outcome lives until the next one.
+// Runs a whole scenario in this process, and frees the run. The returned outcome lives until the next call.
 PRINTF_LIKE(2) const json_t *run_scenario(const struct run_backend *backend, const char *format, ...);
-// Under AddressSanitizer; elsewhere it cannot tell.
+// This works only under AddressSanitizer, and does nothing elsewhere.
 void expect_no_leaks(void);

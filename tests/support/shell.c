@@ -13,7 +13,7 @@ void shell_enter(void)
     cr_assert(mkdtemp(folder) && chdir(folder) == 0);
     setenv("PATH", arena_print(&test_arena, BINARY_DIR "/bin:%s", getenv("PATH")), 1);
     unsetenv("APIARY_DB");
-    // Criterion marks its workers with these.
+    // Criterion marks its worker processes with this variable.
     unsetenv("BXFI_MAP");
 }
 

@@ -1,4 +1,4 @@
-// Running the programs as a user would, with bash, in a folder of the test's own.
+// Runs the programs as a user would, with bash, in a temporary folder of the test's own.
 #pragma once
 
 #include "tests/support/vectors.h"
@@ -8,16 +8,16 @@ struct shell_result {
     const char *output, *errors; // they live until the test ends
 };
 
-// For a suite's .init and .fini.
+// Use these as a suite's .init and .fini.
 void shell_enter(void);
 void shell_leave(void);
 
 PRINTF_LIKE(1) struct shell_result shell(const char *format, ...);
-// Its standard output. The command must succeed.
+// Returns the command's standard output. The command must succeed.
 PRINTF_LIKE(1) const char *shell_output(const char *format, ...);
-// The same, parsed.
+// Like shell_output, but parses the output as JSON.
 PRINTF_LIKE(1) json_t *shell_json(const char *format, ...);
-// It must exit with that status, and say `words` on standard error.
+// The command must exit with that status, and print `words` on standard error.
 void expect_refusal(int status, const char *command, const char *words);
 void write_file(const char *path, const char *text);
 

@@ -1,4 +1,4 @@
-// Reading tests/vectors. What these give lives until the test ends.
+// Reads the test vectors in tests/vectors, and compares results with them. Returned values live until the test ends.
 #pragma once
 
 #include "base/json.h"
@@ -7,25 +7,25 @@
 #include <criterion/criterion.h>
 
 json_t *vectors_load(const char *name);
-// The item of the list whose "name" is that.
+// Returns the item of the list that has this "name".
 json_t *vectors_named(const json_t *list, const char *name);
-// By a path such as "fields.peer.node_id" or "inputs.0"; it must exist.
+// Looks up a path such as "fields.peer.node_id" or "inputs.0", which must exist.
 json_t *at(const json_t *value, const char *path);
 const char *text_at(const json_t *value, const char *path);
 double number_at(const json_t *value, const char *path);
 struct span hex_at(const json_t *value, const char *path);
-// The caller releases its data.
+// The caller releases the tensor's data.
 struct tensor tensor_at(const json_t *value, const char *path);
 const float *floats_at(const json_t *value, const char *path);
-// Decoded.
+// Returns the tensor's decoded values.
 const float *floats_of(const struct tensor *tensor);
 double largest_difference(const struct tensor *a, const struct tensor *b);
 void expect_tensor(const struct tensor *got, const json_t *value, const char *path, double tolerance);
-// A value in the vectors' notation, as msgpack.
+// Converts a value in the vectors' notation to msgpack.
 struct span packed(const json_t *value);
 
 void expect_bytes(struct span got, struct span expected, const char *what);
-// Takes the payload.
+// Releases `got`.
 void expect_payload(struct payload *got, struct span expected, const char *what);
-// For whatever should live until the test ends.
+// Allocate here whatever should live until the test ends.
 extern struct arena test_arena;

@@ -1,4 +1,4 @@
-"""The lifetimes of the library's objects."""
+"""Wrappers that manage the lifetimes of the C library's peers, averagers and tasks."""
 
 import itertools
 import math
@@ -11,12 +11,12 @@ from typing import Any
 
 from apiary._library import ApiaryError, Status, library, text
 
-# Python runs its signal handlers only between calls.
+# Python runs its signal handlers only between C calls, so a long wait is cut into waits of this length.
 SIGNAL_DELAY_MAX_S = 0.05
 
 
 class Handle:
-    """A peer, or an averager of one. It keeps `borrowed` alive until it is closed, and is safe to use after that."""
+    """Owns a C peer or averager, and keeps `borrowed` alive until it is closed. Later calls raise ApiaryError."""
 
     def __init__(
         self, pointer: int, closer: Callable[[int], None], parent: "Handle | None" = None, borrowed: object = None
@@ -43,7 +43,7 @@ class Handle:
             for child in list(self.children):
                 child.close()
             pointer, self.pointer = self.pointer, 0
-            self.closer(pointer)  # which ignores NULL
+            self.closer(pointer)  # the C functions ignore NULL
             self.borrowed = None
             if self.parent:
                 self.parent.children.discard(self)
@@ -69,6 +69,6 @@ class Task:
         return text(library.apiary_message(self.pointer))
 
     def items(self, item_at: Callable[[int, int], Any]) -> Iterator[Any]:
-        """They live as long as the task."""
+        """Iterates over the task's entries or members, which are valid as long as the task lives."""
         pointers = (item_at(self.pointer, index) for index in itertools.count())
         return (pointer.contents for pointer in itertools.takewhile(bool, pointers))

@@ -1,4 +1,4 @@
-"""apiary.h, for ctypes, which releases the interpreter lock for every call."""
+"""The ctypes bindings of apiary.h. ctypes releases the interpreter lock for every call."""
 
 import ctypes
 import enum
@@ -37,7 +37,7 @@ class Error(ctypes.Structure):
 
 
 class Sized(ctypes.Structure):
-    """Takes str for its texts, and None for the default."""
+    """A struct that starts with its own size. Text fields take str, and None leaves a field at its default."""
 
     def __init__(self, **fields: object) -> None:
         super().__init__(ctypes.sizeof(self))
@@ -129,7 +129,7 @@ class Member(ctypes.Structure):
     _fields_ = [("id", c_char_p), ("gather", Bytes), ("loss", c_char_p)]
 
 
-# The result, and then the arguments.
+# Each function's result type and argument types.
 SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "version": (c_char_p, []),
     "wait": (c_int, [c_void_p, c_double]),

@@ -22,7 +22,7 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    """What another peer wrote may be anything; bytes that are not msgpack are given as they are."""
+    """Another peer may have written anything, so bytes that are not msgpack are returned unchanged."""
     try:
         return msgpack.unpackb(data, ext_hook=_unpack_other, strict_map_key=False)
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException):

@@ -1,4 +1,4 @@
-"""NumPy arrays and PyTorch tensors, as the library takes them. Neither package is imported."""
+"""Describes NumPy arrays and PyTorch tensors to the C library, without importing either package."""
 
 import ctypes
 import sys
@@ -25,13 +25,13 @@ def device_of(tensors: Sequence[Any]) -> str:
 
 
 def wait_for(device: str) -> None:
-    """The library's streams do not wait for PyTorch's."""
+    """Waits for PyTorch's queued GPU work, because the library's CUDA streams do not."""
     if device != "cpu":
         sys.modules["torch"].cuda.synchronize(device)
 
 
 def borrow(tensor: Any, index: int) -> tuple[Tensor, object]:
-    """Its description, and a view that keeps its memory alive and in place."""
+    """Returns the tensor's C description, and a view that keeps its memory alive and in place."""
     if not _is_torch(tensor) and not hasattr(tensor, "__array_interface__"):
         raise TypeError(f"tensor {index} is a {type(tensor).__name__}, and not a NumPy array or a PyTorch tensor")
     if str(tensor.dtype).removeprefix("torch.") != "float32":

@@ -1,4 +1,4 @@
-"""Averaging tensors, in place, with the other peers of a prefix."""
+"""DecentralizedAverager: averages tensors in place with the other peers that use the same prefix."""
 
 import contextlib
 import weakref
@@ -19,7 +19,7 @@ class AveragingError(ApiaryError):
 
 
 class StepResult(dict[str, Any]):
-    """What each member of the group gathered, by its peer id.
+    """Maps the peer id of each member of the group to the `gather` value that it gave.
 
     After a partial step, each value is untouched or a mean of some of the members; `lost` says who was lost, and why.
     """
@@ -38,7 +38,7 @@ class StepControl:
         return self._task.wait(0) != Status.PENDING
 
     def cancel(self) -> None:
-        """Returns once the step has ended."""
+        """Cancels the step, and returns once it has ended."""
         self._averager._cancel(self._task)
 
     def result(self, timeout: float | None = None) -> StepResult:
@@ -126,7 +126,7 @@ class DecentralizedAverager:
 
     @property
     def round(self) -> int:
-        """How many steps have found a group, those before a download included."""
+        """How many steps have found a group. After a download, the count continues from the other peer's."""
         return int(self._handle.call(library.apiary_round))
 
     def _begin(self, function: Any, *arguments: object) -> Task:
@@ -144,7 +144,7 @@ class DecentralizedAverager:
         task.wait()
 
     def _await(self, task: Task) -> Status:
-        """Even after Ctrl-C, nothing writes to the tensors once it has returned."""
+        """Waits for the task. Ctrl-C cancels it, so that nothing writes to the tensors after this call."""
         try:
             return task.wait()
         finally:
@@ -183,7 +183,7 @@ class DecentralizedAverager:
     ) -> StepResult | StepControl:
         """Finds a group within `timeout`, and replaces the tensors with its weighted mean.
 
-        With `only_follow` it joins the next group that others begin, as a peer should that has come late.
+        With `only_follow` it only joins a group that others begin. Use that for a peer that has come late.
         """
         options = StepOptions(gather=Bytes.of(pack(gather)), only_follows=only_follow, timeout_s=timeout)
         task = self._begin(library.apiary_step, float(weight), options)
@@ -193,7 +193,10 @@ class DecentralizedAverager:
         return StepControl(self, task).result()
 
     def load_state_from_peers(self) -> tuple[dict[str, int], list[Any]] | None:
-        """Overwrites the tensors with another peer's, all or nothing. None if nobody gave any; the reason is logged."""
+        """Overwrites the tensors with another peer's, all or nothing.
+
+        Returns None, and logs the reason, if no peer gave its state.
+        """
         task = self._begin(library.apiary_download)
         if self._await(task) == Status.DONE:
             return {"round": self.round}, list(self._tensors)
@@ -202,7 +205,7 @@ class DecentralizedAverager:
 
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[list[Any]]:
-        """Waits for a running step. Inside, no other peer's download reads the tensors, so keep it short."""
+        """Locks the tensors for writing, after any running step. Other peers' downloads wait, so keep it short."""
         if self._running:
             self._running.wait()
         task = self._begin(library.apiary_lock)

@@ -1,4 +1,4 @@
-"""A peer of a swarm, and its DHT."""
+"""DHT: a peer of a hivemind swarm, with store and get."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ class ValueWithExpiration(NamedTuple):
 
 
 def get_dht_time() -> float:
-    """The clock of expiration times, which is Unix time."""
+    """Returns the time that expiration times are compared with, which is Unix time."""
     return time.time()
 
 
@@ -110,16 +110,16 @@ class DHT:
         self.peer_id: str = text(info.id)
         self.client_mode: bool = info.is_client
         self.io_threads: int = info.io_threads
-        # With sign_records, nobody else can write an entry whose subkey, as bytes, holds this.
+        # With sign_records, only this peer can write an entry whose subkey is bytes that contain this tag.
         self.local_public_key: bytes = info.owner
         self._addresses = text(info.addresses).split()
 
     def get_visible_maddrs(self) -> list[str]:
-        """What others give as their initial_peers."""
+        """Returns this peer's addresses, which other peers can pass as their initial_peers."""
         return list(self._addresses)
 
     def store(self, key: str, value: object, expiration_time: float, subkey: object = None) -> bool:
-        """False if the swarm refused it; the reason is logged."""
+        """Stores the value until `expiration_time`. Returns False, and logs the reason, if the swarm refused it."""
         packed_subkey = b"" if subkey is None else pack(subkey)
         task = Task(
             self._handle.call(
@@ -132,7 +132,7 @@ class DHT:
         return stored
 
     def get(self, key: str, latest: bool = False) -> ValueWithExpiration | None:
-        """The value of a key with subkeys is a dict of ValueWithExpiration."""
+        """Returns None if the key has no value. The value of a key with subkeys is a dict of ValueWithExpiration."""
         task = Task(self._handle.call(library.apiary_get, _key(key), latest))
         task.wait()
         entries = {
@@ -145,7 +145,7 @@ class DHT:
         return ValueWithExpiration({unpack(subkey): entry for subkey, entry in entries.items()}, expiration_time)
 
     def shutdown(self) -> None:
-        """Its averagers end with it."""
+        """Stops the peer, and shuts down its averagers."""
         self._handle.close()
 
     def __enter__(self) -> "DHT":

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-// Above what a routing table holds in a swarm of millions.
+// This is more than a routing table holds in a swarm of millions.
 #define REMOTES_MAX 8192
 #define EVICTION_TRIES 8
 
@@ -19,7 +19,7 @@ struct remote *address_book_find(struct real_peer *peer, const struct peer_id *i
 static void free_remote(struct remote *remote)
 {
     buffer_free(&remote->addresses);
-    buffer_free(&remote->hearsay);
+    buffer_free(&remote->unverified_addresses);
     free(remote);
 }
 
@@ -69,14 +69,14 @@ static void prepend(struct buffer *list, struct span front)
     *list = merged;
 }
 
-void remote_hear(struct remote *remote, struct span addresses)
+void remote_add_unverified(struct remote *remote, struct span addresses)
 {
     if (span_equal(addresses, remote_best_addresses(remote)))
         return;
     if (remote->introduced)
-        address_list_merge(&remote->hearsay, addresses, ADDRESS_LIST_MAX);
+        address_list_merge(&remote->unverified_addresses, addresses, ADDRESS_LIST_MAX);
     else
-        prepend(&remote->hearsay, addresses);
+        prepend(&remote->unverified_addresses, addresses);
 }
 
 void remote_confirm(struct remote *remote, const struct multiaddr *address)
@@ -89,5 +89,5 @@ void remote_confirm(struct remote *remote, const struct multiaddr *address)
 
 struct span remote_best_addresses(const struct remote *remote)
 {
-    return buffer_span(remote->addresses.size ? &remote->addresses : &remote->hearsay);
+    return buffer_span(remote->addresses.size ? &remote->addresses : &remote->unverified_addresses);
 }

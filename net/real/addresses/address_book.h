@@ -1,34 +1,36 @@
-// What a real peer knows about others: where they listen, and its connections to them. It is bounded, and forgets the
-// longest unused first.
+// The address book (libp2p's peerstore): where other peers listen, and this peer's connections to them. It is bounded,
+// and drops the least recently used entry first.
 #pragma once
 
 #include "net/real/real_peer.h"
 
 struct remote {
     struct peer_id id;
-    struct peer_id answered_as; // at the last dial; it differs only where `id` is a placeholder
+    struct peer_id answered_as; // the id that answered the last dial; it differs only if `id` is a placeholder
 
     struct list by_age;
-    struct buffer addresses; // from the peer itself, or proven by a dial
-    struct buffer hearsay;   // from anybody else
-    struct list connections; // those that are ready, the newest last
-    struct dial *dial;       // the one that ordinary streams wait for
-    unsigned users;          // dials and identify requests, which keep the entry
+    struct buffer addresses;            // told by the peer itself, or proven by a dial
+    struct buffer unverified_addresses; // told by anybody else
+    struct list connections;            // those that are ready, the newest last
+    struct dial *dial;                  // the dial in progress that ordinary streams wait for, or NULL
+    unsigned users; // dials and identify requests in progress; they keep the entry from being dropped
     bool identifying;
-    bool introduced; // by the user, who is believed over later hearsay
+    // The user gave its addresses, so they stay ahead of unverified ones that come later.
+    bool introduced;
     bool serves_kademlia;
     bool last_dial_failed;
     bool has_position;
-    uint8_t position[SHA256_BYTES]; // in libp2p's Kademlia
+    uint8_t position[SHA256_BYTES]; // its key in libp2p's Kademlia: the hash of its id
 };
 
 struct remote *address_book_find(struct real_peer *peer, const struct peer_id *id);
-// Adds the entry if there is none. That can drop another entry, unless it is connected or has users.
+// Finds the entry, or adds it. Adding can drop another entry, but none that is connected, introduced or has users.
 struct remote *address_book_get(struct real_peer *peer, const struct peer_id *id);
 void address_book_free(struct real_peer *peer);
 
-// Takes a stranger's address list.
-void remote_hear(struct remote *remote, struct span addresses);
+// Adds an address list that came from a third party.
+void remote_add_unverified(struct remote *remote, struct span addresses);
 // Puts an address first, after a connection to it has worked.
 void remote_confirm(struct remote *remote, const struct multiaddr *address);
+// Returns the verified address list, or the unverified one if there is no other.
 struct span remote_best_addresses(const struct remote *remote);

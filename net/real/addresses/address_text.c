@@ -19,7 +19,7 @@ bool address_of_host(struct multiaddr *address, const char *host, uint64_t port,
     return parsed;
 }
 
-// The next word, cut out in place; NULL at the end.
+// Cuts the next word out in place. Returns NULL at the end.
 static char *next_word(char **rest, const char *separators)
 {
     char *word;
@@ -81,7 +81,7 @@ static bool add_word(struct initial_peers *initial, char *word, struct error *er
     char *port = strrchr(word, ':');
     if (port)
         *port++ = '\0';
-    word[strcspn(word, "]")] = '\0'; // of [::1]:80
+    word[strcspn(word, "]")] = '\0'; // strips the bracket of [::1]:80
     return add_host(initial, word + (*word == '['), port, error);
 }
 

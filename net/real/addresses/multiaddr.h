@@ -1,6 +1,6 @@
-// libp2p's addresses, as far as TCP goes: /ip4, /ip6, /dns, /dns4 or /dns6, then /tcp.
+// libp2p's multiaddrs, for TCP only: /ip4, /ip6, /dns, /dns4 or /dns6, followed by /tcp.
 //
-// An address list is binary multiaddrs, each after its varint length.
+// An "address list" is a byte string of binary multiaddrs, each preceded by its length as a varint.
 #pragma once
 
 #include "base/buffer.h"
@@ -11,6 +11,7 @@
 
 #define ADDRESS_LIST_MAX 8
 
+// These are multiaddr's protocol codes, which are sent on the wire: do not renumber.
 enum host_kind {
     HOST_IP4 = 4,
     HOST_IP6 = 41,
@@ -22,7 +23,7 @@ enum host_kind {
 struct multiaddr {
     enum host_kind kind;
     uint16_t port;
-    uint8_t host[256]; // 4 or 16 bytes, or a terminated name
+    uint8_t host[256]; // an IP address of 4 or 16 bytes, or a NUL-terminated name
 };
 
 union socket_address {
@@ -31,11 +32,11 @@ union socket_address {
     struct sockaddr_in6 ip6;
 };
 
-// With `peer`, the text must end in /p2p/<id>; without, it must not.
+// If `peer` is given, the text must end in /p2p/<id>. If it is NULL, the text must not.
 bool multiaddr_parse(struct multiaddr *address, struct peer_id *peer, const char *text, struct error *error);
 // `peer` may be NULL.
 void multiaddr_print(struct buffer *text, const struct multiaddr *address, const struct peer_id *peer);
-// False for malformed bytes and for any other transport.
+// Returns false for malformed bytes and for anything but TCP.
 bool multiaddr_decode(struct multiaddr *address, struct span bytes);
 void multiaddr_encode(struct buffer *bytes, const struct multiaddr *address);
 
@@ -43,7 +44,7 @@ bool multiaddr_is_name(const struct multiaddr *address);
 bool multiaddr_is_loopback(const struct multiaddr *address);
 bool multiaddr_is_wildcard(const struct multiaddr *address);
 bool multiaddr_same_host(const struct multiaddr *a, const struct multiaddr *b);
-// Not for a name. Gives the length of the socket address.
+// The address must not be a DNS name. Returns the length of the socket address.
 socklen_t multiaddr_to_socket(const struct multiaddr *address, union socket_address *socket_address);
 // False for a family other than IPv4 and IPv6.
 bool multiaddr_from_socket(struct multiaddr *address, const struct sockaddr *socket_address);

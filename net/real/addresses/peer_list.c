@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #define FILE_MAX_BYTES (64 * MIB)
-// So that a list from a spreadsheet, from JSON or from Python will do.
+// These accept a list that was pasted from a spreadsheet, from JSON or from Python.
 #define SEPARATORS " \t,;\"'[]\xc2\xa0"
 
 static int by_bytes(const void *a, const void *b)
@@ -17,7 +17,7 @@ static bool add_line(struct peer_list *list, char *line, struct error *error)
 {
     line[strcspn(line, "#")] = '\0';
     for (const char *word; (word = strsep(&line, SEPARATORS));) {
-        if (!*word || strcmp(word, "ready") == 0) // as a peer prints it before its addresses
+        if (!*word || strcmp(word, "ready") == 0) // a peer prints this word before its addresses
             continue;
         const char *id = *word == '/' ? strrchr(word, '/') + 1 : word;
         if (!peer_id_from_text(ARRAY_APPEND(list->ids), span_of_text(id))) {

@@ -13,7 +13,7 @@
 #define FIRST_TRY_TIMEOUT_MS 1500
 #define TRIES_PER_SERVER 2
 
-// It lives while somebody waits for a lookup, so that the next one sees changes to the system's configuration.
+// The client exists only while a lookup is awaited, so that later lookups see changes to the system's configuration.
 struct dns_client {
     struct loop *loop;
     ares_channel channel;
@@ -33,7 +33,7 @@ struct dns_socket {
 struct lookup {
     struct real_peer *peer;
     struct multiaddr name;
-    handle deadline; // an answer cancels it, and its callback tells the caller in any case
+    handle deadline; // an answer cancels this timer; either way, its callback reports to the caller
     bool is_answered, is_reported;
     int status;
     struct buffer addresses;
@@ -114,7 +114,7 @@ static struct dns_client *open_client(const struct resolver *resolver, struct lo
     return client;
 }
 
-// This answers the queries that nobody waits for any more, and closes the sockets.
+// Destroying the channel completes the queries that nobody waits for any more, and closes the sockets.
 static void close_client(struct dns_client *client)
 {
     if (client->open_status == ARES_SUCCESS)
@@ -136,7 +136,7 @@ static void add_address(struct lookup *lookup, struct multiaddr address)
         address_list_add(&lookup->addresses, &address, ADDRESS_LIST_MAX);
 }
 
-static void conclude(struct lookup *lookup, int status)
+static void set_answered(struct lookup *lookup, int status)
 {
     lookup->is_answered = true;
     lookup->status = status == ARES_SUCCESS && lookup->addresses.size == 0 ? ARES_ENODATA : status;
@@ -155,10 +155,10 @@ static void on_answer(void *context, int status, int timeouts, struct ares_addri
             add_address(context, address);
     if (found)
         ares_freeaddrinfo(found);
-    conclude(context, status);
+    set_answered(context, status);
 }
 
-// False, with the reason, if the lookup has found nothing.
+// Returns false, with the reason, if the lookup has found nothing.
 static bool check_answer(const struct lookup *lookup, struct error *error)
 {
     enum host_kind kind = lookup->name.kind;
@@ -212,15 +212,15 @@ void resolver_start(struct real_peer *peer, const struct multiaddr *name, resolv
     *lookup = (struct lookup){.peer = peer, .name = *name, .done = done, .context = context};
     lookup->deadline =
         world_after(&peer->core.world, resolver->timeout_ns ? resolver->timeout_ns : LOOKUP_TIMEOUT_NS, report, lookup);
-    // It is always loopback (RFC 6761). c-ares 1.18 knows that too, but leaks memory if the hosts file does not say so.
+    // localhost is always loopback (RFC 6761). c-ares 1.18 knows that too, but leaks memory if the hosts file lacks it.
     if (strcasecmp((const char *)name->host, "localhost") == 0) {
         add_address(lookup, (struct multiaddr){HOST_IP4, .host = {127, 0, 0, 1}});
         add_address(lookup, (struct multiaddr){HOST_IP6, .host = {[15] = 1}});
-        conclude(lookup, ARES_SUCCESS);
+        set_answered(lookup, ARES_SUCCESS);
         return;
     }
     if (client->open_status != ARES_SUCCESS) {
-        conclude(lookup, client->open_status);
+        set_answered(lookup, client->open_status);
         return;
     }
     struct ares_addrinfo_hints wanted = {.ai_flags = ARES_AI_ENVHOSTS, .ai_socktype = SOCK_STREAM};

@@ -12,11 +12,11 @@
 #include <stdlib.h>
 
 #define NONCE_BYTES 12
-// The best of several short trials counts, so that an interruption does not.
+// The best of several short trials counts, so that one interrupted trial does not spoil the result.
 #define TRIALS 8
 #define TRIAL_BYTES (32 * KIB)
 
-// Looking an algorithm up takes longer than sealing a small message. NULL for one that OpenSSL does not have.
+// Cached, since looking an algorithm up takes longer than encrypting a small message. NULL if OpenSSL lacks it.
 static EVP_CIPHER *algorithms[CIPHER_KINDS];
 static struct cipher_speeds speeds_here;
 
@@ -97,8 +97,8 @@ void cipher_set_key(struct cipher *cipher, enum cipher_kind kind, const uint8_t 
     memcpy(cipher->secret, secret, CIPHER_KEY_BYTES);
 }
 
-// libp2p uses the secret itself, for good. Another cipher's key depends on its name and on the number of the key, so
-// any thread can derive the one for any message.
+// libp2p's cipher uses the secret as its only key. The other ciphers derive each key from the secret, their name and
+// the key's number, so any thread can derive the key for any message.
 static bool update_key(struct cipher *cipher)
 {
     bool is_libp2p = cipher->kind == CIPHER_CHACHA20_POLY1305;
@@ -119,7 +119,8 @@ static bool update_key(struct cipher *cipher)
 
 void cipher_split_off(struct cipher *cipher, struct cipher *part, uint64_t count)
 {
-    update_key(cipher); // so that not every part derives it; after a failure, the part's first message fails too
+    // Deriving the key here saves every part from doing so. If this fails, the part's first message fails too.
+    update_key(cipher);
     *part = *cipher;
     part->context = NULL;
     cipher->counter += count;

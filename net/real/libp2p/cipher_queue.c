@@ -12,10 +12,10 @@ struct cipher_batch {
     struct task task;
     struct list in_queue;
     struct socket_half *half;
-    struct cipher cipher; // a helper's
+    struct cipher cipher; // used only by a helper
     struct rope input, output;
-    bool is_sound;
-    atomic_bool is_done; // from then on the batch is the queue's again
+    bool is_valid;
+    atomic_bool is_done; // once set, the helper no longer touches the batch
 };
 
 static bool transform(struct socket_half *half, struct cipher *cipher, struct rope *output, struct rope *input)
@@ -28,7 +28,7 @@ static void help(struct task *task)
 {
     struct cipher_batch *batch = CONTAINER_OF(task, struct cipher_batch, task);
     struct socket_half *half = batch->half;
-    batch->is_sound = transform(half, &batch->cipher, &batch->output, &batch->input);
+    batch->is_valid = transform(half, &batch->cipher, &batch->output, &batch->input);
     cipher_free(&batch->cipher);
     io_pool_current(half->pool)->cipher_batches--;
     batch->is_done = true;
@@ -43,13 +43,13 @@ static void free_batch(struct cipher_queue *queue, struct cipher_batch *batch)
     free(batch);
 }
 
-// A batch that has failed stays first, so that nothing behind it is ever given out.
+// A failed batch stays at the front, so that no later batch is ever returned.
 bool cipher_queue_collect(struct cipher_queue *queue, struct rope *output)
 {
     LIST_EACH (batch, &queue->batches, struct cipher_batch, in_queue) {
         if (!batch->is_done)
             break;
-        if (!batch->is_sound)
+        if (!batch->is_valid)
             return false;
         rope_move(output, &batch->output, batch->output.size);
         free_batch(queue, batch);
@@ -75,7 +75,7 @@ bool cipher_queue_add(struct cipher_queue *queue, struct rope *output, struct ro
         socket_half_begin_help(queue->half);
         mailbox_post(&helper->mailbox, &batch->task);
     } else {
-        batch->is_sound = transform(queue->half, &queue->cipher, &batch->output, input);
+        batch->is_valid = transform(queue->half, &queue->cipher, &batch->output, input);
         batch->is_done = true;
     }
     return cipher_queue_collect(queue, output);

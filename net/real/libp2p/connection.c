@@ -65,7 +65,7 @@ void connection_fail(struct connection *connection, const char *fault)
 void connection_refuse(struct connection *connection, enum refusal refusal, const struct peer_id *remote)
 {
     connection->refusal = refusal;
-    admission_note_refusal(&connection->peer->admission, refusal, remote);
+    admission_record_refusal(&connection->peer->admission, refusal, remote);
     connection_fail(connection, "this peer has closed the connection, for one of its limits");
 }
 
@@ -88,20 +88,20 @@ void connection_count_traffic(struct connection *connection, struct io_load *loa
         io_balance_count(&connection->peer->loop->balance, load, moved_bytes);
 }
 
-static void settle(struct io_load *load)
+static void quiesce(struct io_load *load)
 {
     io_balance_release(load);
-    socket_half_settle(load->half);
+    socket_half_quiesce(load->half);
 }
 
-// The copy is rare: it takes a stream that has failed while its last bytes wait for the socket.
+// The copy is rare: it is needed only when a stream fails while its last bytes are waiting for the socket.
 void connection_unlock(struct connection *connection)
 {
     pthread_mutex_unlock(&connection->lock);
     if (!connection->must_copy_borrowed)
         return;
     connection->must_copy_borrowed = false;
-    settle(&connection->writer.load);
+    quiesce(&connection->writer.load);
     rope_copy_borrowed(&connection->writer.unwritten);
 }
 
@@ -131,11 +131,11 @@ static void on_report_wanted(struct task *task)
         connection_close_soon(connection);
 }
 
-// From here on no other thread touches it.
+// Brings both halves to the loop's thread for good. Afterwards no other thread touches the connection.
 static void pin(struct connection *connection)
 {
-    settle(&connection->reader.load);
-    settle(&connection->writer.load);
+    quiesce(&connection->reader.load);
+    quiesce(&connection->writer.load);
     connection->is_pinned = true;
 }
 
@@ -148,7 +148,7 @@ static void flush(struct task *task)
         return;
     if (connection->writer.failure) {
         pin(connection);
-        socket_reader_finish(connection); // its last words may say that a retry is safe
+        socket_reader_finish(connection); // a final GO_AWAY from the other side may show that a retry is safe
         connection_fail(connection, connection->writer.failure);
     } else if (connection->refusal) {
         pin(connection);
@@ -158,7 +158,7 @@ static void flush(struct task *task)
     connection_close(connection);
 }
 
-// The farewell tells the other side that streams which it opens meanwhile were never seen.
+// GO_AWAY tells the other side that any streams it opens meanwhile were never seen, so it can retry them.
 static void close_idle(struct connection *connection)
 {
     pin(connection);
@@ -182,7 +182,7 @@ static void expire(struct task *task)
 
 static void set_option(int descriptor, int level, int name, int value)
 {
-    setsockopt(descriptor, level, name, &value, sizeof value); // each is an improvement, and none a need
+    setsockopt(descriptor, level, name, &value, sizeof value); // every option is only tuning, so errors are ignored
 }
 
 static void tune_for_loopback(struct connection *connection)
@@ -191,10 +191,11 @@ static void tune_for_loopback(struct connection *connection)
     struct multiaddr remote;
     if (!multiaddr_from_socket(&remote, &connection->address.any) || !multiaddr_is_loopback(&remote))
         return;
-    // Loopback has no congestion to control, and where BBR is the default its pacing halves the rate. Anybody may ask
-    // for Reno.
+    // Loopback has no congestion to control, and where BBR is the default its pacing halves the rate. Choosing Reno
+    // needs no privilege.
     setsockopt(connection->reader.half.descriptor, IPPROTO_TCP, TCP_CONGESTION, RENO, sizeof RENO - 1);
-    // Of two cores, the other end has the second. A helper would only take it away, and cost about 15%.
+    // With two cores, the other end of the connection needs the second. A helper thread would take it away, and cost
+    // about 15%.
     connection->reader.queue.takes_no_help = connection->writer.queue.takes_no_help =
         connection->peer->loop->io_thread_count <= 2;
 }
@@ -238,7 +239,7 @@ void connection_accept(struct real_peer *peer, int descriptor, const union socke
     if (peer->loop->descriptor_count >= peer->loop->descriptor_limit)
         admission_evict_one(peer);
     struct connection *connection = create(peer, descriptor, from, false);
-    mark_idle(connection); // strangers who never finish a handshake must not be able to fill the pool
+    mark_idle(connection); // evictable, so that handshakes that never finish cannot fill the pool
     upgrade_start(connection, NULL);
 }
 
@@ -264,7 +265,7 @@ struct connection *connection_dial(struct real_peer *peer, const struct multiadd
 void connection_ready(struct connection *connection, const struct peer_id *remote)
 {
     struct dial *dial = connection->dial;
-    enum refusal refusal = connection->dialed ? REFUSAL_NONE : admission_judge(connection->peer, remote);
+    enum refusal refusal = connection->dialed ? REFUSAL_NONE : admission_check_inbound(connection->peer, remote);
     yamux_init(&connection->yamux, connection->dialed);
     if (refusal) {
         connection_refuse(connection, refusal, remote);
@@ -295,7 +296,7 @@ void connection_drop_user(struct connection *connection)
 void connection_close(struct connection *connection)
 {
     pin(connection);
-    // Streams count as sent what the writer has taken, and that may have been with another thread until now.
+    // Streams count bytes as sent once the writer has taken them, but a helper may only just have encrypted those.
     if (!connection->upgrade && !is_ending(connection))
         socket_writer_finish(connection);
     connection_report(connection);

@@ -1,8 +1,20 @@
-// One TCP connection: its life, and its place in the loop's bounded pool.
+// One libp2p connection over TCP: its life cycle, and the loop's bounded pool of connections. It follows libp2p's
+// specification "Connection Establishment" (libp2p/specs, connections/README.md).
 //
-// Its two halves (socket_reader.h, socket_writer.h) may run on other I/O threads. There they change only yamux and its
-// streams, under the connection's lock, and note what has changed. The loop's thread then reports that to the channels.
-// Everything here is for the loop's thread, unless noted.
+//   state      what happens                                                   deadline
+//   ---------  -------------------------------------------------------------  -------------------------------
+//   upgrading  TCP connects, and upgrade.h agrees on encryption and yamux     15 s from its creation
+//   idle       no stream uses it; it may be evicted when descriptors run out  900 s, then GO_AWAY and close
+//   in use     `users` > 0: calls and streams run over yamux.h                each stream has its own
+//   ending     `fault` is set; if it is refused, GO_AWAY says why             closes in this turn of the loop
+//
+// The kernel also sends keepalives after 30 s of silence, and gives up when data stays unacknowledged for 90 s.
+//
+// Bytes pass through: stream.h <-> yamux.h <-> cipher.h (encryption) <-> the socket.
+//
+// The reading and writing halves (loop/socket_reader.h, loop/socket_writer.h) may run on other I/O threads. There they
+// change only yamux and its streams, under the connection's lock, and record what has changed. The loop's thread then
+// reports that to the channels. Everything here is for the loop's thread, unless noted.
 #pragma once
 
 #include "net/real/libp2p/yamux.h"
@@ -10,74 +22,78 @@
 #include "net/real/loop/socket_writer.h"
 #include "net/real/real_peer.h"
 
-// What one half may move before the others of its thread get their turn.
+// The most that one socket half may move before the other halves of its thread get their turn.
 #define TURN_BYTES (1 * MIB)
 
 struct connection {
     struct real_peer *peer;
-    struct remote *remote; // once it is ready
-    struct dial *dial;     // while it is an attempt of one
+    struct remote *remote; // NULL until the upgrade is done
+    struct dial *dial;     // the dial that this connection is an attempt of, until it is ready
     struct list in_peer, in_remote_or_dial, in_idle;
     union socket_address address;
-    unsigned number;      // above 0 for a further connection, which only streams that ask for it take
-    enum refusal refusal; // to be told as it closes
+    unsigned number;      // above 0 for an extra connection; see stream_reader.connection
+    enum refusal refusal; // sent to the other side when the connection closes
     struct task flush, expiry;
     int64_t idle_since_ns;
-    size_t users;            // calls and streams
+    size_t users;            // the calls and streams that use it
     bool must_copy_borrowed; // the writer may hold borrowed memory of a stream that has been released
 
-    // Any thread may read these, since they change only while no other has a half.
+    // Any thread may read these four fields, since they change only while the loop's thread owns both halves.
     bool dialed, encrypted;
-    bool is_pinned;          // to the loop's thread: during the upgrade, and as it closes
-    struct upgrade *upgrade; // until yamux starts
+    bool is_pinned;          // the halves must stay on the loop's thread: during the upgrade, and while closing
+    struct upgrade *upgrade; // NULL once yamux has started
 
     _Atomic(const char *) fault; // why it is about to close
-    struct task report;          // for the loop's mailbox
+    struct task report;          // other threads post this to the loop's mailbox
     struct socket_reader reader;
     struct socket_writer writer;
 
-    pthread_mutex_t lock; // guards these two, and yamux's streams
+    pthread_mutex_t lock; // guards `output`, `yamux` and yamux's streams
     struct rope output;   // plaintext that the writer has not taken
     struct yamux yamux;
 };
 
-// Takes the descriptor.
+// Starts the upgrade of an accepted socket, and takes over the descriptor.
 void connection_accept(struct real_peer *peer, int descriptor, const union socket_address *from);
-// NULL with errno set if the attempt fails at once. Otherwise the dial hears of the result.
+// Returns NULL with errno set if the attempt fails at once. Otherwise the result goes to dial_succeeded or
+// dial_attempt_failed.
 struct connection *connection_dial(struct real_peer *peer, const struct multiaddr *address, const struct peer_id *to);
-// Everything written from here on is encrypted, and so is everything that has not been parsed.
+// From here on, everything written is encrypted, and all input that has not been parsed yet is decrypted.
 void connection_start_encryption(struct connection *connection);
-// The handshakes are over.
+// The upgrade calls this when it is done. It checks admission, and starts yamux and identify.
 void connection_ready(struct connection *connection, const struct peer_id *remote);
 
-// On any I/O thread: there is something to write.
+// Schedules a write of the pending output. Any I/O thread may call it.
 void connection_flush(struct connection *connection);
-// The same for something that can wait a little for other traffic to share a packet with.
+// Schedules a write that can wait up to 100 ms for other traffic to share a packet with.
 void connection_flush_lazily(struct connection *connection);
-// On any I/O thread: closes it at the end of the loop's turn. `fault` must be static text.
+// Closes the connection at the end of the loop's turn. Any I/O thread may call it. `fault` must be static text.
 void connection_fail(struct connection *connection, const char *fault);
-// The same, and it tells that peer why.
+// Like connection_fail, but also sends the other peer the reason.
 void connection_refuse(struct connection *connection, enum refusal refusal, const struct peer_id *remote);
-// Closes and frees it now, so never while its input is being parsed, nor under its lock.
+// Closes and frees the connection now. Never call it while the input is being parsed, or under the connection's lock.
 void connection_close(struct connection *connection);
 // A connection without users is idle, and may be evicted.
 void connection_add_user(struct connection *connection);
 void connection_drop_user(struct connection *connection);
 
-// For whoever may have released a stream under the lock. Afterwards the connection refers to none of its memory.
+// Use this to unlock if a stream may have been released under the lock. Afterwards the connection no longer refers to
+// memory that the stream had borrowed.
 void connection_unlock(struct connection *connection);
-// Tells the channels what the halves have done.
+// Passes what the halves have sent and received on to the channels.
 void connection_report(struct connection *connection);
-// For the halves, on their threads. The first wakes the loop's thread for a report, which otherwise may take a while.
+// The next three are for the halves, on their own threads. This one wakes the loop's thread to run connection_report,
+// which otherwise may not happen for a while.
 void connection_report_soon(struct connection *connection);
-// It has a fault, or its writer has failed.
+// Has the loop's thread close a connection that has a fault, or whose writer has failed.
 void connection_close_soon(struct connection *connection);
-// The last thing of a run: the half may belong to another thread afterwards.
+// Counts traffic for load balancing. Call it last in a half's run: afterwards the half may belong to another thread.
 void connection_count_traffic(struct connection *connection, struct io_load *load, size_t moved_bytes);
 
 // Closes idle connections until another descriptor fits under the loop's limit, or none is idle.
 void connections_make_room(struct loop *loop);
+// Closes the connection that has been idle longest. Returns false if none is idle.
 bool connections_evict_one(struct loop *loop);
 bool is_out_of_descriptors(int error_number);
-// Static text.
+// Returns static text.
 const char *describe_errno(int error_number);

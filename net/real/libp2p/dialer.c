@@ -7,7 +7,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-// An address that swallows packets must not use up the caller's time, so the next is tried beside it.
+// An address that drops packets must not use up the caller's time, so the next is tried in parallel after this delay.
 #define STAGGER_NS (250 * NS_PER_MS)
 #define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
 #define CANDIDATES_MAX (4 * ADDRESS_LIST_MAX)
@@ -19,9 +19,9 @@ struct dial {
     struct list streams, attempts;
     struct task task;
     struct buffer candidates; // an address list
-    size_t tried_bytes;       // of that list
+    size_t tried_bytes;       // the length of the prefix of `candidates` that has been tried
     unsigned connection_number;
-    unsigned searches; // for addresses, through DNS or Kademlia; they refer to the dial until they end
+    unsigned searches; // DNS and Kademlia lookups in progress; the dial must outlive them
     bool may_search, over;
     struct error failure;
 };
@@ -40,7 +40,7 @@ static void free_dial(struct dial *dial)
     free(dial);
 }
 
-// Its task then frees it.
+// Closes the remaining attempts. The dial's task frees it later.
 static void end(struct dial *dial)
 {
     dial->over = true;
@@ -65,7 +65,7 @@ void dial_succeeded(struct dial *dial, struct connection *connection)
     end(dial);
 }
 
-static void note_failure(struct dial *dial, const struct multiaddr *address, const char *fault)
+static void record_failure(struct dial *dial, const struct multiaddr *address, const char *fault)
 {
     struct buffer text = {0};
     multiaddr_print(&text, address, NULL);
@@ -78,7 +78,7 @@ void dial_attempt_failed(struct dial *dial, const union socket_address *address,
 {
     struct multiaddr failed;
     multiaddr_from_socket(&failed, &address->any);
-    note_failure(dial, &failed, fault);
+    record_failure(dial, &failed, fault);
 }
 
 static void on_searched(void *context)
@@ -93,11 +93,11 @@ static void on_resolved(void *context, const struct multiaddr *name, struct span
     struct dial *dial = context;
     address_list_merge(&dial->candidates, addresses, CANDIDATES_MAX);
     if (fault)
-        note_failure(dial, name, fault);
+        record_failure(dial, name, fault);
     on_searched(dial);
 }
 
-// False if every candidate has been tried.
+// Returns false if every candidate has been tried.
 static bool try_next(struct dial *dial)
 {
     struct multiaddr address;
@@ -119,7 +119,7 @@ static bool try_next(struct dial *dial)
                         connections_evict_one(dial->peer->loop) ? 0 : EXHAUSTED_PAUSE_NS);
         return true;
     } else {
-        note_failure(dial, &address, strerror(errno));
+        record_failure(dial, &address, strerror(errno));
     }
     dial->tried_bytes = dial->candidates.size - untried.size;
     return true;
@@ -147,11 +147,11 @@ static void advance(struct task *task)
         return;
     }
     address_list_merge(&dial->candidates, buffer_span(&remote->addresses), CANDIDATES_MAX);
-    address_list_merge(&dial->candidates, buffer_span(&remote->hearsay), CANDIDATES_MAX);
+    address_list_merge(&dial->candidates, buffer_span(&remote->unverified_addresses), CANDIDATES_MAX);
     if (try_next(dial) || !list_is_empty(&dial->attempts) || dial->searches || remote->identifying)
         return;
-    // A peer whose address fails has most likely died, and that should be cheap to learn. If it is wanted again, it
-    // may have moved.
+    // A peer whose address fails has most likely died, and learning that should be cheap, so the first failure starts
+    // no search. If the peer is dialed again, it may have moved.
     if (dial->may_search && (dial->candidates.size == 0 || remote->last_dial_failed)) {
         dial->may_search = false;
         dial->searches++;

@@ -1,4 +1,5 @@
-// Getting a stream a connection: one that exists, else the known addresses, else a search for others.
+// The dialer finds a connection for an outbound stream. It reuses an existing one, or else dials the known addresses
+// 250 ms apart (resolving DNS names), or else searches libp2p's Kademlia for other addresses.
 #pragma once
 
 #include "net/real/addresses/address_book.h"
@@ -6,11 +7,11 @@
 
 // Starts the stream now or later, or fails it later. It touches no other connection before it returns.
 void dialer_connect(struct real_peer *peer, struct stream *stream);
-// The peer has answered identify, or never will: dials that waited for its addresses go on.
+// Call this when identify has ended for `remote`, with or without an answer. Dials that waited for its addresses go on.
 void dialer_identified(struct real_peer *peer, struct remote *remote);
-// For a peer that has stopped.
+// Frees the dials of a peer that has stopped.
 void dials_abandon(struct real_peer *peer);
 
-// For the connections that a dial started.
+// A connection that a dial started reports its result through one of these.
 void dial_succeeded(struct dial *dial, struct connection *connection);
 void dial_attempt_failed(struct dial *dial, const union socket_address *address, const char *fault);

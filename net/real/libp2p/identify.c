@@ -12,7 +12,7 @@
 #define TIMEOUT_NS (15 * NS_PER_S)
 #define ANSWER_MAX_BYTES (72 * KIB)
 
-struct question {
+struct query {
     struct real_peer *peer;
     struct remote *remote;
     struct multiaddr seen_at;
@@ -55,52 +55,53 @@ void identify_serve(struct real_peer *peer)
     world_serve(&peer->core.world, IDENTIFY_PROTOCOL, HANDLER_STREAM, answer, peer);
 }
 
-// An address on the host that the peer was seen at is the likeliest to work. Its loopback is of no use from elsewhere.
-static void take_addresses(struct question *question, const Pb__Identify *message)
+// Addresses on the host that the peer was seen at go first, since they are the likeliest to work. Its loopback
+// addresses are useless unless it was seen on loopback.
+static void take_addresses(struct query *query, const Pb__Identify *message)
 {
     for (int same_host = 1; same_host >= 0; same_host--) {
         for (size_t i = 0; i < message->n_listen_addrs; i++) {
             struct multiaddr address;
             if (multiaddr_decode(&address, proto_span(message->listen_addrs[i])) &&
-                multiaddr_same_host(&address, &question->seen_at) == same_host &&
-                (multiaddr_is_loopback(&question->seen_at) || !multiaddr_is_loopback(&address)))
-                address_list_add(&question->addresses, &address, ADDRESS_LIST_MAX);
+                multiaddr_same_host(&address, &query->seen_at) == same_host &&
+                (multiaddr_is_loopback(&query->seen_at) || !multiaddr_is_loopback(&address)))
+                address_list_add(&query->addresses, &address, ADDRESS_LIST_MAX);
         }
     }
 }
 
 static void on_answer(void *context, struct payload *bytes)
 {
-    struct question *question = context;
+    struct query *query = context;
     struct arena arena = {0};
     const Pb__Identify *message = proto_unpack_payload(&pb__identify__descriptor, bytes, &arena);
     if (message) {
-        take_addresses(question, message);
+        take_addresses(query, message);
         for (size_t i = 0; i < message->n_protocols; i++)
-            question->serves_kademlia |= span_equal(proto_span(message->protocols[i]), span_of_text(KADEMLIA_PROTOCOL));
+            query->serves_kademlia |= span_equal(proto_span(message->protocols[i]), span_of_text(KADEMLIA_PROTOCOL));
     }
     arena_free(&arena);
 }
 
 static void on_closed(void *context, struct outcome outcome)
 {
-    struct question *question = context;
-    struct remote *remote = question->remote;
+    struct query *query = context;
+    struct remote *remote = query->remote;
     if (!outcome.failure) {
         buffer_free(&remote->addresses);
-        remote->addresses = question->addresses;
-        if (question->dialed)
-            remote_confirm(remote, &question->seen_at);
-        remote->serves_kademlia = question->serves_kademlia;
+        remote->addresses = query->addresses;
+        if (query->dialed)
+            remote_confirm(remote, &query->seen_at);
+        remote->serves_kademlia = query->serves_kademlia;
         remote->last_dial_failed = false;
-        kademlia_peer_met(question->peer, remote);
+        kademlia_on_identified(query->peer, remote);
     } else {
-        buffer_free(&question->addresses);
+        buffer_free(&query->addresses);
     }
     remote->identifying = false;
     remote->users--;
-    dialer_identified(question->peer, remote);
-    free(question);
+    dialer_identified(query->peer, remote);
+    free(query);
 }
 
 void identify_ask(struct connection *connection)
@@ -108,13 +109,13 @@ void identify_ask(struct connection *connection)
     static const struct stream_events EVENTS = {.message = on_answer, .closed = on_closed};
     if (connection->remote->identifying)
         return;
-    struct question *question = NEW(struct question);
-    question->peer = connection->peer;
-    question->remote = connection->remote;
-    question->dialed = connection->dialed;
-    multiaddr_from_socket(&question->seen_at, &connection->address.any);
+    struct query *query = NEW(struct query);
+    query->peer = connection->peer;
+    query->remote = connection->remote;
+    query->dialed = connection->dialed;
+    multiaddr_from_socket(&query->seen_at, &connection->address.any);
     connection->remote->identifying = true;
     connection->remote->users++;
     world_open(&connection->peer->core.world, &connection->remote->id, IDENTIFY_PROTOCOL,
-               &(struct stream_reader){&EVENTS, question, ANSWER_MAX_BYTES, TIMEOUT_NS});
+               &(struct stream_reader){&EVENTS, query, ANSWER_MAX_BYTES, TIMEOUT_NS});
 }

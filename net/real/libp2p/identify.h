@@ -1,5 +1,10 @@
-// libp2p's identify: how each side of a new connection learns where the other listens. A stock peer opens no other
-// stream until it has its answer.
+// libp2p's identify protocol, /ipfs/id/1.0.0 (libp2p/specs, identify/README.md): each side of a new connection asks
+// where the other listens. A stock peer opens no other stream until it has its answer.
+//
+//   side       messages                                                                 deadline
+//   ---------  -----------------------------------------------------------------------  ---------------------
+//   asking     opens a stream and sends nothing; stores the answer in the address book  15 s without progress
+//   answering  sends one Identify (public key, addresses, protocols, agent), then FIN   15 s without progress
 #pragma once
 
 #include "net/real/libp2p/connection.h"

@@ -82,7 +82,7 @@ bool identity_decode(struct identity *identity, struct span message, struct erro
            FAIL(error, "not a libp2p private key (Ed25519, or RSA of %d to %d bits)", RSA_MIN_BITS, RSA_MAX_BITS);
 }
 
-// The file appears whole or not at all, and one that appeared meanwhile wins.
+// The file appears whole or not at all. If another process has created it meanwhile, that file is kept.
 static bool write_new_file(const char *path, struct span contents, struct error *error)
 {
     struct buffer draft = {0};
@@ -141,7 +141,7 @@ void identity_free(struct identity *identity)
     identity->key = NULL;
 }
 
-// Ed25519 hashes by itself.
+// Ed25519 takes no separate digest.
 static const char *digest_for(const EVP_PKEY *key)
 {
     return EVP_PKEY_is_a(key, "RSA") ? "SHA256" : NULL;

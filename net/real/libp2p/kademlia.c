@@ -10,7 +10,7 @@
 #define BUCKET_SIZE 20
 #define REQUESTS_IN_FLIGHT 6
 #define REQUESTS_MAX 128
-// A search for somebody else ends when this many of the nearest have not heard of it.
+// A search for another peer ends when this many of the nearest candidates do not know it.
 #define SEARCH_WIDTH 3
 #define REQUEST_TIMEOUT_NS (2 * NS_PER_S)
 #define SERVING_IDLE_TIMEOUT_NS (60 * NS_PER_S)
@@ -95,7 +95,7 @@ static struct payload *answer(const struct serving *serving, struct span key, st
     reply.has_type = true;
     reply.type = FIND_NODE;
     reply.closer_peers = listed;
-    // Stock peers admit only those that answer a question for their own id with somebody.
+    // Stock peers add a peer to their routing table only if it answers a query for its own id with at least one peer.
     if (span_equal(key, peer_id_span(&peer->identity.id)))
         list_peer(&reply, &peer->identity.id, buffer_span(&peer->addresses), arena);
     struct peer_id target_id = {0};
@@ -179,7 +179,7 @@ static void report(struct search *search)
     search->done = NULL;
 }
 
-static void hear_of(struct search *search, const Pb__KadPeer *listed)
+static void add_listed_peer(struct search *search, const Pb__KadPeer *listed)
 {
     struct peer_id id;
     if (!peer_id_from_bytes(&id, proto_span(listed->id)) || peer_id_equal(&id, &search->peer->identity.id))
@@ -191,7 +191,7 @@ static void hear_of(struct search *search, const Pb__KadPeer *listed)
             address_list_add(&addresses, &address, ADDRESS_LIST_MAX);
     if (addresses.size) {
         struct remote *remote = address_book_get(search->peer, &id);
-        remote_hear(remote, buffer_span(&addresses));
+        remote_add_unverified(remote, buffer_span(&addresses));
         if (peer_id_equal(&id, &search->target))
             report(search);
         else
@@ -207,7 +207,7 @@ static void on_reply(void *context, struct payload *bytes)
     const Pb__KadMessage *reply = proto_unpack_payload(&pb__kad_message__descriptor, bytes, &arena);
     query->answered = reply != NULL;
     for (size_t i = 0; reply && i < MIN(reply->n_closer_peers, 2 * BUCKET_SIZE); i++)
-        hear_of(query->search, reply->closer_peers[i]);
+        add_listed_peer(query->search, reply->closer_peers[i]);
     arena_free(&arena);
 }
 
@@ -285,7 +285,7 @@ static void refresh(void *context, enum failure failure)
         kademlia_find(peer, &peer->identity.id, schedule_refresh, peer);
 }
 
-void kademlia_peer_met(struct real_peer *peer, const struct remote *remote)
+void kademlia_on_identified(struct real_peer *peer, const struct remote *remote)
 {
     if (!peer->awaits_discovery || !remote->serves_kademlia)
         return;

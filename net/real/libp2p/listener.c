@@ -37,9 +37,10 @@ static void on_readable(evutil_socket_t descriptor, short what, void *context)
             connection_accept(listener->peer, accepted, &from);
             continue;
         }
-        // Linux reports a lack of descriptors even when nobody waits, which is known only at first.
+        // Linux reports a lack of descriptors even when no connection is waiting. Only in the first iteration is one
+        // known to wait.
         if (i == 0 && is_out_of_descriptors(errno) && !admission_evict_one(listener->peer)) {
-            // The connection stays in the kernel's queue, and would wake the loop without end.
+            // The connection stays in the kernel's queue and would wake the loop again and again, so pause.
             event_del(listener->readable);
             scheduler_after(&listener->peer->loop->thread_context.scheduler, &listener->resume, EXHAUSTED_PAUSE_NS);
         }
@@ -66,7 +67,7 @@ static void announce_interfaces(struct real_peer *peer, const struct multiaddr *
     freeifaddrs(interfaces);
 }
 
-// Gives the descriptor, or -1 with errno set.
+// Returns the descriptor, or -1 with errno set.
 static int open_socket(struct multiaddr *address)
 {
     union socket_address bound;

@@ -1,8 +1,9 @@
-// Listening sockets.
+// Listening TCP sockets, which accept inbound connections.
 #pragma once
 
 #include "net/real/real_peer.h"
 
-// Adds to the peer's addresses: with the port that the kernel chose, and for a wildcard one for each interface.
+// Listens, and adds the address to those that the peer announces, with the port that the kernel chose. A wildcard adds
+// one address for each interface.
 bool listener_open(struct real_peer *peer, const struct multiaddr *address, struct error *error);
 void listeners_close(struct real_peer *peer);

@@ -1,7 +1,7 @@
 #include "net/real/libp2p/multistream.h"
 
 #define HEADER "/multistream/1.0.0"
-// So that a peer cannot make refusals pile up.
+// This limit keeps a peer from making our refusals pile up.
 #define TOKENS_MAX 16
 
 void delimited_write_length(struct rope *output, size_t size)
@@ -10,7 +10,7 @@ void delimited_write_length(struct rope *output, size_t size)
     rope_append_copy(output, span_of(length, varint_write(length, size)));
 }
 
-// Drops the length, once all that it announces has come.
+// Consumes the length prefix, but only once the whole message has come.
 static enum parsed take_length(struct rope *input, size_t limit_bytes, uint64_t *size)
 {
     uint8_t front[VARINT_MAX_BYTES];

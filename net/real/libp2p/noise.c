@@ -126,7 +126,8 @@ static bool read_ephemeral(struct noise *noise, struct span *message)
     return true;
 }
 
-// The static key, its agreement with the other side's ephemeral one, and the payload: how messages 2 and 3 both end.
+// Writes what messages 2 and 3 both end with: the static key, mixed with the other side's ephemeral key, and the
+// payload.
 static bool write_proof(struct noise *noise, struct buffer *message)
 {
     const struct noise_credentials *own = noise->credentials;
@@ -187,7 +188,7 @@ bool noise_write(struct noise *noise, struct buffer *message)
     if (number < 3 && !write_ephemeral(noise, message))
         return false;
     if (number == 1) {
-        mix_hash(noise, (struct span){0}); // the payload
+        mix_hash(noise, (struct span){0}); // the payload, which is empty
         return true;
     }
     return (number == 3 || mix_agreement(noise, &noise->ephemeral, noise->remote_ephemeral)) &&

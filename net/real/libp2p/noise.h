@@ -1,4 +1,13 @@
-// The Noise XX handshake with libp2p's payload, which ties the static key to a peer id.
+// The Noise XX handshake, which authenticates two peers and agrees on the keys for encryption (cipher.h). It follows
+// the noise-libp2p specification (libp2p/specs, noise/README.md).
+//
+//   message  sender              Noise's tokens  payload
+//   -------  ------------------  --------------  ---------------------------------------------------------
+//   1        initiator (dialer)  e               none
+//   2        responder           e, ee, s, es    identity key, its signature of the static key, extensions
+//   3        initiator           s, se           the same
+//
+// The deadline is the upgrade's. Afterwards noise_split gives a cipher for each direction.
 //
 // An Apiary peer's payload also lists its ciphers with their speeds, and both sides then choose the same one for the
 // records. Payloads are encrypted and hashed into the handshake, so it fails if anybody on the path changes a list. A
@@ -17,7 +26,8 @@ struct x25519_pair {
     uint8_t public_key[X25519_KEY_BYTES];
 };
 
-// One for all of a peer's connections, which saves a key and a signature on each.
+// The static key and the signed payload. All of a peer's connections share them, which saves a key generation and a
+// signature for each.
 struct noise_credentials {
     struct x25519_pair static_key;
     struct buffer payload;
@@ -27,7 +37,7 @@ struct noise_credentials {
 struct noise {
     const struct noise_credentials *credentials;
     bool initiator;
-    int messages_done; // of three
+    int messages_done; // 0 to 3
     uint8_t hash[SHA256_BYTES], chaining_key[SHA256_BYTES];
     struct cipher cipher;
     struct x25519_pair ephemeral;
@@ -42,9 +52,9 @@ bool noise_credentials_init(struct noise_credentials *credentials, const struct 
 void noise_credentials_free(struct noise_credentials *credentials);
 
 void noise_init(struct noise *noise, const struct noise_credentials *credentials, bool initiator);
-// The two sides take turns, the initiator first. Messages go without their length.
+// The two sides take turns, the initiator first. The caller adds and removes each message's length prefix.
 bool noise_write(struct noise *noise, struct buffer *message);
 bool noise_read(struct noise *noise, struct span message);
-// After the third message.
+// Derives the cipher for each direction. Call it after the third message.
 bool noise_split(struct noise *noise, struct cipher *sending, struct cipher *receiving);
 void noise_free(struct noise *noise);

@@ -34,14 +34,14 @@ bool records_seal(struct cipher *cipher, struct rope *sealed, struct rope *plain
     return is_sealed;
 }
 
-// Of the record that starts here. Until its length has come, that is all that it is known to need.
+// Returns the size of the record that starts here. While its length prefix is incomplete, returns the prefix's size.
 static size_t record_bytes(struct span start)
 {
     return RECORD_LENGTH_BYTES +
            (start.size < RECORD_LENGTH_BYTES ? 0 : read_big_endian(start.data, RECORD_LENGTH_BYTES));
 }
 
-// Takes bytes from the front of `input`. True once the partial record is whole.
+// Takes bytes from the front of `input`. Returns true once the partial record is whole.
 static bool extend_partial(struct record_splitter *splitter, struct slice *input)
 {
     for (;;) {
@@ -89,12 +89,12 @@ static bool open_record(struct cipher *cipher, struct rope *plain, struct span b
 
 bool records_open(struct cipher *cipher, struct rope *plain, struct rope *sealed, struct read_buffer *buffer)
 {
-    bool is_sound = true;
+    bool is_valid = true;
     for (uint32_t i = sealed->first; i < sealed->end; i++) {
         struct span rest = slice_span(&sealed->slices[i]), record;
-        while (is_sound && span_take(&rest, record_bytes(rest), &record))
-            is_sound = open_record(cipher, plain, span_from(record, RECORD_LENGTH_BYTES), buffer);
+        while (is_valid && span_take(&rest, record_bytes(rest), &record))
+            is_valid = open_record(cipher, plain, span_from(record, RECORD_LENGTH_BYTES), buffer);
     }
     rope_clear(sealed);
-    return is_sound;
+    return is_valid;
 }

@@ -1,4 +1,5 @@
-// Noise's records on a connection: a 2-byte length, the ciphertext and a tag.
+// Encrypts a connection's bytes into Noise's transport messages ("records"), and decrypts them. A record is a 2-byte
+// length, the ciphertext and a tag. cipher.h does the cryptography.
 #pragma once
 
 #include "base/rope.h"
@@ -14,17 +15,17 @@ static inline size_t records_needed_for(size_t plain_bytes)
     return divide_up(plain_bytes, RECORD_PLAIN_MAX_BYTES);
 }
 
-// Moves all of `plain` into records at the end of `sealed`.
+// Encrypts and consumes all of `plain`, and appends the records to `sealed`.
 bool records_seal(struct cipher *cipher, struct rope *sealed, struct rope *plain);
 
-// Finds whole records, wherever the reads happen to end. All zeros is the start.
+// Finds whole records, wherever the socket's reads happen to end. Zero-initialize it to start.
 struct record_splitter {
-    struct block *partial; // a copy of the record that has come in part, or NULL
+    struct block *partial; // a copy of the incomplete record so far, or NULL
     size_t partial_bytes;
 };
 
-// Appends the records that `input` completes, each within one slice, and gives their number.
+// Appends the records that `input` completes to `sealed`, each within one slice, and returns their number.
 size_t records_split(struct record_splitter *splitter, struct rope *sealed, struct slice input);
-// Decrypts what records_split gave into room from `buffer`, appends it to `plain`, and empties `sealed`. False at the
-// first record that is forged or malformed.
+// Decrypts the output of records_split into memory from `buffer`, appends it to `plain`, and empties `sealed`. Returns
+// false at the first record that is forged or malformed.
 bool records_open(struct cipher *cipher, struct rope *plain, struct rope *sealed, struct read_buffer *buffer);

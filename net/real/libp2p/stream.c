@@ -30,7 +30,7 @@ bool stream_holds_answers(const struct stream *stream)
     return stream->channel->inbound && (stream->channel->kind == HANDLER_CALL || is_libp2p(stream->channel));
 }
 
-// Gives the connection that it has locked: NULL for a stream that has none yet.
+// Locks the stream's connection and returns it. Returns NULL if the stream has none yet.
 static struct connection *lock(const struct stream *stream)
 {
     struct connection *connection = stream->yamux.connection;
@@ -45,7 +45,7 @@ static void unlock(struct connection *connection)
         connection_unlock(connection);
 }
 
-// `connection` is the one that it has, or has just lost; or NULL.
+// Frees the stream. `connection` is the one that it has or has just lost, or NULL.
 static void release(struct stream *stream, struct connection *connection, bool graceful)
 {
     if (stream->channel) {
@@ -102,7 +102,7 @@ static void bind_channel(struct stream *stream, const struct peer_id *caller, co
 static void grant(struct stream *stream)
 {
     const struct channel *channel = stream->channel;
-    // Most calls fit the first window, and then need no update. Streams are for bulk, and get theirs at once.
+    // Most calls fit the first window and need no window update. Streams carry bulk data, and get theirs at once.
     bool expects_bulk = channel->kind == HANDLER_STREAM ? !is_libp2p(channel) : stream->yamux.incoming.size > 16 * KIB;
     if (channel_wants_more(channel) && !channel->remote_finished)
         yamux_grant(&stream->yamux, expects_bulk ? CHANNEL_WINDOW_BYTES : CHANNEL_FIRST_WINDOW_BYTES);
@@ -156,7 +156,7 @@ void stream_send(struct channel *channel, enum frame_kind kind, struct payload *
 void stream_report_sent(struct yamux_stream *yamux)
 {
     struct channel *channel = stream_of(yamux)->channel;
-    // The framing makes `outgoing` the longer of the two at first.
+    // `outgoing` includes framing, so at first it is larger than the channel's unsent_bytes.
     if (channel)
         channel_sent(channel, channel->unsent_bytes - MIN(channel->unsent_bytes, yamux->outgoing.size));
 }
@@ -172,7 +172,7 @@ void stream_receive_into(struct channel *channel)
 {
     struct stream *stream = channel->wire;
     struct connection *connection = lock(stream);
-    frame_reader_set_place(&stream->reader, channel->place);
+    frame_reader_set_destination(&stream->reader, channel->destination);
     unlock(connection);
 }
 
@@ -199,7 +199,7 @@ static void answer_proposal(struct stream *stream, const char *name)
     bind_channel(stream, &connection->remote->id, &connection->peer->identity.id);
 }
 
-// False if the stream is gone.
+// Returns false if the stream has been freed.
 static bool negotiate(struct stream *stream)
 {
     char token[MULTISTREAM_TOKEN_MAX_BYTES];
@@ -212,7 +212,8 @@ static bool negotiate(struct stream *stream)
         } else if (parsed == PARSED_WHOLE && strcmp(token, stream->channel->name) == 0) {
             stream->negotiated = true;
         } else if (!stream->channel) {
-            // Most likely the request of a caller that did not wait for our refusal. A reset could make it lose that.
+            // This is most likely the request of a caller that did not wait for our refusal. Send FIN, because a reset
+            // could make the caller lose the refusal.
             rope_clear(&stream->yamux.incoming);
             stream->is_discarding = stream->yamux.finishing = true;
             yamux_send(&stream->yamux);
@@ -225,9 +226,9 @@ static bool negotiate(struct stream *stream)
     return true;
 }
 
-struct slice stream_place(struct yamux_stream *yamux)
+struct slice stream_destination(struct yamux_stream *yamux)
 {
-    return frame_reader_place(&stream_of(yamux)->reader);
+    return frame_reader_destination(&stream_of(yamux)->reader);
 }
 
 static void pass_up(struct channel *channel, struct frame frame)
@@ -244,15 +245,15 @@ static void pass_up(struct channel *channel, struct frame frame)
     }
 }
 
-bool stream_on_data(struct yamux_stream *yamux, size_t placed_bytes)
+bool stream_on_data(struct yamux_stream *yamux, size_t direct_bytes)
 {
     struct stream *stream = stream_of(yamux);
     if (stream->is_discarding)
         rope_clear(&yamux->incoming);
-    if (!stream->negotiated) // which takes the peer's handlers, and so the loop's thread
+    if (!stream->negotiated) // negotiation reads the peer's handlers, so it needs the loop's thread
         return !stream->is_discarding;
     size_t count_before = stream->reader.frames.count;
-    frame_reader_read(&stream->reader, &yamux->incoming, placed_bytes);
+    frame_reader_read(&stream->reader, &yamux->incoming, direct_bytes);
     yamux->connection->yamux.unreported_bytes += (stream->reader.frames.count - count_before) * MESSAGE_OVERHEAD_BYTES;
     return stream->reader.frames.count || stream->reader.is_malformed;
 }
@@ -273,7 +274,7 @@ bool stream_report_received(struct yamux_stream *yamux)
     stream->reader.frames.count = 0;
     if (stream->reader.is_malformed) {
         yamux->refusal = REFUSAL_BAD_FRAME;
-        admission_note_refusal(&yamux->connection->peer->admission, REFUSAL_BAD_FRAME, &stream->channel->remote);
+        admission_record_refusal(&yamux->connection->peer->admission, REFUSAL_BAD_FRAME, &stream->channel->remote);
         stream_fail(stream, FAILURE_MALFORMED, "the peer sent a frame that is malformed or too large");
         return false;
     }
@@ -287,7 +288,7 @@ bool stream_report_finished(struct yamux_stream *yamux)
     struct stream *stream = stream_of(yamux);
     struct channel *channel = stream->channel;
     const char *fault = NULL;
-    if (!channel || !stream->negotiated || yamux->incoming.size > 0 || stream->reader.placing_bytes)
+    if (!channel || !stream->negotiated || yamux->incoming.size > 0 || stream->reader.arriving_bytes)
         fault = "the peer closed the stream in mid-message";
     else if (!channel->inbound || is_libp2p(channel))
         channel_remote_finished(channel);

@@ -9,12 +9,12 @@
 #define NOISE_PROTOCOL "/noise"
 #define PLAINTEXT_PROTOCOL "/plaintext/2.0.0"
 #define EXCHANGE_MAX_BYTES (4 * KIB)
-// Three times what the largest RSA key and its signature need.
+// This is three times what the largest RSA key and its signature need.
 #define HANDSHAKE_MAX_BYTES (8 * KIB)
 
 enum step {
     CHOOSING_SECURITY,
-    SHAKING_HANDS,
+    NOISE_HANDSHAKE,
     EXCHANGING_IDS, // in place of a handshake, without encryption
     CHOOSING_MUXER,
     UPGRADED,
@@ -23,7 +23,7 @@ enum step {
 struct upgrade {
     enum step step;
     struct multistream negotiation;
-    const char *proposal; // the dialer's
+    const char *proposal; // the protocol that the dialer last proposed
     struct noise noise;
     struct peer_id remote;
 };
@@ -75,7 +75,7 @@ static bool read_token(struct connection *connection, char token[MULTISTREAM_TOK
     return parsed == PARSED_INVALID ? fail(connection, "the other side does not speak libp2p") : parsed == PARSED_WHOLE;
 }
 
-// Whether the token settles the negotiation. A listener also answers it.
+// Returns whether the token settles the negotiation. A listener also sends its answer.
 static bool is_agreed(struct connection *connection, const char *token, bool acceptable)
 {
     if (connection->dialed)
@@ -92,7 +92,7 @@ static bool choose_security(struct connection *connection)
     bool noise = strcmp(token, NOISE_PROTOCOL) == 0;
     bool plaintext = connection->peer->allow_plaintext && strcmp(token, PLAINTEXT_PROTOCOL) == 0;
     if (is_agreed(connection, token, noise || plaintext)) {
-        connection->upgrade->step = noise ? SHAKING_HANDS : EXCHANGING_IDS;
+        connection->upgrade->step = noise ? NOISE_HANDSHAKE : EXCHANGING_IDS;
         if (plaintext)
             write_exchange(connection);
     } else if (connection->dialed) {
@@ -141,7 +141,7 @@ static bool read_handshake(struct connection *connection)
     return valid || fail(connection, "the Noise handshake failed");
 }
 
-static bool shake_hands(struct connection *connection)
+static bool run_handshake(struct connection *connection)
 {
     struct noise *noise = &connection->upgrade->noise;
     if (!read_handshake(connection) || (noise->messages_done > 1 && !accept_identity(connection, &noise->remote)) ||
@@ -206,7 +206,7 @@ void upgrade_advance(struct connection *connection)
 {
     static bool (*const STEPS[])(struct connection *) = {
         [CHOOSING_SECURITY] = choose_security,
-        [SHAKING_HANDS] = shake_hands,
+        [NOISE_HANDSHAKE] = run_handshake,
         [EXCHANGING_IDS] = exchange_ids,
         [CHOOSING_MUXER] = choose_muxer,
     };

@@ -8,11 +8,11 @@
 
 #define HEADER_BYTES 12
 #define DATA_MAX_BYTES (1 * MIB)
-// A frame grows by this much rather than leave a scrap, which would wait behind the other streams' frames.
+// A frame may grow by this much to avoid a small remainder, which would wait behind the other streams' frames.
 #define STRETCH_BYTES (1 * KIB)
-// A stock mixture opens one for each row of a batch.
+// A stock mixture of experts opens one stream for each row of a batch.
 #define STREAMS_MAX 8192
-// A sender that waits for room hears of it at the latest when this much has left.
+// A sender that waits for room is woken at the latest when this much has left.
 #define SENT_REPORT_BYTES (CHANNEL_WINDOW_BYTES / 4)
 
 enum frame_type {
@@ -31,7 +31,7 @@ enum {
 
 void yamux_init(struct yamux *yamux, bool dialed)
 {
-    *yamux = (struct yamux){.next_id = dialed ? 1 : 2, .has_placed = PTHREAD_COND_INITIALIZER};
+    *yamux = (struct yamux){.next_id = dialed ? 1 : 2, .direct_read_ended = PTHREAD_COND_INITIALIZER};
     list_init(&yamux->senders);
     list_init(&yamux->changed);
 }
@@ -63,8 +63,9 @@ static struct yamux_stream *find(struct yamux *yamux, uint32_t id)
     return table_find(&yamux->streams, hash_word(id), NULL, NULL);
 }
 
-// What is not urgent is only progress, which the idle timeouts need to hear of now and then.
-static void note_change(struct yamux_stream *stream, bool is_urgent)
+// Adds the stream to the next report. A change that is not urgent is mere progress, which the idle timeouts need only
+// now and then.
+static void mark_changed(struct yamux_stream *stream, bool is_urgent)
 {
     struct yamux *yamux = &stream->connection->yamux;
     if (!list_is_linked(&stream->in_changed))
@@ -131,11 +132,11 @@ void yamux_write(struct connection *connection, size_t output_bytes)
         if (has_frame(stream))
             list_append(&connection->yamux.senders, &stream->in_senders);
         stream->sent_bytes += size;
-        // A callee's stream closes once all has left. A caller's waits for the callee.
+        // A callee's stream closes once all has left, so that is urgent. A caller's stream waits for the callee.
         bool is_callee = stream->id % 2 != connection->dialed;
         if (size) {
             stream->last_batch = connection->writer.batches_taken + 1;
-            note_change(stream, stream->sent_bytes >= SENT_REPORT_BYTES || (is_callee && stream->outgoing.size == 0));
+            mark_changed(stream, stream->sent_bytes >= SENT_REPORT_BYTES || (is_callee && stream->outgoing.size == 0));
         }
     }
 }
@@ -152,10 +153,10 @@ void yamux_grant(struct yamux_stream *stream, size_t window_bytes)
 void yamux_release(struct yamux_stream *stream, bool graceful)
 {
     struct connection *connection = stream->connection;
-    if (connection && connection->yamux.placing == stream) {
-        stream->remote_finished = true; // so that the reader drops what follows, and does not begin again
-        while (connection->yamux.placing == stream)
-            pthread_cond_wait(&connection->yamux.has_placed, &connection->lock);
+    if (connection && connection->yamux.direct_read_stream == stream) {
+        stream->remote_finished = true; // so that the reader drops what follows, and starts no new direct read
+        while (connection->yamux.direct_read_stream == stream)
+            pthread_cond_wait(&connection->yamux.direct_read_ended, &connection->lock);
     }
     if (connection && !stream->is_reset && stream->pending_flags != FLAG_SYN && !(graceful && stream->finished)) {
         write_stream_header(stream, TYPE_WINDOW, graceful ? FLAG_FIN : FLAG_RST, stream->refusal);
@@ -177,7 +178,7 @@ void yamux_go_away(struct connection *connection, enum refusal refusal)
     write_header(connection, TYPE_GO_AWAY, 0, 0, refusal);
 }
 
-// Makes the stream as it was before it was opened.
+// Puts the unacknowledged bytes back in front of `outgoing`, so that the stream can be opened again.
 static void rewind_stream(struct yamux_stream *stream)
 {
     rope_move(&stream->unacknowledged, &stream->outgoing, stream->outgoing.size);
@@ -198,7 +199,7 @@ void yamux_close(struct connection *connection, const char *fault)
         stream_on_lost(stream, connection, fault, unseen);
     }
     table_free(&yamux->streams);
-    pthread_cond_destroy(&yamux->has_placed);
+    pthread_cond_destroy(&yamux->direct_read_ended);
 }
 
 static void accept_stream(struct connection *connection, uint32_t id)
@@ -214,7 +215,7 @@ static void accept_stream(struct connection *connection, uint32_t id)
         struct yamux_stream *stream = stream_accept();
         add(connection, stream, id, FLAG_ACK);
         connection->yamux.unreported_bytes += STREAM_OVERHEAD_BYTES;
-        note_change(stream, true);
+        mark_changed(stream, true);
     }
 }
 
@@ -233,7 +234,7 @@ static void end_frame(struct connection *connection)
         stream->has_ended = true;
     }
     stream->remote_finished = true;
-    note_change(stream, true);
+    mark_changed(stream, true);
 }
 
 static void begin_stream_frame(struct connection *connection, enum frame_type type, uint32_t length)
@@ -281,22 +282,22 @@ static void read_header(struct connection *connection, struct rope *input)
     }
 }
 
-// NULL if the frame's bytes are to be dropped.
+// Returns the stream of the current frame, or NULL if the frame's bytes are to be dropped.
 static struct yamux_stream *find_receiver(struct yamux *yamux)
 {
     struct yamux_stream *stream = find(yamux, yamux->frame_stream_id);
     return stream && !stream->remote_finished ? stream : NULL;
 }
 
-// The bytes are in the stream's `incoming`, or in its place.
-static void take_data(struct yamux_stream *stream, size_t size, size_t placed_bytes)
+// Accounts for `size` bytes that are now in the stream's `incoming`, or in its destination.
+static void take_data(struct yamux_stream *stream, size_t size, size_t direct_bytes)
 {
     stream->receive_window -= size;
     stream->has_received = true;
-    bool has_news = stream_on_data(stream, placed_bytes);
+    bool needs_report = stream_on_data(stream, direct_bytes);
     bool needs_credit =
         stream->granted_bytes == CHANNEL_FIRST_WINDOW_BYTES || stream->receive_window <= stream->granted_bytes / 2;
-    note_change(stream, has_news || needs_credit);
+    mark_changed(stream, needs_report || needs_credit);
 }
 
 static void advance_frame(struct connection *connection, size_t size)
@@ -319,31 +320,31 @@ static void read_data(struct connection *connection, struct rope *input)
     advance_frame(connection, size);
 }
 
-struct slice yamux_begin_placing(struct connection *connection)
+struct slice yamux_begin_direct_read(struct connection *connection)
 {
     struct yamux *yamux = &connection->yamux;
     if (yamux->frame_left_bytes == 0)
         return (struct slice){0};
     pthread_mutex_lock(&connection->lock);
     struct yamux_stream *stream = find_receiver(yamux);
-    struct slice place = stream ? stream_place(stream) : (struct slice){0};
-    place.size = MIN(place.size, yamux->frame_left_bytes);
-    yamux->placing = place.size ? stream : NULL;
+    struct slice destination = stream ? stream_destination(stream) : (struct slice){0};
+    destination.size = MIN(destination.size, yamux->frame_left_bytes);
+    yamux->direct_read_stream = destination.size ? stream : NULL;
     pthread_mutex_unlock(&connection->lock);
-    return place;
+    return destination;
 }
 
-void yamux_end_placing(struct connection *connection, size_t size)
+void yamux_end_direct_read(struct connection *connection, size_t size)
 {
     struct yamux *yamux = &connection->yamux;
-    if (!yamux->placing)
+    if (!yamux->direct_read_stream)
         return;
     if (size) {
-        take_data(yamux->placing, size, size);
+        take_data(yamux->direct_read_stream, size, size);
         advance_frame(connection, size);
     }
-    yamux->placing = NULL;
-    pthread_cond_signal(&yamux->has_placed);
+    yamux->direct_read_stream = NULL;
+    pthread_cond_signal(&yamux->direct_read_ended);
 }
 
 void yamux_read(struct connection *connection, struct rope *input)
@@ -359,7 +360,7 @@ void yamux_read(struct connection *connection, struct rope *input)
     yamux->unreported_bytes += size_before - input->size;
 }
 
-// In the order of cause and effect: what this side has sent, what has come, and how the other side has ended.
+// Reports in the order of cause and effect: what this side has sent, what has come, and how the other side has ended.
 static void report_stream(struct connection *connection, struct yamux_stream *stream)
 {
     bool has_received = stream->has_received, has_ended = stream->has_ended;
@@ -385,7 +386,7 @@ size_t yamux_report(struct connection *connection)
     for (struct yamux_stream *stream; (stream = LIST_POP(&yamux->changed, struct yamux_stream, in_changed));)
         report_stream(connection, stream);
     for (; yamux->refused_streams; yamux->refused_streams--)
-        admission_note_refusal(&connection->peer->admission, REFUSAL_STREAMS, &connection->remote->id);
+        admission_record_refusal(&connection->peer->admission, REFUSAL_STREAMS, &connection->remote->id);
     size_t queued_bytes = yamux->unreported_bytes;
     yamux->unreported_bytes = 0;
     yamux->is_urgent = false;

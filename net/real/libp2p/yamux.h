@@ -1,7 +1,18 @@
-// yamux: many byte streams with credit over one connection.
+// yamux, libp2p's stream multiplexer: many byte streams with flow control over one connection. It follows libp2p/specs,
+// yamux/README.md. A frame has a 12-byte header, and is DATA, WINDOW (more credit), PING or GO_AWAY.
 //
-// Frames are read and written on any I/O thread, which notes the streams that have changed. Only the loop's thread
-// opens, reports and releases streams. All of it is under the connection's lock, unless noted.
+//   a stream's state  entered by                   meaning
+//   ----------------  ---------------------------  -------------------------------------------------------------
+//   opened            SYN on its first frame       the opener may send at once, and keeps the bytes for a retry
+//   acknowledged      ACK on the first frame back  the other side has seen it, so it is never retried
+//   half closed       FIN                          that side sends no more; the stream is over after both FINs
+//   reset             RST                          it is over at once; the length field may hold an enum refusal
+//
+// Each side of a stream starts with 256 KiB of credit. After GO_AWAY no stream is opened. Pings are answered, and never
+// sent. yamux has no deadlines of its own: the channel and the connection have them.
+//
+// Frames are read and written on any I/O thread, which marks the streams that have changed. Only the loop's thread
+// opens, reports and releases streams. Every function needs the connection's lock, unless noted.
 #pragma once
 
 #include "base/list.h"
@@ -18,24 +29,25 @@ struct yamux {
     struct list senders; // streams with bytes and credit, served in turn
     uint32_t next_id;
     atomic_bool remote_went_away;
-    bool remote_refused; // this peer as such, so that another connection would fare no better
+    bool remote_refused; // the other side does not allow this peer, so another connection would fare no better
 
-    // What the next report will tell.
+    // What the next yamux_report will pass on.
     struct list changed;
-    size_t unreported_bytes; // that count against the limit on queued bytes
+    size_t unreported_bytes; // these count against the limit on queued bytes
     size_t refused_streams;
-    bool is_urgent; // somebody may be waiting for it
+    bool is_urgent; // protocol code may be waiting for the report
 
-    // The data frame that is being read. These belong to the reader.
+    // The data frame that is being read. Only the reading half uses these fields.
     uint32_t frame_stream_id, frame_left_bytes;
     uint16_t frame_flags;
-    uint32_t frame_code; // of a reset
+    uint32_t frame_code; // the refusal code of a reset
 
-    struct yamux_stream *placing; // the socket is being read into its place, without the lock
-    pthread_cond_t has_placed;
+    // The stream whose destination the socket is being read into without the lock, or NULL.
+    struct yamux_stream *direct_read_stream;
+    pthread_cond_t direct_read_ended;
 };
 
-// yamux's part of a stream. The layer above (stream.h) embeds it and hears of what arrives.
+// yamux's part of a stream. `struct stream` (stream.h) embeds it, and is called when something arrives.
 struct yamux_stream {
     struct connection *connection; // NULL until it has one. Only the loop's thread changes it
     uint32_t id;
@@ -44,14 +56,14 @@ struct yamux_stream {
     struct rope unacknowledged; // sent before the other side accepted the stream, and kept for a retry
     size_t send_window, receive_window;
     size_t granted_bytes; // the receive window after the latest update
-    uint64_t last_batch;  // the writer's batch that takes the latest of its data
+    uint64_t last_batch;  // the number of the writer's batch that holds its latest data
     uint16_t pending_flags;
-    enum refusal refusal; // for its reset
+    enum refusal refusal; // the code to send if it is reset
     bool acknowledged, finishing, finished;
-    bool is_new; // it has come in and has not been reported, so it is not acknowledged yet
+    bool is_new; // inbound and not reported yet, so no ACK has been sent
     bool remote_finished, is_reset;
     uint32_t reset_code;
-    // Since the latest report.
+    // What has happened since the last report.
     bool has_received, has_ended;
     size_t sent_bytes;
 };
@@ -59,27 +71,28 @@ struct yamux_stream {
 void yamux_init(struct yamux *yamux, bool dialed);
 // Parses what it can of the input.
 void yamux_read(struct connection *connection, struct rope *input);
-// Without the lock. Gives where the connection's next bytes belong, if they can be read straight there; else empty.
-struct slice yamux_begin_placing(struct connection *connection);
-// That many were. Until this call, the stream cannot be released.
-void yamux_end_placing(struct connection *connection, size_t size);
-// Fills the connection's output with frames, up to about that size.
+// Call this without the lock. Returns where the connection's next bytes belong if the socket can be read straight into
+// a stream's destination, and else an empty slice.
+struct slice yamux_begin_direct_read(struct connection *connection);
+// Ends the direct read, which brought `size` bytes. Until this call, the stream cannot be released.
+void yamux_end_direct_read(struct connection *connection, size_t size);
+// Appends frames to the connection's output until that holds about `output_bytes`.
 void yamux_write(struct connection *connection, size_t output_bytes);
-// Tells the streams' channels what has changed, and gives the bytes that may have been queued since the last report.
+// Passes what has changed on to the streams' channels. Returns how many bytes may have been queued since the last call.
 size_t yamux_report(struct connection *connection);
 
 // These two are for a connection that is pinned to the loop's thread, and need no lock.
 void yamux_go_away(struct connection *connection, enum refusal refusal);
 // Tells every stream that the connection is lost.
 void yamux_close(struct connection *connection, const char *fault);
-// Without the lock.
+// This needs no lock.
 bool yamux_can_open(const struct yamux *yamux);
 
 void yamux_open(struct connection *connection, struct yamux_stream *stream);
-// There is more in `outgoing`, or `finishing` was set: FIN then goes with the last byte.
+// Call this after adding to `outgoing` or setting `finishing`. In the second case, FIN follows the last byte.
 void yamux_send(struct yamux_stream *stream);
 // Tops the other side's credit up to `window_bytes`, once half of that is used.
 void yamux_grant(struct yamux_stream *stream, size_t window_bytes);
-// Ends the stream with FIN or RST, and drops what is unsent. Later frames for it are ignored. It may give up the lock
-// while it waits for a read into the stream's place.
+// Ends the stream with FIN or RST, and drops what is unsent. Later frames for it are ignored. It may release the lock
+// for a while, to wait for a direct read into the stream's destination.
 void yamux_release(struct yamux_stream *stream, bool graceful);

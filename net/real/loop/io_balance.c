@@ -1,18 +1,19 @@
 #include "net/real/loop/io_balance.h"
 
 #define PERIOD_NS (50 * NS_PER_MS)
-// In one period. The gap between the two keeps a half from going back and forth.
+// These thresholds are bytes in one period. The gap between them keeps a half from going back and forth.
 #define BUSY_BYTES (256 * KIB)
 #define QUIET_BYTES (64 * KIB)
-// Small messages are worth spreading only where this many halves have some in one period, so that other threads have
-// work of their own while one waits, and only with a core to spare beside the two ends of a call.
-#define CROWD_HALVES 16
-#define CROWD_THREADS_MIN 3
-// What a run counts for then, for its system call.
+// Small messages are worth spreading only if this many halves are active in one period, so that other threads have work
+// of their own while one waits, and only if there is a core to spare beside the two ends of a call.
+#define MANY_ACTIVE_HALVES 16
+#define SPREAD_THREADS_MIN 3
+// In that case each run of a half counts as at least this many bytes, for the cost of its system call.
 #define RUN_BYTES (32 * KIB)
-// With more threads than this, the loop's takes one busy half at most, since all others wait for its protocol logic.
+// With more threads than this, the loop's thread takes one busy half at most, since all others wait for its protocol
+// logic.
 #define EQUAL_THREADS_MAX 3
-// One to work on, and the next.
+// A helper thread holds one cipher batch to work on, and the next.
 #define BATCHES_PER_THREAD 2
 
 // The loop's own thread comes first, so that a single busy half needs no other.
@@ -37,16 +38,16 @@ void io_balance_release(struct io_load *load)
     socket_half_recall(load->half);
 }
 
-// Halves that have gone quiet can leave the threads uneven. A half that is released for that is given out again at its
-// next run, and one in a period is enough.
+// Halves that have gone quiet can leave the threads unevenly loaded. This releases one half of the busiest thread,
+// which is assigned anew at its next run. One such move in a period is enough.
 static void even_out(struct io_balance *balance)
 {
-    struct io_load *crowded = NULL;
+    struct io_load *busiest = NULL;
     LIST_EACH (load, &balance->busy, struct io_load, in_busy)
-        if (!crowded || load->thread->busy_halves > crowded->thread->busy_halves)
-            crowded = load;
-    if (crowded && crowded->thread->busy_halves > least_busy(balance->pool)->busy_halves + 1)
-        io_balance_release(crowded);
+        if (!busiest || load->thread->busy_halves > busiest->thread->busy_halves)
+            busiest = load;
+    if (busiest && busiest->thread->busy_halves > least_busy(balance->pool)->busy_halves + 1)
+        io_balance_release(busiest);
 }
 
 static void start_period(struct io_balance *balance)
@@ -57,15 +58,15 @@ static void start_period(struct io_balance *balance)
     size_t active_halves = elapsed_ns < 2 * PERIOD_NS ? balance->active_halves : 0;
     LIST_EACH (load, &balance->busy, struct io_load, in_busy)
         active_halves++;
-    balance->is_crowded = active_halves >= CROWD_HALVES && balance->pool->thread_limit >= CROWD_THREADS_MIN;
+    balance->has_many_active = active_halves >= MANY_ACTIVE_HALVES && balance->pool->thread_limit >= SPREAD_THREADS_MIN;
     balance->active_halves = 0;
     balance->period_started_ns = balance->scheduler->now_ns;
 }
 
-static void review(struct task *task)
+static void rebalance(struct task *task)
 {
-    struct io_balance *balance = CONTAINER_OF(task, struct io_balance, review);
-    // A report may release any half, so each is taken from the front.
+    struct io_balance *balance = CONTAINER_OF(task, struct io_balance, rebalance);
+    // A report may release any half and so change the list. Hence each is taken from the front, until the sentinel.
     struct io_load end = {0};
     list_append(&balance->busy, &end.in_busy);
     for (struct io_load *load; (load = LIST_POP(&balance->busy, struct io_load, in_busy)) != &end;) {
@@ -81,14 +82,14 @@ static void review(struct task *task)
         scheduler_after(balance->scheduler, task, PERIOD_NS);
 }
 
-static void give_out(struct io_balance *balance, struct io_load *load)
+static void assign_thread(struct io_balance *balance, struct io_load *load)
 {
     io_pool_start(balance->pool);
     load->thread = least_busy(balance->pool);
     load->thread->busy_halves++;
     list_append(&balance->busy, &load->in_busy);
-    if (!task_is_scheduled(&balance->review))
-        scheduler_after(balance->scheduler, &balance->review, PERIOD_NS);
+    if (!task_is_scheduled(&balance->rebalance))
+        scheduler_after(balance->scheduler, &balance->rebalance, PERIOD_NS);
     if (load->thread != io_pool_loop_thread(balance->pool))
         socket_half_give(load->half, load->thread);
 }
@@ -97,7 +98,7 @@ void io_balance_count(struct io_balance *balance, struct io_load *load, size_t m
 {
     if (moved_bytes == 0)
         return;
-    size_t weight = balance->is_crowded ? MAX(moved_bytes, RUN_BYTES) : moved_bytes;
+    size_t weight = balance->has_many_active ? MAX(moved_bytes, RUN_BYTES) : moved_bytes;
     if (!is_loop_thread() || load->thread) {
         load->recent_bytes += weight;
         return;
@@ -110,7 +111,7 @@ void io_balance_count(struct io_balance *balance, struct io_load *load, size_t m
     }
     load->recent_bytes += weight;
     if (load->recent_bytes >= BUSY_BYTES && balance->pool->thread_limit > 1)
-        give_out(balance, load);
+        assign_thread(balance, load);
 }
 
 struct io_thread *io_balance_spare_thread(struct io_pool *pool)
@@ -125,6 +126,6 @@ struct io_thread *io_balance_spare_thread(struct io_pool *pool)
 
 void io_balance_init(struct io_balance *balance, struct io_pool *pool, struct scheduler *scheduler)
 {
-    *balance = (struct io_balance){pool, scheduler, .review.run = review};
+    *balance = (struct io_balance){pool, scheduler, .rebalance.run = rebalance};
     list_init(&balance->busy);
 }

@@ -30,15 +30,15 @@ static void *serve(void *context)
     while (!thread->is_stopping) {
         struct epoll_event events[EVENTS_PER_TURN];
         int count = epoll_wait(thread->epoll_descriptor, events, EVENTS_PER_TURN, -1);
-        bool has_mail = false;
+        bool has_tasks = false;
         for (int i = 0; i < count; i++) {
             if (events[i].data.ptr)
                 socket_half_on_epoll(events[i].data.ptr, thread, events[i].events);
             else
-                has_mail = true;
+                has_tasks = true;
         }
-        // Mail comes last, since it may take a half away that the events still point to.
-        if (has_mail)
+        // The mailbox runs last, since its tasks may take away a half that the events still point to.
+        if (has_tasks)
             mailbox_run(&thread->mailbox);
     }
     return NULL;
@@ -70,7 +70,7 @@ static bool start_thread(struct io_pool *pool, unsigned index)
     return false;
 }
 
-// A container may allow no more threads or descriptors. Then the threads that there are must do.
+// A container may allow no more threads or descriptors. The pool then makes do with the threads that it has.
 void io_pool_start(struct io_pool *pool)
 {
     while (pool->thread_count < pool->thread_limit) {
@@ -81,7 +81,7 @@ void io_pool_start(struct io_pool *pool)
     }
 }
 
-static void on_mail(evutil_socket_t descriptor, short what, void *context)
+static void on_mailbox_ready(evutil_socket_t descriptor, short what, void *context)
 {
     (void)descriptor;
     (void)what;
@@ -97,9 +97,9 @@ bool io_pool_open(struct io_pool *pool, struct event_base *events, unsigned thre
         free(pool->threads);
         return false;
     }
-    pool->mail_event =
-        event_new(events, own->mailbox.wake_descriptor, EV_READ | EV_PERSIST | EV_ET, on_mail, &own->mailbox);
-    event_add(pool->mail_event, NULL);
+    pool->mailbox_event =
+        event_new(events, own->mailbox.wake_descriptor, EV_READ | EV_PERSIST | EV_ET, on_mailbox_ready, &own->mailbox);
+    event_add(pool->mailbox_event, NULL);
     return true;
 }
 
@@ -112,7 +112,7 @@ void io_pool_close(struct io_pool *pool)
         pthread_join(thread->id, NULL);
         close(thread->epoll_descriptor);
     }
-    event_free(pool->mail_event);
+    event_free(pool->mailbox_event);
     for (struct io_thread *thread = pool->threads; thread < end; thread++) {
         mailbox_close(&thread->mailbox);
         block_release(thread->plain.block);

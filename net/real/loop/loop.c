@@ -11,7 +11,7 @@
 
 // A chain of ready tasks must not keep the sockets waiting.
 #define TASKS_PER_TURN 4096
-// Left for files, the device and the C library.
+// These descriptors are left for files, the device and the C library.
 #define SPARE_DESCRIPTORS 64
 #define DESCRIPTORS_MAX 16384
 #define DESCRIPTORS_PER_IO_THREAD 2
@@ -60,7 +60,7 @@ static void close_events(struct loop *loop)
         event_base_free(loop->events);
 }
 
-// Under a low limit on descriptors, the threads take a quarter of them at most.
+// Under a low limit on descriptors, the I/O threads take a quarter of them at most.
 static bool open_io(struct loop *loop, struct error *error)
 {
     size_t allowed = (size_t)sysconf(_SC_OPEN_MAX), usable = allowed - MIN(allowed / 2, SPARE_DESCRIPTORS);
@@ -108,7 +108,7 @@ void loop_flush_later(struct loop *loop, struct task *task)
     list_append(&loop->flushes, &task->ready);
 }
 
-// A flush that asks for another gets it in the next turn.
+// A flush that is requested during this pass runs in the next turn.
 static void run_flushes(struct loop *loop)
 {
     struct task end = {0};
@@ -132,7 +132,7 @@ static void wait_for_events(struct loop *loop)
         event_base_loop(loop->events, EVLOOP_ONCE | EVLOOP_NONBLOCK);
         return;
     }
-    // An alarm that rings early costs one idle turn, which is less than moving it for every call.
+    // A timer that fires early costs one idle turn, which is cheaper than setting it again for every call.
     if (next_ns < loop->alarm_ns) {
         struct itimerspec time = {.it_value = {next_ns / NS_PER_S, next_ns % NS_PER_S}};
         timerfd_settime(event_get_fd(loop->alarm), TFD_TIMER_ABSTIME, &time, NULL);
@@ -146,7 +146,7 @@ void loop_run(struct loop *loop)
     for (;;) {
         run_tasks(loop);
         run_flushes(loop);
-        run_tasks(loop); // those that the writes completed
+        run_tasks(loop); // the tasks that the writes have made ready
         if (loop->exiting)
             break;
         wait_for_events(loop);

@@ -1,4 +1,4 @@
-// The event loop that runs protocol logic, and what the real peers on it share.
+// The libevent event loop that runs protocol logic, and what the real peers on it share.
 #pragma once
 
 #include "base/error.h"
@@ -15,11 +15,11 @@ struct loop {
     int64_t alarm_ns;
     struct workers *workers;
     unsigned device_queues;
-    unsigned io_thread_count; // the most that it uses, its own included
+    unsigned io_thread_count; // the most I/O threads that it uses, its own included
     bool exiting;
 
     // Sockets are written last in a turn, so that all that the turn produced for one goes out in one system call.
-    struct list flushes; // of tasks
+    struct list flushes; // the tasks of loop_flush_later
 
     struct io_pool io;
     struct io_balance balance;
@@ -34,9 +34,9 @@ struct loop *loop_create(struct device *device, unsigned io_threads, struct erro
 // Its peers must have stopped.
 void loop_destroy(struct loop *loop);
 
-// Returns after loop_exit.
+// Runs until loop_exit is called.
 void loop_run(struct loop *loop);
 void loop_exit(struct loop *loop);
 
-// Cancel it with scheduler_cancel.
+// Runs the task at the end of this turn of the loop. Cancel it with scheduler_cancel.
 void loop_flush_later(struct loop *loop, struct task *task);

@@ -27,7 +27,7 @@ void mailbox_post(struct mailbox *mailbox, struct task *task)
         list_append(&mailbox->tasks, &task->ready);
     mailbox->is_signalled |= signals;
     pthread_mutex_unlock(&mailbox->lock);
-    if (signals) // outside the lock, which the woken thread takes first of all
+    if (signals) // outside the lock, because the woken thread takes that first
         eventfd_write(mailbox->wake_descriptor, 1);
 }
 

@@ -1,19 +1,19 @@
-// The block that one thread reads or decrypts into, for all of its connections. Messages share it instead of copying
-// from it. When none does any more it is used again from the start, while it is still in the cache.
+// The block that one thread reads or decrypts into, for all of its connections. Messages refer to the block instead of
+// copying from it. When none does any more, it is reused from the start, while it is still in the cache.
 #pragma once
 
 #include "base/payload.h"
 
 #define READ_BLOCK_BYTES (512 * KIB)
 
-// All zeros has no block yet. Release `block` to drop it.
+// Zero-initialize it. To free it, release `block`.
 struct read_buffer {
     struct block *block;
     size_t used_bytes;
-    struct block_pool *_Atomic pool; // for its next blocks, or NULL. Another thread may set it
+    struct block_pool *_Atomic pool; // where new blocks come from, or NULL; another thread may set it
 };
 
-// All that is left of the block, which is `least_bytes` or more. Borrowed, as is the next function's result.
+// Returns the free part of the block, which is at least `least_bytes`. The slice is borrowed.
 struct slice read_buffer_room(struct read_buffer *buffer, size_t least_bytes);
-// Gives the first `size` bytes of that room, which have been filled.
+// Marks the first `size` bytes of the free part as filled, and returns them. The slice is borrowed.
 struct slice read_buffer_commit(struct read_buffer *buffer, size_t size);

@@ -54,7 +54,7 @@ void socket_half_on_epoll(struct socket_half *half, struct io_thread *thread, ui
         on_ready(half->other);
 }
 
-// On the owner. The new owner runs it first of all, and then watches it as needed.
+// Only the owner calls this. The new owner first runs the half, and then watches it as needed.
 void socket_half_give(struct socket_half *half, struct io_thread *thread)
 {
     socket_half_watch(half, false);
@@ -63,7 +63,7 @@ void socket_half_give(struct socket_half *half, struct io_thread *thread)
     half->owner = thread;
     half->is_recalled = false;
     mailbox_post(&thread->mailbox, &half->wake);
-    pthread_cond_signal(&half->has_settled);
+    pthread_cond_signal(&half->quiesced);
     pthread_mutex_unlock(&half->lock);
 }
 
@@ -101,12 +101,12 @@ void socket_half_recall(struct socket_half *half)
     pthread_mutex_unlock(&half->lock);
 }
 
-void socket_half_settle(struct socket_half *half)
+void socket_half_quiesce(struct socket_half *half)
 {
     socket_half_recall(half);
     pthread_mutex_lock(&half->lock);
     while (!socket_half_is_on_loop(half) || half->helpers)
-        pthread_cond_wait(&half->has_settled, &half->lock);
+        pthread_cond_wait(&half->quiesced, &half->lock);
     pthread_mutex_unlock(&half->lock);
 }
 
@@ -122,7 +122,7 @@ void socket_half_end_help(struct socket_half *half)
     pthread_mutex_lock(&half->lock);
     half->helpers--;
     mailbox_post(&half->owner->mailbox, &half->wake);
-    pthread_cond_signal(&half->has_settled);
+    pthread_cond_signal(&half->quiesced);
     pthread_mutex_unlock(&half->lock);
 }
 
@@ -135,7 +135,7 @@ void socket_half_init(struct socket_half *half, const struct socket_half_ops *op
                                  descriptor,
                                  .lock = PTHREAD_MUTEX_INITIALIZER,
                                  .owner = io_pool_loop_thread(pool),
-                                 .has_settled = PTHREAD_COND_INITIALIZER,
+                                 .quiesced = PTHREAD_COND_INITIALIZER,
                                  .wake.run = on_wake};
     half->event = event_new(pool->events, descriptor, (ops->writes ? EV_WRITE : EV_READ) | EV_PERSIST, on_event, half);
 }
@@ -144,6 +144,6 @@ void socket_half_close(struct socket_half *half)
 {
     mailbox_withdraw(&half->owner->mailbox, &half->wake);
     event_free(half->event);
-    pthread_cond_destroy(&half->has_settled);
+    pthread_cond_destroy(&half->quiesced);
     pthread_mutex_destroy(&half->lock);
 }

@@ -6,9 +6,10 @@
 #include <errno.h>
 
 #define READ_MIN_BYTES (32 * KIB)
-// Enough for what lies between two messages that have places. Whatever of the second comes along must be copied.
+// Between two direct reads, only this much is read: enough for the headers between two messages. Any bytes of the
+// second message that come along must be copied.
 #define HEADERS_READ_BYTES (4 * KIB)
-// Streams are held back by credit, so only answers to a peer that sends and never reads can pile up like this.
+// Credit holds streams back, so output can pile up this far only as answers to a peer that sends and never reads.
 #define OUTPUT_MAX_BYTES (4 * MIB)
 // The limit on queued bytes is checked on the loop's thread. Another thread reads no further ahead of it than this.
 #define UNREPORTED_MAX_BYTES (4 * MIB)
@@ -20,8 +21,8 @@ static struct connection *connection_of(struct socket_half *half)
     return CONTAINER_OF(half, struct connection, reader.half);
 }
 
-// `placed_bytes` have been read straight into the place that yamux_begin_placing gave, ahead of the input.
-static void parse(struct connection *connection, size_t placed_bytes)
+// The `direct_bytes` that precede the input have been read straight into the slice from yamux_begin_direct_read.
+static void parse(struct connection *connection, size_t direct_bytes)
 {
     struct socket_reader *reader = &connection->reader;
     if (connection->upgrade && !connection->fault)
@@ -29,7 +30,7 @@ static void parse(struct connection *connection, size_t placed_bytes)
     if (connection->upgrade)
         return;
     pthread_mutex_lock(&connection->lock);
-    yamux_end_placing(connection, placed_bytes);
+    yamux_end_direct_read(connection, direct_bytes);
     yamux_read(connection, &reader->input);
     connection->yamux.unreported_bytes += reader->unreported_bytes;
     reader->unreported_bytes = 0;
@@ -65,23 +66,23 @@ void socket_reader_start_decrypting(struct connection *connection)
     block_release(early.block);
 }
 
-// Fills `place` and then `room`, and gives the number of bytes.
-static size_t receive(struct socket_reader *reader, struct slice place, struct slice room)
+// Fills `destination` and then `room`, and returns the number of bytes.
+static size_t receive(struct socket_reader *reader, struct slice destination, struct slice room)
 {
-    struct iovec pieces[] = {{place.size ? place.block->data + place.offset : NULL, place.size},
+    struct iovec pieces[] = {{destination.size ? destination.block->data + destination.offset : NULL, destination.size},
                              {room.block->data + room.offset, room.size}};
-    ssize_t result = place.size
+    ssize_t result = destination.size
                          ? recvmsg(reader->half.descriptor, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, 0)
                          : recv(reader->half.descriptor, pieces[1].iov_base, room.size, 0);
     if (result == 0 || (result < 0 && errno != EAGAIN && errno != EINTR))
         reader->end = result ? describe_errno(errno) : "the peer closed the connection";
     size_t size = (size_t)MAX(result, 0);
-    reader->burst_bytes = size == place.size + room.size ? reader->burst_bytes + size : 0;
+    reader->burst_bytes = size == destination.size + room.size ? reader->burst_bytes + size : 0;
     return size;
 }
 
 // The ciphertext goes into a block that stays in the cache. The cipher then writes to new memory, and its arithmetic
-// hides those misses, which the kernel's copy would have to wait for.
+// hides those cache misses, which the kernel's copy would have to wait for.
 static size_t read_sealed(struct connection *connection, struct io_thread *thread)
 {
     struct slice room = read_buffer_room(&thread->sealed, READ_MIN_BYTES);
@@ -98,15 +99,16 @@ static size_t read_sealed(struct connection *connection, struct io_thread *threa
 static size_t read_plain(struct connection *connection, struct io_thread *thread)
 {
     struct socket_reader *reader = &connection->reader;
-    struct slice room = read_buffer_room(&thread->plain, READ_MIN_BYTES), place = yamux_begin_placing(connection);
-    if (place.size || reader->expects_places)
+    struct slice room = read_buffer_room(&thread->plain, READ_MIN_BYTES),
+                 destination = yamux_begin_direct_read(connection);
+    if (destination.size || reader->expects_direct_read)
         room.size = HEADERS_READ_BYTES;
-    size_t size = receive(reader, place, room), placed_bytes = MIN(size, place.size);
+    size_t size = receive(reader, destination, room), direct_bytes = MIN(size, destination.size);
     if (size)
-        reader->expects_places = placed_bytes || (reader->expects_places && size < room.size);
-    rope_append_slice(&reader->input, read_buffer_commit(&thread->plain, size - placed_bytes));
-    if (size || place.size)
-        parse(connection, placed_bytes);
+        reader->expects_direct_read = direct_bytes || (reader->expects_direct_read && size < room.size);
+    rope_append_slice(&reader->input, read_buffer_commit(&thread->plain, size - direct_bytes));
+    if (size || destination.size)
+        parse(connection, direct_bytes);
     return size;
 }
 

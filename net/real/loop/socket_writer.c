@@ -6,9 +6,10 @@
 
 #define SEALED_WRITE_BYTES (CIPHER_BATCH_RECORDS * RECORD_PLAIN_MAX_BYTES)
 #define PLAIN_WRITE_BYTES (1 * MIB)
-// Behind a longer rest, more would only grow cold. A shorter one should share its packet.
+// Refill only when less than this is unwritten. Behind a longer remainder, new data would just go cold in the cache. A
+// shorter remainder should share its packet with new data.
 #define REFILL_BELOW_BYTES (64 * KIB)
-// Other threads seal no further ahead of the socket than this.
+// Helper threads encrypt no further ahead of the socket than this.
 #define SEALED_AHEAD_BYTES (1 * MIB)
 #define WRITE_SLICES_MAX 64
 
@@ -22,7 +23,7 @@ void socket_writer_start_encrypting(struct connection *connection)
     rope_move(&connection->writer.unwritten, &connection->output, connection->output.size);
 }
 
-// Takes the next frames from yamux, and seals them here or has `helper` do it. False if there were none.
+// Takes the next frames from yamux, and encrypts them here or has `helper` do it. Returns false if there were none.
 static bool refill(struct connection *connection, struct io_thread *helper)
 {
     struct socket_writer *writer = &connection->writer;
@@ -46,7 +47,7 @@ static bool refill(struct connection *connection, struct io_thread *helper)
     return true;
 }
 
-// Spare threads get their batches first, so that they work while this one seals or writes.
+// Helper threads get their batches first, so that they work while this thread encrypts or writes.
 static bool prepare(struct connection *connection)
 {
     struct socket_writer *writer = &connection->writer;
@@ -62,7 +63,7 @@ static bool prepare(struct connection *connection)
     return has_more;
 }
 
-// As sendmsg, up to the first slice that is better lent.
+// Calls sendmsg for the unwritten slices, up to the first that is better sent by zero copy.
 static ssize_t send_copy(struct socket_writer *writer, size_t *offered_bytes)
 {
     struct rope *unwritten = &writer->unwritten;
@@ -81,7 +82,7 @@ static ssize_t send_copy(struct socket_writer *writer, size_t *offered_bytes)
     return sendmsg(writer->half.descriptor, &message, flags);
 }
 
-// Gives the bytes written.
+// Returns the number of bytes written.
 static size_t write_some(struct socket_writer *writer)
 {
     struct rope *unwritten = &writer->unwritten;

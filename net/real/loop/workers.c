@@ -8,7 +8,7 @@
 
 struct job_pool {
     struct workers *workers;
-    struct device *device; // NULL for the host's job_pool
+    struct device *device; // NULL for the host's pool
     struct list waiting;
     pthread_cond_t has_work;
     ARRAY(pthread_t) threads;
@@ -16,7 +16,7 @@ struct job_pool {
 };
 
 struct workers {
-    pthread_mutex_t lock; // guards the lists and counts here and in the job_pools
+    pthread_mutex_t lock; // guards the lists and counts here and in both pools
     struct job_pool host, device;
     struct list finished;
     bool closing;
@@ -41,7 +41,7 @@ static void *work(void *context)
         pthread_mutex_lock(&workers->lock);
         job_pool->unfinished_jobs--;
         list_append(&workers->finished, &job->queued);
-        pthread_mutex_unlock(&workers->lock); // which the woken thread takes first of all
+        pthread_mutex_unlock(&workers->lock); // before the post, because the woken thread takes this lock first
         mailbox_post(workers->mailbox, &workers->hand_over);
         pthread_mutex_lock(&workers->lock);
     }
@@ -51,7 +51,7 @@ static void *work(void *context)
     return NULL;
 }
 
-// Under the lock.
+// The caller holds the lock.
 static void hand_over_finished(struct workers *workers)
 {
     for (struct job_operation *job; (job = LIST_POP(&workers->finished, struct job_operation, queued));)
@@ -88,7 +88,7 @@ struct workers *workers_create(struct mailbox *mailbox, struct device *device)
 
 void workers_take_device(struct workers *workers, struct device *device)
 {
-    if (workers->device.device) // its threads may be reading it
+    if (workers->device.device) // the device's threads may be reading this field
         return;
     workers->device.device = device;
     workers->device.thread_limit = device->queues;
@@ -120,7 +120,7 @@ static struct job_pool *job_pool_for(struct workers *workers, const struct job_o
     return job->job->on_device ? &workers->device : &workers->host;
 }
 
-// A container may allow no more threads. Then those that there are must do.
+// A container may allow no more threads. The pool then makes do with the threads that it has.
 static void try_to_grow(struct job_pool *job_pool)
 {
     pthread_t thread;
@@ -130,7 +130,7 @@ static void try_to_grow(struct job_pool *job_pool)
         *ARRAY_APPEND(job_pool->threads) = thread;
 }
 
-static void run_without_job_pool(struct device *device, struct job_operation *job)
+static void run_on_this_thread(struct device *device, struct job_operation *job)
 {
     struct device_queue *queue = device ? device_queue_open(device) : NULL;
     job->job->run(job->job, queue);
@@ -145,7 +145,7 @@ void workers_submit(struct workers *workers, struct job_operation *job)
     if (job_pool->threads.count == 0)
         try_to_grow(job_pool);
     if (job_pool->threads.count == 0) {
-        run_without_job_pool(job_pool->device, job);
+        run_on_this_thread(job_pool->device, job);
         return;
     }
     pthread_mutex_lock(&workers->lock);
@@ -160,7 +160,7 @@ void workers_submit(struct workers *workers, struct job_operation *job)
 bool workers_withdraw(struct workers *workers, struct job_operation *job)
 {
     pthread_mutex_lock(&workers->lock);
-    hand_over_finished(workers); // after which a job in a list is one that waits
+    hand_over_finished(workers); // after this, a job that is in a list must be waiting
     bool waiting = list_is_linked(&job->queued);
     list_remove(&job->queued);
     job_pool_for(workers, job)->unfinished_jobs -= waiting;

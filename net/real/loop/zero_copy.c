@@ -6,9 +6,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-// The most that Linux gives an ordinary user.
+// This is the largest pipe that Linux gives an ordinary user.
 #define PIPE_BYTES (1 * MIB)
-// Below this, the further system calls cost more than the copy.
+// Below this size, the extra system calls cost more than the copy.
 #define ZERO_COPY_MIN_BYTES (256 * KIB)
 
 bool zero_copy_wants(const struct zero_copy *zero_copy, const struct slice *slice)
@@ -37,7 +37,7 @@ bool zero_copy_take(struct zero_copy *zero_copy, const struct slice *front)
     return true;
 }
 
-// splice has no MSG_NOSIGNAL, and the program that this is part of may not ignore SIGPIPE.
+// splice has no MSG_NOSIGNAL, and the program that links this library might not ignore SIGPIPE.
 static ssize_t splice_without_signal(int pipe_end, int socket, size_t size)
 {
     sigset_t broken_pipe, before;
@@ -46,7 +46,7 @@ static ssize_t splice_without_signal(int pipe_end, int socket, size_t size)
     pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
     ssize_t sent = splice(pipe_end, NULL, socket, NULL, size, SPLICE_F_NONBLOCK);
     int cause = errno;
-    if (sent < (ssize_t)size) // it may also have come after a part was sent
+    if (sent < (ssize_t)size) // SIGPIPE can also come after a partial send
         sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     errno = cause;

@@ -1,5 +1,5 @@
-// As much of Criterion as the tests with threads use. Criterion itself cannot start under ThreadSanitizer: it maps its
-// memory at addresses that the sanitizer keeps for itself.
+// A stand-in for the part of Criterion that the threaded tests use. Criterion itself cannot start under
+// ThreadSanitizer: it maps its memory at addresses that the sanitizer keeps for itself.
 #pragma once
 
 #include <math.h>
