@@ -21,7 +21,7 @@ __attribute__((format(printf, 2, 0))) static void write_line(const char *prefix,
         va_end(arguments);                                                                                             \
     }
 
-DEFINE_LOG(log_note, "")
+DEFINE_LOG(log_info, "")
 DEFINE_LOG(log_warning, "warning: ")
 DEFINE_LOG(log_error, "error: ")
 

@@ -11,7 +11,7 @@ enum {
     EXIT_BAD_INPUT = 2,
 };
 
-PRINTF_LIKE(1) void log_note(const char *format, ...);
+PRINTF_LIKE(1) void log_info(const char *format, ...);
 PRINTF_LIKE(1) void log_warning(const char *format, ...);
 PRINTF_LIKE(1) void log_error(const char *format, ...);
 

@@ -98,7 +98,7 @@ bool expert_accepts(const struct expert_spec *spec, enum direction direction, co
                     expected.count == 1 ? "" : "s", inputs->count);
     for (size_t i = 0; i < inputs->count; i++)
         if (inputs->items[i].dtype != expected.items[i].dtype ||
-            !tensors_have_one_shape(&inputs->items[i], &expected.items[i]))
+            !tensors_have_same_shape(&inputs->items[i], &expected.items[i]))
             return FAIL(error, "tensor %zu is %s, and this expert takes %s there", i,
                         tensor_describe(&inputs->items[i]).text, tensor_describe(&expected.items[i]).text);
     if (positions > TRANSFORMER_POSITIONS_MAX)

@@ -70,7 +70,7 @@ static bool import_one(struct device_queue *queue, const struct tensor_file *fil
     const struct tensor *tensor = tensor_file_find(file, slot->name);
     if (!tensor)
         return FAIL(error, "it has no tensor %s; is it of another class of expert?", slot->name);
-    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_one_shape(tensor, &slot->shape))
+    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_same_shape(tensor, &slot->shape))
         return FAIL(error, "its %s is %s, and this expert's is %s", slot->name, tensor_describe(tensor).text,
                     tensor_describe(&slot->shape).text);
     struct payload *values = tensor_decode(tensor, error);

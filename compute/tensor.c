@@ -68,7 +68,7 @@ struct short_text tensor_describe(const struct tensor *tensor)
     return description;
 }
 
-bool tensors_have_one_shape(const struct tensor *a, const struct tensor *b)
+bool tensors_have_same_shape(const struct tensor *a, const struct tensor *b)
 {
     return a->rank == b->rank && memcmp(a->shape, b->shape, a->rank * sizeof *a->shape) == 0;
 }

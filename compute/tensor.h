@@ -47,7 +47,7 @@ size_t tensor_count(const struct tensor *tensor);
 size_t tensor_bytes(const struct tensor *tensor);
 // Returns a text such as "float32 [2, 3]".
 struct short_text tensor_describe(const struct tensor *tensor);
-bool tensors_have_one_shape(const struct tensor *a, const struct tensor *b);
+bool tensors_have_same_shape(const struct tensor *a, const struct tensor *b);
 
 // These look inside payloads, so they belong in jobs.
 

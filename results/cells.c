@@ -13,13 +13,13 @@ void cell_append(struct buffer *text, const json_t *value)
         json_append(text, value);
 }
 
-void cell_add_to_grid(struct grid *grid, const json_t *value)
+void cell_add_to_table(struct text_table *text_table, const json_t *value)
 {
     struct buffer text = {0};
     cell_append(&text, value);
     char *safe = allocate(text.size + 1);
     text_sanitize(safe, text.size + 1, buffer_span(&text));
-    grid_add(grid, "%s", safe);
+    text_table_add(text_table, "%s", safe);
     free(safe);
     buffer_free(&text);
 }

@@ -130,42 +130,43 @@ static struct short_text format_at(const json_t *object, const char *key, enum u
 
 static void print_pair(const json_t *pair, const struct cohort *a, const struct cohort *b, bool is_one_of_several)
 {
-    struct grid grid = {.columns = 3};
+    struct text_table text_table = {.columns = 3};
     const char *name;
     json_t *value;
     if (is_one_of_several)
         printf("== %s\n", a->settings);
     printf("A: %zu ok, %zu not; B: %zu ok, %zu not\n\n", a->ok_runs, a->failed_runs, b->ok_runs, b->failed_runs);
     json_object_foreach (json_object_get(pair, "differences"), name, value) {
-        for (int i = 0; grid.cells.count < grid.columns; i++)
-            grid_add(&grid, "%.*s", (int)text_choice_at("differs|A|B", i).size, text_choice_at("differs|A|B", i).data);
-        grid_add(&grid, "%s", name);
-        cell_add_to_grid(&grid, json_array_get(value, 0));
-        cell_add_to_grid(&grid, json_array_get(value, 1));
+        for (int i = 0; text_table.cells.count < text_table.columns; i++)
+            text_table_add(&text_table, "%.*s", (int)text_choice_at("differs|A|B", i).size,
+                           text_choice_at("differs|A|B", i).data);
+        text_table_add(&text_table, "%s", name);
+        cell_add_to_table(&text_table, json_array_get(value, 0));
+        cell_add_to_table(&text_table, json_array_get(value, 1));
     }
-    grid_print(&grid, stdout, "");
+    text_table_print(&text_table, stdout, "");
     puts(json_object_size(json_object_get(pair, "differences")) ? "" : "No parameter differs.\n");
     static const char *const TITLES[] = {"metric", "A", "B", "B/A", "spread", "p", "B is"};
-    grid = (struct grid){.columns = COUNT_OF(TITLES)};
+    text_table = (struct text_table){.columns = COUNT_OF(TITLES)};
     for (size_t i = 0; i < COUNT_OF(TITLES); i++)
-        grid_add(&grid, "%s", TITLES[i]);
+        text_table_add(&text_table, "%s", TITLES[i]);
     json_object_foreach (json_object_get(pair, "metrics"), name, value) {
         if (json_number_value(json_object_get(value, "a")) == 0 && json_number_value(json_object_get(value, "b")) == 0)
             continue;
-        grid_add(&grid, "%s", name);
-        grid_add(&grid, "%s", format_at(value, "a", unit_named(json_text_at(value, "unit"))).text);
-        grid_add(&grid, "%s", format_at(value, "b", unit_named(json_text_at(value, "unit"))).text);
-        grid_add(&grid, "%s", format_at(value, "ratio", UNIT_NUMBER).text);
+        text_table_add(&text_table, "%s", name);
+        text_table_add(&text_table, "%s", format_at(value, "a", unit_named(json_text_at(value, "unit"))).text);
+        text_table_add(&text_table, "%s", format_at(value, "b", unit_named(json_text_at(value, "unit"))).text);
+        text_table_add(&text_table, "%s", format_at(value, "ratio", UNIT_NUMBER).text);
         if (json_is_null(json_object_get(value, "ratio_low")))
-            grid_add(&grid, "-");
+            text_table_add(&text_table, "-");
         else
-            grid_add(&grid, "%s to %s", format_at(value, "ratio_low", UNIT_NUMBER).text,
-                     format_at(value, "ratio_high", UNIT_NUMBER).text);
-        grid_add(&grid, "%s", format_at(value, "p", UNIT_NUMBER).text);
-        grid_add(&grid, "%s%s", json_text_at(value, "verdict"),
-                 json_is_true(json_object_get(value, "fails_gate")) ? ", past the limit" : "");
+            text_table_add(&text_table, "%s to %s", format_at(value, "ratio_low", UNIT_NUMBER).text,
+                           format_at(value, "ratio_high", UNIT_NUMBER).text);
+        text_table_add(&text_table, "%s", format_at(value, "p", UNIT_NUMBER).text);
+        text_table_add(&text_table, "%s%s", json_text_at(value, "verdict"),
+                       json_is_true(json_object_get(value, "fails_gate")) ? ", past the limit" : "");
     }
-    grid_print(&grid, stdout, "");
+    text_table_print(&text_table, stdout, "");
     if (is_one_of_several)
         putchar('\n');
 }
@@ -234,7 +235,7 @@ static bool compare_sides(struct comparison *comparison, const struct side *a, c
     warn_if_mixed("machines", a->machines, b->machines);
     warn_if_mixed("devices", a->devices, b->devices);
     if (a->is_truncated || b->is_truncated)
-        log_note("only the newest runs of each side are compared; --limit takes more");
+        log_info("only the newest runs of each side are compared; --limit takes more");
     for (const struct cohort *x = a->cohorts.items; x < a->cohorts.items + a->cohorts.count; x++) {
         bool keeps_backend = has_backend(b, x->backend);
         for (const struct cohort *y = b->cohorts.items; y < b->cohorts.items + b->cohorts.count; y++)

@@ -132,7 +132,7 @@ static int finish_import(const struct invocation *invocation, bool succeeded, co
         error_append(error, "; nothing was added");
         return log_exit(EXIT_BAD_INPUT, error);
     }
-    log_note("added %zu run%s to %s; %zu were there already", counts->added, counts->added == 1 ? "" : "s",
+    log_info("added %zu run%s to %s; %zu were there already", counts->added, counts->added == 1 ? "" : "s",
              invocation->database_path, counts->known);
     return EXIT_DONE;
 }

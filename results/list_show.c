@@ -9,24 +9,24 @@
 
 #include <stdlib.h>
 
-static void add_list_row(struct grid *grid, const json_t *record)
+static void add_list_row(struct text_table *text_table, const json_t *record)
 {
     static const char *const COLUMNS[] = {"run_id", "started_at", "backend", "scenario", "seed", "status", "label"};
-    for (size_t i = 0; i < COUNT_OF(COLUMNS) && grid->cells.count < grid->columns; i++)
-        grid_add(grid, "%s", COLUMNS[i]);
-    if (grid->cells.count < grid->columns)
-        grid_add(grid, "result");
+    for (size_t i = 0; i < COUNT_OF(COLUMNS) && text_table->cells.count < text_table->columns; i++)
+        text_table_add(text_table, "%s", COLUMNS[i]);
+    if (text_table->cells.count < text_table->columns)
+        text_table_add(text_table, "result");
     for (size_t i = 0; i < COUNT_OF(COLUMNS); i++)
-        cell_add_to_grid(grid, json_object_get(record, COLUMNS[i]));
+        cell_add_to_table(text_table, json_object_get(record, COLUMNS[i]));
     const char *metric = record_main_metric(record);
-    grid_add(grid, "%s %s", metric, record_format_metric(record, metric).text);
+    text_table_add(text_table, "%s %s", metric, record_format_metric(record, metric).text);
 }
 
 int results_list(const struct invocation *invocation)
 {
     struct error error;
     json_t *rows = filter_select(&invocation->filter, invocation->database, "", &error), *record = rows;
-    struct grid grid = {.columns = 8};
+    struct text_table text_table = {.columns = 8};
     size_t count = json_array_size(rows);
     for (size_t i = 0;
          i < count && (record = record_load(invocation->database, row_id(json_array_get(rows, i)), false, &error));
@@ -34,36 +34,36 @@ int results_list(const struct invocation *invocation)
         if (invocation->json)
             record_print_json(record);
         else
-            add_list_row(&grid, record);
+            add_list_row(&text_table, record);
         json_decref(record);
     }
     json_decref(rows);
-    grid_print(&grid, stdout, "");
+    text_table_print(&text_table, stdout, "");
     if (!record)
         return log_exit(EXIT_FAILED, &error);
     if (count == 0)
-        log_note("no runs match");
+        log_info("no runs match");
     else if ((double)count == invocation->filter.limit)
-        log_note("these are the newest %zu; --limit 0 shows all", count);
+        log_info("these are the newest %zu; --limit 0 shows all", count);
     return EXIT_DONE;
 }
 
 static void print_section(const char *title, const json_t *record, const char *part)
 {
-    struct grid grid = {.columns = 2};
+    struct text_table text_table = {.columns = 2};
     const char *name;
     json_t *value;
     json_object_foreach (json_object_get(record, part), name, value) {
         json_t *label = json_text(name);
-        cell_add_to_grid(&grid, label);
+        cell_add_to_table(&text_table, label);
         json_decref(label);
         if (strcmp(part, "metrics") == 0)
-            grid_add(&grid, "%s", record_format_metric(record, name).text);
+            text_table_add(&text_table, "%s", record_format_metric(record, name).text);
         else
-            cell_add_to_grid(&grid, value);
+            cell_add_to_table(&text_table, value);
     }
     printf("\n%s\n", title);
-    grid_print(&grid, stdout, "  ");
+    text_table_print(&text_table, stdout, "  ");
 }
 
 // Appends the --device flag that selects the recorded devices, whose names look like "cuda:0 (...), cuda:2 (...)".
@@ -104,14 +104,14 @@ static void print_run(const struct invocation *invocation, const json_t *record)
                                               "workload", "scenario",   "seed",       "label",      "fingerprint",
                                               "payload",  "bottleneck", "device",     "precision",  "security",
                                               "machine",  "version",    "git_commit", "command",    "notes"};
-    struct grid grid = {.columns = 2};
+    struct text_table text_table = {.columns = 2};
     for (size_t i = 0; i < COUNT_OF(RUN_COLUMNS); i++) {
         if (!json_is_null(json_object_get(record, RUN_COLUMNS[i]))) {
-            grid_add(&grid, "%s", RUN_COLUMNS[i]);
-            cell_add_to_grid(&grid, json_object_get(record, RUN_COLUMNS[i]));
+            text_table_add(&text_table, "%s", RUN_COLUMNS[i]);
+            cell_add_to_table(&text_table, json_object_get(record, RUN_COLUMNS[i]));
         }
     }
-    grid_print(&grid, stdout, "");
+    text_table_print(&text_table, stdout, "");
     print_section("Parameters", record, "params");
     print_section("Metrics", record, "metrics");
     print_repeat_command(invocation, record);

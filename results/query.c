@@ -25,16 +25,17 @@ static int authorize(void *context, int action, const char *first, const char *s
 }
 
 // Outputs the header if `is_header`, and otherwise the statement's current row.
-static void put_row(const struct invocation *invocation, sqlite3_stmt *statement, bool is_header, struct grid *grid)
+static void put_row(const struct invocation *invocation, sqlite3_stmt *statement, bool is_header,
+                    struct text_table *text_table)
 {
     json_t *row = json_object();
-    for (int column = 0; column < (int)grid->columns; column++) {
+    for (int column = 0; column < (int)text_table->columns; column++) {
         const char *name = sqlite3_column_name(statement, column);
         json_t *value = is_header ? json_text(name) : statement_column(statement, column);
         if (invocation->csv)
             cell_print_csv(value, column == 0);
         else if (!invocation->json)
-            cell_add_to_grid(grid, value);
+            cell_add_to_table(text_table, value);
         json_object_set_new(row, name, value);
     }
     if (invocation->csv)
@@ -46,12 +47,12 @@ static void put_row(const struct invocation *invocation, sqlite3_stmt *statement
 
 static bool print_rows(const struct invocation *invocation, sqlite3_stmt *statement)
 {
-    struct grid grid = {.columns = (size_t)sqlite3_column_count(statement)};
+    struct text_table text_table = {.columns = (size_t)sqlite3_column_count(statement)};
     int code;
-    put_row(invocation, statement, true, &grid);
+    put_row(invocation, statement, true, &text_table);
     while ((code = sqlite3_step(statement)) == SQLITE_ROW)
-        put_row(invocation, statement, false, &grid);
-    grid_print(&grid, stdout, "");
+        put_row(invocation, statement, false, &text_table);
+    text_table_print(&text_table, stdout, "");
     return code == SQLITE_DONE;
 }
 

@@ -108,7 +108,7 @@ static bool write_report(const struct invocation *invocation, struct span html, 
     bool written = descriptor >= 0 && write_fully(descriptor, html);
     if ((descriptor >= 0 && close(descriptor) != 0) || !written)
         return FAIL(error, "cannot write %s: %s", path, strerror(errno));
-    log_note("wrote %s", path);
+    log_info("wrote %s", path);
     return true;
 }
 

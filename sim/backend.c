@@ -113,16 +113,16 @@ static void slow(struct run_env *env, uint32_t peer, double factor)
     tcp_flows_refresh(host);
 }
 
-static void set_partition(struct run_env *env, struct cut *cut, bool active)
+static void set_partition(struct run_env *env, struct partition *partition, bool active)
 {
     struct simulation *simulation = simulation_of_env(env);
     if (active)
-        list_append(&simulation->partitions, &cut->link);
+        list_append(&simulation->partitions, &partition->link);
     else
-        list_remove(&cut->link);
+        list_remove(&partition->link);
     network_path_release_held(simulation);
     for (uint32_t peer = 0; peer < simulation->host_count; peer++)
-        if (cut->sides[peer] == CUT_INSIDE)
+        if (partition->sides[peer] == PARTITION_INSIDE)
             tcp_flows_refresh(&simulation->hosts[peer]);
 }
 
@@ -151,7 +151,7 @@ static bool is_busy(struct run_env *env)
     return simulation_of_env(env)->moving_flows > 0 || simulation_of_env(env)->running_jobs > 0;
 }
 
-static void perform(struct run_env *env, struct run *run)
+static void run_loop(struct run_env *env, struct run *run)
 {
     struct simulation *simulation = simulation_of_env(env);
     while (!run->over) {
@@ -214,13 +214,13 @@ static const struct run_env_ops ENV_OPS = {
     .introduce = introduce,
     .is_reachable = is_reachable,
     .open_transport = open_transport,
-    .perform = perform,
+    .run_loop = run_loop,
     .start_measuring = start_measuring,
     .report = report,
     .close = close_simulation,
     .freeze = freeze,
     .slow = slow,
-    .cut = set_partition,
+    .partition = set_partition,
     .is_busy = is_busy,
 };
 
@@ -270,11 +270,11 @@ static void place_hosts(struct simulation *simulation, uint64_t first_peer_io_th
 
 static bool takes_shadows(const struct scenario *scenario)
 {
-    struct demand demand = scenario->workload->demand(scenario->params);
+    struct requirements requirements = scenario->workload->requirements(scenario->params);
     if (scenario->payload != PAYLOAD_AUTO || scenario->workload->needs_bytes)
         return scenario->payload == PAYLOAD_SHADOW;
-    return demand.flops > REAL_BYTES_MAX_FLOPS || demand.tensor_bytes > REAL_BYTES_MAX_BYTES ||
-           demand.moved_bytes > 4 * REAL_BYTES_MAX_BYTES;
+    return requirements.flops > REAL_BYTES_MAX_FLOPS || requirements.tensor_bytes > REAL_BYTES_MAX_BYTES ||
+           requirements.moved_bytes > 4 * REAL_BYTES_MAX_BYTES;
 }
 
 static struct run_env *open_simulation(const struct scenario *scenario, const struct run_env_options *options,
@@ -304,14 +304,14 @@ static struct run_env *open_simulation(const struct scenario *scenario, const st
     build_routes(simulation);
     place_hosts(simulation, run_env_first_peer_io_threads_max(scenario));
     if (scenario->colocated)
-        cores_colocate(simulation, scenario->workload->first_peer_apart);
+        cores_colocate(simulation, scenario->workload->isolates_first_peer);
     return &simulation->env;
 }
 
 static double memory_bytes(const struct scenario *scenario)
 {
-    struct demand demand = scenario->workload->demand(scenario->params);
-    return demand.state_bytes + (takes_shadows(scenario) ? 0 : demand.tensor_bytes);
+    struct requirements requirements = scenario->workload->requirements(scenario->params);
+    return requirements.state_bytes + (takes_shadows(scenario) ? 0 : requirements.tensor_bytes);
 }
 
 static bool check(const struct scenario *scenario, const struct run_env_options *options, struct error *error)
@@ -325,13 +325,15 @@ static bool check(const struct scenario *scenario, const struct run_env_options 
         return FAIL(error, "the %s workload needs real arithmetic, so its payload cannot be \"shadow\"",
                     scenario->workload->name);
     for (enum tensor_transport_kind kind = TRANSPORT_TCP + 1; kind < TRANSPORT_COUNT; kind++)
-        if (scenario->workload->demand(scenario->params).transports & 1U << kind && !open_transport(NULL, kind, error))
+        if (scenario->workload->requirements(scenario->params).transports & 1U << kind &&
+            !open_transport(NULL, kind, error))
             return run_env_refuse_transport(kind, error);
     for (size_t i = 0; scenario->colocated && i < scenario->faults.count; i++)
         if (scenario->faults.items[i].kind == FAULT_SLOW)
             return FAIL(error, "%s: colocated peers share one machine, so none can be slowed alone",
                         scenario->faults.items[i].origin);
-    bool has_tensors = !takes_shadows(scenario) && scenario->workload->demand(scenario->params).tensor_bytes > GIB;
+    bool has_tensors =
+        !takes_shadows(scenario) && scenario->workload->requirements(scenario->params).tensor_bytes > GIB;
     return run_env_check_memory(scenario, memory_bytes(scenario),
                                 has_tensors ? "set payload = \"shadow\"" : "make the swarm smaller", error);
 }

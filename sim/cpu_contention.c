@@ -8,13 +8,13 @@ static double core_bytes_per_s(const struct simulation *simulation)
     return simulation->hosts[0].group->profile.io_bits_per_s / 8;
 }
 
-void cores_colocate(struct simulation *simulation, bool first_peer_apart)
+void cores_colocate(struct simulation *simulation, bool isolates_first_peer)
 {
     simulation->cores = NEW(struct resource);
     simulation->cores->bytes_per_s = (double)simulation->hosts[0].group->profile.cores * core_bytes_per_s(simulation);
     list_init(&simulation->core_work);
     for (uint32_t peer = 1; peer < simulation->host_count; peer++)
-        simulation->hosts[peer].process = &simulation->hosts[first_peer_apart];
+        simulation->hosts[peer].process = &simulation->hosts[isolates_first_peer];
 }
 
 static void settle(struct core_work *work, double new_rate)

@@ -15,7 +15,7 @@ struct core_work {
 };
 
 // Makes the hosts share I/O threads and job threads, grouped into the processes that `real` would use.
-void cores_colocate(struct simulation *simulation, bool first_peer_apart);
+void cores_colocate(struct simulation *simulation, bool isolates_first_peer);
 // `completion` runs after `alone_s`, or later if other work competes for the cores.
 void cores_begin_work(struct simulation *simulation, struct core_work *work, uint64_t threads, double alone_s,
                       struct task *completion);

@@ -128,10 +128,10 @@ static inline const struct route *route_between(const struct host *from, const s
 // Whether a partition blocks traffic in that direction.
 static inline bool is_partitioned(const struct host *from, const struct host *to)
 {
-    LIST_EACH (cut, &simulation_of(from)->partitions, struct cut, link) {
-        unsigned sender = cut->sides[host_number(from)], receiver = cut->sides[host_number(to)];
-        if ((sender == CUT_INSIDE && receiver == CUT_OUTSIDE) ||
-            (sender == CUT_OUTSIDE && receiver == CUT_INSIDE && !cut->one_way))
+    LIST_EACH (partition, &simulation_of(from)->partitions, struct partition, link) {
+        unsigned sender = partition->sides[host_number(from)], receiver = partition->sides[host_number(to)];
+        if ((sender == PARTITION_INSIDE && receiver == PARTITION_OUTSIDE) ||
+            (sender == PARTITION_OUTSIDE && receiver == PARTITION_INSIDE && !partition->one_way))
             return true;
     }
     return false;

@@ -1,8 +1,8 @@
 #include "cli/common/command.h"
 
-#include "base/grid.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "base/text_table.h"
 #include "cli/common/plan_executor.h"
 #include "results/version.h"
 #include "scenarios/loader/presets.h"
@@ -32,13 +32,13 @@ static const char RANKS_HELP[] =
 
 static void print_parameters(const struct workload *workload)
 {
-    struct grid grid = {.columns = 1};
+    struct text_table text_table = {.columns = 1};
     printf("\nParameters of the %s workload, and their defaults:\n", workload->name);
     for (const struct field *field = workload->params; field->name; field++)
         if (field->type != FIELD_OTHER)
-            grid_add(&grid, "--%s%s%s", field->name, field->fallback ? " " : "",
-                     field->fallback ? field->fallback : "");
-    grid_print(&grid, stdout, "  ");
+            text_table_add(&text_table, "--%s%s%s", field->name, field->fallback ? " " : "",
+                           field->fallback ? field->fallback : "");
+    text_table_print(&text_table, stdout, "  ");
 }
 
 static void print_help(const struct run_backend *backend, const char *usage, const struct command_options *options)
@@ -59,13 +59,13 @@ static void print_help(const struct run_backend *backend, const char *usage, con
 // The first line of each preset file is a comment that describes the preset.
 static void list_presets(void)
 {
-    struct grid grid = {.columns = 2};
+    struct text_table text_table = {.columns = 2};
     for (const struct preset *preset = PRESETS; preset->name; preset++) {
         const char *line = preset->text + strspn(preset->text, "# ");
-        grid_add(&grid, "%s", preset->name);
-        grid_add(&grid, "%.*s", (int)strcspn(line, "\n"), line);
+        text_table_add(&text_table, "%s", preset->name);
+        text_table_add(&text_table, "%.*s", (int)strcspn(line, "\n"), line);
     }
-    grid_print(&grid, stdout, "");
+    text_table_print(&text_table, stdout, "");
 }
 
 static int plan_and_execute(const struct run_backend *backend, const struct command_options *options, char **arguments)
@@ -75,7 +75,7 @@ static int plan_and_execute(const struct run_backend *backend, const struct comm
     sqlite3 *database = NULL;
     bool is_rank_zero = options->env.launch.rank == 0;
     if (options->jobs > 1 && !backend->runs_in_parallel)
-        log_note("--jobs has no effect here: real runs side by side would slow each other");
+        log_info("--jobs has no effect here: real runs side by side would slow each other");
     bool ready =
         plan_make(&plan, options, backend, arguments, &error) &&
         (!options->trace_path ||

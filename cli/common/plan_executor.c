@@ -6,7 +6,7 @@
 #include "cli/common/summary.h"
 #include "results/record.h"
 #include "results/sweeps.h"
-#include "scenarios/runner/child.h"
+#include "scenarios/runner/child_process.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -197,14 +197,14 @@ static void finish_sweep(struct executor *executor)
     if (!sweep_release(executor->database, executor->sweep_id, !executor->incomplete, &error))
         log_warning("the end of the sweep was not recorded: %s", error.message);
     if (executor->resumed)
-        log_note("%zu of the %zu runs come from an earlier start of this sweep; --fresh makes them all anew",
+        log_info("%zu of the %zu runs come from an earlier start of this sweep; --fresh makes them all anew",
                  executor->resumed, executor->plan->run_count);
     struct shard shard = executor->plan->options->shard;
     if (executor->incomplete)
-        log_note("the sweep is incomplete%s",
+        log_info("the sweep is incomplete%s",
                  executor->plan->options->env.launch.rank_count > 1 ? "" : "; the same command takes it up again");
     if (shard.count > 1)
-        log_note("this is shard %u/%u, with %zu of the %zu runs; `results merge` joins the shards' databases",
+        log_info("this is shard %u/%u, with %zu of the %zu runs; `results merge` joins the shards' databases",
                  shard.index, shard.count, count_own_runs(executor->plan), executor->plan->run_count);
     summary_print_sweep(executor->plan, executor->records, executor->plan->options->json ? stderr : stdout);
 }

@@ -1,14 +1,14 @@
 #include "cli/common/summary.h"
 
-#include "base/grid.h"
 #include "base/json.h"
 #include "base/samples.h"
+#include "base/text_table.h"
 #include "results/metric_info.h"
 #include "scenarios/workloads/workload.h"
 
 #define SWEEP_METRICS_MAX 5
 
-static void add_failures(struct grid *grid, const json_t *record)
+static void add_failures(struct text_table *text_table, const json_t *record)
 {
     struct buffer text = {0};
     const char *name;
@@ -18,8 +18,8 @@ static void add_failures(struct grid *grid, const json_t *record)
             buffer_print(&text, "%s%s %s", text.size ? ", " : "", record_format_metric(record, name).text,
                          name + strlen("failures_"));
     if (text.size) {
-        grid_add(grid, "failed calls");
-        grid_add(grid, "%s", buffer_text(&text));
+        text_table_add(text_table, "failed calls");
+        text_table_add(text_table, "%s", buffer_text(&text));
     }
     buffer_free(&text);
 }
@@ -33,32 +33,33 @@ void summary_print_run(const json_t *record, const struct workload *workload, FI
             json_integer_value(json_object_get(record, "seed")), json_text_at(record, "status"));
     if (json_text_at(record, "table"))
         fprintf(output, "%s\n", json_text_at(record, "table"));
-    struct grid grid = {.columns = 2};
+    struct text_table text_table = {.columns = 2};
     const struct metric_spec *lists[] = {workload->metrics, COMMON_METRICS};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         for (const struct metric_spec *metric = lists[i]; metric->name; metric++) {
             if (metric->headline && *record_format_metric(record, metric->name).text) {
-                grid_add(&grid, "%s", metric->name);
-                grid_add(&grid, "%s", record_format_metric(record, metric->name).text);
+                text_table_add(&text_table, "%s", metric->name);
+                text_table_add(&text_table, "%s", record_format_metric(record, metric->name).text);
             }
         }
     }
-    add_failures(&grid, record);
+    add_failures(&text_table, record);
     if (json_text_at(record, "bottleneck")) {
         bool is_saturated =
             json_number_value(json_object_get(json_object_get(record, "metrics"), "bottleneck_share")) >= 0.5;
-        grid_add(&grid, "bottleneck");
-        grid_add(&grid, "%s%s, full %s of the time", is_saturated ? "" : "waiting, mostly; the busiest was ",
-                 json_text_at(record, "bottleneck"), record_format_metric(record, "bottleneck_share").text);
+        text_table_add(&text_table, "bottleneck");
+        text_table_add(&text_table, "%s%s, full %s of the time",
+                       is_saturated ? "" : "waiting, mostly; the busiest was ", json_text_at(record, "bottleneck"),
+                       record_format_metric(record, "bottleneck_share").text);
     }
     static const char *const DETAILS[] = {"device", "precision", "security", "fingerprint"};
     for (size_t i = 0; i < COUNT_OF(DETAILS); i++) {
         if (json_text_at(record, DETAILS[i])) {
-            grid_add(&grid, "%s", DETAILS[i]);
-            grid_add(&grid, "%s", json_text_at(record, DETAILS[i]));
+            text_table_add(&text_table, "%s", DETAILS[i]);
+            text_table_add(&text_table, "%s", json_text_at(record, DETAILS[i]));
         }
     }
-    grid_print(&grid, output, "  ");
+    text_table_print(&text_table, output, "  ");
 }
 
 static bool is_ok(const json_t *outcome)
@@ -134,33 +135,35 @@ void summary_print_sweep(const struct plan *plan, json_t *const *outcomes, FILE 
     size_t column_count = choose_columns(plan, columns), axis_count = plan->options->axes.count;
     int direction = metric_direction(columns[0]->name) < 0 ? -1 : 1;
     size_t best = find_best(plan, outcomes, columns[0]->name, direction);
-    struct grid grid = {.columns = 2 + axis_count + column_count};
-    grid_add(&grid, "%s", "");
+    struct text_table text_table = {.columns = 2 + axis_count + column_count};
+    text_table_add(&text_table, "%s", "");
     for (size_t i = 0; i < axis_count; i++)
-        grid_add(&grid, "%s", plan->options->axes.items[i].key);
-    grid_add(&grid, "ok");
+        text_table_add(&text_table, "%s", plan->options->axes.items[i].key);
+    text_table_add(&text_table, "ok");
     for (size_t i = 0; i < column_count; i++)
-        grid_add(&grid, "%s", columns[i]->name);
+        text_table_add(&text_table, "%s", columns[i]->name);
     for (size_t point = 0; point < plan->point_count; point++) {
         if (count_in_shard(plan, point) == 0)
             continue;
-        grid_add(&grid, "%s", point == best ? "*" : "");
+        text_table_add(&text_table, "%s", point == best ? "*" : "");
         for (size_t i = 0; i < axis_count; i++)
-            grid_add(&grid, "%s", plan->points[point].overrides.items[plan->options->overrides.count + i].value);
-        grid_add(&grid, "%zu/%zu", count_ok(plan, outcomes, point), count_in_shard(plan, point));
+            text_table_add(&text_table, "%s",
+                           plan->points[point].overrides.items[plan->options->overrides.count + i].value);
+        text_table_add(&text_table, "%zu/%zu", count_ok(plan, outcomes, point), count_in_shard(plan, point));
         for (size_t i = 0; i < column_count; i++) {
             double median = quantile_at(plan, outcomes, point, columns[i]->name, 0.5);
             if (isnan(median))
-                grid_add(&grid, "-");
+                text_table_add(&text_table, "-");
             else if (i > 0 || plan->repeat == 1)
-                grid_add(&grid, "%s", unit_format(columns[i]->unit, median).text);
+                text_table_add(&text_table, "%s", unit_format(columns[i]->unit, median).text);
             else
-                grid_add(&grid, "%s (%s to %s)", unit_format(columns[i]->unit, median).text,
-                         unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 0)).text,
-                         unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 1)).text);
+                text_table_add(
+                    &text_table, "%s (%s to %s)", unit_format(columns[i]->unit, median).text,
+                    unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 0)).text,
+                    unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 1)).text);
         }
     }
-    grid_print(&grid, output, "");
+    text_table_print(&text_table, output, "");
     if (plan->repeat > 1)
         fprintf(output, "Medians of the runs that ended well.\n");
     if (best < plan->point_count)

@@ -126,7 +126,7 @@ static bool take_step(struct average_command *command)
     apiary_step_options options = {
         sizeof options, {command->names.data, command->names.size}, .timeout_s = command->timeout_s};
     int64_t started_ns = machine_monotonic_ns();
-    log_note("looking for a group under the prefix %s, for up to %s", command->prefix,
+    log_info("looking for a group under the prefix %s, for up to %s", command->prefix,
              unit_format(UNIT_SECONDS, command->timeout_s).text);
     apiary_status status =
         library_peer_await(&command->library_peer, apiary_step(command->averager, command->weight, &options));
@@ -135,7 +135,7 @@ static bool take_step(struct average_command *command)
     if (status == APIARY_PENDING || !names_agree(command, &member_count))
         return false;
     if (status == APIARY_DONE)
-        log_note("averaged in a group of %zu, after %s", member_count,
+        log_info("averaged in a group of %zu, after %s", member_count,
                  unit_format(UNIT_SECONDS, to_seconds(machine_monotonic_ns() - started_ns)).text);
     else if (status != APIARY_PARTIAL)
         log_error("nothing was averaged: %s", cause);
@@ -164,7 +164,7 @@ static int average(struct average_command *command)
             return EXIT_FAILED;
     if (!model_file_write(&command->model, command->out, &error))
         return log_exit(EXIT_FAILED, &error);
-    log_note("wrote %s: %zu tensors averaged, %zu kept as they were", command->out, command->model.tensors.count,
+    log_info("wrote %s: %zu tensors averaged, %zu kept as they were", command->out, command->model.tensors.count,
              command->model.file.tensors.count - command->model.tensors.count);
     return EXIT_DONE;
 }

@@ -92,7 +92,7 @@ static bool put(struct dht_command *command)
                                    (apiary_bytes){command->value.data, command->value.size},
                                    machine_unix_time_s() + command->lifetime_s));
     if (status == APIARY_DONE)
-        log_note("stored for %s", unit_format(UNIT_SECONDS, command->lifetime_s).text);
+        log_info("stored for %s", unit_format(UNIT_SECONDS, command->lifetime_s).text);
     else if (status != APIARY_PENDING)
         log_error("not stored: %s", apiary_message(library_peer->task));
     buffer_free(&subkey);

@@ -26,7 +26,7 @@ static void print_status(struct dht_peer *peer)
 {
     apiary_peer_info info = library_peer_describe(&peer->library_peer);
     peer_report_refusals(&info, &peer->reported_refusals);
-    log_note("%s: %zu nodes known, %zu silent; %zu connections; %zu keys in %s, %zu cached",
+    log_info("%s: %zu nodes known, %zu silent; %zu connections; %zu keys in %s, %zu cached",
              info.is_client ? "client" : "serving", info.known_peers, info.silent_peers, info.connections,
              info.stored_keys, unit_format(UNIT_BYTES, (double)info.stored_bytes).text, info.cached_keys);
 }
@@ -58,7 +58,7 @@ static int serve(struct dht_peer *peer, struct arguments arguments)
     if (!library_peer_start(&peer->library_peer, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
     if (flags->initial_peers.size)
-        log_note("joining, for up to %s", unit_format(UNIT_SECONDS, flags->options.join_timeout_s).text);
+        log_info("joining, for up to %s", unit_format(UNIT_SECONDS, flags->options.join_timeout_s).text);
     if (!library_peer_join(&peer->library_peer))
         return peer->library_peer.signal ? EXIT_DONE : EXIT_FAILED;
     apiary_peer_info info = library_peer_describe(&peer->library_peer);

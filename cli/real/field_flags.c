@@ -1,6 +1,6 @@
 #include "cli/real/field_flags.h"
 
-#include "base/grid.h"
+#include "base/text_table.h"
 
 bool field_flag_read(const struct field *fields, void *target, struct arguments *arguments, const char *other_flags,
                      struct error *error)
@@ -27,10 +27,10 @@ bool field_flag_read(const struct field *fields, void *target, struct arguments 
 
 void field_flags_print(const struct field *fields)
 {
-    struct grid grid = {.columns = 2};
+    struct text_table text_table = {.columns = 2};
     for (const struct field *field = fields; field->name; field++) {
-        grid_add(&grid, "--%s %s", field->name, field->fallback ? field->fallback : "");
-        grid_add(&grid, "%s", field->help ? field->help : field->choices ? field->choices : "");
+        text_table_add(&text_table, "--%s %s", field->name, field->fallback ? field->fallback : "");
+        text_table_add(&text_table, "%s", field->help ? field->help : field->choices ? field->choices : "");
     }
-    grid_print(&grid, stdout, "  ");
+    text_table_print(&text_table, stdout, "  ");
 }

@@ -147,14 +147,14 @@ void peer_print_ready(const apiary_peer_info *info, bool outside_dht)
     struct buffer non_loopback = {0};
     list_non_loopback(info->addresses, &non_loopback);
     if (outside_dht)
-        log_note("listening, without a DHT, at %s", info->addresses);
+        log_info("listening, without a DHT, at %s", info->addresses);
     else if (info->is_client)
-        log_note("joined as a client, with the id %s%s", info->id,
+        log_info("joined as a client, with the id %s%s", info->id,
                  *info->addresses && !non_loopback.size ? "\n" LOOPBACK_ONLY : "");
     else if (non_loopback.size)
-        log_note("to join this swarm, use --initial_peers%s", buffer_text(&non_loopback));
+        log_info("to join this swarm, use --initial_peers%s", buffer_text(&non_loopback));
     else
-        log_note("to join this swarm from this machine, use --initial_peers %s\n" LOOPBACK_ONLY, info->addresses);
+        log_info("to join this swarm from this machine, use --initial_peers %s\n" LOOPBACK_ONLY, info->addresses);
     printf("ready%s%s\n", *info->addresses ? " " : "", info->addresses);
     fflush(stdout);
     buffer_free(&non_loopback);

@@ -27,7 +27,7 @@ static const struct field FIELDS[] = {
 static void on_done(void *context, const char *error)
 {
     struct train_command *command = context;
-    struct trainer_figures figures = trainer_figures(command->running);
+    struct trainer_stats figures = trainer_stats(command->running);
     if (!error && isnan(figures.final_loss)) {
         trainer_train(command->running, command->trainer.num_steps);
         return;

@@ -2,14 +2,14 @@
 
 #include "base/arguments.h"
 #include "base/files.h"
-#include "base/grid.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/text.h"
+#include "base/text_table.h"
 #include "cli/common/shard.h"
-#include "scenarios/runner/child.h"
-#include "sim/explore/draw.h"
+#include "scenarios/runner/child_process.h"
+#include "sim/explore/random_scenario.h"
 #include "sim/explore/shrink.h"
 
 #include <inttypes.h>
@@ -162,12 +162,12 @@ static void take_verdict(struct exploration *exploration, struct finding finding
     if (finding.path || exploration->findings.count < FINDINGS_MAX)
         *ARRAY_APPEND(exploration->findings) = finding;
     if (!finding.path)
-        log_note("seed %" PRIu64 " breaks %s: %s", finding.seed, invariant_of(exploration, &finding),
+        log_info("seed %" PRIu64 " breaks %s: %s", finding.seed, invariant_of(exploration, &finding),
                  finding.violation.what.message);
 }
 
 struct job_slot {
-    struct attempt attempt;
+    struct checked_run checked_run;
     struct finding finding;
 };
 
@@ -176,9 +176,9 @@ static void start_seed(struct exploration *exploration, struct job_slot *slot, u
     struct buffer text = {0};
     struct scenario scenario;
     struct verdict unloadable = {.violation.invariant = INVARIANT_WORKLOAD_CHECK};
-    slot->finding = (struct finding){seed, draw_scenario(&text, seed, exploration->workloads)};
-    if (attempt_load(&scenario, "drawn.toml", buffer_text(&text), &unloadable.violation.what))
-        attempt_start(&slot->attempt, &scenario, RUN_LIMIT_S);
+    slot->finding = (struct finding){seed, random_scenario_write(&text, seed, exploration->workloads)};
+    if (checked_run_load(&scenario, "drawn.toml", buffer_text(&text), &unloadable.violation.what))
+        checked_run_start(&slot->checked_run, &scenario, RUN_LIMIT_S);
     else
         take_verdict(exploration, slot->finding, &unloadable);
     scenario_free(&scenario);
@@ -200,27 +200,27 @@ static void explore_seeds(struct exploration *exploration)
         int64_t now_ns = machine_monotonic_ns();
         running = 0;
         for (size_t i = 0; i < jobs; i++) {
-            for (; !slots[i].attempt.process && (double)next < exploration->runs &&
+            for (; !slots[i].checked_run.process && (double)next < exploration->runs &&
                    to_seconds(now_ns - started_ns) < exploration->duration_s;
                  next++)
                 if (shard_has(exploration->shard, next))
                     start_seed(exploration, &slots[i], (uint64_t)exploration->first_seed + next);
-            outputs[i] = (struct pollfd){slots[i].attempt.process ? slots[i].attempt.output : -1, POLLIN};
-            running += slots[i].attempt.process != 0;
+            outputs[i] = (struct pollfd){slots[i].checked_run.process ? slots[i].checked_run.output : -1, POLLIN};
+            running += slots[i].checked_run.process != 0;
         }
         poll(outputs, jobs, running ? 1000 : 0);
         struct verdict verdict;
         for (size_t i = 0; i < jobs && !caught_signal; i++)
-            if (outputs[i].revents && attempt_read(&slots[i].attempt, &verdict))
+            if (outputs[i].revents && checked_run_read(&slots[i].checked_run, &verdict))
                 take_verdict(exploration, slots[i].finding, &verdict);
         if (now_ns - reported_ns > PROGRESS_PERIOD_NS) {
             reported_ns = now_ns;
-            log_note("%" PRIu64 " runs so far, and %" PRIu64 " violations", exploration->finished,
+            log_info("%" PRIu64 " runs so far, and %" PRIu64 " violations", exploration->finished,
                      exploration->violations);
         }
     }
     for (size_t i = 0; i < jobs; i++)
-        attempt_abandon(&slots[i].attempt);
+        checked_run_abandon(&slots[i].checked_run);
     free(slots);
     free(outputs);
 }
@@ -229,8 +229,8 @@ static void shrink_and_save(struct exploration *exploration, struct finding *fin
 {
     struct buffer text = {0}, heading = {0};
     struct error error;
-    log_note("shrinking seed %" PRIu64, finding->seed);
-    draw_scenario(&text, finding->seed, exploration->workloads);
+    log_info("shrinking seed %" PRIu64, finding->seed);
+    random_scenario_write(&text, finding->seed, exploration->workloads);
     shrink(&text, &finding->violation, RUN_LIMIT_S);
     const char *what = finding->violation.what.message;
     buffer_print(&heading, "# Breaks %s: %.*s\n", invariant_of(exploration, finding), (int)strcspn(what, "\n"), what);
@@ -253,8 +253,8 @@ static bool replay_files(struct exploration *exploration, struct error *error)
             struct scenario scenario;
             struct verdict verdict;
             const char *path = exploration->scenarios.items[i];
-            if ((loaded = attempt_load(&scenario, path, NULL, error)) && runs) {
-                attempt_make(&scenario, 0, &verdict);
+            if ((loaded = checked_run_load(&scenario, path, NULL, error)) && runs) {
+                checked_run_execute(&scenario, 0, &verdict);
                 if (!caught_signal)
                     take_verdict(exploration, (struct finding){scenario.seed, .path = path}, &verdict);
             }
@@ -298,7 +298,7 @@ static void print_json(struct exploration *exploration, double wall_time_s)
     }
     json_t *all = json_pack("{s:I, s:I, s:I, s:b, s:f, s:o, s:o, s:o}", "runs", (json_int_t)exploration->finished,
                             "violations", (json_int_t)exploration->violations, "gave_up",
-                            (json_int_t)exploration->gave_up, "leaks_checked", attempt_finds_leaks(), "wall_time_s",
+                            (json_int_t)exploration->gave_up, "leaks_checked", checked_run_finds_leaks(), "wall_time_s",
                             wall_time_s, "workloads", workloads, "rare_branches", marks, "findings", findings);
     struct buffer line = {0};
     json_append(&line, all);
@@ -309,17 +309,17 @@ static void print_json(struct exploration *exploration, double wall_time_s)
 
 static void print_summary(struct exploration *exploration, double wall_time_s)
 {
-    struct grid grid = {.columns = 2};
+    struct text_table text_table = {.columns = 2};
     size_t reached = 0;
     for (enum mark mark = 0; mark < MARK_COUNT; mark++) {
         reached += exploration->runs_by_mark[mark] > 0;
         if (exploration->scenarios.count && !exploration->runs_by_mark[mark])
             continue;
-        grid_add(&grid, "%s", MARK_TEXTS[mark]);
-        grid_add(&grid, "%" PRIu64, exploration->runs_by_mark[mark]);
+        text_table_add(&text_table, "%s", MARK_TEXTS[mark]);
+        text_table_add(&text_table, "%" PRIu64, exploration->runs_by_mark[mark]);
     }
     printf("Reached %zu of %d rare branches, each in this many runs:\n", reached, MARK_COUNT);
-    grid_print(&grid, stdout, "  ");
+    text_table_print(&text_table, stdout, "  ");
     for (size_t i = 0; i < exploration->findings.count; i++) {
         const struct finding *finding = &exploration->findings.items[i];
         printf("\nSeed %" PRIu64 " breaks %s: %s\n  %s\n", finding->seed, invariant_of(exploration, finding),
@@ -337,7 +337,7 @@ static int explore(struct exploration *exploration)
 {
     int64_t started_ns = machine_monotonic_ns();
     struct error error;
-    if (!attempt_finds_leaks())
+    if (!checked_run_finds_leaks())
         log_warning("leaks are not looked for: that needs a build with jemalloc or AddressSanitizer");
     child_catch_signals();
     if (!exploration->scenarios.count)
@@ -365,7 +365,7 @@ int explore_main(char **arguments)
             *bar = ' ';
         printf(HELP, buffer_text(&text));
     } else if (exploration.prints) {
-        draw_scenario(&text, (uint64_t)exploration.first_seed, exploration.workloads);
+        random_scenario_write(&text, (uint64_t)exploration.first_seed, exploration.workloads);
         fputs(buffer_text(&text), stdout);
     } else {
         status = explore(&exploration);

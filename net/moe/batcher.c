@@ -51,7 +51,7 @@ static struct batch_task *task_at(const struct batch *batch, size_t index)
 static void run_batch(struct job *job, struct device_queue *device_queue)
 {
     struct batch *batch = CONTAINER_OF(job, struct batch, job);
-    if (batch->kind == WORK_VISIT)
+    if (batch->kind == WORK_SNAPSHOT)
         batch->succeeded = task_at(batch, 0)->read_state(task_at(batch, 0), device_queue, &batch->error);
     else
         batch->succeeded = expert_run(batch->owner->expert, device_queue, (enum direction)batch->kind,
@@ -96,7 +96,7 @@ static void on_batch_done(struct job *job, enum failure failure)
     if (--batcher->running == 0)
         batcher->counts.busy_ns += world_now_ns(batcher->world) - batcher->busy_since_ns;
     const char *error = failure ? outcome_of(failure).detail : batch->succeeded ? NULL : batch->error.message;
-    if (!error && batch->kind != WORK_VISIT) {
+    if (!error && batch->kind != WORK_SNAPSHOT) {
         batcher->counts.batches[batch->kind]++;
         batcher->counts.rows[batch->kind] += batch->rows;
         batcher->counts.flops += job->flops;
@@ -182,7 +182,7 @@ static void begin_batch(struct batch_queue *queue)
         return;
     }
     struct expert_cost cost = {.traffic_bytes = (double)expert_parameter_bytes(batcher->spec)};
-    if (batch->kind != WORK_VISIT)
+    if (batch->kind != WORK_SNAPSHOT)
         cost =
             expert_cost(batcher->spec, (enum direction)batch->kind, batch->rows, task_positions(batch->tasks.items[0]));
     batch->job.flops = cost.flops;

@@ -23,7 +23,7 @@
 enum work_kind {
     WORK_FORWARD = FORWARD,
     WORK_BACKWARD = BACKWARD,
-    WORK_VISIT, // reads an expert's state between two of its steps
+    WORK_SNAPSHOT, // reads an expert's state between two of its steps
     WORK_KINDS,
 };
 

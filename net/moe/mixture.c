@@ -111,7 +111,7 @@ static bool take_reply(struct mixture *mixture, const struct expert_share *share
 {
     size_t width = width_of(mixture), count = share->routes.count * width;
     struct error ignored;
-    struct payload *decoded = tensors_have_one_shape(share->reply.items, share->request.items)
+    struct payload *decoded = tensors_have_same_shape(share->reply.items, share->request.items)
                                   ? tensor_decode(share->reply.items, &ignored)
                                   : NULL;
     float *values = NEW_ARRAY(float, count);

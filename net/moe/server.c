@@ -430,7 +430,7 @@ void expert_server_snapshot(struct expert_server *server, size_t index, snapshot
     struct snapshot *snapshot = NEW(struct snapshot);
     *snapshot = (struct snapshot){
         {.read_state = take_snapshot, .done = on_snapshot_taken}, expert->expert, .done = done, .context = context};
-    batcher_submit(expert, WORK_VISIT, &snapshot->task);
+    batcher_submit(expert, WORK_SNAPSHOT, &snapshot->task);
 }
 
 void expert_server_drain(struct expert_server *server)

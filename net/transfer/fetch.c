@@ -190,7 +190,7 @@ static void find_room(struct pending_fetch *fetching)
                   unit_format(UNIT_BYTES, (double)fetching->fetch.max_bytes).text);
         decide(fetching, (struct outcome){FAILURE_TOO_LARGE, error.message});
     } else if (tensor_transport_hands_over(fetching->fetch.transport)) {
-        fetching->region = region_bare(size);
+        fetching->region = region_create_empty(size);
         start_or_enqueue(fetching);
     } else {
         fetching->region_request = region_take(fetching->fetch.pool, size, on_region, fetching);

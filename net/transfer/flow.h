@@ -41,7 +41,7 @@ struct flow *outflow_start(const struct flow_options *options, const struct payl
 
 void inflow_message(struct flow *flow, struct payload *message);
 // Call it for each empty message from the receiver. It echoes the keepalive.
-void outflow_echo(struct flow *flow);
+void outflow_keepalive(struct flow *flow);
 void outflow_writable(struct flow *flow);
 
 // Ends and frees the flow; no callback follows. `confirmed` says that the receiver has the whole tensor. NULL is

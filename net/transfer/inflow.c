@@ -20,7 +20,7 @@ static void complete(struct flow *flow)
 static bool count_finished(struct flow *flow, size_t size)
 {
     flow->finished_bytes += size;
-    if (flow->finished_bytes < flow->passage.region->size)
+    if (flow->finished_bytes < flow->transfer_side.region->size)
         return true;
     complete(flow);
     return false;
@@ -61,15 +61,15 @@ static void take_chunk(struct flow *flow, struct payload *chunk)
 
 static bool receive_through_transport(struct piece *piece, struct device_queue *queue)
 {
-    struct passage *passage = &piece->flow->passage;
-    return passage->transport->ops->receive(passage, piece->offset, piece->size, queue, &piece->error);
+    struct transfer_side *transfer_side = &piece->flow->transfer_side;
+    return transfer_side->transport->ops->receive(transfer_side, piece->offset, piece->size, queue, &piece->error);
 }
 
 static piece_done_fn on_received;
 
 static void start_receiving(struct flow *flow)
 {
-    size_t piece_bytes = flow->passage.transport->is_serial ? SIZE_MAX : COPY_BYTES;
+    size_t piece_bytes = flow->transfer_side.transport->is_serial ? SIZE_MAX : COPY_BYTES;
     while (flow->piece_count < PIECES_AT_ONCE && flow_unstarted_bytes(flow) > 0)
         piece_start(flow, "receive", MIN(flow_unstarted_bytes(flow), piece_bytes), NULL, receive_through_transport,
                     on_received);
@@ -88,12 +88,13 @@ static void on_received(struct piece *piece)
 
 static void take_answer(struct flow *flow, const struct payload *answer)
 {
-    const struct tensor_transport *transport = flow->passage.transport;
+    const struct tensor_transport *transport = flow->transfer_side.transport;
     struct arena arena = {0};
     struct error error;
     world_grant(flow->options.world, flow->options.stream, answer->size);
-    bool attached = flow->attached ? FAIL(&error, "the sender has answered twice")
-                                   : transport->ops->attach(&flow->passage, payload_flatten(answer, &arena), &error);
+    bool attached = flow->attached
+                        ? FAIL(&error, "the sender has answered twice")
+                        : transport->ops->attach(&flow->transfer_side, payload_flatten(answer, &arena), &error);
     arena_free(&arena);
     flow->attached = true;
     if (!attached)
@@ -108,7 +109,7 @@ void inflow_message(struct flow *flow, struct payload *message)
 {
     if (message->size == 0 || flow->reported)
         return;
-    if (flow->passage.transport)
+    if (flow->transfer_side.transport)
         take_answer(flow, message);
     else
         take_chunk(flow, message);
@@ -116,14 +117,14 @@ void inflow_message(struct flow *flow, struct payload *message)
 
 static bool invite(struct flow *flow, struct error *error)
 {
-    struct tensor_transport *transport = flow->passage.transport;
-    struct transport_note handshake;
+    struct tensor_transport *transport = flow->transfer_side.transport;
+    struct transport_handshake handshake;
     handshake.size = 0;
-    bool invited = flow_check_memory(flow, error) &&
-                   (!transport || !transport->ops->invite || transport->ops->invite(&flow->passage, &handshake, error));
+    bool invited = flow_check_memory(flow, error) && (!transport || !transport->ops->invite ||
+                                                      transport->ops->invite(&flow->transfer_side, &handshake, error));
     if (invited) {
         Pb__TensorInvitation invitation = PB__TENSOR_INVITATION__INIT;
-        invitation.size = flow->passage.region->size;
+        invitation.size = flow->transfer_side.region->size;
         invitation.transport = proto_bytes(span_of_text(tensor_transport_name(transport)));
         invitation.note = proto_bytes(span_of(handshake.bytes, handshake.size));
         struct payload *message = proto_pack(&invitation.base);

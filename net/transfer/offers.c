@@ -138,7 +138,7 @@ static void on_message(void *context, struct payload *message)
     else if (!fetch->flow)
         take_invitation(fetch, message);
     else if (message->size == 0)
-        outflow_echo(fetch->flow);
+        outflow_keepalive(fetch->flow);
     else
         refuse(fetch, "a fetch has one invitation");
 }

@@ -48,30 +48,30 @@ static void send_from_device(struct flow *flow)
 
 void outflow_writable(struct flow *flow)
 {
-    if (flow->passage.transport || flow->reported)
+    if (flow->transfer_side.transport || flow->reported)
         return;
-    if (flow->passage.region->on_device)
+    if (flow->transfer_side.region->on_device)
         send_from_device(flow);
     else
         send_from_host(flow);
 }
 
-void outflow_echo(struct flow *flow)
+void outflow_keepalive(struct flow *flow)
 {
     flow_send_keepalive(flow);
 }
 
 static bool send_through_transport(struct piece *piece, struct device_queue *queue)
 {
-    return piece->flow->passage.transport->ops->send(&piece->flow->passage, queue, &piece->error);
+    return piece->flow->transfer_side.transport->ops->send(&piece->flow->transfer_side, queue, &piece->error);
 }
 
 static bool answer(struct flow *flow, struct span invitation, struct error *error)
 {
-    const struct tensor_transport_ops *ops = flow->passage.transport->ops;
-    struct transport_note handshake;
+    const struct tensor_transport_ops *ops = flow->transfer_side.transport->ops;
+    struct transport_handshake handshake;
     handshake.size = 0;
-    bool answered = flow_check_memory(flow, error) && ops->answer(&flow->passage, invitation, &handshake, error);
+    bool answered = flow_check_memory(flow, error) && ops->answer(&flow->transfer_side, invitation, &handshake, error);
     if (answered) {
         struct payload *message = payload_copy_of(span_of(handshake.bytes, handshake.size));
         if (world_send(flow->options.world, flow->options.stream, message) == SEND_FULL) {
@@ -86,7 +86,7 @@ static bool answer(struct flow *flow, struct span invitation, struct error *erro
 
 static bool accept_invitation(struct flow *flow, const Pb__TensorInvitation *invitation, struct error *error)
 {
-    const struct region *region = flow->passage.region;
+    const struct region *region = flow->transfer_side.region;
     if (!invitation)
         return FAIL(error, "the invitation is malformed");
     if (invitation->size != region->size)
@@ -94,14 +94,14 @@ static bool accept_invitation(struct flow *flow, const Pb__TensorInvitation *inv
                     region->size);
     struct span wanted = proto_span(invitation->transport);
     if (span_equal(wanted, span_of_text(tensor_transport_name(NULL)))) {
-        flow->passage.transport = NULL;
+        flow->transfer_side.transport = NULL;
         outflow_writable(flow);
         return true;
     }
     if (!span_equal(wanted, span_of_text(tensor_transport_name(region->transport))))
         return FAIL(error, "the tensor is offered through tcp%s%s only", region->transport ? " and " : "",
                     region->transport ? region->transport->name : "");
-    flow->passage.transport = region->transport;
+    flow->transfer_side.transport = region->transport;
     return answer(flow, proto_span(invitation->note), error);
 }
 

@@ -9,17 +9,17 @@ struct flow *flow_create(const struct flow_options *options)
 {
     struct flow *flow = NEW(struct flow);
     flow->options = *options;
-    flow->passage.transport = options->transport;
-    flow->passage.region = region_retain(options->region);
-    flow->passage.remote = *options->remote;
+    flow->transfer_side.transport = options->transport;
+    flow->transfer_side.region = region_retain(options->region);
+    flow->transfer_side.remote = *options->remote;
     list_init(&flow->pieces);
     return flow;
 }
 
 bool flow_check_memory(const struct flow *flow, struct error *error)
 {
-    const struct tensor_transport *transport = flow->passage.transport;
-    bool on_device = flow->passage.region->on_device;
+    const struct tensor_transport *transport = flow->transfer_side.transport;
+    bool on_device = flow->transfer_side.region->on_device;
     return !transport || (on_device ? transport->takes_device : transport->takes_host) ||
            FAIL(error, "%s cannot move a tensor that is %s", transport->name,
                 on_device ? "on a device" : "in the host's memory");
@@ -47,9 +47,9 @@ static void free_if_unused(struct flow *flow)
         return;
     LIST_EACH (piece, &flow->pieces, struct piece, in_flow)
         piece_free(piece);
-    if (flow->passage.state)
-        flow->passage.transport->ops->detach(&flow->passage);
-    region_release(flow->passage.region);
+    if (flow->transfer_side.state)
+        flow->transfer_side.transport->ops->detach(&flow->transfer_side);
+    region_release(flow->transfer_side.region);
     free(flow);
 }
 
@@ -58,8 +58,8 @@ void flow_end(struct flow *flow, bool confirmed)
     if (!flow)
         return;
     flow->ended = true;
-    atomic_store(&flow->passage.has_ended, true);
-    flow->passage.region->is_unusable |= !confirmed;
+    atomic_store(&flow->transfer_side.has_ended, true);
+    flow->transfer_side.region->is_unusable |= !confirmed;
     free_if_unused(flow);
 }
 
@@ -87,8 +87,8 @@ static void on_piece_done(struct job *job, enum failure failure)
 void piece_start(struct flow *flow, const char *name, size_t size, struct payload *bytes, piece_run_fn *run,
                  piece_done_fn *done)
 {
-    const struct region *region = flow->passage.region;
-    const struct tensor_transport *transport = flow->passage.transport;
+    const struct region *region = flow->transfer_side.region;
+    const struct tensor_transport *transport = flow->transfer_side.transport;
     struct piece *piece = allocate(sizeof *piece);
     *piece = (struct piece){
         .job = {.run = run_piece,

@@ -9,7 +9,7 @@
 
 struct flow {
     struct flow_options options;
-    struct passage passage;
+    struct transfer_side transfer_side;
     size_t started_bytes, finished_bytes;
     struct list pieces; // in order
     unsigned piece_count, running_count;
@@ -46,12 +46,12 @@ void piece_free(struct piece *piece);
 
 static inline struct tensor_memory *flow_memory(const struct flow *flow)
 {
-    return &flow->passage.region->memory;
+    return &flow->transfer_side.region->memory;
 }
 
 static inline size_t flow_unstarted_bytes(const struct flow *flow)
 {
-    return flow->passage.region->size - flow->started_bytes;
+    return flow->transfer_side.region->size - flow->started_bytes;
 }
 
 static inline void flow_send_keepalive(struct flow *flow)

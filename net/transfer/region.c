@@ -37,7 +37,7 @@ static void drop_user(struct region_pool *pool)
         free(pool);
 }
 
-struct region *region_bare(size_t size)
+struct region *region_create_empty(size_t size)
 {
     struct region *region = NEW(struct region);
     *region = (struct region){.size = size, .memory.size = size, .references = 1};
@@ -131,7 +131,7 @@ static void on_timer_ended(void *context, enum failure failure)
 static void allocate_for(struct region_request *request)
 {
     struct region_pool *pool = request->pool;
-    struct region *region = request->region = region_bare(request->size);
+    struct region *region = request->region = region_create_empty(request->size);
     region->pool = pool;
     region->on_device = region->memory.on_device = pool->options.on_device;
     region->memory.contents = pool->options.contents;

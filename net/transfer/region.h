@@ -46,7 +46,7 @@ void region_pool_close(struct region_pool *pool);
 // world_cancel.
 handle region_take(struct region_pool *pool, size_t size, region_fn *done, void *context);
 // Creates a region that belongs to no pool and has no memory yet.
-struct region *region_bare(size_t size);
+struct region *region_create_empty(size_t size);
 // NULL is ignored.
 void region_release(struct region *region);
 

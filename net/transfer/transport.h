@@ -24,13 +24,13 @@ struct region;
 struct tensor_transport;
 
 // A handshake message from one end's transport to the other's.
-struct transport_note {
+struct transport_handshake {
     size_t size;
     uint8_t bytes[16384];
 };
 
 // One side, sending or receiving, of one tensor's transfer.
-struct passage {
+struct transfer_side {
     struct tensor_transport *transport;
     struct region *region;
     struct peer_id remote;
@@ -48,18 +48,19 @@ struct tensor_transport_ops {
 
     // The handshake: `invite` runs at the receiver, `answer` at the sender, and `attach` at the receiver again. An
     // answer must not be empty.
-    bool (*invite)(struct passage *passage, struct transport_note *invitation, struct error *error);
-    bool (*answer)(struct passage *passage, struct span invitation, struct transport_note *answer, struct error *error);
-    bool (*attach)(struct passage *passage, struct span answer, struct error *error);
+    bool (*invite)(struct transfer_side *transfer_side, struct transport_handshake *invitation, struct error *error);
+    bool (*answer)(struct transfer_side *transfer_side, struct span invitation, struct transport_handshake *answer,
+                   struct error *error);
+    bool (*attach)(struct transfer_side *transfer_side, struct span answer, struct error *error);
     // Runs in a job at the sender, for a transport in which the sender is active. `queue` is set if the region is on a
     // device.
-    bool (*send)(struct passage *passage, struct device_queue *queue, struct error *error);
+    bool (*send)(struct transfer_side *transfer_side, struct device_queue *queue, struct error *error);
     // Runs in a job at the receiver. Without it the transport is a hand-over: `attach` maps the sender's memory and
     // passes it to region_adopt, and nothing is copied.
-    bool (*receive)(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+    bool (*receive)(struct transfer_side *transfer_side, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error);
     // Frees `state`, if that is set, once no job runs for the transfer.
-    void (*detach)(struct passage *passage);
+    void (*detach)(struct transfer_side *transfer_side);
 };
 
 struct tensor_transport {
@@ -72,7 +73,7 @@ struct tensor_transport {
 };
 
 // Returns false if the bytes do not fit.
-static inline bool transport_note_append(struct transport_note *handshake, const void *bytes, size_t size)
+static inline bool transport_handshake_append(struct transport_handshake *handshake, const void *bytes, size_t size)
 {
     if (size > sizeof handshake->bytes - handshake->size)
         return false;

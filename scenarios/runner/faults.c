@@ -21,7 +21,7 @@ struct fault {
     int64_t phase_started_ns, started_ns;
     ARRAY(struct victim) victims;
     size_t next_event; // an index into the churn trace
-    struct cut cut;
+    struct partition partition;
 };
 
 struct fault_engine {
@@ -200,14 +200,15 @@ static void start_trace(struct fault *fault)
 static void start_partition(struct fault *fault)
 {
     struct run *run = fault->engine->run;
-    fault->cut.one_way = fault->spec->one_way;
-    fault->cut.sides = allocate(run->scenario->peer_count * sizeof *fault->cut.sides);
+    fault->partition.one_way = fault->spec->one_way;
+    fault->partition.sides = allocate(run->scenario->peer_count * sizeof *fault->partition.sides);
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
-        fault->cut.sides[peer] =
-            !fault->spec->other_hosts || peer_set_has(&fault->spec->others, peer) ? CUT_OUTSIDE : CUT_SPARED;
+        fault->partition.sides[peer] = !fault->spec->other_hosts || peer_set_has(&fault->spec->others, peer)
+                                           ? PARTITION_OUTSIDE
+                                           : PARTITION_UNAFFECTED;
     for (size_t i = 0; i < fault->victims.count; i++)
-        fault->cut.sides[fault->victims.items[i].peer] = CUT_INSIDE;
-    run->env->ops->cut(run->env, &fault->cut, true);
+        fault->partition.sides[fault->victims.items[i].peer] = PARTITION_INSIDE;
+    run->env->ops->partition(run->env, &fault->partition, true);
 }
 
 static void start_fault(struct task *task)
@@ -239,7 +240,7 @@ static void end_fault(struct task *task)
     struct run *run = fault->engine->run;
     scheduler_cancel(fault->engine->scheduler, &fault->churn);
     if (fault->spec->kind == FAULT_PARTITION)
-        run->env->ops->cut(run->env, &fault->cut, false);
+        run->env->ops->partition(run->env, &fault->partition, false);
     // Peers that left through churn at a rate are not released here: each has its own recovery timer.
     for (size_t i = 0; isnan(fault->spec->rate_per_s) && i < fault->victims.count && !run->finished; i++)
         if (fault->victims.items[i].is_affected)
@@ -313,8 +314,8 @@ void faults_end(struct fault_engine *engine)
 void faults_free(struct fault_engine *engine)
 {
     for (struct fault *fault = engine->faults; fault < engine->faults + engine->count; fault++) {
-        list_remove(&fault->cut.link);
-        free(fault->cut.sides);
+        list_remove(&fault->partition.link);
+        free(fault->partition.sides);
         free(fault->victims.items);
     }
     free(engine->faults);

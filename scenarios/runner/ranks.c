@@ -20,7 +20,7 @@ static struct scheduler *scheduler_of(struct run *run)
 void ranks_send(struct run *run, uint32_t rank, json_t *message)
 {
     if (run_env_is_spread(run->env))
-        run->env->ops->send_note(run->env, rank, message);
+        run->env->ops->send_message(run->env, rank, message);
     json_decref(message);
 }
 
@@ -68,7 +68,7 @@ void run_send_to_other_side(struct run *run, json_t *message)
     scheduler_soon(scheduler_of(run), &run->ranks.delivery);
 }
 
-bool note_peer(const struct run *run, const json_t *message, const char *key, uint32_t *peer)
+bool message_get_peer(const struct run *run, const json_t *message, const char *key, uint32_t *peer)
 {
     const json_t *number = json_object_get(message, key);
     *peer = (uint32_t)json_integer_value(number);
@@ -255,7 +255,7 @@ static void on_progress(struct run *run, const json_t *message)
     run->advanced_ns = MAX(run->advanced_ns, time_after(run_now_ns(run), to_ns(MAX(pause_s, 0))));
 }
 
-void run_hear(struct run *run, uint32_t from_rank, const json_t *message)
+void run_receive_message(struct run *run, uint32_t from_rank, const json_t *message)
 {
     if (json_object_get(message, "metrics") && run_is_rank_zero(run))
         receive_stats(run, from_rank, json_deep_copy(message));
@@ -267,7 +267,7 @@ void run_hear(struct run *run, uint32_t from_rank, const json_t *message)
         run_enter_phase(run, (int)json_integer_value(json_object_get(message, "phase")));
     else if (json_object_get(message, "advanced"))
         on_progress(run, message);
-    else if (json_object_get(message, "cast"))
+    else if (json_object_get(message, "peer_event"))
         run_peer_on_message(run, message);
     else if (json_object_get(message, "workload") && run->scenario->workload->on_message)
         run->scenario->workload->on_message(run->state, json_object_get(message, "workload"));

@@ -20,7 +20,7 @@ void run_send_to_all(struct run *run, json_t *message);
 void run_send_to_other_side(struct run *run, json_t *message);
 
 // Returns false unless the message has a valid peer number under that key.
-bool note_peer(const struct run *run, const json_t *message, const char *key, uint32_t *peer);
+bool message_get_peer(const struct run *run, const json_t *message, const char *key, uint32_t *peer);
 
 // For a workload's `merge` callback, which must pass the same values in the same order in every process. Other ranks
 // send their values, and rank 0 merges them into its own.
@@ -31,7 +31,7 @@ void merge_max(struct stats_merge *merge, double *most);
 void merge_samples(struct stats_merge *merge, struct samples *samples);
 
 // The run environment calls this when a message arrives from another rank.
-void run_hear(struct run *run, uint32_t from_rank, const json_t *message);
+void run_receive_message(struct run *run, uint32_t from_rank, const json_t *message);
 // The run environment calls this when another rank's process is gone. `cause` is an error message that names the rank.
 void run_lose_rank(struct run *run, uint32_t rank, const char *cause);
 

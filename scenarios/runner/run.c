@@ -102,7 +102,7 @@ void run_note(struct run *run, const char *format, ...)
     buffer_print(&run->notes, "%s\n", line);
     progress_hide(&run->progress);
     if (!run->options.quiet)
-        log_note("%s", line);
+        log_info("%s", line);
 }
 
 void run_fail(struct run *run, const char *format, ...)
@@ -218,7 +218,7 @@ void run_poll(struct run *run)
     }
 }
 
-json_t *run_perform(struct run *run, const struct scenario *scenario, struct run_env *env,
+json_t *run_execute(struct run *run, const struct scenario *scenario, struct run_env *env,
                     const struct run_options *options)
 {
     *run = (struct run){
@@ -245,7 +245,7 @@ json_t *run_perform(struct run *run, const struct scenario *scenario, struct run
         run_fail(run, "%s", error.message);
     else
         run->state = scenario->workload->begin(run);
-    env->ops->perform(env, run);
+    env->ops->run_loop(env, run);
     run_set_metric(run, "wall_time_s", to_seconds(machine_monotonic_ns() - run->wall_started_ns));
     if (!trace_close(run->trace, &error))
         run_fail(run, "%s", error.message);
@@ -253,7 +253,7 @@ json_t *run_perform(struct run *run, const struct scenario *scenario, struct run
     return outcome_of_run(run);
 }
 
-void run_dismantle(struct run *run)
+void run_destroy(struct run *run)
 {
     scheduler_cancel(scheduler_of(run), &run->watchdog);
     ranks_free(run);
@@ -261,7 +261,7 @@ void run_dismantle(struct run *run)
     run->over = run->living == 0;
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
         run_peer_stop(run, peer);
-    run->env->ops->perform(run->env, run);
+    run->env->ops->run_loop(run->env, run);
     if (run->state)
         run->scenario->workload->end(run->state);
     faults_free(run->faults);

@@ -51,10 +51,10 @@ struct run {
 };
 
 // Runs the scenario to its end. Returns the result that `--json` prints, plus the other data that the database stores.
-json_t *run_perform(struct run *run, const struct scenario *scenario, struct run_env *env,
+json_t *run_execute(struct run *run, const struct scenario *scenario, struct run_env *env,
                     const struct run_options *options);
 // Stops the peers, closes the run environment and frees everything. A process that is about to exit may skip it.
-void run_dismantle(struct run *run);
+void run_destroy(struct run *run);
 
 // The run environment calls this regularly, to report progress and to check for an interrupt.
 void run_poll(struct run *run);

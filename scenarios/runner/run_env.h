@@ -16,12 +16,12 @@ struct run;
 struct run_env;
 
 // A network partition between the hosts inside it and those outside.
-struct cut {
+struct partition {
     struct list link; // for the run environment's own use
     enum {
-        CUT_SPARED,
-        CUT_INSIDE,
-        CUT_OUTSIDE
+        PARTITION_UNAFFECTED,
+        PARTITION_INSIDE,
+        PARTITION_OUTSIDE
     } * sides;    // by peer
     bool one_way; // only traffic from inside to outside is blocked
 };
@@ -40,23 +40,23 @@ struct run_env_ops {
     struct tensor_transport *(*open_transport)(struct run_env *env, enum tensor_transport_kind kind,
                                                struct error *error);
     // Runs the event loop until run->over, and calls run_poll at least ten times a second.
-    void (*perform)(struct run_env *env, struct run *run);
+    void (*run_loop)(struct run_env *env, struct run *run);
     // Called when the join phase ends. Only the time from then on counts toward the bottleneck.
     void (*start_measuring)(struct run_env *env);
     // Adds the environment's own metrics to the run.
     void (*report)(struct run_env *env, struct run *run);
-    // Optional. Called when the process exits without run_dismantle, to end anything that would outlive it.
-    void (*leave)(struct run_env *env);
+    // Optional. Called when the process exits without run_destroy, to end anything that would outlive it.
+    void (*before_exit)(struct run_env *env);
     // Called after all peers have stopped.
     void (*close)(struct run_env *env);
 
-    // Needed only with several ranks. `rank` may be ALL_OTHER_RANKS. Messages arrive in order, at run_hear.
-    void (*send_note)(struct run_env *env, uint32_t rank, const json_t *message);
+    // Needed only with several ranks. `rank` may be ALL_OTHER_RANKS. Messages arrive in order, at run_receive_message.
+    void (*send_message)(struct run_env *env, uint32_t rank, const json_t *message);
 
     // Only the simulator has the remaining functions.
     void (*freeze)(struct run_env *env, uint32_t peer, bool frozen);
     void (*slow)(struct run_env *env, uint32_t peer, double factor); // 1 is full speed
-    void (*cut)(struct run_env *env, struct cut *cut, bool active);
+    void (*partition)(struct run_env *env, struct partition *partition, bool active);
     bool (*is_busy)(struct run_env *env); // bytes are moving or jobs are running
 };
 

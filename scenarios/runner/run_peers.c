@@ -17,7 +17,7 @@ static void send_peer_event(struct run *run, uint32_t peer, enum peer_event peer
     if (run_env_is_spread(run->env))
         ranks_send(run,
                    peer_event <= PEER_EVENT_DOWN ? ALL_OTHER_RANKS : run_env_rank_of(run->env, run->scenario, peer),
-                   json_pack("{s:i, s:I}", "cast", (int)peer_event, "peer", (json_int_t)peer));
+                   json_pack("{s:i, s:I}", "peer_event", (int)peer_event, "peer", (json_int_t)peer));
 }
 
 struct world *run_peer_start(struct run *run, uint32_t peer, bool listens)
@@ -142,9 +142,9 @@ void run_peer_thaw(struct run *run, uint32_t peer, uint32_t incarnation)
 void run_peer_on_message(struct run *run, const json_t *message)
 {
     uint32_t peer;
-    if (!note_peer(run, message, "peer", &peer))
+    if (!message_get_peer(run, message, "peer", &peer))
         return;
-    json_int_t peer_event = json_integer_value(json_object_get(message, "cast"));
+    json_int_t peer_event = json_integer_value(json_object_get(message, "peer_event"));
     if (!run_is_local(run, peer)) {
         run->peers[peer].state = peer_event == PEER_EVENT_UP ? PEER_UP : PEER_DOWN;
         run->peers[peer].incarnations += peer_event == PEER_EVENT_UP;

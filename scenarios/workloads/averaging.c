@@ -102,13 +102,13 @@ static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key
     return averager_parse_connections(params->connections_per_peer, &params->connections, error);
 }
 
-static struct demand demand(const void *untyped)
+static struct requirements requirements(const void *untyped)
 {
     const struct averaging_params *params = untyped;
     double values = (double)params->num_peers * (double)model_value_count(params);
     double parts =
         values / (double)part_capacity((enum codec)params->compression, averager_default_options("").part_bytes);
-    return (struct demand){
+    return (struct requirements){
         .state_bytes = BYTES_PER_PEER * (double)params->num_peers + BYTES_PER_PART * parts,
         .tensor_bytes = 1.25 * sizeof(float) * values,
         .moved_bytes = 2 * sizeof(float) * values * (double)params->num_rounds,
@@ -130,7 +130,7 @@ const struct workload AVERAGING_WORKLOAD = {
     .takes_named_gpu = true,
     .root_is_last = true,
     .prepare = prepare,
-    .demand = demand,
+    .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,
     .begin = averaging_begin,
     .peer_lost = averaging_peer_lost,

@@ -354,7 +354,7 @@ void averaging_on_message(void *state, const json_t *message)
     struct swarm *swarm = state;
     const json_t *awaited = json_object_get(message, "awaited"), *begun = json_object_get(message, "rounds_begun");
     uint32_t peer;
-    if (note_peer(swarm->run, message, "join", &peer)) {
+    if (message_get_peer(swarm->run, message, "join", &peer)) {
         swarm->workers[peer].is_joining = true;
         averaging_start_peer(swarm, peer);
     } else if (json_object_get(message, "joined")) {

@@ -359,9 +359,9 @@ static void on_message(void *state, const json_t *message)
     struct run *run = benchmark->run;
     const json_t *expirations = json_object_get(message, "stored");
     uint32_t peer;
-    if (note_peer(run, message, "entrance", &peer)) {
+    if (message_get_peer(run, message, "entrance", &peer)) {
         add_bootstrap_peer(benchmark, peer);
-    } else if (note_peer(run, message, "join", &peer)) {
+    } else if (message_get_peer(run, message, "join", &peer)) {
         benchmark->peers[peer].holds_join_slot = true;
         start_peer(benchmark, peer);
     } else if (json_object_get(message, "joined")) {
@@ -487,11 +487,11 @@ static bool prepare(void *params, uint32_t *peer_count, const char **faulty_key,
     return true;
 }
 
-static struct demand demand(const void *untyped)
+static struct requirements requirements(const void *untyped)
 {
     const struct dht_params *params = untyped;
-    return (struct demand){.state_bytes = BYTES_PER_PEER * (double)params->num_peers +
-                                          BYTES_PER_EXPERT * (double)params->num_experts};
+    return (struct requirements){.state_bytes = BYTES_PER_PEER * (double)params->num_peers +
+                                                BYTES_PER_EXPERT * (double)params->num_experts};
 }
 
 static bool is_fault_exempt(const void *params, uint32_t peer)
@@ -506,7 +506,7 @@ const struct workload DHT_WORKLOAD = {
     .params_size = sizeof(struct dht_params),
     .metrics = METRICS,
     .prepare = prepare,
-    .demand = demand,
+    .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_lost = peer_lost,

@@ -67,7 +67,7 @@ struct swarm {
     const char **uids;                 // in the order of their servers
     uint32_t started, ready, finished; // counted on rank 0 only
     double train_time_s;               // until the last step, on the clock of the process that took it
-    struct trainer_figures totals;     // of the trainers that have stopped; the losses are sums
+    struct trainer_stats totals;       // of the trainers that have stopped; the losses are sums
     uint64_t initial_losses, final_losses;
     bool has_added_living;
     struct samples searches_s;
@@ -119,7 +119,7 @@ static void on_stepped(void *context)
     struct swarm *swarm = participant->swarm;
     participant->steps++;
     swarm->train_time_s = to_seconds(run_now_ns(swarm->run) - swarm->run->phase_started_ns);
-    samples_add(&swarm->searches_s, to_seconds(trainer_figures(participant->trainer).counts.last_search_ns));
+    samples_add(&swarm->searches_s, to_seconds(trainer_stats(participant->trainer).counts.last_search_ns));
     run_advance(swarm->run, swarm->params->trainer.batch_size);
 }
 
@@ -130,7 +130,7 @@ static void on_trainer_done(void *context, const char *error)
         return;
     if (error) {
         run_fail(participant->swarm->run, "the trainer on peer %u gives up: %s", peer_number(participant), error);
-    } else if (!isnan(trainer_figures(participant->trainer).final_loss)) {
+    } else if (!isnan(trainer_stats(participant->trainer).final_loss)) {
         mark_finished(participant);
     } else if (participant->swarm->run->phase == PHASE_TRAIN) {
         train(participant);
@@ -238,7 +238,7 @@ static void on_message(void *state, const json_t *message)
     struct swarm *swarm = state;
     struct run *run = swarm->run;
     uint32_t peer;
-    if (note_peer(run, message, "start", &peer)) {
+    if (message_get_peer(run, message, "start", &peer)) {
         start_participant(swarm, peer);
     } else if (json_object_get(message, "ready")) {
         swarm->ready++;
@@ -292,7 +292,7 @@ static void peer_lost(void *state, uint32_t peer, bool permanent)
 
 static void add_to_totals(struct swarm *swarm, const struct trainer *trainer)
 {
-    struct trainer_figures stats = trainer_figures(trainer), *totals = &swarm->totals;
+    struct trainer_stats stats = trainer_stats(trainer), *totals = &swarm->totals;
     totals->initial_loss += isnan(stats.initial_loss) ? 0 : stats.initial_loss;
     totals->final_loss += isnan(stats.final_loss) ? 0 : stats.final_loss;
     swarm->initial_losses += !isnan(stats.initial_loss);
@@ -328,7 +328,7 @@ static void add_living_trainers(struct swarm *swarm)
 static void merge(void *state, struct stats_merge *merge)
 {
     struct swarm *swarm = state;
-    struct trainer_figures *totals = &swarm->totals;
+    struct trainer_stats *totals = &swarm->totals;
     add_living_trainers(swarm);
     uint64_t *counts[] = {&swarm->initial_losses, &swarm->final_losses,  &totals->steps,
                           &totals->failed_steps,  &totals->counts.calls, &totals->counts.failed_calls};
@@ -345,7 +345,7 @@ static void report(void *state)
     struct swarm *swarm = state;
     struct run *run = swarm->run;
     add_living_trainers(swarm);
-    const struct trainer_figures *totals = &swarm->totals;
+    const struct trainer_stats *totals = &swarm->totals;
     double train_time_s = swarm->train_time_s;
     if (swarm->initial_losses)
         run_set_metric(run, "initial_loss", totals->initial_loss / (double)swarm->initial_losses);
@@ -383,18 +383,18 @@ static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key
                 params->trainer.grid_size, grid_cells(&params->trainer.grid), (unsigned)params->num_servers);
 }
 
-static struct demand demand(const void *untyped)
+static struct requirements requirements(const void *untyped)
 {
     const struct mixture_params *params = untyped;
     const struct trainer_params *trainer = &params->trainer;
     struct expert_spec spec = {EXPERT_FFN, trainer->hid_dim};
     double rows = (double)(trainer->batch_size * trainer->k_best) * (double)params->num_trainers;
-    return (struct demand){.state_bytes = BYTES_PER_PEER * (double)(params->num_servers + params->num_trainers),
-                           .tensor_bytes =
-                               3 * (double)grid_cells(&trainer->grid) * (double)expert_parameter_bytes(&spec) +
-                               32 * rows * (double)trainer->hid_dim,
-                           .flops = 4 * rows * (double)trainer->num_steps * expert_cost(&spec, FORWARD, 1, 1).flops,
-                           .to_shorten = "--num_steps 100 shortens it"};
+    return (struct requirements){
+        .state_bytes = BYTES_PER_PEER * (double)(params->num_servers + params->num_trainers),
+        .tensor_bytes = 3 * (double)grid_cells(&trainer->grid) * (double)expert_parameter_bytes(&spec) +
+                        32 * rows * (double)trainer->hid_dim,
+        .flops = 4 * rows * (double)trainer->num_steps * expert_cost(&spec, FORWARD, 1, 1).flops,
+        .to_shorten = "--num_steps 100 shortens it"};
 }
 
 static bool is_fault_exempt(const void *params, uint32_t peer)
@@ -410,7 +410,7 @@ const struct workload MIXTURE_WORKLOAD = {
     .metrics = METRICS,
     .needs_bytes = true,
     .prepare = prepare,
-    .demand = demand,
+    .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_lost = peer_lost,

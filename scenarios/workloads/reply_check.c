@@ -36,7 +36,7 @@ bool reply_has_form(uint32_t expert, const struct tensor_list *inputs, const str
         return FAIL(error, "expert.%u answered with %zu tensors", expert, outputs->count);
     for (size_t i = 0; i < outputs->count; i++) {
         const struct tensor *input = &inputs->items[i], *output = &outputs->items[i];
-        if (output->dtype != input->dtype || output->codec || !tensors_have_one_shape(input, output))
+        if (output->dtype != input->dtype || output->codec || !tensors_have_same_shape(input, output))
             return FAIL(error, "expert.%u answered %s with %s", expert, tensor_describe(input).text,
                         tensor_describe(output).text);
         if (payload_probes(input->data) && !payload_probes(output->data))

@@ -86,7 +86,7 @@ static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key
                 (double)params->max_batch_size, (double)params->batch_size);
 }
 
-static struct demand demand(const void *untyped)
+static struct requirements requirements(const void *untyped)
 {
     const struct throughput_params *params = untyped;
     struct expert_spec spec = spec_of(params);
@@ -95,7 +95,7 @@ static struct demand demand(const void *untyped)
     double flops = expert_cost(&spec, FORWARD, params->batch_size, TRANSFORMER_POSITIONS).flops;
     if (params->backprop)
         flops += expert_cost(&spec, BACKWARD, params->batch_size, TRANSFORMER_POSITIONS).flops;
-    return (struct demand){
+    return (struct requirements){
         .state_bytes = BYTES_PER_CLIENT * (double)params->num_clients,
         .tensor_bytes =
             throughput_device_bytes(params) + 2 * all_batches_bytes + MIN(all_batches_bytes, SERVER_HELD_BYTES),
@@ -187,9 +187,9 @@ const struct workload THROUGHPUT_WORKLOAD = {
     .params = PARAMS,
     .params_size = sizeof(struct throughput_params),
     .metrics = METRICS,
-    .first_peer_apart = true,
+    .isolates_first_peer = true,
     .prepare = prepare,
-    .demand = demand,
+    .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_lost = peer_lost,

@@ -22,7 +22,7 @@ struct trainer {
     float *inputs, *targets;
     uint64_t steps_left, failures_in_a_row;
     double *measured; // which loss is being measured
-    struct trainer_figures stats;
+    struct trainer_stats stats;
     const struct trainer_events *events;
     void *context;
 };
@@ -208,9 +208,9 @@ void trainer_train(struct trainer *trainer, uint64_t steps)
     proceed(trainer, FAILURE_NONE);
 }
 
-struct trainer_figures trainer_figures(const struct trainer *trainer)
+struct trainer_stats trainer_stats(const struct trainer *trainer)
 {
-    struct trainer_figures stats = trainer->stats;
+    struct trainer_stats stats = trainer->stats;
     stats.counts = mixture_counts(trainer->mixture);
     return stats;
 }

@@ -49,7 +49,7 @@ struct trainer_events {
     void (*done)(void *context, const char *error);
 };
 
-struct trainer_figures {
+struct trainer_stats {
     double initial_loss, final_loss; // on held-out data; NAN until measured
     uint64_t steps, failed_steps;
     struct mixture_counts counts;
@@ -62,6 +62,6 @@ struct trainer *trainer_create(struct dht *dht, const char *prefix, const struct
 void trainer_measure(struct trainer *trainer);
 // Takes the steps, measures the final loss, then calls `done`.
 void trainer_train(struct trainer *trainer, uint64_t steps);
-struct trainer_figures trainer_figures(const struct trainer *trainer);
+struct trainer_stats trainer_stats(const struct trainer *trainer);
 // Call it only after the peer has stopped.
 void trainer_free(struct trainer *trainer);

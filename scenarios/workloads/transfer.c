@@ -26,20 +26,20 @@ struct pair {
     struct transfer_stats stats;
 };
 
-static struct demand demand(const void *untyped)
+static struct requirements requirements(const void *untyped)
 {
     const struct transfer_params *params = untyped;
-    struct demand demand = {.transports = params->named_transports,
-                            .touches_all = true,
-                            .device_per_peer = params->on_device ||
-                                               params->transports & (1U << TRANSPORT_CUDA_IPC | 1U << TRANSPORT_NCCL),
-                            .to_shrink = "leave out the largest size, or lower --max_in_flight"};
+    struct requirements requirements = {
+        .transports = params->named_transports,
+        .touches_all = true,
+        .device_per_peer = params->on_device || params->transports & (1U << TRANSPORT_CUDA_IPC | 1U << TRANSPORT_NCCL),
+        .to_shrink = "leave out the largest size, or lower --max_in_flight"};
     for (const struct transfer_size *size = params->sizes; size < params->sizes + params->size_count; size++) {
-        demand.state_bytes = MAX(demand.state_bytes, BYTES_PER_TRANSFER * (double)size->transfers);
-        demand.tensor_bytes = MAX(demand.tensor_bytes, 2.0 * size->depth * (double)size->bytes);
-        demand.moved_bytes += (double)(2 * size->transfers + LATENCY_TRANSFERS) * (double)size->bytes;
+        requirements.state_bytes = MAX(requirements.state_bytes, BYTES_PER_TRANSFER * (double)size->transfers);
+        requirements.tensor_bytes = MAX(requirements.tensor_bytes, 2.0 * size->depth * (double)size->bytes);
+        requirements.moved_bytes += (double)(2 * size->transfers + LATENCY_TRANSFERS) * (double)size->bytes;
     }
-    return demand;
+    return requirements;
 }
 
 static bool is_fault_exempt(const void *params, uint32_t peer)
@@ -103,9 +103,9 @@ const struct workload TRANSFER_WORKLOAD = {
     .params = TRANSFER_PARAMS,
     .params_size = sizeof(struct transfer_params),
     .metrics = METRICS,
-    .first_peer_apart = true,
+    .isolates_first_peer = true,
     .prepare = transfer_params_prepare,
-    .demand = demand,
+    .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,
     .begin = begin,
     .peer_stopped = peer_stopped,

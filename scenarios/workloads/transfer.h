@@ -56,17 +56,17 @@ bool transfer_is_on_device(const struct transfer_params *params, enum tensor_tra
 // also acknowledges the previous flow.
 #define RAW_HANDLER "TransferBenchmark.rpc_raw"
 // A stream of heartbeats, so that each peer notices the other's death whatever else it is waiting for.
-#define WATCH_HANDLER "TransferBenchmark.rpc_watch"
+#define HEARTBEAT_HANDLER "TransferBenchmark.rpc_watch"
 
 // The state that both the sender and the receiver keep.
-struct party {
+struct transfer_peer {
     struct run *run;
     const struct transfer_params *params;
     uint32_t peer;
     struct world *world; // NULL once it has stopped
     struct transfer_node *node;
     struct tensor_transport *transports[TRANSPORT_COUNT];
-    handle watch;
+    handle heartbeat_stream;
 
     // These belong to the current round.
     const struct transfer_size *size;
@@ -75,16 +75,17 @@ struct party {
 };
 
 // Starts the peer. If that fails, it fails the run and returns false.
-bool party_start(struct party *party, struct run *run, uint32_t peer);
+bool transfer_peer_start(struct transfer_peer *transfer_peer, struct run *run, uint32_t peer);
 // Returns false and sets the error if the transport cannot run here.
-bool party_begin_round(struct party *party, enum tensor_transport_kind kind, size_t size_index, struct error *error);
-// Open or accept the heartbeat stream with this reader, then pass the stream to party_keep_watch.
-struct stream_reader party_watch_reader(struct party *party);
-void party_keep_watch(struct party *party, handle stream);
+bool transfer_peer_begin_round(struct transfer_peer *transfer_peer, enum tensor_transport_kind kind, size_t size_index,
+                               struct error *error);
+// Open or accept the heartbeat stream with this reader, then pass the stream to transfer_peer_start_heartbeats.
+struct stream_reader transfer_peer_heartbeat_reader(struct transfer_peer *transfer_peer);
+void transfer_peer_start_heartbeats(struct transfer_peer *transfer_peer, handle stream);
 // Fails the run, unless this peer is stopping or the run has finished.
-void party_fail(struct party *party, const char *doing, struct outcome outcome);
-bool party_goes_on(const struct party *party);
-void party_stopped(struct party *party);
+void transfer_peer_fail(struct transfer_peer *transfer_peer, const char *doing, struct outcome outcome);
+bool transfer_peer_is_running(const struct transfer_peer *transfer_peer);
+void transfer_peer_stopped(struct transfer_peer *transfer_peer);
 
 // The receiver sends {"listening": true} once it has started.
 struct transfer_receiver *transfer_receiver_begin(struct run *run);

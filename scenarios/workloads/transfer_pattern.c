@@ -22,18 +22,18 @@ static void write_pattern(uint8_t *bytes, uint64_t serial, size_t offset, size_t
     memcpy(bytes + done, &word, size - done);
 }
 
-static bool check_pattern(struct marking *marking, const uint8_t *bytes, size_t offset, size_t size)
+static bool check_pattern(struct pattern_job *pattern_job, const uint8_t *bytes, size_t offset, size_t size)
 {
     uint8_t expected[WORDS_AT_ONCE * WORD_BYTES];
     for (size_t done = 0; done < size; done += sizeof expected) {
         size_t step = MIN(size - done, sizeof expected), wrong = 0;
-        write_pattern(expected, marking->serial, offset + done, step);
+        write_pattern(expected, pattern_job->serial, offset + done, step);
         if (memcmp(expected, bytes + done, step) == 0)
             continue;
         while (wrong < step - 1 && expected[wrong] == bytes[done + wrong])
             wrong++;
-        return FAIL(&marking->error, "byte %zu of %zu is not what was sent", offset + done + wrong,
-                    marking->region->size);
+        return FAIL(&pattern_job->error, "byte %zu of %zu is not what was sent", offset + done + wrong,
+                    pattern_job->region->size);
     }
     return true;
 }
@@ -62,22 +62,22 @@ static void put(struct region *region, struct device_queue *queue, size_t offset
         memcpy(region->block->data + offset, bytes, size);
 }
 
-static bool finish(struct marking *marking, struct device_queue *queue)
+static bool finish(struct pattern_job *pattern_job, struct device_queue *queue)
 {
-    return !queue || queue->device->ops->finish(queue, &marking->error);
+    return !queue || queue->device->ops->finish(queue, &pattern_job->error);
 }
 
-static void fill_every_byte(struct marking *marking, struct device_queue *queue)
+static void fill_every_byte(struct pattern_job *pattern_job, struct device_queue *queue)
 {
-    struct region *region = marking->region;
+    struct region *region = pattern_job->region;
     if (!queue) {
-        write_pattern(region->block->data, marking->serial, 0, region->size);
+        write_pattern(region->block->data, pattern_job->serial, 0, region->size);
         return;
     }
     uint8_t *window = allocate(MIN(region->size, WINDOW_BYTES));
     for (size_t offset = 0; offset < region->size; offset += WINDOW_BYTES) {
         size_t size = MIN(region->size - offset, WINDOW_BYTES);
-        write_pattern(window, marking->serial, offset, size);
+        write_pattern(window, pattern_job->serial, offset, size);
         put(region, queue, offset, window, size);
     }
     free(window);
@@ -105,45 +105,45 @@ static void write_probes(float probes[SHADOW_PROBES], uint64_t serial)
 
 static void run_fill(struct job *job, struct device_queue *queue)
 {
-    struct marking *marking = CONTAINER_OF(job, struct marking, job);
-    struct region *region = marking->region;
+    struct pattern_job *pattern_job = CONTAINER_OF(job, struct pattern_job, job);
+    struct region *region = pattern_job->region;
     if (region->memory.contents == TENSOR_CONTENTS_SHADOW) {
         float probes[SHADOW_PROBES];
-        write_probes(probes, marking->serial);
+        write_probes(probes, pattern_job->serial);
         tensor_memory_adopt(&region->memory, block_shadow(region->size, probes));
-    } else if (marking->every_byte) {
-        fill_every_byte(marking, queue);
+    } else if (pattern_job->every_byte) {
+        fill_every_byte(pattern_job, queue);
     } else {
         fill_with_ones(region, queue);
         struct stamp stamp = stamp_of(region->size);
         for (size_t i = 0; i < STAMP_PARTS; i++) {
-            write_pattern(stamp.bytes[i], marking->serial, stamp.offsets[i], stamp.sizes[i]);
+            write_pattern(stamp.bytes[i], pattern_job->serial, stamp.offsets[i], stamp.sizes[i]);
             put(region, queue, stamp.offsets[i], stamp.bytes[i], stamp.sizes[i]);
         }
     }
-    marking->succeeded = finish(marking, queue);
+    pattern_job->succeeded = finish(pattern_job, queue);
 }
 
-static bool check_every_byte(struct marking *marking, struct device_queue *queue)
+static bool check_every_byte(struct pattern_job *pattern_job, struct device_queue *queue)
 {
-    const struct region *region = marking->region;
+    const struct region *region = pattern_job->region;
     if (!queue)
-        return check_pattern(marking, region->block->data, 0, region->size);
+        return check_pattern(pattern_job, region->block->data, 0, region->size);
     uint8_t *window = allocate(MIN(region->size, WINDOW_BYTES));
     bool intact = true;
     for (size_t offset = 0; intact && offset < region->size; offset += WINDOW_BYTES) {
         size_t size = MIN(region->size - offset, WINDOW_BYTES);
         queue->device->ops->download(queue, window, region->device_memory + offset, size);
-        intact = finish(marking, queue) && check_pattern(marking, window, offset, size);
+        intact = finish(pattern_job, queue) && check_pattern(pattern_job, window, offset, size);
     }
     free(window);
     return intact;
 }
 
-static bool check_and_wipe_stamp(struct marking *marking, struct device_queue *queue)
+static bool check_and_wipe_stamp(struct pattern_job *pattern_job, struct device_queue *queue)
 {
     static const uint8_t ZEROS[2 * WORD_BYTES];
-    struct region *region = marking->region;
+    struct region *region = pattern_job->region;
     struct stamp stamp = stamp_of(region->size);
     for (size_t i = 0; i < STAMP_PARTS; i++) {
         if (queue)
@@ -154,56 +154,58 @@ static bool check_and_wipe_stamp(struct marking *marking, struct device_queue *q
     }
     for (size_t i = 0; i < STAMP_PARTS && region->pool; i++)
         put(region, queue, stamp.offsets[i], ZEROS, stamp.sizes[i]);
-    bool intact = finish(marking, queue);
+    bool intact = finish(pattern_job, queue);
     for (size_t i = 0; i < STAMP_PARTS && intact; i++)
-        intact = check_pattern(marking, stamp.bytes[i], stamp.offsets[i], stamp.sizes[i]);
+        intact = check_pattern(pattern_job, stamp.bytes[i], stamp.offsets[i], stamp.sizes[i]);
     return intact;
 }
 
-static bool check_probes(struct marking *marking)
+static bool check_probes(struct pattern_job *pattern_job)
 {
     float probes[SHADOW_PROBES];
-    write_probes(probes, marking->serial);
+    write_probes(probes, pattern_job->serial);
     for (size_t i = 0; i < SHADOW_PROBES; i++)
-        if (probes[i] != marking->region->memory.block->probes[i])
-            return FAIL(&marking->error, "the shadow is not the one that was sent");
+        if (probes[i] != pattern_job->region->memory.block->probes[i])
+            return FAIL(&pattern_job->error, "the shadow is not the one that was sent");
     return true;
 }
 
 static void run_check(struct job *job, struct device_queue *queue)
 {
-    struct marking *marking = CONTAINER_OF(job, struct marking, job);
-    marking->succeeded =
-        marking->region->memory.contents == TENSOR_CONTENTS_SHADOW
-            ? check_probes(marking)
-            : (!marking->every_byte || check_every_byte(marking, queue)) && check_and_wipe_stamp(marking, queue);
+    struct pattern_job *pattern_job = CONTAINER_OF(job, struct pattern_job, job);
+    pattern_job->succeeded = pattern_job->region->memory.contents == TENSOR_CONTENTS_SHADOW
+                                 ? check_probes(pattern_job)
+                                 : (!pattern_job->every_byte || check_every_byte(pattern_job, queue)) &&
+                                       check_and_wipe_stamp(pattern_job, queue);
 }
 
 static void on_done(struct job *job, enum failure failure)
 {
-    struct marking *marking = CONTAINER_OF(job, struct marking, job);
-    marking->done(marking, failure ? outcome_of(failure).detail : marking->succeeded ? NULL : marking->error.message);
+    struct pattern_job *pattern_job = CONTAINER_OF(job, struct pattern_job, job);
+    pattern_job->done(pattern_job, failure                  ? outcome_of(failure).detail
+                                   : pattern_job->succeeded ? NULL
+                                                            : pattern_job->error.message);
 }
 
-static void start(struct world *world, struct marking *marking, void (*run)(struct job *, struct device_queue *),
-                  const char *name, size_t bytes)
+static void start(struct world *world, struct pattern_job *pattern_job,
+                  void (*run)(struct job *, struct device_queue *), const char *name, size_t bytes)
 {
-    bool on_device = marking->region->on_device;
-    marking->job = (struct job){.run = run,
-                                .done = on_done,
-                                .name = name,
-                                .on_device = on_device,
-                                .is_brief = !on_device && bytes <= BRIEF_FILL_BYTES,
-                                .bytes = (double)bytes};
-    world_compute(world, &marking->job);
+    bool on_device = pattern_job->region->on_device;
+    pattern_job->job = (struct job){.run = run,
+                                    .done = on_done,
+                                    .name = name,
+                                    .on_device = on_device,
+                                    .is_brief = !on_device && bytes <= BRIEF_FILL_BYTES,
+                                    .bytes = (double)bytes};
+    world_compute(world, &pattern_job->job);
 }
 
-void pattern_fill(struct world *world, struct marking *marking)
+void pattern_fill(struct world *world, struct pattern_job *pattern_job)
 {
-    start(world, marking, run_fill, "fill", marking->region->size);
+    start(world, pattern_job, run_fill, "fill", pattern_job->region->size);
 }
 
-void pattern_check(struct world *world, struct marking *marking)
+void pattern_check(struct world *world, struct pattern_job *pattern_job)
 {
-    start(world, marking, run_check, "check", marking->every_byte ? marking->region->size : 0);
+    start(world, pattern_job, run_check, "check", pattern_job->every_byte ? pattern_job->region->size : 0);
 }

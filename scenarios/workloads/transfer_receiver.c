@@ -5,22 +5,22 @@
 #include <stdlib.h>
 
 struct transfer_receiver {
-    struct party party;
+    struct transfer_peer transfer_peer;
     handle round_request;
     unsigned awaited_regions;
     ARRAY(struct region *) first_regions;
 };
 
 // One call of TAKE_HANDLER.
-struct taking {
-    struct marking marking;
-    struct party *party;
+struct take_call {
+    struct pattern_job pattern_job;
+    struct transfer_peer *transfer_peer;
     handle request;
 };
 
 struct raw_stream {
-    struct marking marking;
-    struct party *party;
+    struct pattern_job pattern_job;
+    struct transfer_peer *transfer_peer;
     struct peer_id sender;
     handle stream;
     struct flow *flow;
@@ -34,47 +34,47 @@ static uint64_t read_serial(const struct payload *message)
     return read_big_endian(serial, sizeof serial);
 }
 
-static void end_taking(struct marking *marking, const char *fault)
+static void end_take_call(struct pattern_job *pattern_job, const char *fault)
 {
-    struct taking *taking = CONTAINER_OF(marking, struct taking, marking);
+    struct take_call *take_call = CONTAINER_OF(pattern_job, struct take_call, pattern_job);
     if (fault)
-        world_refuse(taking->party->world, taking->request, fault);
+        world_refuse(take_call->transfer_peer->world, take_call->request, fault);
     else
-        world_reply(taking->party->world, taking->request, payload_with_slices(0, 0));
-    region_release(marking->region);
-    free(taking);
+        world_reply(take_call->transfer_peer->world, take_call->request, payload_with_slices(0, 0));
+    region_release(pattern_job->region);
+    free(take_call);
 }
 
 static void on_fetched(void *context, struct outcome outcome, const struct tensor_layout *layout, struct region *region)
 {
-    struct taking *taking = context;
-    if (!region || layout->dtype != DTYPE_INT8 || region->size != taking->party->size->bytes) {
-        end_taking(&taking->marking, region ? "the tensor has another type or size" : outcome.detail);
+    struct take_call *take_call = context;
+    if (!region || layout->dtype != DTYPE_INT8 || region->size != take_call->transfer_peer->size->bytes) {
+        end_take_call(&take_call->pattern_job, region ? "the tensor has another type or size" : outcome.detail);
         return;
     }
-    taking->marking.region = region_retain(region);
-    pattern_check(taking->party->world, &taking->marking);
+    take_call->pattern_job.region = region_retain(region);
+    pattern_check(take_call->transfer_peer->world, &take_call->pattern_job);
 }
 
 static void on_take(void *context, const struct request *request)
 {
-    struct party *party = context;
-    if (!party->pool || request->message->size <= SERIAL_BYTES) {
-        world_refuse(party->world, request->id, "no round has begun, or the request is malformed");
+    struct transfer_peer *transfer_peer = context;
+    if (!transfer_peer->pool || request->message->size <= SERIAL_BYTES) {
+        world_refuse(transfer_peer->world, request->id, "no round has begun, or the request is malformed");
         return;
     }
     uint8_t every_byte;
     payload_read(request->message, SERIAL_BYTES, &every_byte, 1);
-    struct taking *taking = NEW(struct taking);
-    taking->party = party;
-    taking->request = request->id;
-    taking->marking.serial = read_serial(request->message);
-    taking->marking.every_byte = every_byte;
-    taking->marking.done = end_taking;
+    struct take_call *take_call = NEW(struct take_call);
+    take_call->transfer_peer = transfer_peer;
+    take_call->request = request->id;
+    take_call->pattern_job.serial = read_serial(request->message);
+    take_call->pattern_job.every_byte = every_byte;
+    take_call->pattern_job.done = end_take_call;
     struct payload *reference =
         payload_part(request->message, SERIAL_BYTES + 1, request->message->size - SERIAL_BYTES - 1);
-    transfer_fetch(party->node,
-                   &(struct fetch){reference, party->pool, party->transport, party->size->bytes, on_fetched, taking});
+    transfer_fetch(transfer_peer->node, &(struct fetch){reference, transfer_peer->pool, transfer_peer->transport,
+                                                        transfer_peer->size->bytes, on_fetched, take_call});
     payload_release(reference);
 }
 
@@ -84,7 +84,7 @@ static bool free_if_closed(struct raw_stream *raw)
     if (!raw->closed)
         return false;
     if (!raw->waiting) {
-        region_release(raw->marking.region);
+        region_release(raw->pattern_job.region);
         free(raw);
     }
     return true;
@@ -96,36 +96,36 @@ static void on_raw_received(void *context, struct outcome outcome)
     flow_end(raw->flow, !outcome.failure);
     raw->flow = NULL;
     if (outcome.failure) {
-        world_refuse(raw->party->world, raw->stream, outcome.detail);
+        world_refuse(raw->transfer_peer->world, raw->stream, outcome.detail);
         return;
     }
     raw->waiting = true;
-    pattern_check(raw->party->world, &raw->marking);
+    pattern_check(raw->transfer_peer->world, &raw->pattern_job);
 }
 
 static void invite_next(struct raw_stream *raw)
 {
-    struct party *party = raw->party;
-    if (tensor_transport_hands_over(party->transport)) {
-        region_release(raw->marking.region);
-        raw->marking.region = region_bare(party->size->bytes);
+    struct transfer_peer *transfer_peer = raw->transfer_peer;
+    if (tensor_transport_hands_over(transfer_peer->transport)) {
+        region_release(raw->pattern_job.region);
+        raw->pattern_job.region = region_create_empty(transfer_peer->size->bytes);
     }
     struct error error;
-    struct flow_options options = {party->world,     raw->stream,     &raw->sender, raw->marking.region,
-                                   party->transport, on_raw_received, raw};
+    struct flow_options options = {transfer_peer->world,     raw->stream,     &raw->sender, raw->pattern_job.region,
+                                   transfer_peer->transport, on_raw_received, raw};
     if (!(raw->flow = inflow_start(&options, &error)))
-        world_refuse(party->world, raw->stream, error.message);
+        world_refuse(transfer_peer->world, raw->stream, error.message);
 }
 
-static void on_raw_checked(struct marking *marking, const char *fault)
+static void on_raw_checked(struct pattern_job *pattern_job, const char *fault)
 {
-    struct raw_stream *raw = CONTAINER_OF(marking, struct raw_stream, marking);
+    struct raw_stream *raw = CONTAINER_OF(pattern_job, struct raw_stream, pattern_job);
     raw->waiting = false;
-    marking->serial++;
+    pattern_job->serial++;
     if (free_if_closed(raw))
         return;
     if (fault)
-        world_refuse(raw->party->world, raw->stream, fault);
+        world_refuse(raw->transfer_peer->world, raw->stream, fault);
     else
         invite_next(raw);
 }
@@ -134,27 +134,27 @@ static void on_raw_region(void *context, struct outcome outcome, struct region *
 {
     struct raw_stream *raw = context;
     raw->waiting = false;
-    raw->marking.region = region;
+    raw->pattern_job.region = region;
     if (free_if_closed(raw))
         return;
     if (region)
         invite_next(raw);
     else
-        world_refuse(raw->party->world, raw->stream, outcome.detail);
+        world_refuse(raw->transfer_peer->world, raw->stream, outcome.detail);
 }
 
 static void on_raw_message(void *context, struct payload *message)
 {
     struct raw_stream *raw = context;
-    struct party *party = raw->party;
+    struct transfer_peer *transfer_peer = raw->transfer_peer;
     if (raw->flow) {
         inflow_message(raw->flow, message);
     } else if (!raw->started && message->size == SERIAL_BYTES) {
         raw->started = true;
-        raw->marking.serial = read_serial(message);
-        raw->waiting = !tensor_transport_hands_over(party->transport);
+        raw->pattern_job.serial = read_serial(message);
+        raw->waiting = !tensor_transport_hands_over(transfer_peer->transport);
         if (raw->waiting)
-            region_take(party->pool, party->size->bytes, on_raw_region, raw);
+            region_take(transfer_peer->pool, transfer_peer->size->bytes, on_raw_region, raw);
         else
             invite_next(raw);
     }
@@ -165,7 +165,7 @@ static void on_raw_ended(void *context)
     struct raw_stream *raw = context;
     flow_end(raw->flow, true); // the last invitation only acknowledged a flow, so nothing is in flight
     raw->flow = NULL;
-    world_finish(raw->party->world, raw->stream);
+    world_finish(raw->transfer_peer->world, raw->stream);
 }
 
 static void on_raw_closed(void *context, struct outcome outcome)
@@ -180,17 +180,17 @@ static void on_raw_closed(void *context, struct outcome outcome)
 static void on_raw(void *context, const struct request *request)
 {
     static const struct stream_events EVENTS = {on_raw_message, on_raw_ended, NULL, on_raw_closed};
-    struct party *party = context;
-    if (!party->pool) {
-        world_refuse(party->world, request->id, "no round has begun");
+    struct transfer_peer *transfer_peer = context;
+    if (!transfer_peer->pool) {
+        world_refuse(transfer_peer->world, request->id, "no round has begun");
         return;
     }
     struct raw_stream *raw = NEW(struct raw_stream);
-    raw->party = party;
+    raw->transfer_peer = transfer_peer;
     raw->sender = *request->from;
     raw->stream = request->id;
-    raw->marking.done = on_raw_checked;
-    world_accept(party->world, request->id, &(struct stream_reader){&EVENTS, raw, FLOW_CREDIT_BYTES, NEVER_NS});
+    raw->pattern_job.done = on_raw_checked;
+    world_accept(transfer_peer->world, request->id, &(struct stream_reader){&EVENTS, raw, FLOW_CREDIT_BYTES, NEVER_NS});
 }
 
 static void on_first_region(void *context, struct outcome outcome, struct region *region)
@@ -199,53 +199,53 @@ static void on_first_region(void *context, struct outcome outcome, struct region
     if (region)
         *ARRAY_APPEND(receiver->first_regions) = region;
     else
-        party_fail(&receiver->party, "allocate", outcome);
+        transfer_peer_fail(&receiver->transfer_peer, "allocate", outcome);
     if (--receiver->awaited_regions > 0)
         return;
     while (receiver->first_regions.count > 0)
         region_release(receiver->first_regions.items[--receiver->first_regions.count]);
-    world_reply(receiver->party.world, receiver->round_request, payload_with_slices(0, 0));
+    world_reply(receiver->transfer_peer.world, receiver->round_request, payload_with_slices(0, 0));
 }
 
 // All of the pool's regions are allocated here, so that no timed test pays for first touching their memory.
 static void on_round(void *context, const struct request *request)
 {
     struct transfer_receiver *receiver = context;
-    struct party *party = &receiver->party;
+    struct transfer_peer *transfer_peer = &receiver->transfer_peer;
     uint8_t round[2] = {TRANSPORT_COUNT};
     struct error error;
     if (request->message->size == sizeof round)
         payload_read(request->message, 0, round, sizeof round);
-    if (round[0] >= TRANSPORT_COUNT || round[1] >= party->params->size_count || receiver->awaited_regions) {
-        world_refuse(party->world, request->id, "there is no such round");
-    } else if (!party_begin_round(party, round[0], round[1], &error)) {
-        world_refuse(party->world, request->id, error.message);
-    } else if (tensor_transport_hands_over(party->transport)) {
-        world_reply(party->world, request->id, payload_with_slices(0, 0));
+    if (round[0] >= TRANSPORT_COUNT || round[1] >= transfer_peer->params->size_count || receiver->awaited_regions) {
+        world_refuse(transfer_peer->world, request->id, "there is no such round");
+    } else if (!transfer_peer_begin_round(transfer_peer, round[0], round[1], &error)) {
+        world_refuse(transfer_peer->world, request->id, error.message);
+    } else if (tensor_transport_hands_over(transfer_peer->transport)) {
+        world_reply(transfer_peer->world, request->id, payload_with_slices(0, 0));
     } else {
         receiver->round_request = request->id;
-        for (; receiver->awaited_regions < party->size->depth; receiver->awaited_regions++)
-            region_take(party->pool, party->size->bytes, on_first_region, receiver);
+        for (; receiver->awaited_regions < transfer_peer->size->depth; receiver->awaited_regions++)
+            region_take(transfer_peer->pool, transfer_peer->size->bytes, on_first_region, receiver);
     }
 }
 
-static void on_watch(void *context, const struct request *request)
+static void on_heartbeat_stream(void *context, const struct request *request)
 {
-    struct party *party = context;
-    struct stream_reader reader = party_watch_reader(party);
-    world_accept(party->world, request->id, &reader);
-    party_keep_watch(party, request->id);
+    struct transfer_peer *transfer_peer = context;
+    struct stream_reader reader = transfer_peer_heartbeat_reader(transfer_peer);
+    world_accept(transfer_peer->world, request->id, &reader);
+    transfer_peer_start_heartbeats(transfer_peer, request->id);
 }
 
 struct transfer_receiver *transfer_receiver_begin(struct run *run)
 {
     struct transfer_receiver *receiver = NEW(struct transfer_receiver);
-    struct party *party = &receiver->party;
-    if (party_start(party, run, RECEIVER_PEER)) {
-        world_serve(party->world, WATCH_HANDLER, HANDLER_STREAM, on_watch, party);
-        world_serve(party->world, ROUND_HANDLER, HANDLER_CALL, on_round, receiver);
-        world_serve(party->world, TAKE_HANDLER, HANDLER_CALL, on_take, party);
-        world_serve(party->world, RAW_HANDLER, HANDLER_STREAM, on_raw, party);
+    struct transfer_peer *transfer_peer = &receiver->transfer_peer;
+    if (transfer_peer_start(transfer_peer, run, RECEIVER_PEER)) {
+        world_serve(transfer_peer->world, HEARTBEAT_HANDLER, HANDLER_STREAM, on_heartbeat_stream, transfer_peer);
+        world_serve(transfer_peer->world, ROUND_HANDLER, HANDLER_CALL, on_round, receiver);
+        world_serve(transfer_peer->world, TAKE_HANDLER, HANDLER_CALL, on_take, transfer_peer);
+        world_serve(transfer_peer->world, RAW_HANDLER, HANDLER_STREAM, on_raw, transfer_peer);
         run_send_to_other_side(run, json_pack("{s:b}", "listening", true));
     }
     return receiver;
@@ -253,7 +253,7 @@ struct transfer_receiver *transfer_receiver_begin(struct run *run)
 
 void transfer_receiver_stopped(struct transfer_receiver *receiver)
 {
-    party_stopped(&receiver->party);
+    transfer_peer_stopped(&receiver->transfer_peer);
     free(receiver->first_regions.items);
     receiver->first_regions.items = NULL;
 }

@@ -1,7 +1,7 @@
 // Reports the transfer workload's results as metrics, a table and Ray's JSON file.
-#include "base/grid.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "base/text_table.h"
 #include "scenarios/workloads/transfer.h"
 
 #include <errno.h>
@@ -48,27 +48,27 @@ static void write_output(struct run *run, const json_t *entries)
     buffer_free(&text);
 }
 
-static void add_row(struct grid *grid, const char *name, double time_s, enum tensor_transport_kind kind,
+static void add_row(struct text_table *text_table, const char *name, double time_s, enum tensor_transport_kind kind,
                     const struct transfer_size *size, enum transfer_test test)
 {
     uint64_t transfers = test == TEST_LATENCY || test == TEST_RAW_LATENCY ? 1 : size->transfers;
-    grid_add(grid, "%s", name);
-    grid_add(grid, "%.0f", (double)transfers);
-    grid_add(grid, "%s", unit_format(UNIT_SECONDS, time_s).text);
+    text_table_add(text_table, "%s", name);
+    text_table_add(text_table, "%.0f", (double)transfers);
+    text_table_add(text_table, "%s", unit_format(UNIT_SECONDS, time_s).text);
     if (kind == TRANSPORT_SHM_HANDOVER)
-        grid_add(grid, "hand-over");
+        text_table_add(text_table, "hand-over");
     else
-        grid_add(grid, "%.3g GB/s", (double)transfers * (double)size->bytes / time_s / 1e9);
+        text_table_add(text_table, "%.3g GB/s", (double)transfers * (double)size->bytes / time_s / 1e9);
 }
 
-static void set_table(struct run *run, struct grid *grid)
+static void set_table(struct run *run, struct text_table *text_table)
 {
     char *text = NULL;
     size_t size;
     FILE *memory = open_memstream(&text, &size);
     if (!memory)
         out_of_memory(BUFSIZ);
-    grid_print(grid, memory, "  ");
+    text_table_print(text_table, memory, "  ");
     fclose(memory);
     run_set_detail(run, "table", text);
     free(text);
@@ -77,13 +77,13 @@ static void set_table(struct run *run, struct grid *grid)
 void transfer_report(struct run *run, const struct transfer_stats *stats)
 {
     const struct transfer_params *params = run->scenario->params;
-    struct grid grid = {.columns = 4};
+    struct text_table text_table = {.columns = 4};
     struct arena arena = {0};
     json_t *entries = json_array();
     double total_s = 0;
     static const char *const HEADINGS[] = {"", "transfers", "time", "rate"};
     for (size_t i = 0; i < COUNT_OF(HEADINGS); i++)
-        grid_add(&grid, "%s", HEADINGS[i]);
+        text_table_add(&text_table, "%s", HEADINGS[i]);
     for (enum transfer_test test = 0; test < TEST_COUNT; test++) {
         for (enum tensor_transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
             for (size_t i = 0; i < params->size_count; i++) {
@@ -95,14 +95,14 @@ void transfer_report(struct run *run, const struct transfer_stats *stats)
                 const char *name = arena_print(&arena, "%.*s-%s-%.*s", (int)transport.size, transport.data,
                                                params->sizes[i].label, (int)test_name.size, test_name.data);
                 run_set_metric(run, name, time_s);
-                add_row(&grid, name, time_s, kind, &params->sizes[i], test);
+                add_row(&text_table, name, time_s, kind, &params->sizes[i], test);
                 json_array_append_new(entries, json_pack("{s:o, s:f, s:s}", "perf_metric_name", json_text(name),
                                                          "perf_metric_value", time_s, "perf_metric_type", "LATENCY"));
                 total_s += time_s;
             }
         }
     }
-    set_table(run, &grid);
+    set_table(run, &text_table);
     run_set_metric(run, "transfer_time_s", total_s);
     run_set_metric(run, "transfers", (double)stats->transfers);
     run_set_metric(run, "verified_bytes", stats->verified_bytes);

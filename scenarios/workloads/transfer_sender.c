@@ -23,7 +23,7 @@ static const struct pass {
 };
 
 struct transfer_sender {
-    struct party party;
+    struct transfer_peer transfer_peer;
     struct transfer_stats *stats;
     struct peer_id receiver;
     enum tensor_transport_kind kind;
@@ -40,14 +40,14 @@ struct transfer_sender {
 
 // One tensor, and the calls that send its reference to the receiver.
 struct sending {
-    struct marking marking;
+    struct pattern_job pattern_job;
     struct transfer_sender *sender;
     uint64_t offer, calls;
 };
 
 // A stream of the raw tests. It has one region, and carries one transfer at a time.
 struct raw_stream {
-    struct marking marking;
+    struct pattern_job pattern_job;
     struct transfer_sender *sender;
     struct list in_sender;
     handle stream;
@@ -79,15 +79,15 @@ static void next_pass(struct transfer_sender *sender);
 static bool count_answer(struct transfer_sender *sender)
 {
     const struct pass *pass = sender->pass;
-    run_advance(sender->party.run, 1);
+    run_advance(sender->transfer_peer.run, 1);
     sender->stats->transfers++;
     if (pass->purpose == VERIFYING)
-        sender->stats->verified_bytes += (double)sender->party.size->bytes;
+        sender->stats->verified_bytes += (double)sender->transfer_peer.size->bytes;
     if (--sender->unanswered > 0)
         return false;
     if (pass->purpose == TIMING)
         sender->stats->times_s[sender->kind][sender->size_index][pass->test] =
-            to_seconds(world_now_ns(sender->party.world) - sender->started_ns) /
+            to_seconds(world_now_ns(sender->transfer_peer.world) - sender->started_ns) /
             (is_latency(pass->test) ? LATENCY_TRANSFERS : 1);
     return true;
 }
@@ -100,12 +100,12 @@ static void on_answer(void *context, struct outcome outcome, struct payload *rep
     struct sending *sending = context;
     struct transfer_sender *sender = sending->sender;
     if (--sending->calls == 0) {
-        transfer_release(sender->party.node, sending->offer);
+        transfer_release(sender->transfer_peer.node, sending->offer);
         free(sending);
     }
     if (outcome.failure)
-        party_fail(&sender->party, "send", outcome);
-    if (!party_goes_on(&sender->party))
+        transfer_peer_fail(&sender->transfer_peer, "send", outcome);
+    if (!transfer_peer_is_running(&sender->transfer_peer))
         return;
     if (count_answer(sender))
         next_pass(sender);
@@ -115,35 +115,36 @@ static void on_answer(void *context, struct outcome outcome, struct payload *rep
 
 static void pass_on(struct sending *sending)
 {
-    struct party *party = &sending->sender->party;
-    uint8_t header[SERIAL_BYTES + 1] = {[SERIAL_BYTES] = sending->marking.every_byte};
-    write_big_endian(header, SERIAL_BYTES, sending->marking.serial);
-    struct payload *reference = transfer_reference(party->node, sending->offer);
+    struct transfer_peer *transfer_peer = &sending->sender->transfer_peer;
+    uint8_t header[SERIAL_BYTES + 1] = {[SERIAL_BYTES] = sending->pattern_job.every_byte};
+    write_big_endian(header, SERIAL_BYTES, sending->pattern_job.serial);
+    struct payload *reference = transfer_reference(transfer_peer->node, sending->offer);
     struct rope rope = {0};
     rope_append_copy(&rope, span_of(header, sizeof header));
     rope_append_payload(&rope, reference);
     struct payload *request = rope_take(&rope, rope.size);
     // The call has no timeout, because it may queue for long. The fetch and the heartbeat stream have the deadlines.
     for (uint64_t i = 0; i < sending->calls; i++)
-        world_call(party->world, &(struct call){&sending->sender->receiver, TAKE_HANDLER, payload_retain(request),
-                                                NEVER_NS, .done = on_answer, .context = sending});
+        world_call(transfer_peer->world,
+                   &(struct call){&sending->sender->receiver, TAKE_HANDLER, payload_retain(request), NEVER_NS,
+                                  .done = on_answer, .context = sending});
     payload_release(request);
     payload_release(reference);
 }
 
-static void on_filled(struct marking *marking, const char *fault)
+static void on_filled(struct pattern_job *pattern_job, const char *fault)
 {
-    struct sending *sending = CONTAINER_OF(marking, struct sending, marking);
-    struct party *party = &sending->sender->party;
+    struct sending *sending = CONTAINER_OF(pattern_job, struct sending, pattern_job);
+    struct transfer_peer *transfer_peer = &sending->sender->transfer_peer;
     if (!fault) {
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only a fault comes without a region
-        struct tensor_layout layout = {DTYPE_INT8, 1, {marking->region->size}};
-        sending->offer = transfer_offer(party->node, marking->region, &layout, &sending->sender->receiver);
+        struct tensor_layout layout = {DTYPE_INT8, 1, {pattern_job->region->size}};
+        sending->offer = transfer_offer(transfer_peer->node, pattern_job->region, &layout, &sending->sender->receiver);
         pass_on(sending);
     }
-    region_release(marking->region);
+    region_release(pattern_job->region);
     if (fault) {
-        party_fail(party, "fill a tensor", (struct outcome){FAILURE_REFUSED, fault});
+        transfer_peer_fail(transfer_peer, "fill a tensor", (struct outcome){FAILURE_REFUSED, fault});
         free(sending);
     }
 }
@@ -151,11 +152,11 @@ static void on_filled(struct marking *marking, const char *fault)
 static void on_region(void *context, struct outcome outcome, struct region *region)
 {
     struct sending *sending = context;
-    sending->marking.region = region;
+    sending->pattern_job.region = region;
     if (region)
-        pattern_fill(sending->sender->party.world, &sending->marking);
+        pattern_fill(sending->sender->transfer_peer.world, &sending->pattern_job);
     else
-        on_filled(&sending->marking, outcome.detail);
+        on_filled(&sending->pattern_job, outcome.detail);
 }
 
 // Fills a new tensor and transfers it `calls` times.
@@ -164,11 +165,11 @@ static void issue(struct transfer_sender *sender, uint64_t calls)
     struct sending *sending = NEW(struct sending);
     sending->sender = sender;
     sending->calls = calls;
-    sending->marking.serial = sender->next_serial++;
-    sending->marking.every_byte = sender->pass->purpose == VERIFYING;
-    sending->marking.done = on_filled;
+    sending->pattern_job.serial = sender->next_serial++;
+    sending->pattern_job.every_byte = sender->pass->purpose == VERIFYING;
+    sending->pattern_job.done = on_filled;
     sender->unissued -= calls;
-    region_take(sender->party.pool, sender->party.size->bytes, on_region, sending);
+    region_take(sender->transfer_peer.pool, sender->transfer_peer.size->bytes, on_region, sending);
 }
 
 // Returns true if the stream has closed. In that case `raw` is freed too, unless it is still waiting.
@@ -180,29 +181,33 @@ static bool free_if_closed(struct raw_stream *raw)
         return true;
     struct transfer_sender *sender = raw->sender;
     list_remove(&raw->in_sender);
-    region_release(raw->marking.region);
+    region_release(raw->pattern_job.region);
     payload_release(raw->invitation);
     free(raw);
-    if (list_is_empty(&sender->raw_streams) && party_goes_on(&sender->party))
+    if (list_is_empty(&sender->raw_streams) && transfer_peer_is_running(&sender->transfer_peer))
         next_pass(sender);
     return true;
 }
 
 static void on_raw_failed(void *context, struct outcome outcome)
 {
-    party_fail(&((struct raw_stream *)context)->sender->party, "send", outcome);
+    transfer_peer_fail(&((struct raw_stream *)context)->sender->transfer_peer, "send", outcome);
 }
 
-static void on_raw_filled(struct marking *marking, const char *fault)
+static void on_raw_filled(struct pattern_job *pattern_job, const char *fault)
 {
-    struct raw_stream *raw = CONTAINER_OF(marking, struct raw_stream, marking);
+    struct raw_stream *raw = CONTAINER_OF(pattern_job, struct raw_stream, pattern_job);
     raw->waiting = false;
-    marking->serial++;
+    pattern_job->serial++;
     if (free_if_closed(raw))
         return;
     struct error error;
-    struct flow_options options = {raw->sender->party.world, raw->stream,           &raw->sender->receiver,
-                                   marking->region,          .done = on_raw_failed, .context = raw};
+    struct flow_options options = {raw->sender->transfer_peer.world,
+                                   raw->stream,
+                                   &raw->sender->receiver,
+                                   pattern_job->region,
+                                   .done = on_raw_failed,
+                                   .context = raw};
     if (fault || !(raw->flow = outflow_start(&options, raw->invitation, &error)))
         on_raw_failed(raw, (struct outcome){FAILURE_REFUSED, fault ? fault : error.message});
 }
@@ -213,14 +218,14 @@ static void issue_raw(struct raw_stream *raw)
         return;
     raw->sender->unissued--;
     raw->waiting = true;
-    pattern_fill(raw->sender->party.world, &raw->marking);
+    pattern_fill(raw->sender->transfer_peer.world, &raw->pattern_job);
 }
 
 static void count_ready(struct transfer_sender *sender)
 {
     if (--sender->unready_streams > 0)
         return;
-    sender->started_ns = world_now_ns(sender->party.world);
+    sender->started_ns = world_now_ns(sender->transfer_peer.world);
     LIST_EACH (raw, &sender->raw_streams, struct raw_stream, in_sender)
         issue_raw(raw);
 }
@@ -229,10 +234,10 @@ static void on_raw_message(void *context, struct payload *message)
 {
     struct raw_stream *raw = context;
     struct transfer_sender *sender = raw->sender;
-    world_grant(sender->party.world, raw->stream, message->size);
+    world_grant(sender->transfer_peer.world, raw->stream, message->size);
     if (message->size == 0) {
         if (raw->flow)
-            outflow_echo(raw->flow);
+            outflow_keepalive(raw->flow);
         return;
     }
     bool is_first = !raw->invitation;
@@ -249,7 +254,7 @@ static void on_raw_message(void *context, struct payload *message)
         return;
     }
     LIST_EACH (each, &sender->raw_streams, struct raw_stream, in_sender)
-        world_finish(sender->party.world, each->stream);
+        world_finish(sender->transfer_peer.world, each->stream);
 }
 
 static void on_raw_writable(void *context)
@@ -275,38 +280,39 @@ static void on_raw_region(void *context, struct outcome outcome, struct region *
     struct raw_stream *raw = context;
     struct transfer_sender *sender = raw->sender;
     raw->waiting = false;
-    if (!(raw->marking.region = region)) {
+    if (!(raw->pattern_job.region = region)) {
         on_raw_closed(raw, outcome);
         return;
     }
     uint8_t serial[SERIAL_BYTES];
-    write_big_endian(serial, sizeof serial, raw->marking.serial);
-    raw->stream = world_open(sender->party.world, &sender->receiver, RAW_HANDLER,
+    write_big_endian(serial, sizeof serial, raw->pattern_job.serial);
+    raw->stream = world_open(sender->transfer_peer.world, &sender->receiver, RAW_HANDLER,
                              &(struct stream_reader){&EVENTS, raw, 1, NEVER_NS});
-    world_send(sender->party.world, raw->stream, payload_copy_of(span_of(serial, sizeof serial)));
+    world_send(sender->transfer_peer.world, raw->stream, payload_copy_of(span_of(serial, sizeof serial)));
 }
 
 static void open_raw_streams(struct transfer_sender *sender)
 {
-    struct party *party = &sender->party;
-    bool is_serial = is_latency(sender->pass->test) || (party->transport && party->transport->is_serial);
-    for (; sender->unready_streams < (is_serial ? 1 : party->size->depth); sender->unready_streams++) {
+    struct transfer_peer *transfer_peer = &sender->transfer_peer;
+    bool is_serial =
+        is_latency(sender->pass->test) || (transfer_peer->transport && transfer_peer->transport->is_serial);
+    for (; sender->unready_streams < (is_serial ? 1 : transfer_peer->size->depth); sender->unready_streams++) {
         struct raw_stream *raw = NEW(struct raw_stream);
         raw->sender = sender;
-        raw->marking.serial = sender->next_serial;
-        raw->marking.done = on_raw_filled;
+        raw->pattern_job.serial = sender->next_serial;
+        raw->pattern_job.done = on_raw_filled;
         raw->waiting = true;
         sender->next_serial += sender->unissued;
         list_append(&sender->raw_streams, &raw->in_sender);
-        region_take(party->pool, party->size->bytes, on_raw_region, raw);
+        region_take(transfer_peer->pool, transfer_peer->size->bytes, on_raw_region, raw);
     }
 }
 
 static void start_pass(struct transfer_sender *sender)
 {
     enum transfer_test test = sender->pass->test;
-    sender->unissued = sender->unanswered = count_transfers(sender->pass, sender->party.size);
-    sender->started_ns = world_now_ns(sender->party.world);
+    sender->unissued = sender->unanswered = count_transfers(sender->pass, sender->transfer_peer.size);
+    sender->started_ns = world_now_ns(sender->transfer_peer.world);
     if (test == TEST_RAW_LATENCY || test == TEST_RAW_THROUGHPUT)
         open_raw_streams(sender);
     else if (test == TEST_SAME || test == TEST_LATENCY)
@@ -329,14 +335,14 @@ static void start_round(struct transfer_sender *sender);
 
 static void leave_out(struct transfer_sender *sender, const char *reason)
 {
-    struct run *run = sender->party.run;
+    struct run *run = sender->transfer_peer.run;
     struct span name = text_choice_at(TENSOR_TRANSPORT_NAMES, sender->kind);
-    if (sender->party.params->named_transports & 1U << sender->kind) {
+    if (sender->transfer_peer.params->named_transports & 1U << sender->kind) {
         run_fail(run, "%.*s cannot run here: %s", (int)name.size, name.data, reason);
         return;
     }
     run_note(run, "%.*s is left out: %s", (int)name.size, name.data, reason);
-    run->progress.total -= count_transfers_of_transport(sender->party.params);
+    run->progress.total -= count_transfers_of_transport(sender->transfer_peer.params);
     sender->kind++;
     start_round(sender);
 }
@@ -345,30 +351,30 @@ static void on_round_begun(void *context, struct outcome outcome, struct payload
 {
     (void)reply;
     struct transfer_sender *sender = context;
-    if (!party_goes_on(&sender->party))
+    if (!transfer_peer_is_running(&sender->transfer_peer))
         return;
     sender->pass = PASSES;
     if (outcome.failure == FAILURE_REFUSED && sender->size_index == 0)
         leave_out(sender, outcome.detail);
     else if (outcome.failure)
-        party_fail(&sender->party, "reach the receiver", outcome);
+        transfer_peer_fail(&sender->transfer_peer, "reach the receiver", outcome);
     else
         start_pass(sender);
 }
 
 static void start_round(struct transfer_sender *sender)
 {
-    struct party *party = &sender->party;
+    struct transfer_peer *transfer_peer = &sender->transfer_peer;
     struct error error;
-    while (sender->kind < TRANSPORT_COUNT && !(party->params->transports & 1U << sender->kind))
+    while (sender->kind < TRANSPORT_COUNT && !(transfer_peer->params->transports & 1U << sender->kind))
         sender->kind++;
     if (sender->kind == TRANSPORT_COUNT) {
-        run_finish(party->run);
-    } else if (!party_begin_round(party, sender->kind, sender->size_index, &error)) {
+        run_finish(transfer_peer->run);
+    } else if (!transfer_peer_begin_round(transfer_peer, sender->kind, sender->size_index, &error)) {
         leave_out(sender, error.message);
     } else {
         uint8_t round[] = {(uint8_t)sender->kind, (uint8_t)sender->size_index};
-        world_call(party->world,
+        world_call(transfer_peer->world,
                    &(struct call){&sender->receiver, ROUND_HANDLER, payload_copy_of(span_of(round, sizeof round)),
                                   NEVER_NS, .done = on_round_begun, .context = sender});
     }
@@ -377,27 +383,28 @@ static void start_round(struct transfer_sender *sender)
 static void next_pass(struct transfer_sender *sender)
 {
     while (++sender->pass < PASSES + COUNT_OF(PASSES)) {
-        if (is_wanted(sender->party.params, sender->pass)) {
+        if (is_wanted(sender->transfer_peer.params, sender->pass)) {
             start_pass(sender);
             return;
         }
     }
-    sender->size_index = (sender->size_index + 1) % sender->party.params->size_count;
+    sender->size_index = (sender->size_index + 1) % sender->transfer_peer.params->size_count;
     sender->kind += sender->size_index == 0;
     start_round(sender);
 }
 
 void transfer_sender_connect(struct transfer_sender *sender)
 {
-    struct party *party = &sender->party;
-    if (!party_goes_on(party))
+    struct transfer_peer *transfer_peer = &sender->transfer_peer;
+    if (!transfer_peer_is_running(transfer_peer))
         return;
-    sender->receiver = run_peer_introduce(party->run, SENDER_PEER, RECEIVER_PEER);
-    struct stream_reader reader = party_watch_reader(party);
-    party_keep_watch(party, world_open(party->world, &sender->receiver, WATCH_HANDLER, &reader));
-    run_begin_phase(party->run, PHASE_TRANSFER,
-                    count_transfers_of_transport(party->params) *
-                        (unsigned)__builtin_popcount(party->params->transports),
+    sender->receiver = run_peer_introduce(transfer_peer->run, SENDER_PEER, RECEIVER_PEER);
+    struct stream_reader reader = transfer_peer_heartbeat_reader(transfer_peer);
+    transfer_peer_start_heartbeats(transfer_peer,
+                                   world_open(transfer_peer->world, &sender->receiver, HEARTBEAT_HANDLER, &reader));
+    run_begin_phase(transfer_peer->run, PHASE_TRANSFER,
+                    count_transfers_of_transport(transfer_peer->params) *
+                        (unsigned)__builtin_popcount(transfer_peer->params->transports),
                     "transfers");
     start_round(sender);
 }
@@ -408,11 +415,11 @@ struct transfer_sender *transfer_sender_begin(struct run *run, struct transfer_s
     sender->stats = stats;
     sender->next_serial = run->scenario->seed << 32;
     list_init(&sender->raw_streams);
-    party_start(&sender->party, run, SENDER_PEER);
+    transfer_peer_start(&sender->transfer_peer, run, SENDER_PEER);
     return sender;
 }
 
 void transfer_sender_stopped(struct transfer_sender *sender)
 {
-    party_stopped(&sender->party);
+    transfer_peer_stopped(&sender->transfer_peer);
 }

@@ -23,7 +23,7 @@ struct metric_spec {
     }
 
 // A rough estimate of the resources that a whole run needs.
-struct demand {
+struct requirements {
     double state_bytes;  // memory for protocol state
     double tensor_bytes; // additional memory, unless payloads are shadows
     double moved_bytes, flops;
@@ -41,15 +41,15 @@ struct workload {
     const struct field *params;
     size_t params_size;
     const struct metric_spec *metrics;
-    bool needs_bytes;      // computed values affect its behaviour, so it cannot use shadows
-    bool takes_named_gpu;  // it needs no device, but keeps its tensors on a GPU if --device asks for one
-    bool root_is_last;     // the last peer is always reachable, like the first, whatever its group says
-    bool first_peer_apart; // in `real`, peer 0 has a process and the device to itself
+    bool needs_bytes;         // computed values affect its behaviour, so it cannot use shadows
+    bool takes_named_gpu;     // it needs no device, but keeps its tensors on a GPU if --device asks for one
+    bool root_is_last;        // the last peer is always reachable, like the first, whatever its group says
+    bool isolates_first_peer; // in `real`, peer 0 has a process and the device to itself
 
     // Fills in defaults that depend on other parameters, and validates them all. After a failure, `faulty_key` may name
     // the parameter at fault.
     bool (*prepare)(void *params, uint32_t *peer_count, const char **faulty_key, struct error *error);
-    struct demand (*demand)(const void *params);
+    struct requirements (*requirements)(const void *params);
     // Whether this peer is skipped when a fault picks its victims by share or count.
     bool (*is_fault_exempt)(const void *params, uint32_t peer);
 

@@ -158,7 +158,7 @@ static void stop_server(struct trial_node *node)
 static bool is_close(const struct tensor *got, const struct tensor *expected)
 {
     float a[ROWS_MAX * WIDTH], b[ROWS_MAX * WIDTH], largest = 1, error = 0;
-    if (!tensors_have_one_shape(got, expected) || got->data->size != expected->data->size)
+    if (!tensors_have_same_shape(got, expected) || got->data->size != expected->data->size)
         return false;
     payload_read(got->data, 0, a, got->data->size);
     payload_read(expected->data, 0, b, got->data->size);

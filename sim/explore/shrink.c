@@ -2,7 +2,7 @@
 
 #include "base/machine.h"
 #include "base/text.h"
-#include "scenarios/runner/child.h"
+#include "scenarios/runner/child_process.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,8 +33,8 @@ static bool try_replacing(struct shrinking *shrinking, size_t start, size_t end,
     struct scenario scenario;
     struct error error;
     struct verdict verdict = {0};
-    if (attempt_load(&scenario, "shrunk.toml", buffer_text(&changed), &error))
-        attempt_make(&scenario, shrinking->limit_s, &verdict);
+    if (checked_run_load(&scenario, "shrunk.toml", buffer_text(&changed), &error))
+        checked_run_execute(&scenario, shrinking->limit_s, &verdict);
     scenario_free(&scenario);
     bool still_fails = verdict.violation.invariant == shrinking->violation->invariant && !caught_signal;
     buffer_free(still_fails ? shrinking->text : &changed);

@@ -273,10 +273,10 @@ static bool prepare(void *params, uint32_t *peer_count, const char **faulty_key,
     return true;
 }
 
-static struct demand demand(const void *params)
+static struct requirements requirements(const void *params)
 {
     (void)params;
-    return (struct demand){0};
+    return (struct requirements){0};
 }
 
 static bool is_fault_exempt(const void *params, uint32_t peer)
@@ -299,7 +299,7 @@ static const struct metric_spec NO_METRICS[] = {{0}};
                                            .metrics = NO_METRICS,                                                      \
                                            .needs_bytes = true,                                                        \
                                            .prepare = prepare,                                                         \
-                                           .demand = demand,                                                           \
+                                           .requirements = requirements,                                               \
                                            .is_fault_exempt = is_fault_exempt,                                         \
                                            .begin = begin_##symbol,                                                    \
                                            .peer_stopped = peer_stopped,                                               \

@@ -2,8 +2,8 @@
 #include "api/apiary.h"
 #include "base/machine.h"
 #include "tests/support/emulated_gpu.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #include <pthread.h>
 #include <signal.h>

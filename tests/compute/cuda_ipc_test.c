@@ -19,8 +19,8 @@
 static struct emulation *emulation;
 static struct device *gpu;
 static struct region region;
-static struct passage passage;
-static struct transport_note invitation, answer;
+static struct transfer_side transfer_side;
+static struct transport_handshake invitation, answer;
 static struct error error;
 static pid_t importer;
 static int importer_socket;
@@ -34,8 +34,8 @@ static void open_end(void)
     region =
         (struct region){TENSOR_BYTES, .on_device = true, .device_memory = device_allocate(gpu, TENSOR_BYTES, &error)};
     struct transport_site site = {gpu, .on_one_machine = true};
-    passage = (struct passage){tensor_transport_open(TRANSPORT_CUDA_IPC, &site, &error), &region};
-    cr_assert(passage.transport->ops->invite(&passage, &invitation, &error));
+    transfer_side = (struct transfer_side){tensor_transport_open(TRANSPORT_CUDA_IPC, &site, &error), &region};
+    cr_assert(transfer_side.transport->ops->invite(&transfer_side, &invitation, &error));
 }
 
 // The importer copies the tensor for each answer that it is sent, and replies with the error, which is empty after a
@@ -45,11 +45,11 @@ _Noreturn static void be_importer(int socket)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     open_end();
     prctl(PR_SET_NAME, "apiary-device");
-    const struct tensor_transport_ops *ops = passage.transport->ops;
+    const struct tensor_transport_ops *ops = transfer_side.transport->ops;
     struct device_queue *queue = device_queue_open(gpu);
     for (ssize_t size; (size = read(socket, answer.bytes, sizeof answer.bytes)) > 0;) {
-        if (ops->attach(&passage, span_of(answer.bytes, (size_t)size), &error) &&
-            ops->receive(&passage, 0, TENSOR_BYTES, queue, &error))
+        if (ops->attach(&transfer_side, span_of(answer.bytes, (size_t)size), &error) &&
+            ops->receive(&transfer_side, 0, TENSOR_BYTES, queue, &error))
             error.message[0] = '\0';
         if (write(socket, &error, sizeof error) < 0)
             break;
@@ -69,8 +69,9 @@ static void begin_with(const char *module)
     close(sockets[1]);
     importer_socket = sockets[0];
     open_end();
-    cr_assert(passage.transport->ops->provide(passage.transport, &region, &error), "%s", error.message);
-    cr_assert(passage.transport->ops->answer(&passage, span_of(invitation.bytes, invitation.size), &answer, &error));
+    cr_assert(transfer_side.transport->ops->provide(transfer_side.transport, &region, &error), "%s", error.message);
+    cr_assert(transfer_side.transport->ops->answer(&transfer_side, span_of(invitation.bytes, invitation.size), &answer,
+                                                   &error));
 }
 
 static void begin(void)
@@ -80,8 +81,8 @@ static void begin(void)
 
 static void end(void)
 {
-    passage.transport->ops->detach(&passage);
-    passage.transport->ops->close(passage.transport);
+    transfer_side.transport->ops->detach(&transfer_side);
+    transfer_side.transport->ops->close(transfer_side.transport);
     device_close(gpu);
     kill(importer, SIGKILL);
     waitpid(importer, NULL, 0);
@@ -167,8 +168,8 @@ Test(cuda_ipc, the_death_of_an_importer_frees_the_tensor)
 Test(cuda_ipc, the_gpu_closes_although_an_importer_never_answers, .timeout = 60)
 {
     import_freeze_and_release();
-    passage.transport->ops->detach(&passage);
-    passage.transport->ops->close(passage.transport);
+    transfer_side.transport->ops->detach(&transfer_side);
+    transfer_side.transport->ops->close(transfer_side.transport);
     device_close(gpu);
     cr_assert_eq(emulation->live_objects, 1);
     open_end();
@@ -195,7 +196,7 @@ Test(cuda_ipc, what_a_sender_without_leases_offers_is_closed_after_each_copy)
 Test(cuda_ipc, what_a_receiver_without_leases_has_seen_is_never_freed)
 {
     answer.size = 0;
-    cr_assert(passage.transport->ops->answer(&passage, (struct span){0}, &answer, &error));
+    cr_assert(transfer_side.transport->ops->answer(&transfer_side, (struct span){0}, &answer, &error));
     cr_assert(answer.size == UNLEASED_ANSWER_BYTES && import(), "%s", error.message);
     release();
     cr_assert_not(is_freed_within(200));

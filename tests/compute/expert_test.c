@@ -7,8 +7,8 @@
 #include "compute/optimizer.h"
 #include "tests/devices/suite.h"
 #include "tests/support/emulated_gpu.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #include <math.h>
 

@@ -2,8 +2,8 @@
 #include "net/averaging/averager.h"
 #include "net/averaging/messages.h"
 #include "net/wire/proto.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #include <malloc.h>
 
@@ -24,7 +24,7 @@ static size_t pending;
 static void count_done(void)
 {
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 static void on_joined(void *context, struct dht_joined joined)
@@ -39,16 +39,16 @@ static void begin(const struct run_backend *backend, unsigned peer_count, const 
     options = averager_default_options("test");
     options.target_group_size = peer_count;
     options.part_bytes = 16 * KIB;
-    playground_open(backend, PEERS_MAX, tables, NULL);
+    testbed_open(backend, PEERS_MAX, tables, NULL);
 }
 
 static void add(unsigned peer, size_t count)
 {
     struct test_peer *test_peer = &test_peers[peer];
     struct dht_options dht_options = dht_default_options();
-    *test_peer = (struct test_peer){dht_create(playground_start(peer), &dht_options), .count = count};
+    *test_peer = (struct test_peer){dht_create(testbed_start(peer), &dht_options), .count = count};
     pending++;
-    dht_join(test_peer->dht, peer ? playground_meet(peer, 0) : NULL, peer > 0, on_joined, NULL);
+    dht_join(test_peer->dht, peer ? testbed_introduce(peer, 0) : NULL, peer > 0, on_joined, NULL);
     AWAIT(pending == 0);
     uint8_t *bytes;
     struct tensor tensor = {DTYPE_FLOAT32, 1, {(uint32_t)count}, payload_allocate(count * sizeof(float), &bytes)};
@@ -67,7 +67,7 @@ static void add_all(unsigned peer_count, size_t count)
 
 static void end(void)
 {
-    playground_close();
+    testbed_close();
     for (struct test_peer *each = test_peers; each < test_peers + PEERS_MAX; each++) {
         averager_free(each->averager);
         if (each->dht)
@@ -118,12 +118,12 @@ static void expect_all(unsigned peer, enum step_status status, double value)
 static void await_allreduce(unsigned peer)
 {
     while (!averager_status(test_peers[peer].averager).is_reducing)
-        playground_pass(1e-3);
+        testbed_run_for(1e-3);
 }
 
 static void freeze(unsigned peer)
 {
-    playground.env->ops->freeze(playground.env, peer, true);
+    testbed.env->ops->freeze(testbed.env, peer, true);
 }
 
 IN_BOTH_WORLDS(averaging, weights_clients_and_auxiliary_peers)
@@ -241,7 +241,7 @@ IN_BOTH_WORLDS(averaging, a_reducer_that_answers_before_it_reads_never_sees_late
     options.mode = MODE_NODE;
     options.silence_ns = NS_PER_S / 2;
     add(1, MIB / sizeof(float));
-    struct world *world = playground.peers[1];
+    struct world *world = testbed.peers[1];
     world_serve(world, "test::DecentralizedAverager.rpc_aggregate_part", HANDLER_STREAM, answer_hastily, world);
     start_steps(2);
     AWAIT(test_peers[1].report.member_count); // it has given up on the parts that it never got
@@ -266,7 +266,7 @@ Test(averaging, sums_do_not_depend_on_who_comes_first)
                 test_peers[peer].values[i] = values[peer];
         start_steps(4);
         await_allreduce(2 * slow);
-        playground.env->ops->slow(playground.env, 2 * slow, 1000);
+        testbed.env->ops->slow(testbed.env, 2 * slow, 1000);
         AWAIT(pending == 0);
         for (size_t part = 0; part < 4; part++)
             results[slow][part] = test_peers[1].values[4096 * part];
@@ -313,7 +313,7 @@ Test(averaging, a_sender_is_dropped_from_its_first_bad_part)
     begin(&SIM_BACKEND, 3, SLOW_LINKS);
     add_all(3, 30 * 4096);
     start_steps(3);
-    playground_pass(0.01); // it has checked its values
+    testbed_run_for(0.01); // it has checked its values
     for (size_t part = 0; part < 30; part++)
         test_peers[2].values[4096 * part] = part % 10 == 5 ? INFINITY : 2;
     AWAIT(pending == 0);
@@ -334,10 +334,10 @@ Test(averaging, a_peer_without_a_group_says_what_it_saw)
     for (unsigned peer = 0; peer < 2; peer++) {
         expect_all(peer, STEP_FAILED, peer);
         expect_contains(test_peers[peer].cause, "test.0b, where 1 other peer was declared");
-        expect_contains(test_peers[peer].cause, peer_id_to_text(&playground.peers[1 - peer]->self).text);
+        expect_contains(test_peers[peer].cause, peer_id_to_text(&testbed.peers[1 - peer]->self).text);
         expect_contains(test_peers[peer].cause, "other shapes");
     }
-    cr_expect_lt(playground.env->thread_context->traffic.messages, 400, "the polling is not paced");
+    cr_expect_lt(testbed.env->thread_context->traffic.messages, 400, "the polling is not paced");
     end();
 }
 
@@ -361,7 +361,7 @@ Test(averaging, a_frozen_member_is_named_and_the_others_stay)
     add_all(3, 9 * MIB);
     start_steps(3);
     await_allreduce(2);
-    playground_pass(0.05);
+    testbed_run_for(0.05);
     freeze(2);
     AWAIT(pending == 1);
     for (unsigned peer = 0; peer < 2; peer++) {
@@ -378,7 +378,7 @@ IN_BOTH_WORLDS(averaging, a_step_can_be_cancelled_and_the_next_works)
     begin(backend, 2, "");
     add_all(2, 1000);
     start_step(0, 1);
-    playground_pass(0.05);
+    testbed_run_for(0.05);
     averager_cancel(test_peers[0].averager);
     AWAIT(pending == 0);
     expect_contains(test_peers[0].cause, "cancelled");
@@ -394,9 +394,9 @@ Test(averaging, cancelling_an_all_reduce_ends_it_at_once)
     add_all(3, MIB);
     start_steps(3);
     await_allreduce(0);
-    playground_pass(1);
+    testbed_run_for(1);
     averager_cancel(test_peers[0].averager);
-    playground_pass(0.01);
+    testbed_run_for(0.01);
     cr_assert_eq(pending, 2);
     AWAIT(pending == 0);
     cr_expect_str_eq(test_peers[1].gathered, "xoo-----");
@@ -413,7 +413,7 @@ Test(averaging, a_peer_that_fell_behind_finds_the_swarms_round)
         AWAIT(pending == 0);
     }
     start_step(2, 1);
-    playground_pass(8);
+    testbed_run_for(8);
     start_step(0, 1);
     AWAIT(pending == 0);
     expect_all(2, STEP_FULL, 1.25);
@@ -431,7 +431,7 @@ Test(averaging, a_thousand_failed_rounds_leave_memory_flat)
     for (int round = 0; failures < 1100; round++) {
         early_bytes = failures <= 100 ? mallinfo2().uordblks : early_bytes;
         start_steps(2);
-        playground_pass(round % 40 * 2e-4);
+        testbed_run_for(round % 40 * 2e-4);
         averager_cancel(test_peers[1].averager);
         AWAIT(pending == 0);
         failures += test_peers[0].report.status != STEP_FULL;
@@ -455,9 +455,9 @@ static void start_download(unsigned peer)
 static unsigned busy_donor(void)
 {
     for (unsigned peer = 0;; peer = (peer + 1) % PEERS_MAX) {
-        if (playground.peers[peer] && averager_status(test_peers[peer].averager).upload_count)
+        if (testbed.peers[peer] && averager_status(test_peers[peer].averager).upload_count)
             return peer;
-        playground_pass(1e-3);
+        testbed_run_for(1e-3);
     }
 }
 
@@ -472,7 +472,7 @@ IN_BOTH_WORLDS(averaging, a_download_brings_the_state_and_the_round_of_a_peer_th
     averager_share_state(test_peers[2].averager);
     start_steps(2);
     AWAIT(pending == 0);
-    playground_pass(0.1);
+    testbed_run_for(0.1);
     start_download(4);
     AWAIT(pending == 0);
     expect_contains(test_peers[4].cause, "float32 [700000], and this peer's is float32 [5]");
@@ -489,13 +489,13 @@ Test(averaging, a_download_moves_on_from_a_dead_donor_and_is_all_or_nothing)
         add_all(3, MIB);
         averager_share_state(test_peers[0].averager);
         averager_share_state(test_peers[1].averager);
-        playground_pass(1);
+        testbed_run_for(1);
         start_download(2);
         unsigned first = busy_donor();
         for (unsigned death = 0; death < deaths; death++) {
             unsigned donor = busy_donor();
-            playground_pass(2);
-            playground_stop(donor);
+            testbed_run_for(2);
+            testbed_stop(donor);
         }
         AWAIT(pending == 0);
         cr_expect_eq(count_of(2, deaths == 1 ? 1 - first : 2), MIB, "%s", test_peers[2].cause);
@@ -512,7 +512,7 @@ Test(averaging, downloads_spread_over_the_donors)
     for (unsigned peer = 0; peer < 3; peer++)
         averager_share_state(test_peers[peer].averager);
     for (int i = 0; i < 60; i++) {
-        playground_pass(0.1);
+        testbed_run_for(0.1);
         start_download(3);
         AWAIT(pending == 0);
         from[(int)test_peers[3].values[0]]++;
@@ -527,7 +527,7 @@ Test(averaging, a_download_outwaits_the_donors_long_all_reduce)
     add_all(3, MIB);
     start_steps(2);
     await_allreduce(0);
-    playground_pass(1);
+    testbed_run_for(1);
     start_download(2);
     AWAIT(pending == 0);
     cr_expect_gt(test_peers[0].report.allreduce_ns, 5 * options.silence_ns);

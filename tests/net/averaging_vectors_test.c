@@ -3,7 +3,7 @@
 #include "net/averaging/allreduce/allreduce.h"
 #include "net/averaging/matchmaking/keys.h"
 #include "net/averaging/messages.h"
-#include "tests/support/playground.h"
+#include "tests/support/testbed.h"
 #include "tests/support/vectors.h"
 
 #define MEMBERS_MAX 64
@@ -66,7 +66,7 @@ static struct averager_options options_of(const json_t *vector)
 static struct dht *start_node(unsigned peer)
 {
     struct dht_options options = dht_default_options();
-    return dht_create(playground_start(peer), &options);
+    return dht_create(testbed_start(peer), &options);
 }
 
 Test(averaging_vectors, parts_go_to_the_same_members)
@@ -74,7 +74,7 @@ Test(averaging_vectors, parts_go_to_the_same_members)
     json_t *vector, *owned, *expected;
     size_t i, member, place;
     json_array_foreach (at(vectors_load("load_balancing"), "partition"), i, vector) {
-        playground_open(&SIM_BACKEND, 2, "", NULL);
+        testbed_open(&SIM_BACKEND, 2, "", NULL);
         struct dht *node = start_node(0);
         struct tensor tensors[MEMBERS_MAX];
         struct averager_options options = options_of(vector);
@@ -95,7 +95,7 @@ Test(averaging_vectors, parts_go_to_the_same_members)
             }
             cr_assert_eq(parts + ends[member], next, "case %zu", i);
         }
-        playground_close();
+        testbed_close();
         averager_free(averager);
         dht_free(node);
     }
@@ -160,7 +160,7 @@ static void on_request(void *context, struct payload *message)
 static void on_requests_ended(void *context)
 {
     struct replay *replay = context;
-    send_all(playground.peers[(int)number_at(replay->stream, "reducer")], replay, "replies");
+    send_all(testbed.peers[(int)number_at(replay->stream, "reducer")], replay, "replies");
 }
 
 static void on_reply(void *context, struct payload *message)
@@ -183,7 +183,7 @@ static void on_replayed(void *context, struct outcome outcome)
     struct replay *replay = context;
     cr_expect(!outcome.failure && replay->received == json_array_size(at(replay->stream, "requests")));
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 static void accept_requests(void *context, const struct request *request)
@@ -191,7 +191,7 @@ static void accept_requests(void *context, const struct request *request)
     static const struct stream_events EVENTS = {on_request, on_requests_ended, NULL, on_replayed};
     struct replay *replay = context;
     replay->id = request->id;
-    world_accept(playground.peers[(int)number_at(replay->stream, "reducer")], request->id,
+    world_accept(testbed.peers[(int)number_at(replay->stream, "reducer")], request->id,
                  &(struct stream_reader){&EVENTS, replay, MIB, NS_PER_S});
 }
 
@@ -200,7 +200,7 @@ static void on_reduced(void *owner, struct step_report report)
     (void)owner;
     cr_expect_eq(report.status, STEP_FULL);
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 static void start_replays(const json_t *streams, const struct averaging_context *context, unsigned own)
@@ -213,12 +213,12 @@ static void start_replays(const json_t *streams, const struct averaging_context 
                  reducer = (unsigned)number_at(replay->stream, "reducer");
         pending += sender == own || reducer == own;
         if (sender == own)
-            world_serve(playground.peers[reducer], context->reduce_handler, HANDLER_STREAM, accept_requests, replay);
+            world_serve(testbed.peers[reducer], context->reduce_handler, HANDLER_STREAM, accept_requests, replay);
         if (reducer != own)
             continue;
-        replay->id = world_open(playground.peers[sender], playground_meet(sender, own), context->reduce_handler,
+        replay->id = world_open(testbed.peers[sender], testbed_introduce(sender, own), context->reduce_handler,
                                 &(struct stream_reader){&EVENTS, replay, MIB, NS_PER_S});
-        send_all(playground.peers[sender], replay, "requests");
+        send_all(testbed.peers[sender], replay, "requests");
     }
 }
 
@@ -228,10 +228,10 @@ static void take_part(const json_t *vector, unsigned own)
     struct group_member members[MEMBERS_MAX];
     struct group group = {hex_at(vector, "group_id"), members, read_numbers(at(vector, "modes"), modes), own};
     read_numbers(at(vector, "weights"), weights);
-    playground_open(&SIM_BACKEND, (unsigned)group.count, "", NULL);
+    testbed_open(&SIM_BACKEND, (unsigned)group.count, "", NULL);
     struct dht *node = start_node(own);
     for (unsigned i = 0; i < group.count; i++) {
-        members[i] = (struct group_member){(i == own ? playground.peers[i] : playground_start(i))->self};
+        members[i] = (struct group_member){(i == own ? testbed.peers[i] : testbed_start(i))->self};
         bandwidths[i] = modes[i] == MODE_CLIENT ? 0 : NAN;
     }
     const json_t *before = json_array_get(at(vector, "before"), own), *after = json_array_get(at(vector, "after"), own);
@@ -252,7 +252,7 @@ static void take_part(const json_t *vector, unsigned own)
         expect_tensor(&tensors[i], after, i ? "1" : "0", tolerance);
         payload_release(tensors[i].data);
     }
-    playground_close();
+    testbed_close();
     allreduce_service_free(service);
     averaging_context_free(&context);
     dht_free(node);

@@ -1,6 +1,6 @@
 // Tests the contract of net/world.h, in both worlds.
 #include "net/core/channel.h"
-#include "tests/support/playground.h"
+#include "tests/support/testbed.h"
 #include "tests/support/vectors.h"
 
 static struct world *alice, *bob;
@@ -8,10 +8,10 @@ static const struct peer_id *bob_id;
 
 static void begin(const struct run_backend *backend, const char *security)
 {
-    playground_open(backend, 3, "", security);
-    alice = playground_start(0);
-    bob = playground_start(1);
-    bob_id = playground_meet(0, 1);
+    testbed_open(backend, 3, "", security);
+    alice = testbed_start(0);
+    bob = testbed_start(1);
+    bob_id = testbed_introduce(0, 1);
 }
 
 static struct payload *random_payload(size_t size, uint64_t seed)
@@ -46,7 +46,7 @@ static void on_timer(void *context, enum failure failure)
     completion->count++;
     completion->order = order++;
     completion->failure = failure;
-    playground_wake();
+    testbed_wake();
 }
 
 static void on_reply(void *context, struct outcome outcome, struct payload *reply)
@@ -80,7 +80,7 @@ static void echo(void *context, const struct request *request)
 static void hold(void *context, const struct request *request)
 {
     *(handle *)context = request->id;
-    playground_wake();
+    testbed_wake();
 }
 
 static void refuse(void *context, const struct request *request)
@@ -108,7 +108,7 @@ IN_BOTH_WORLDS(contract, timers_come_in_order_and_not_early)
     world_cancel(alice, 0);
     AWAIT_COMPLETION(successor, FAILURE_NONE);
     cr_assert(late.count == 1 && cancelled.count == 1 && !world_is_pending(alice, first));
-    playground_close();
+    testbed_close();
 }
 
 static void echo_all_sizes(const struct run_backend *backend, const char *security)
@@ -124,7 +124,7 @@ static void echo_all_sizes(const struct run_backend *backend, const char *securi
         cr_assert(is_random_payload(completions[i].reply, SIZES[i], i), "size %zu", SIZES[i]);
         payload_release(completions[i].reply);
     }
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, calls_carry_their_bytes_both_ways)
@@ -162,7 +162,7 @@ IN_BOTH_WORLDS(contract, each_failure_of_a_call_has_its_reason)
         call("hold", random_payload(1, 0), 60, &completion);
         AWAIT_COMPLETION(completion, FAILURE_UNREACHABLE);
     }
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, a_callee_may_answer_later_and_learns_that_its_caller_has_gone)
@@ -185,10 +185,10 @@ IN_BOTH_WORLDS(contract, a_callee_may_answer_later_and_learns_that_its_caller_ha
     world_cancel(alice, id);
     AWAIT_COMPLETION(completion, FAILURE_CANCELLED);
     for (int tries = 0; tries < 1000 && world_is_pending(bob, held); tries++)
-        playground_pass(0.01);
+        testbed_run_for(0.01);
     cr_assert_not(world_is_pending(bob, held));
     world_reply(bob, held, random_payload(1, 0));
-    playground_close();
+    testbed_close();
     cr_assert_eq(completion.count, 1);
 }
 
@@ -200,30 +200,30 @@ IN_BOTH_WORLDS(contract, a_peer_that_dies_breaks_its_calls_and_comes_back_as_ano
     world_serve(bob, "hold", HANDLER_CALL, hold, &held);
     call("hold", random_payload(1, 0), 60, &completion);
     AWAIT(held);
-    playground_stop(1);
+    testbed_stop(1);
     AWAIT_COMPLETION(completion, FAILURE_DISCONNECTED);
-    bob = playground_start(1);
+    bob = testbed_start(1);
     world_serve(bob, "echo", HANDLER_CALL, echo, NULL);
     call("echo", random_payload(1, 0), 60, &completion);
     AWAIT_COMPLETION(completion, FAILURE_UNREACHABLE);
-    bob_id = playground_meet(0, 1);
+    bob_id = testbed_introduce(0, 1);
     call("echo", random_payload(1, 0), 60, &completion);
     AWAIT_COMPLETION(completion, FAILURE_NONE);
     payload_release(completion.reply);
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, a_hint_lets_a_third_peer_dial)
 {
     begin(backend, NULL);
-    struct world *carol = playground_start(2);
+    struct world *carol = testbed_start(2);
     struct completion completion = {0};
     world_serve(bob, "refuse", HANDLER_CALL, refuse, "hello");
     world_learn_address(carol, bob_id, world_address_hint(alice, bob_id));
     world_call(carol, &(struct call){bob_id, "refuse", random_payload(1, 0), 60 * NS_PER_S, .done = on_reply,
                                      .context = &completion});
     AWAIT_COMPLETION(completion, FAILURE_REFUSED);
-    playground_close();
+    testbed_close();
 }
 
 // One end of a stream, which sends `to_send` numbered messages as there is room.
@@ -259,7 +259,7 @@ static void on_message(void *context, struct payload *message)
               is_random_payload(message, endpoint->message_bytes, endpoint->received++));
     if (!endpoint->withholds_credit)
         world_grant(endpoint->world, endpoint->stream, message->size);
-    playground_wake();
+    testbed_wake();
 }
 
 static void on_ended(void *context)
@@ -281,7 +281,7 @@ static void accept_stream(void *context, const struct request *request)
     endpoint->stream = request->id;
     world_accept(bob, request->id, &(struct stream_reader){&EVENTS, endpoint, 1, 60 * NS_PER_S});
     send_more(endpoint);
-    playground_wake();
+    testbed_wake();
 }
 
 static void open_stream(struct endpoint *caller, struct endpoint *callee, double idle_timeout_s)
@@ -308,7 +308,7 @@ IN_BOTH_WORLDS(contract, streams_deliver_everything_in_order_both_ways)
         AWAIT_COMPLETION(callee.completion, FAILURE_NONE);
         cr_assert(callee.received == count && caller.received == count - 1 && callee.ended);
     }
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, a_stream_without_any_message_succeeds)
@@ -320,7 +320,7 @@ IN_BOTH_WORLDS(contract, a_stream_without_any_message_succeeds)
         AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
         AWAIT_COMPLETION(callee.completion, FAILURE_NONE);
     }
-    playground_close();
+    testbed_close();
 }
 
 // The destination is set late, when some messages have come whole and one in part. It is too short for the last two.
@@ -336,7 +336,7 @@ static void receive_into_a_destination(const struct run_backend *backend, const 
     struct block *block = block_try_map(START + (COUNT - 2) * MESSAGE_BYTES - 1);
     open_stream(&caller, &callee, 60);
     AWAIT(callee.received == 1);
-    playground_pass(0.05);
+    testbed_run_for(0.05);
     world_receive_into(bob, callee.stream, (struct slice){block, START, block->capacity - START});
     callee.withholds_credit = false;
     world_grant(bob, callee.stream, 4 * MIB);
@@ -351,7 +351,7 @@ static void receive_into_a_destination(const struct run_backend *backend, const 
     for (size_t i = START + (COUNT - 3) * MESSAGE_BYTES; i < block->capacity; i += 997)
         cr_assert_eq(block->data[i], 0);
     block_release(block);
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, messages_arrive_in_the_destination_that_the_receiver_names)
@@ -370,14 +370,14 @@ IN_BOTH_WORLDS(contract, a_receiver_without_credit_halts_the_sender)
     struct endpoint caller = {.message_bytes = MIB, .to_send = 64}, callee = {.withholds_credit = true};
     open_stream(&caller, &callee, 60);
     AWAIT(callee.received == 1);
-    playground_pass(0.5);
+    testbed_run_for(0.5);
     cr_assert(callee.received == 1 && caller.stalls > 0);
     cr_assert_leq(caller.sent * MIB, 2 * CHANNEL_WINDOW_BYTES + 3 * MIB);
     callee.withholds_credit = false;
     world_grant(bob, callee.stream, MIB);
     AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
     cr_assert_eq(callee.received, 64);
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, a_stream_ends_at_both_ends_however_it_fails)
@@ -396,12 +396,12 @@ IN_BOTH_WORLDS(contract, a_stream_ends_at_both_ends_however_it_fails)
         else if (way == 2)
             world_refuse(bob, callee.stream, "enough");
         else if (way == 3)
-            playground_stop(1);
+            testbed_stop(1);
         AWAIT_COMPLETION(caller.completion, OF_CALLER[way]);
         AWAIT_COMPLETION(callee.completion, OF_CALLEE[way]);
         cr_assert_eq(world_send(alice, caller.stream, random_payload(1, 0)), SEND_CLOSED);
     }
-    playground_close();
+    testbed_close();
 }
 
 struct counted_job {
@@ -433,7 +433,7 @@ IN_BOTH_WORLDS(contract, jobs_run_once_and_then_complete)
         AWAIT_COMPLETION(jobs[i].completion, FAILURE_NONE);
         cr_assert_eq(jobs[i].runs, 1);
     }
-    playground_close();
+    testbed_close();
 }
 
 static void start_another(void *context, enum failure failure)
@@ -453,11 +453,11 @@ IN_BOTH_WORLDS(contract, stopping_completes_everything_once)
     call("echo", random_payload(MIB, 0), 60, &dialing);
     open_stream(&caller, &callee, 60);
     world_compute(alice, &job.job);
-    playground_stop(0);
+    testbed_stop(0);
     const struct completion *completions[] = {&timer, &chained, &dialing, &job.completion, &caller.completion};
     for (size_t i = 0; i < COUNT_OF(completions); i++)
         cr_expect(completions[i]->count == 1 && completions[i]->failure == FAILURE_STOPPED, "operation %zu", i);
-    playground_close();
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, random_streams_differ_by_peer_and_purpose)
@@ -466,5 +466,5 @@ IN_BOTH_WORLDS(contract, random_streams_differ_by_peer_and_purpose)
     cr_assert_eq(world_random(alice, "a").state, world_random(alice, "a").state);
     cr_assert_neq(world_random(alice, "a").state, world_random(alice, "b").state);
     cr_assert_neq(world_random(alice, "a").state, world_random(bob, "a").state);
-    playground_close();
+    testbed_close();
 }

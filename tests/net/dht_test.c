@@ -1,9 +1,9 @@
 // Tests of whole DHT nodes: joining, storing, getting, caching and upkeep, in small swarms and at scale.
 #include "net/dht/node.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
-static struct dht *nodes[PLAYGROUND_MAX_PEERS];
+static struct dht *nodes[TESTBED_MAX_PEERS];
 static struct dht_options options;
 static size_t pending;
 static char join_error[640], join_warning[640];
@@ -16,15 +16,15 @@ static void on_joined(void *context, struct dht_joined joined)
     snprintf(join_error, sizeof join_error, "%s", joined.error ? joined.error : "");
     snprintf(join_warning, sizeof join_warning, "%s", joined.warning ? joined.warning : "");
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 static void start_joining(unsigned peer, unsigned through)
 {
     if (!nodes[peer])
-        nodes[peer] = dht_create(playground.peers[peer] ? playground.peers[peer] : playground_start(peer), &options);
+        nodes[peer] = dht_create(testbed.peers[peer] ? testbed.peers[peer] : testbed_start(peer), &options);
     pending++;
-    dht_join(nodes[peer], peer == through ? NULL : playground_meet(peer, through), peer != through, on_joined, NULL);
+    dht_join(nodes[peer], peer == through ? NULL : testbed_introduce(peer, through), peer != through, on_joined, NULL);
 }
 
 static void join(unsigned peer, unsigned through)
@@ -37,7 +37,7 @@ static void begin(const struct run_backend *backend, unsigned joined, unsigned p
 {
     options = dht_default_options();
     options.cache = false;
-    playground_open(backend, peer_count, tables, NULL);
+    testbed_open(backend, peer_count, tables, NULL);
     for (unsigned peer = 0; peer < joined; peer++) {
         join(peer, peer / 2);
         cr_assert_str_eq(join_error, "");
@@ -52,8 +52,8 @@ static void free_node(unsigned peer)
 
 static void end(void)
 {
-    playground_close();
-    for (unsigned peer = 0; peer < PLAYGROUND_MAX_PEERS; peer++)
+    testbed_close();
+    for (unsigned peer = 0; peer < TESTBED_MAX_PEERS; peer++)
         free_node(peer);
 }
 
@@ -62,14 +62,14 @@ static void on_stored(void *context, const enum dht_verdict *verdicts, size_t co
     (void)context;
     verdict = verdicts[count - 1];
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 // Subkeys and values are msgpack, in which a single ASCII character is a valid small integer.
 static enum dht_verdict put(unsigned peer, const char *key, const char *subkey, const char *value, double lifetime_s)
 {
     struct dht_record record = {dht_id_of_text(key), span_of_text(subkey), span_of_text(value),
-                                world_unix_time_s(playground.peers[peer]) + lifetime_s};
+                                world_unix_time_s(testbed.peers[peer]) + lifetime_s};
     pending++;
     dht_store(nodes[peer], &record, 1, on_stored, NULL);
     AWAIT(pending == 0);
@@ -84,7 +84,7 @@ static void on_found(void *context, const struct dht_value *values, size_t count
         buffer_append(&found, dht_value_at(values, i).value);
     }
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 // Returns each entry's subkey and value, concatenated.
@@ -101,8 +101,8 @@ static const char *get(unsigned peer, const char *key, bool latest)
 static size_t count_keys(void)
 {
     size_t count = 0;
-    for (unsigned peer = 0; peer < PLAYGROUND_MAX_PEERS; peer++)
-        count += nodes[peer] && playground.peers[peer] ? dht_status(nodes[peer]).keys : 0;
+    for (unsigned peer = 0; peer < TESTBED_MAX_PEERS; peer++)
+        count += nodes[peer] && testbed.peers[peer] ? dht_status(nodes[peer]).keys : 0;
     return count;
 }
 
@@ -119,7 +119,7 @@ IN_BOTH_WORLDS(dht, values_and_dictionaries_are_stored_on_five_replicas_and_expi
     cr_assert_eq(put(5, "dictionary", "y", "2", 500), DHT_STORED);
     cr_assert_str_eq(get(6, "dictionary", true), "x1y2");
     put(5, "dictionary", "z", "3", 0.3);
-    playground_pass(0.4);
+    testbed_run_for(0.4);
     cr_assert_str_eq(get(7, "dictionary", true), "x1y2");
     cr_assert_str_eq(get(7, "never stored", false), "");
     end();
@@ -150,7 +150,7 @@ IN_BOTH_WORLDS(dht, a_store_that_fails_says_why_also_when_the_reason_is_another_
     cr_assert_eq(put(1, "key", "", "A", 60), DHT_STORED);
     cr_assert(dht_status(nodes[1]).keys == 0 && dht_status(nodes[0]).nodes == 0,
               "a client neither stores nor is routed to");
-    playground_stop(0);
+    testbed_stop(0);
     cr_assert_eq(put(1, "key", "", "B", 90), DHT_NO_ANSWER);
     end();
 }
@@ -158,11 +158,11 @@ IN_BOTH_WORLDS(dht, a_store_that_fails_says_why_also_when_the_reason_is_another_
 IN_BOTH_WORLDS(dht, joining_is_retried_until_the_initial_peer_serves)
 {
     begin(backend, 0, 2, "");
-    playground_start(0);
+    testbed_start(0);
     start_joining(1, 0);
-    playground_pass(0.4);
+    testbed_run_for(0.4);
     cr_assert_eq(pending, 1);
-    nodes[0] = dht_create(playground.peers[0], &options);
+    nodes[0] = dht_create(testbed.peers[0], &options);
     AWAIT(pending == 0);
     cr_assert(!join_error[0] && dht_status(nodes[1]).nodes == 1);
     end();
@@ -201,7 +201,7 @@ Test(dht_sim, records_are_handed_to_newcomers_and_outlive_their_first_holders)
     for (unsigned peer = 3; peer < 60; peer++)
         join(peer, peer - 1);
     for (unsigned peer = 0; peer < 3; peer++)
-        playground_stop(peer);
+        testbed_stop(peer);
     for (int i = 0; i < 20; i++)
         cr_assert_str_eq(get(59, arena_print(&test_arena, "key%d", i), false), "A");
     end();
@@ -225,26 +225,26 @@ Test(dht_sim, a_cached_value_costs_no_message_and_latest_asks_anyway)
 Test(dht_sim, a_silent_peer_costs_only_one_timeout)
 {
     begin(&SIM_BACKEND, 12, 12, "");
-    playground.env->ops->freeze(playground.env, 5, true);
-    double start_s = playground_now_s();
+    testbed.env->ops->freeze(testbed.env, 5, true);
+    double start_s = testbed_now_s();
     for (int i = 0; i < 10; i++)
         cr_assert_eq(put(11, arena_print(&test_arena, "key%d", i), "", "A", 600), DHT_STORED);
-    cr_assert_float_eq(playground_now_s() - start_s, to_seconds(options.call_timeout_ns), 0.2);
+    cr_assert_float_eq(testbed_now_s() - start_s, to_seconds(options.call_timeout_ns), 0.2);
     end();
 }
 
 Test(dht_sim, upkeep_removes_dead_nodes_and_heals_a_partition)
 {
     begin(&SIM_BACKEND, 40, 40, "");
-    struct cut cut = {.sides = arena_zeroed(&test_arena, 40 * sizeof *cut.sides)};
+    struct partition partition = {.sides = arena_zeroed(&test_arena, 40 * sizeof *partition.sides)};
     for (unsigned peer = 0; peer < 40; peer++)
-        cut.sides[peer] = peer % 2 ? CUT_INSIDE : CUT_OUTSIDE;
-    playground.env->ops->cut(playground.env, &cut, true);
-    playground_pass(7200);
+        partition.sides[peer] = peer % 2 ? PARTITION_INSIDE : PARTITION_OUTSIDE;
+    testbed.env->ops->partition(testbed.env, &partition, true);
+    testbed_run_for(7200);
     for (unsigned peer = 0; peer < 40; peer++)
         cr_assert_leq(dht_status(nodes[peer]).nodes, 19, "peer %u still lists the other half", peer);
-    playground.env->ops->cut(playground.env, &cut, false);
-    playground_pass(1800);
+    testbed.env->ops->partition(testbed.env, &partition, false);
+    testbed_run_for(1800);
     for (unsigned peer = 0; peer < 40; peer += 2) {
         const char *key = arena_print(&test_arena, "key%u", peer);
         put(peer, key, "", "A", 60);

@@ -1,8 +1,8 @@
 // Tests of the expert server and its client. They run in the simulator, which has a device and exact timing.
 #include "net/moe/client.h"
 #include "net/moe/server.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #define HIDDEN 64
 
@@ -24,17 +24,16 @@ static void on_ready(void *context, const char *error)
     (void)context;
     cr_assert_null(error);
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 static void begin(enum expert_kind kind, size_t max_batch_rows)
 {
     static const char *const UIDS[] = {"expert.0", "expert.1"};
-    playground_open(&SIM_BACKEND, 2, arena_print(&test_arena, "profile = {job_time = '1 s', devices = %u}", queues),
-                    NULL);
-    playground_start(1);
+    testbed_open(&SIM_BACKEND, 2, arena_print(&test_arena, "profile = {job_time = '1 s', devices = %u}", queues), NULL);
+    testbed_start(1);
     pending = 1;
-    server = expert_server_start(playground_start(0),
+    server = expert_server_start(testbed_start(0),
                                  &(struct expert_server_options){UIDS,
                                                                  2,
                                                                  {kind, HIDDEN, 5, .optimizer.kind = OPTIMIZER_ADAM},
@@ -51,23 +50,23 @@ static void end(struct answer *answers, size_t count)
         tensor_list_clear(&answers[i].inputs);
         tensor_list_clear(&answers[i].outputs);
     }
-    playground_stop(0);
+    testbed_stop(0);
     expert_server_free(server);
-    playground_close();
+    testbed_close();
 }
 
 static void on_answer(void *context, struct outcome outcome, const struct tensor_list *outputs)
 {
     struct answer *answer = context;
     answer->failure = outcome.failure;
-    answer->time_s = playground_now_s();
+    answer->time_s = testbed_now_s();
     snprintf(answer->detail, sizeof answer->detail, "%s", outcome.detail);
     if (outputs) {
         answer->outputs = *outputs;
         payload_retain(outputs->items[0].data);
     }
     pending--;
-    playground_wake();
+    testbed_wake();
 }
 
 static handle ask(const char *uid, size_t rows, size_t width, struct answer *answer)
@@ -80,9 +79,8 @@ static handle ask(const char *uid, size_t rows, size_t width, struct answer *ans
         answer->inputs.items[answer->inputs.count++] =
             tensor_matrix(rows, width, payload_retain(answer->inputs.items[0].data));
     pending++;
-    return expert_call(playground.peers[1],
-                       &(struct expert_call){playground_meet(1, 0), uid, direction, &answer->inputs, GIB,
-                                             100 * NS_PER_S, on_answer, answer});
+    return expert_call(testbed.peers[1], &(struct expert_call){testbed_introduce(1, 0), uid, direction, &answer->inputs,
+                                                               GIB, 100 * NS_PER_S, on_answer, answer});
 }
 
 static bool are_equal(const struct tensor_list *a, const struct tensor_list *b)
@@ -131,9 +129,9 @@ Test(experts, the_longest_waiting_goes_next_and_work_without_a_caller_is_dropped
     begin(EXPERT_FFN, 1);
     for (size_t i = 0; i < COUNT_OF(answers); i++) {
         calls[i] = ask(i == 2 ? "expert.1" : "expert.0", 1, HIDDEN, &answers[i]);
-        playground_pass(0.01);
+        testbed_run_for(0.01);
     }
-    world_cancel(playground.peers[1], calls[3]);
+    world_cancel(testbed.peers[1], calls[3]);
     AWAIT(pending == 0);
     cr_assert(answers[1].time_s < answers[2].time_s && answers[2].time_s < answers[4].time_s);
     cr_assert_eq(expert_server_status(server).counts.batches[FORWARD], 4);
@@ -145,12 +143,12 @@ Test(experts, a_backward_batch_has_its_expert_alone_and_is_not_starved)
     struct answer answers[5];
     queues = 2;
     begin(EXPERT_FFN, 1);
-    double start_s = playground_now_s();
+    double start_s = testbed_now_s();
     static const double ENDS_S[] = {1, 2, 3, 1, 3};
     for (size_t i = 0; i < COUNT_OF(answers); i++) {
         direction = i == 1 ? BACKWARD : FORWARD;
         ask(i == 3 ? "expert.1" : "expert.0", 1, HIDDEN, &answers[i]);
-        playground_pass(0.01);
+        testbed_run_for(0.01);
     }
     AWAIT(pending == 0);
     for (size_t i = 0; i < COUNT_OF(answers); i++)
@@ -169,11 +167,11 @@ Test(experts, a_small_backward_batch_waits_for_the_callers_just_answered_and_not
         for (size_t i = 0; i < 2 + round; i++)
             ask("expert.0", 1, HIDDEN, &answers[count++]);
         AWAIT(pending == 0);
-        double start_s = playground_now_s();
+        double start_s = testbed_now_s();
         direction = BACKWARD;
         for (size_t i = 0; i < 2; i++) { // the second time, the third caller never comes back
             ask("expert.0", 1, HIDDEN, &answers[count++]);
-            playground_pass(0.1);
+            testbed_run_for(0.1);
         }
         AWAIT(pending == 0);
         cr_expect_eq(expert_server_status(server).counts.batches[BACKWARD], round + 1);
@@ -188,7 +186,7 @@ Test(experts, a_small_batch_waits_a_while_for_more_and_nop_delay_takes_its_time)
     options.min_batch_rows = 2;
     begin(EXPERT_NOP_DELAY, 10);
     for (size_t first = 0; first < 2; first++) {
-        double start_s = playground_now_s();
+        double start_s = testbed_now_s();
         for (size_t i = first; i <= 2 * first; i++)
             ask("expert.0", 1, HIDDEN, &answers[i]);
         AWAIT(pending == 0);
@@ -204,12 +202,12 @@ Test(experts, streams_wait_while_memory_is_short_and_a_draining_server_finishes_
     begin(EXPERT_NOP, 50000);
     for (size_t i = 0; i < 8; i++)
         ask("expert.0", 40000, HIDDEN, &answers[i]);
-    playground_pass(0.5);
+    testbed_run_for(0.5);
     expert_server_drain(server);
     ask("expert.0", 1, HIDDEN, &answers[8]);
     for (int step = 0; pending && step < 1000; step++) {
         cr_assert_leq(expert_server_status(server).held_bytes, 32 * MIB);
-        playground_pass(0.05);
+        testbed_run_for(0.05);
     }
     for (size_t i = 0; i < 8; i++)
         cr_expect(!answers[i].failure && answers[i].outputs.count == 1);

@@ -1,7 +1,7 @@
 // Tests connections on several I/O threads. The sender and the receiver each have a loop, and the test steps both.
 #include "base/machine.h"
 #include "net/real/libp2p/connection.h"
-#include "tests/support/playground.h"
+#include "tests/support/testbed.h"
 
 #include <event2/event.h>
 #include <unistd.h>
@@ -226,6 +226,16 @@ static void echo(void *context, const struct request *request)
     world_reply(context, request->id, payload_retain(request->message));
 }
 
+static int64_t call_pause_ns;
+static reply_fn call_again;
+
+static void call_echo(void *context, enum failure failure)
+{
+    if (!failure)
+        world_call(context, &(struct call){&receiver.peer->identity.id, "echo", payload_copy_of(span_of_text("ping")),
+                                           TIMEOUT_NS, .done = call_again, .context = context});
+}
+
 // Each reply sets off the next call, until its caller stops.
 static void call_again(void *context, struct outcome outcome, struct payload *reply)
 {
@@ -233,8 +243,7 @@ static void call_again(void *context, struct outcome outcome, struct payload *re
     cr_assert(!outcome.failure || outcome.failure == FAILURE_STOPPED, "%s", outcome.detail);
     accepted++;
     if (!outcome.failure)
-        world_call(context, &(struct call){&receiver.peer->identity.id, "echo", payload_copy_of(span_of_text("ping")),
-                                           TIMEOUT_NS, .done = call_again, .context = context});
+        world_after(context, call_pause_ns, call_echo, context);
 }
 
 Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_with_many_connections)
@@ -246,6 +255,8 @@ Test(io_threads_real, small_messages_leave_the_loop_s_thread_only_with_many_conn
         struct error error;
         callers[count].peer = real_peer_create(sender.loop, &(struct real_peer_options){0}, &error);
         real_peer_introduce(callers[count].peer, &receiver.peer->identity.id, buffer_span(&receiver.peer->addresses));
+        // Without a pause, one caller on a fast machine moves enough bytes to count as busy.
+        call_pause_ns = count == 0 ? NS_PER_MS : 0;
         call_again(world_of(&callers[count]), outcome_of(FAILURE_NONE), NULL);
         int64_t alone_until_ns = machine_monotonic_ns() + 300 * NS_PER_MS;
         TURN_UNTIL(count > 0 || (accepted > 100 && machine_monotonic_ns() > alone_until_ns));

@@ -2,8 +2,8 @@
 #include "net/moe/directory.h"
 #include "net/moe/messages.h"
 #include "net/moe/mixture.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 static struct dht *nodes[2]; // the server's and the client's
 static bool is_done;
@@ -16,7 +16,7 @@ static char failure[640];
 static void wake(void)
 {
     is_done = true;
-    playground_wake();
+    testbed_wake();
 }
 
 static void await_done(void)
@@ -42,8 +42,8 @@ static void on_declared(void *context, const enum dht_verdict *verdicts, size_t 
 
 static void declare(const char *uid)
 {
-    experts_declare(nodes[0], &uid, 1, &playground.peers[0]->self, world_unix_time_s(playground.peers[0]) + 1e4,
-                    on_declared, NULL);
+    experts_declare(nodes[0], &uid, 1, &testbed.peers[0]->self, world_unix_time_s(testbed.peers[0]) + 1e4, on_declared,
+                    NULL);
     await_done();
 }
 
@@ -63,11 +63,11 @@ static void multiply(void *context, const struct request *request)
         values[i] *= (float)json_number_value(json_object_get(at(setup, "expert_multiplies_input_by"), uid));
     tensor.data = payload_copy_of(span_of(values, tensor_bytes(&tensor)));
     if (refuses_all)
-        world_refuse(playground.peers[0], request->id, "not ready");
+        world_refuse(testbed.peers[0], request->id, "not ready");
     else if (strcmp(uid, text_at(setup, "failing_expert")) == 0)
-        world_refuse(playground.peers[0], request->id, "this one always fails");
+        world_refuse(testbed.peers[0], request->id, "this one always fails");
     else if (strcmp(uid, silent_uid) != 0)
-        world_reply(playground.peers[0], request->id, moe_write(NULL, &(struct tensor_list){{tensor}, 1}));
+        world_reply(testbed.peers[0], request->id, moe_write(NULL, &(struct tensor_list){{tensor}, 1}));
     payload_release(tensor.data);
     tensor_reader_clear(&reader);
 }
@@ -75,19 +75,19 @@ static void multiply(void *context, const struct request *request)
 static void begin(void)
 {
     struct dht_options options = dht_default_options();
-    playground_open(&SIM_BACKEND, 2, "", NULL);
-    nodes[0] = dht_create(playground_start(0), &options);
+    testbed_open(&SIM_BACKEND, 2, "", NULL);
+    nodes[0] = dht_create(testbed_start(0), &options);
     options.client = true;
-    nodes[1] = dht_create(playground_start(1), &options);
-    dht_join(nodes[1], playground_meet(1, 0), 1, on_joined, NULL);
+    nodes[1] = dht_create(testbed_start(1), &options);
+    dht_join(nodes[1], testbed_introduce(1, 0), 1, on_joined, NULL);
     await_done();
-    world_serve(playground.peers[0], MOE_FORWARD, HANDLER_CALL, multiply, NULL);
-    world_serve(playground.peers[0], MOE_BACKWARD, HANDLER_CALL, multiply, NULL);
+    world_serve(testbed.peers[0], MOE_FORWARD, HANDLER_CALL, multiply, NULL);
+    world_serve(testbed.peers[0], MOE_BACKWARD, HANDLER_CALL, multiply, NULL);
 }
 
 static void end(void)
 {
-    playground_close();
+    testbed_close();
     dht_free(nodes[0]);
     dht_free(nodes[1]);
 }
@@ -102,7 +102,7 @@ static void check_beam(void *vector, const struct found_expert *experts, const s
         beam_searcher_name(searcher, &experts[i].cell, json_array_size(at(vector, "grid")), &uid);
         cr_expect_str_eq(buffer_text(&uid), json_string_value(json_array_get(at(vector, "found"), i)));
         cr_expect_eq(experts[i].score, json_number_value(json_array_get(at(vector, "found_scores"), i)));
-        cr_expect(peer_id_equal(&experts[i].server, &playground.peers[0]->self));
+        cr_expect(peer_id_equal(&experts[i].server, &testbed.peers[0]->self));
         buffer_free(&uid);
     }
     wake();
@@ -188,7 +188,7 @@ Test(mixture, both_layers_give_hiveminds_outputs_and_gradients_with_one_call_for
         expect_floats(mixture_gate(mixture)->gradients + 24, vector, "grad_proj_bias");
         if (is_switch)
             expect_floats(mixture_gate(mixture)->utilization, vector, "utilization_after");
-        playground_stop(1);
+        testbed_stop(1);
         mixture_free(mixture);
         end();
     }
@@ -207,14 +207,14 @@ Test(mixture, a_silent_expert_costs_the_deadline_or_the_grace_and_too_few_answer
             create(vector, (struct mixture_options){.k_min = CASES[i].k_min,
                                                     .timeout_ns = 5 * NS_PER_S,
                                                     .timeout_after_k_min_ns = to_ns(CASES[i].grace_s)});
-        double start_s = playground_now_s();
+        double start_s = testbed_now_s();
         forward(mixture, vector);
-        cr_expect_float_eq(playground_now_s() - start_s, CASES[i].expected_s, 0.01);
+        cr_expect_float_eq(testbed_now_s() - start_s, CASES[i].expected_s, 0.01);
         cr_expect_str_eq(failure, CASES[i].k_min == 2 ? "2 of 4 rows had fewer than 2 answers: the time was up" : "");
-        start_s = playground_now_s();
+        start_s = testbed_now_s();
         forward(mixture, vector);
-        cr_expect(result && playground_now_s() - start_s < 0.01, "the next pass goes round both");
-        playground_stop(1);
+        cr_expect(result && testbed_now_s() - start_s < 0.01, "the next pass goes round both");
+        testbed_stop(1);
         mixture_free(mixture);
         end();
     }
@@ -234,7 +234,7 @@ Test(mixture, experts_that_failed_are_asked_again_when_there_are_no_others)
     refuses_all = false;
     forward(mixture, vector);
     cr_expect_not_null(result, "%s", failure);
-    playground_stop(1);
+    testbed_stop(1);
     mixture_free(mixture);
     end();
 }
@@ -250,7 +250,7 @@ Test(mixture, the_first_expert_is_found_as_soon_as_it_is_declared)
     declare("expert.0.0");
     forward(mixture, vector);
     cr_expect_not_null(result, "%s", failure);
-    playground_stop(1);
+    testbed_stop(1);
     mixture_free(mixture);
     end();
 }

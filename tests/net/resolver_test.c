@@ -2,8 +2,8 @@
 #include "base/machine.h"
 #include "net/real/real_peer.h"
 #include "tests/support/name_server.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #include <stdlib.h>
 
@@ -23,15 +23,15 @@ static void begin(void)
     setenv("CARES_HOSTS", "hosts", 1);
     unsetenv("LOCALDOMAIN");
     unsetenv("RES_OPTIONS");
-    playground_open(&REAL_BACKEND, 2, "", NULL);
-    peer = real_peer_of(peer_of(playground_start(0)));
+    testbed_open(&REAL_BACKEND, 2, "", NULL);
+    peer = real_peer_of(peer_of(testbed_start(0)));
     peer->resolver = (struct resolver){"resolv.conf", name_server_start()};
 }
 
 // Returns the names that the server was asked for.
 static const char *finish(void)
 {
-    playground_close();
+    testbed_close();
     return name_server_stop();
 }
 
@@ -41,7 +41,7 @@ static void keep(struct result *result, const char *text)
 {
     cr_assert_null(result->text, "it has completed twice");
     result->text = arena_print(&test_arena, "%s", text);
-    playground_wake();
+    testbed_wake();
 }
 
 static void on_resolved(void *context, const struct multiaddr *name, struct span addresses, const char *fault)
@@ -156,10 +156,10 @@ Test(resolver, a_peer_stops_without_waiting_for_the_server)
 {
     struct result result;
     start_lookup(&result, "/dns/silent.test");
-    playground_pass(0.02);
-    double before_s = playground_now_s();
-    playground_stop(0);
-    cr_expect_lt(playground_now_s() - before_s, 2);
+    testbed_run_for(0.02);
+    double before_s = testbed_now_s();
+    testbed_stop(0);
+    cr_expect_lt(testbed_now_s() - before_s, 2);
     cr_expect_str_eq(result.text, outcome_of(FAILURE_STOPPED).detail);
     expect_contains(finish(), "silent.test");
 }
@@ -202,7 +202,7 @@ static void on_job_done(struct job *job, enum failure failure)
 
 Test(resolver, jobs_and_other_dials_go_on_while_more_lookups_hang_than_there_are_workers)
 {
-    struct world *other = playground_start(1);
+    struct world *other = testbed_start(1);
     struct span addresses = buffer_span(&real_peer_of(peer_of(other))->addresses);
     struct multiaddr listener;
     cr_assert(address_list_next(&addresses, &listener));
@@ -213,7 +213,7 @@ Test(resolver, jobs_and_other_dials_go_on_while_more_lookups_hang_than_there_are
         struct peer_id id = peer_id_from_ed25519((uint8_t[ED25519_KEY_BYTES]){(uint8_t)i, (uint8_t)(i >> 8)});
         call_at(&hanging[i], &id, "/dns4/silent.test.", listener.port);
     }
-    playground_pass(0.02);
+    testbed_run_for(0.02);
     struct job job = {.run = do_nothing, .done = on_job_done, .name = "nothing"};
     world_compute(&peer->core.world, &job);
     call_at(&call, &other->self, "/dns4/four.test", listener.port);

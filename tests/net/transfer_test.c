@@ -5,8 +5,8 @@
 #include "net/transfer/transfer.h"
 #include "scenarios/workloads/transfer_pattern.h"
 #include "tests/support/emulated_gpu.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -39,7 +39,7 @@ static struct tensor_transport *open_transport(enum tensor_transport_kind kind)
 
 static void start_end(struct end *end, unsigned peer, enum tensor_transport_kind kind)
 {
-    end->world = playground_start(peer);
+    end->world = testbed_start(peer);
     if (kind >= TRANSPORT_CUDA_IPC) {
         struct loop *loop = real_peer_of(peer_of(end->world))->loop;
         workers_destroy(loop->workers);
@@ -54,16 +54,16 @@ static void start_end(struct end *end, unsigned peer, enum tensor_transport_kind
 
 static void begin(const struct run_backend *backend, const char *security, enum tensor_transport_kind kind)
 {
-    playground_open(backend, 3, "", security);
+    testbed_open(backend, 3, "", security);
     start_end(&sender, 0, kind);
     start_end(&receiver, 1, kind);
-    playground_meet(1, 0);
+    testbed_introduce(1, 0);
 }
 
 static void close_end(struct end *end, unsigned peer)
 {
-    if (playground.peers[peer])
-        playground_stop(peer);
+    if (testbed.peers[peer])
+        testbed_stop(peer);
     transfer_free(end->node);
     region_pool_close(end->pool);
     if (end->transport)
@@ -75,7 +75,7 @@ static void finish(void)
 {
     close_end(&sender, 0);
     close_end(&receiver, 1);
-    playground_close();
+    testbed_close();
     device_close(gpu);
 }
 
@@ -94,7 +94,7 @@ static void on_region(void *context, struct outcome outcome, struct region *regi
     result->failure = outcome.failure;
     snprintf(result->detail, sizeof result->detail, "%s", outcome.detail);
     result->region = region;
-    playground_wake();
+    testbed_wake();
 }
 
 static void on_fetched(void *context, struct outcome outcome, const struct tensor_layout *layout, struct region *region)
@@ -212,7 +212,7 @@ IN_BOTH_WORLDS(transfer, a_small_tensor_travels_in_its_reference_and_keeps_its_b
     struct result result;
     fetch(reference, &result);
     expect_intact(&result, TRANSFER_INLINE_MAX_BYTES);
-    cr_assert_eq(playground.env->thread_context->traffic.messages, 0);
+    cr_assert_eq(testbed.env->thread_context->traffic.messages, 0);
     payload_release(reference);
     finish();
 }
@@ -227,7 +227,7 @@ IN_BOTH_WORLDS(transfer, a_full_pool_makes_its_takers_wait_in_order_and_uses_its
     AWAIT(results[0].count && results[1].count && results[2].count);
     world_cancel(sender.world, requests[3]);
     AWAIT_RESULT(results[3], FAILURE_CANCELLED);
-    playground_pass(0.02);
+    testbed_run_for(0.02);
     cr_assert_eq(results[4].count, 0);
     results[1].region->block->data[1] = 42;
     region_release(results[1].region);
@@ -237,11 +237,11 @@ IN_BOTH_WORLDS(transfer, a_full_pool_makes_its_takers_wait_in_order_and_uses_its
     // it.
     region_release(results[0].region);
     region_release(results[2].region);
-    playground_pass(0.02);
+    testbed_run_for(0.02);
     cr_assert(results[5].count == 0 && results[6].count == 0);
     region_release(results[4].region);
     AWAIT_RESULT(results[5], FAILURE_NONE);
-    playground_stop(0);
+    testbed_stop(0);
     cr_assert(results[6].failure == FAILURE_STOPPED && results[7].count == 1 && !results[7].region);
     region_release(results[5].region);
     finish();
@@ -251,7 +251,7 @@ IN_BOTH_WORLDS(transfer, what_may_not_be_fetched_is_refused_with_the_reason)
 {
     begin(backend, NULL, TRANSPORT_TCP);
     struct result result;
-    struct payload *reference = transfer_reference(sender.node, offer(MIB, &playground_start(2)->self));
+    struct payload *reference = transfer_reference(sender.node, offer(MIB, &testbed_start(2)->self));
     fetch(reference, &result);
     AWAIT_RESULT(result, FAILURE_REFUSED);
     expect_contains(result.detail, "never offered to this peer");
@@ -296,17 +296,17 @@ IN_BOTH_WORLDS(transfer, a_fetch_can_be_cancelled_at_any_point_and_outlives_the_
     for (unsigned step = 0; step < 12; step++) {
         handle id = fetch(reference, &result);
         if (step > 0)
-            playground_pass(1e-5 * (1 << step));
+            testbed_run_for(1e-5 * (1 << step));
         bool was_pending = world_is_pending(receiver.world, id);
         world_cancel(receiver.world, id);
         AWAIT_RESULT(result, was_pending ? FAILURE_CANCELLED : FAILURE_NONE);
         region_release(result.region);
     }
-    playground_pass(0.1);
-    uint64_t sent_bytes = playground.env->thread_context->traffic.bytes_sent;
+    testbed_run_for(0.1);
+    uint64_t sent_bytes = testbed.env->thread_context->traffic.bytes_sent;
     fetch(reference, &result);
-    while (playground.env->thread_context->traffic.bytes_sent < sent_bytes + MIB)
-        playground_pass(1e-4);
+    while (testbed.env->thread_context->traffic.bytes_sent < sent_bytes + MIB)
+        testbed_run_for(1e-4);
     transfer_release(sender.node, number);
     expect_intact(&result, LARGE_BYTES);
     payload_release(reference);
@@ -323,11 +323,11 @@ Test(transfer_sim, silence_fails_a_fetch_at_both_ends_by_the_deadline)
             transfer_offer(sender.node, region, &(struct tensor_layout){DTYPE_INT8, 1, {LARGE_BYTES}}, NULL));
         struct result result;
         fetch(reference, &result);
-        playground_pass(0.015);
+        testbed_run_for(0.015);
         unsigned idle_references = 2;
         cr_assert(result.count == 0 && region->references > idle_references);
-        playground.env->ops->freeze(playground.env, frozen, true);
-        playground_pass(TIMEOUT_S + 1);
+        testbed.env->ops->freeze(testbed.env, frozen, true);
+        testbed_run_for(TIMEOUT_S + 1);
         if (frozen == 0)
             cr_assert(result.count == 1 && result.failure == FAILURE_TIMEOUT);
         else
@@ -358,23 +358,23 @@ Test(transfer_real, a_transport_that_the_offer_lacks_is_refused_and_tcp_always_w
 Test(transfer_real, shm_opens_nothing_but_the_segment_that_was_meant)
 {
     begin(&REAL_BACKEND, NULL, TRANSPORT_SHM);
-    struct region *region = take(&sender, MIB), *longer = region_bare(MIB + 1);
-    struct transport_note handshake = {0};
+    struct region *region = take(&sender, MIB), *longer = region_create_empty(MIB + 1);
+    struct transport_handshake handshake = {0};
     struct error error;
     const struct tensor_transport_ops *ops = sender.transport->ops;
-    struct passage passage = {sender.transport, region};
-    cr_assert(ops->answer(&passage, (struct span){0}, &handshake, &error));
-    cr_assert(ops->attach(&passage, span_of(handshake.bytes, handshake.size), &error));
-    ops->detach(&passage);
-    cr_assert_not(
-        ops->attach(&(struct passage){sender.transport, longer}, span_of(handshake.bytes, handshake.size), &error));
-    cr_assert_not(ops->attach(&passage, span_of(handshake.bytes, handshake.size - 1), &error));
+    struct transfer_side transfer_side = {sender.transport, region};
+    cr_assert(ops->answer(&transfer_side, (struct span){0}, &handshake, &error));
+    cr_assert(ops->attach(&transfer_side, span_of(handshake.bytes, handshake.size), &error));
+    ops->detach(&transfer_side);
+    cr_assert_not(ops->attach(&(struct transfer_side){sender.transport, longer},
+                              span_of(handshake.bytes, handshake.size), &error));
+    cr_assert_not(ops->attach(&transfer_side, span_of(handshake.bytes, handshake.size - 1), &error));
     handshake.bytes[0] ^= 1; // another key
-    cr_assert_not(ops->attach(&passage, span_of(handshake.bytes, handshake.size), &error));
+    cr_assert_not(ops->attach(&transfer_side, span_of(handshake.bytes, handshake.size), &error));
     handshake.bytes[0] ^= 1;
     int32_t file = open(SOURCE_DIR "/README.md", O_RDONLY);
     memcpy(handshake.bytes + handshake.size - sizeof file, &file, sizeof file);
-    cr_assert_not(ops->attach(&passage, span_of(handshake.bytes, handshake.size), &error));
+    cr_assert_not(ops->attach(&transfer_side, span_of(handshake.bytes, handshake.size), &error));
     expect_contains(error.message, "something else is there");
     close(file);
     region_release(region);
@@ -382,20 +382,20 @@ Test(transfer_real, shm_opens_nothing_but_the_segment_that_was_meant)
     finish();
 }
 
-static void on_marked(struct marking *marking, const char *fault)
+static void on_marked(struct pattern_job *pattern_job, const char *fault)
 {
     (void)fault;
-    marking->done = NULL;
-    playground_wake();
+    pattern_job->done = NULL;
+    testbed_wake();
 }
 
-static bool mark(void (*start)(struct world *, struct marking *), struct region *region, uint64_t serial,
+static bool mark(void (*start)(struct world *, struct pattern_job *), struct region *region, uint64_t serial,
                  bool every_byte)
 {
-    struct marking marking = {.region = region, .serial = serial, .every_byte = every_byte, .done = on_marked};
-    start(sender.world, &marking);
-    AWAIT(!marking.done);
-    return marking.succeeded;
+    struct pattern_job pattern_job = {.region = region, .serial = serial, .every_byte = every_byte, .done = on_marked};
+    start(sender.world, &pattern_job);
+    AWAIT(!pattern_job.done);
+    return pattern_job.succeeded;
 }
 
 Test(transfer_sim, the_checks_of_the_workload_can_fail)
@@ -431,7 +431,7 @@ static void fetch_again(void *context, struct outcome outcome, const struct tens
     (void)context;
     if (layout) {
         latest_fetch.count += region->size == LARGE_BYTES;
-        playground_wake();
+        testbed_wake();
     } else if (outcome.detail) {
         on_region(&latest_fetch, outcome, NULL);
         return;
@@ -490,24 +490,24 @@ static void kill_in_mid_transfer(enum tensor_transport_kind kind, bool kills_sen
     cr_assert_eq(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets), 0);
     pid_t victim = fork();
     prctl(PR_SET_PDEATHSIG, victim ? 0 : SIGKILL);
-    playground_open(&REAL_BACKEND, 2, "", "none");
+    testbed_open(&REAL_BACKEND, 2, "", "none");
     if (kills_sender == !victim)
         be_sender(sockets[0], kind, &call);
     else
         be_receiver(sockets[1], kind);
     while (!victim) // NOLINT(bugprone-infinite-loop): until it is killed
-        playground_run(TIMEOUT_S);
+        testbed_run(TIMEOUT_S);
     // Wait until the sender has sent a few tensors. Its messages are chunks over tcp, and keepalives otherwise.
-    while (kills_sender ? latest_fetch.count < 3 : playground.env->thread_context->traffic.messages < (kind ? 6 : 60))
-        playground_run(0.001);
+    while (kills_sender ? latest_fetch.count < 3 : testbed.env->thread_context->traffic.messages < (kind ? 6 : 60))
+        testbed_run(0.001);
     cr_assert(!latest_fetch.failure && !call.count, "%s%s", latest_fetch.detail, call.detail);
     cr_assert(kills_sender || kind != TRANSPORT_SHM || count_segments() > 0);
-    double killed_s = playground_now_s();
+    double killed_s = testbed_now_s();
     kill(victim, SIGKILL);
     AWAIT(kills_sender ? latest_fetch.failure : call.failure);
-    cr_assert_lt(playground_now_s() - killed_s, TIMEOUT_S / 2.0, "it took a timeout to notice");
+    cr_assert_lt(testbed_now_s() - killed_s, TIMEOUT_S / 2.0, "it took a timeout to notice");
     waitpid(victim, NULL, 0);
-    playground_stop(kills_sender);
+    testbed_stop(kills_sender);
     payload_release(fetched_reference);
     finish();
     cr_assert_eq(count_segments(), 0);

@@ -1,8 +1,8 @@
 // Tests the averaging workload, which itself fails a run if a step leaves a wrong value.
 #include "net/wire/pack.h"
 #include "scenarios/workloads/averaging_values.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 TestSuite(averaging_run, .fini = expect_no_leaks);
 TestSuite(averaging_at_scale, .init = shell_enter, .fini = shell_leave);

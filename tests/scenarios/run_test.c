@@ -2,8 +2,8 @@
 #include "base/text.h"
 #include "scenarios/loader/presets.h"
 #include "scenarios/workloads/reply_check.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 TestSuite(run, .fini = expect_no_leaks);
 

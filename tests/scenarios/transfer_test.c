@@ -1,7 +1,7 @@
 // Tests the transfer workload, in both worlds and from the command line.
 #include "tests/support/emulated_gpu.h"
-#include "tests/support/playground.h"
 #include "tests/support/shell.h"
+#include "tests/support/testbed.h"
 
 #include <stdlib.h>
 #include <unistd.h>

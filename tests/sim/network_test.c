@@ -1,5 +1,5 @@
 // Checks the network and host models against closed-form results.
-#include "tests/support/playground.h"
+#include "tests/support/testbed.h"
 #include "tests/support/vectors.h"
 
 #define CHUNK_BYTES (4 * MIB)
@@ -40,7 +40,7 @@ static void pump(void *context)
 static void on_ended(void *context)
 {
     struct transfer *transfer = context;
-    transfer->duration_s = playground_now_s() - transfer->started_s;
+    transfer->duration_s = testbed_now_s() - transfer->started_s;
     world_finish(transfer->receiver, transfer->inbound);
 }
 
@@ -48,7 +48,7 @@ static void on_closed(void *context, struct outcome outcome)
 {
     cr_assert_eq(outcome.failure, FAILURE_NONE, "%s", outcome.detail);
     ((struct transfer *)context)->closed = true;
-    playground_wake();
+    testbed_wake();
 }
 
 static void on_sink_closed(void *context, struct outcome outcome)
@@ -68,19 +68,19 @@ static void sink(void *context, const struct request *request)
 
 static void begin(const char *tables)
 {
-    playground_open(&SIM_BACKEND, 4, tables, NULL);
+    testbed_open(&SIM_BACKEND, 4, tables, NULL);
     for (unsigned peer = 0; peer < 4; peer++)
-        playground_start(peer);
+        testbed_start(peer);
 }
 
 static void start(struct transfer *transfer, unsigned from, unsigned to, double bytes)
 {
     static const struct stream_events EVENTS = {.writable = pump, .closed = on_closed};
     const char *name = arena_print(&test_arena, "from %u", from);
-    *transfer = (struct transfer){playground.peers[from], playground.peers[to], .left_bytes = (size_t)bytes,
-                                  .started_s = playground_now_s()};
+    *transfer = (struct transfer){testbed.peers[from], testbed.peers[to], .left_bytes = (size_t)bytes,
+                                  .started_s = testbed_now_s()};
     world_serve(transfer->receiver, name, HANDLER_STREAM, sink, transfer);
-    transfer->stream = world_open(transfer->sender, playground_meet(from, to), name,
+    transfer->stream = world_open(transfer->sender, testbed_introduce(from, to), name,
                                   &(struct stream_reader){&EVENTS, transfer, 1, 1000 * NS_PER_S});
     pump(transfer);
 }
@@ -91,7 +91,7 @@ static double transfer_alone_s(const char *tables, double bytes)
     begin(tables);
     start(&transfer, 0, 1, bytes);
     AWAIT(transfer.closed);
-    playground_close();
+    testbed_close();
     return transfer.duration_s;
 }
 
@@ -124,7 +124,7 @@ Test(network, flows_share_the_io_threads_of_a_host)
     // Three share 400 MB/s for 3 s, and the last then moves 1 GB at the rate of its socket.
     expect_near(transfers[1].duration_s, 3.0, 0.02);
     expect_near(transfers[0].duration_s, 7.0, 0.02);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, a_slowed_host_has_slower_sockets)
@@ -133,11 +133,11 @@ Test(network, a_slowed_host_has_slower_sockets)
         struct transfer transfer;
         begin(THREADED("io_threads = 8, socket_rate = '250 MB/s'"));
         start(&transfer, 0, 1, 1e9);
-        playground_pass(2);
-        playground.env->ops->slow(playground.env, slowed, 2);
+        testbed_run_for(2);
+        testbed.env->ops->slow(testbed.env, slowed, 2);
         AWAIT(transfer.closed);
         expect_near(transfer.duration_s, 2 + 500e6 / 125e6, 0.02);
-        playground_close();
+        testbed_close();
     }
 }
 
@@ -150,7 +150,7 @@ Test(network, two_flows_share_an_uplink_until_one_ends)
     AWAIT(brief.closed && lengthy.closed);
     expect_near(brief.duration_s, 8.0, 0.05);
     expect_near(lengthy.duration_s, 12.0, 0.05);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, what_one_flow_cannot_use_of_a_region_link_goes_to_the_other)
@@ -164,7 +164,7 @@ Test(network, what_one_flow_cannot_use_of_a_region_link_goes_to_the_other)
     AWAIT(weak.closed && strong.closed);
     expect_near(weak.duration_s, 10.0, 0.05);
     expect_near(strong.duration_s, 10.0, 0.05);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, a_window_or_loss_limits_a_long_path)
@@ -208,18 +208,18 @@ static void on_answer(void *context, struct outcome outcome, struct payload *rep
     (void)reply;
     last_failure = outcome.failure;
     answered = true;
-    playground_wake();
+    testbed_wake();
 }
 
 static double ping_s(unsigned from, unsigned to)
 {
-    double start_s = playground_now_s();
+    double start_s = testbed_now_s();
     answered = false;
-    world_serve(playground.peers[to], "ping", HANDLER_CALL, answer, playground.peers[to]);
-    world_call(playground.peers[from],
-               &(struct call){playground_meet(from, to), "ping", shadow(1), 100 * NS_PER_S, .done = on_answer});
+    world_serve(testbed.peers[to], "ping", HANDLER_CALL, answer, testbed.peers[to]);
+    world_call(testbed.peers[from],
+               &(struct call){testbed_introduce(from, to), "ping", shadow(1), 100 * NS_PER_S, .done = on_answer});
     AWAIT(answered);
-    return playground_now_s() - start_s;
+    return testbed_now_s() - start_s;
 }
 
 #define EXPECT_PING(from, to, expected_s, share)                                                                       \
@@ -233,9 +233,9 @@ Test(network, a_connection_costs_two_round_trips_once_and_hosts_charge_for_messa
     begin("network.rtt = '100 ms'\nprofile = {message_time = '1 ms', handshake_time = '10 ms'}");
     EXPECT_PING(0, 1, 0.324, 0.001);
     EXPECT_PING(1, 0, 0.104, 0.001);
-    playground.env->ops->slow(playground.env, 1, 10);
+    testbed.env->ops->slow(testbed.env, 1, 10);
     EXPECT_PING(1, 0, 0.122, 0.001);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, a_peer_behind_nat_can_be_called_only_after_it_has_dialed)
@@ -247,7 +247,7 @@ Test(network, a_peer_behind_nat_can_be_called_only_after_it_has_dialed)
     cr_assert(ping_s(0, 1) < 0.01 && !last_failure);
     ping_s(2, 1);
     cr_assert_eq(last_failure, FAILURE_UNREACHABLE);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, small_messages_wait_behind_bulk_data)
@@ -256,11 +256,11 @@ Test(network, small_messages_wait_behind_bulk_data)
     begin(FAST_HOSTS "network = {rtt = '10 ms', uplink = '10 Mbit/s'}");
     ping_s(0, 2);
     start(&transfer, 0, 1, 10e6);
-    playground_pass(1);
+    testbed_run_for(1);
     EXPECT_PING(0, 2, 0.010 + 65536 * 8 / 10e6, 0.05);
     EXPECT_PING(2, 3, 0.030, 0.05);
     AWAIT(transfer.closed);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, jitter_spreads_round_trips_and_loss_delays_some)
@@ -276,28 +276,28 @@ Test(network, jitter_spreads_round_trips_and_loss_delays_some)
     expect_near(samples_quantile(&samples, 0.45), 0.040, 0.02);
     expect_near(samples_quantile(&samples, 0), 0.030, 0.03);
     samples_free(&samples);
-    playground_close();
+    testbed_close();
 }
 
 Test(network, a_partition_or_a_freeze_holds_a_transfer_up_for_as_long_as_it_lasts)
 {
     for (int is_freeze = 0; is_freeze < 2; is_freeze++) {
         struct transfer transfer;
-        struct cut cut = {.sides = arena_zeroed(&test_arena, 4 * sizeof *cut.sides)};
-        cut.sides[0] = CUT_INSIDE;
-        cut.sides[1] = CUT_OUTSIDE;
+        struct partition partition = {.sides = arena_zeroed(&test_arena, 4 * sizeof *partition.sides)};
+        partition.sides[0] = PARTITION_INSIDE;
+        partition.sides[1] = PARTITION_OUTSIDE;
         begin("network.uplink = '100 Mbit/s'");
         start(&transfer, 0, 1, 100e6);
         for (int active = 1; active >= 0; active--) {
-            playground_pass(active ? 2 : 30);
+            testbed_run_for(active ? 2 : 30);
             if (is_freeze)
-                playground.env->ops->freeze(playground.env, 1, active);
+                testbed.env->ops->freeze(testbed.env, 1, active);
             else
-                playground.env->ops->cut(playground.env, &cut, active);
+                testbed.env->ops->partition(testbed.env, &partition, active);
         }
         AWAIT(transfer.closed);
         expect_near(transfer.duration_s, 38.0, 0.01);
-        playground_close();
+        testbed_close();
     }
 }
 
@@ -311,22 +311,22 @@ static void count_and_answer(void *context, const struct request *request)
 
 Test(network, a_one_way_partition_lets_requests_through_and_holds_their_replies)
 {
-    struct cut cut = {.sides = arena_zeroed(&test_arena, 4 * sizeof *cut.sides), .one_way = true};
-    cut.sides[0] = CUT_OUTSIDE;
-    cut.sides[1] = CUT_INSIDE;
+    struct partition partition = {.sides = arena_zeroed(&test_arena, 4 * sizeof *partition.sides), .one_way = true};
+    partition.sides[0] = PARTITION_OUTSIDE;
+    partition.sides[1] = PARTITION_INSIDE;
     begin("");
     ping_s(0, 1);
-    playground.env->ops->cut(playground.env, &cut, true);
+    testbed.env->ops->partition(testbed.env, &partition, true);
     answered = false;
-    world_serve(playground.peers[1], "count", HANDLER_CALL, count_and_answer, playground.peers[1]);
-    world_call(playground.peers[0],
-               &(struct call){playground_meet(0, 1), "count", shadow(1), 100 * NS_PER_S, .done = on_answer});
-    playground_pass(10);
+    world_serve(testbed.peers[1], "count", HANDLER_CALL, count_and_answer, testbed.peers[1]);
+    world_call(testbed.peers[0],
+               &(struct call){testbed_introduce(0, 1), "count", shadow(1), 100 * NS_PER_S, .done = on_answer});
+    testbed_run_for(10);
     cr_assert(requests_received == 1 && !answered);
-    playground.env->ops->cut(playground.env, &cut, false);
+    testbed.env->ops->partition(testbed.env, &partition, false);
     AWAIT(answered);
     cr_assert_eq(last_failure, FAILURE_NONE);
-    playground_close();
+    testbed_close();
 }
 
 static unsigned jobs_left;
@@ -341,7 +341,7 @@ static void count_job(struct job *job, enum failure failure)
 {
     (void)job;
     jobs_left -= !failure;
-    playground_wake();
+    testbed_wake();
 }
 
 Test(hosts, jobs_queue_for_cores_and_devices)
@@ -356,11 +356,11 @@ Test(hosts, jobs_queue_for_cores_and_devices)
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         struct job job = {
             do_nothing, count_job, "job", CASES[i].on_device, .flops = CASES[i].flops, .bytes = CASES[i].bytes};
-        double start_s = playground_now_s();
+        double start_s = testbed_now_s();
         for (jobs_left = 0; jobs_left < 9; jobs_left++)
-            world_compute(playground.peers[CASES[i].peer], &job);
+            world_compute(testbed.peers[CASES[i].peer], &job);
         AWAIT(jobs_left == 0);
-        expect_near(playground_now_s() - start_s, CASES[i].expected_s, 0.001);
+        expect_near(testbed_now_s() - start_s, CASES[i].expected_s, 0.001);
     }
-    playground_close();
+    testbed_close();
 }

@@ -153,7 +153,7 @@ const float *floats_at(const json_t *value, const char *path)
 
 double largest_difference(const struct tensor *a, const struct tensor *b)
 {
-    cr_assert(tensors_have_one_shape(a, b), "%s for %s", tensor_describe(a).text, tensor_describe(b).text);
+    cr_assert(tensors_have_same_shape(a, b), "%s for %s", tensor_describe(a).text, tensor_describe(b).text);
     const float *x = floats_of(a), *y = floats_of(b);
     double largest = 0;
     for (size_t i = 0; i < tensor_count(a); i++)

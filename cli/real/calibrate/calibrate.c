@@ -91,13 +91,13 @@ static void write_profile(const struct host_profile *profile, struct buffer *tex
 
 static bool measure_all(struct calibration *calibration, struct device *accelerator, struct error *error)
 {
-    log_note("measuring matrix products");
+    log_info("measuring matrix products");
     if ((accelerator && !measure_and_close(calibration, accelerator, error)) ||
         !measure_and_close(calibration, device_open((struct device_choice){CHOOSE_CPU}, error), error))
         return false;
-    log_note("measuring memory, the codecs and the cipher");
+    log_info("measuring memory, the codecs and the cipher");
     measure_host(calibration);
-    log_note("measuring messages, connections and loopback");
+    log_info("measuring messages, connections and loopback");
     return measure_bytes(calibration, error) && measure_calls(calibration, error) &&
            measure_loopback(calibration, error);
 }
@@ -138,7 +138,7 @@ int calibrate_main(char **arguments)
     bool saved =
         measured && options.output && file_replace(options.output, (struct span[]){buffer_span(&text)}, 1, &error);
     if (saved)
-        log_note("wrote %s; give it to `sim --profile`", options.output);
+        log_info("wrote %s; give it to `sim --profile`", options.output);
     else if (measured)
         fputs(buffer_text(&text), stdout);
     buffer_free(&text);

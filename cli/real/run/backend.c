@@ -124,8 +124,8 @@ static void on_rank_message(void *context, uint32_t from_rank, const json_t *mes
     uint32_t peer;
     struct multiaddr address;
     struct error error;
-    if (!text || !note_peer(real->run, message, "seat", &peer)) {
-        run_hear(real->run, from_rank, message);
+    if (!text || !message_get_peer(real->run, message, "seat", &peer)) {
+        run_receive_message(real->run, from_rank, message);
     } else if (multiaddr_parse(&address, &real->peers[peer].id, text, &error)) {
         real->peers[peer].addresses.size = 0;
         address_list_add(&real->peers[peer].addresses, &address, 1);
@@ -269,12 +269,12 @@ static const struct run_env_ops ENV_OPS = {
     .introduce = introduce,
     .is_reachable = is_reachable,
     .open_transport = open_transport,
-    .perform = run_until_over,
+    .run_loop = run_until_over,
     .start_measuring = start_measuring,
     .report = report,
-    .leave = close_rank_mesh,
+    .before_exit = close_rank_mesh,
     .close = close_env,
-    .send_note = send_to_rank,
+    .send_message = send_to_rank,
 };
 
 bool security_parse(const char *text, bool *allow_plaintext, struct error *error)
@@ -310,20 +310,20 @@ static struct device *open_second_gpu(struct device_choice choice)
 
 static bool open_device(struct real_env *real, struct device_choice choice, struct error *error)
 {
-    struct demand demand = real->scenario->workload->demand(real->scenario->params);
-    bool is_second = demand.device_per_peer && real->env.is_forked && real->env.rank > 0;
+    struct requirements requirements = real->scenario->workload->requirements(real->scenario->params);
+    bool is_second = requirements.device_per_peer && real->env.is_forked && real->env.rank > 0;
     real->has_own_gpu = is_second && (real->device = open_second_gpu(choice));
-    if (demand.device_per_peer)
+    if (requirements.device_per_peer)
         choice.index_count = MIN(choice.index_count, 1);
     error->message[0] = '\0';
     if (!real->device && !(real->device = device_open(choice, error)))
         return false;
     if (choice.kind == CHOOSE_AUTO && !is_second)
-        log_note("device: %s, since %s", real->device->name, error->message);
-    double expected_s = demand.flops / (FLOPS_PER_CORE * machine_cores());
-    if (!real->device->is_gpu && expected_s > 60 && demand.to_shorten)
-        log_note("this may take about %.0f minutes here; %s, and Ctrl-C keeps what has been measured",
-                 ceil(expected_s / 60), demand.to_shorten);
+        log_info("device: %s, since %s", real->device->name, error->message);
+    double expected_s = requirements.flops / (FLOPS_PER_CORE * machine_cores());
+    if (!real->device->is_gpu && expected_s > 60 && requirements.to_shorten)
+        log_info("this may take about %.0f minutes here; %s, and Ctrl-C keeps what has been measured",
+                 ceil(expected_s / 60), requirements.to_shorten);
     return true;
 }
 
@@ -349,7 +349,8 @@ static bool find_other_processes(struct real_env *real, const struct launch *lau
 {
     if (launch->rank_count > 1)
         return (real->rank_mesh = connect_ranks(real, launch, error)) != NULL;
-    return !real->scenario->workload->first_peer_apart || (real->rank_mesh = rank_mesh_fork(&real->env, error)) != NULL;
+    return !real->scenario->workload->isolates_first_peer ||
+           (real->rank_mesh = rank_mesh_fork(&real->env, error)) != NULL;
 }
 
 static void report_failure_to_rank_zero(struct real_env *real, struct error *error)
@@ -387,10 +388,10 @@ static struct run_env *open_env(const struct scenario *scenario, const struct ru
     struct device_choice choice = {0};
     bool opened = read_options(options, &choice, &real->allow_plaintext, error) &&
                   find_other_processes(real, &options->launch, error);
-    bool hosts_peer_apart = scenario->workload->first_peer_apart && run_env_rank_of(env, scenario, 0) == env->rank;
+    bool hosts_peer_apart = scenario->workload->isolates_first_peer && run_env_rank_of(env, scenario, 0) == env->rank;
     bool needs_device = hosts_peer_apart || scenario->workload->needs_bytes ||
                         (scenario->workload->takes_named_gpu && choice.kind == CHOOSE_CUDA) ||
-                        scenario->workload->demand(scenario->params).device_per_peer;
+                        scenario->workload->requirements(scenario->params).device_per_peer;
     opened = opened && (!needs_device || open_device(real, choice, error)) &&
              (real->loop = loop_create(real->device, count_io_threads(scenario, hosts_peer_apart), error));
     if (!opened && env->rank > 0)
@@ -440,8 +441,8 @@ static bool probe_device(struct device_choice choice, unsigned transports, bool 
 
 static double memory_bytes(const struct scenario *scenario)
 {
-    struct demand demand = scenario->workload->demand(scenario->params);
-    return demand.state_bytes + demand.tensor_bytes + BYTES_PER_PEER * scenario->peer_count;
+    struct requirements requirements = scenario->workload->requirements(scenario->params);
+    return requirements.state_bytes + requirements.tensor_bytes + BYTES_PER_PEER * scenario->peer_count;
 }
 
 static bool check(const struct scenario *scenario, const struct run_env_options *options, struct error *error)
@@ -453,8 +454,8 @@ static bool check(const struct scenario *scenario, const struct run_env_options 
         return FAIL(error, "there are %u ranks for %u peers; start no more ranks than peers", ranks,
                     scenario->peer_count);
     // If the workload gives its first peer a process of its own, only that rank, the last, needs the GPU.
-    unsigned transports = scenario->workload->demand(scenario->params).transports & ~(1U << TRANSPORT_TCP);
-    bool may_use_device = !scenario->workload->first_peer_apart || options->launch.rank + 1 == ranks;
+    unsigned transports = scenario->workload->requirements(scenario->params).transports & ~(1U << TRANSPORT_TCP);
+    bool may_use_device = !scenario->workload->isolates_first_peer || options->launch.rank + 1 == ranks;
     if (!read_options(options, &choice, &allow_plaintext, error) ||
         (((choice.kind == CHOOSE_CUDA && may_use_device) || transports) &&
          !probe_device(choice, transports, ranks == 1, error)) ||

@@ -52,7 +52,7 @@ static void report_throughput(void *context, enum failure failure)
            backward = (double)(now->rows[BACKWARD] - before->rows[BACKWARD]);
     uint64_t batches =
         now->batches[FORWARD] + now->batches[BACKWARD] - before->batches[FORWARD] - before->batches[BACKWARD];
-    log_note("%s samples/s forward and %s backward, in batches of %s; the device is %.0f%% busy; %zu requests in hand",
+    log_info("%s samples/s forward and %s backward, in batches of %s; the device is %.0f%% busy; %zu requests in hand",
              unit_format(UNIT_NUMBER, forward / interval_s).text, unit_format(UNIT_NUMBER, backward / interval_s).text,
              unit_format(UNIT_NUMBER, (forward + backward) / (double)MAX(batches, 1)).text,
              MIN(100 * to_seconds(now->busy_ns - before->busy_ns) / interval_s, 100), status.requests);
@@ -136,7 +136,7 @@ static void on_signal(struct loop_peer *loop_peer)
         command->state == SERVING ? world_now_ns(loop_peer_world(loop_peer)) + DRAIN_LIMIT_NS : 0;
     if (command->state != SERVING)
         return;
-    log_note("stopping, after %zu requests that are in hand", expert_server_status(command->server).requests);
+    log_info("stopping, after %zu requests that are in hand", expert_server_status(command->server).requests);
     command->state = DRAINING;
     command->announcer.is_stopped = true;
     expert_server_drain(command->server);
@@ -178,7 +178,7 @@ static void on_experts_ready(void *context, const char *error)
     buffer_print(&names, "%s on ", count > 16 ? " and more" : "");
     device_describe(command->device, &names);
     struct span precision = text_choice_at(PRECISION_NAMES, (int)command->device->precision);
-    log_note("serving %s, in %.*s", buffer_text(&names), (int)precision.size, precision.data);
+    log_info("serving %s, in %.*s", buffer_text(&names), (int)precision.size, precision.data);
     buffer_free(&names);
     command->state = SERVING;
     command->saver =
@@ -232,7 +232,7 @@ static bool open_all(struct server_command *command, struct error *error)
     if (!(command->device = device_open(settings->device_choice, error)))
         return false;
     if (settings->device_choice.kind == CHOOSE_AUTO)
-        log_note("device: %s, since %s", command->device->name, error->message);
+        log_info("device: %s, since %s", command->device->name, error->message);
     if (!loop_peer_open(&command->loop_peer, command->device, error) ||
         (settings->checkpoint_dir && (command->folder_lock = checkpoints_lock(settings->checkpoint_dir, error)) < 0))
         return false;
@@ -241,7 +241,7 @@ static bool open_all(struct server_command *command, struct error *error)
     if (!prometheus_open(&command->metrics, command->loop_peer.self.loop->events, settings->metrics_host,
                          (unsigned)settings->metrics_port, error))
         return false;
-    log_note("metrics at http://%s:%u/metrics", settings->metrics_host, command->metrics.port);
+    log_info("metrics at http://%s:%u/metrics", settings->metrics_host, command->metrics.port);
     return true;
 }
 

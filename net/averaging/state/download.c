@@ -83,7 +83,7 @@ static bool take_chunk(struct download *download, const struct payload *chunk)
     download->reader.limit_bytes = SIZE_MAX / 2; // its shape is checked with its first chunk
     if (!tensor_reader_add(&download->reader, chunk, &download->error))
         return false;
-    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_one_shape(tensor, own))
+    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_same_shape(tensor, own))
         return FAIL(&download->error, "its tensor %zu is %s, and this peer's is %s", download->tensors.count,
                     tensor_describe(tensor).text, tensor_describe(own).text);
     if (tensor->data)

@@ -102,15 +102,15 @@ static void reclaim(struct tensor_transport *transport, struct region *region)
     free(segment);
 }
 
-static bool answer(struct passage *passage, struct span invitation, struct transport_note *handshake,
+static bool answer(struct transfer_side *transfer_side, struct span invitation, struct transport_handshake *handshake,
                    struct error *error)
 {
     (void)invitation;
     (void)error;
-    return transport_note_append(handshake, passage->region->transport_state, sizeof(struct segment));
+    return transport_handshake_append(handshake, transfer_side->region->transport_state, sizeof(struct segment));
 }
 
-static int open_answered(const struct passage *passage, struct span answered, struct error *error)
+static int open_answered(const struct transfer_side *transfer_side, struct span answered, struct error *error)
 {
     struct segment segment;
     if (answered.size != sizeof segment) {
@@ -118,25 +118,25 @@ static int open_answered(const struct passage *passage, struct span answered, st
         return -1;
     }
     memcpy(&segment, answered.data, sizeof segment);
-    return open_segment(&segment, passage->region->size, error);
+    return open_segment(&segment, transfer_side->region->size, error);
 }
 
-static bool attach(struct passage *passage, struct span answered, struct error *error)
+static bool attach(struct transfer_side *transfer_side, struct span answered, struct error *error)
 {
-    int descriptor = open_answered(passage, answered, error);
+    int descriptor = open_answered(transfer_side, answered, error);
     if (descriptor >= 0)
-        passage->state = duplicate(&descriptor, sizeof descriptor);
+        transfer_side->state = duplicate(&descriptor, sizeof descriptor);
     return descriptor >= 0;
 }
 
 // It uses pread and not mmap, since setting up page tables for a single copy would cost more than the copy.
-static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+static bool receive(struct transfer_side *transfer_side, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error)
 {
     (void)queue;
     for (size_t end = offset + size; offset < end;) {
-        ssize_t step =
-            pread(*(int *)passage->state, passage->region->block->data + offset, end - offset, (off_t)offset);
+        ssize_t step = pread(*(int *)transfer_side->state, transfer_side->region->block->data + offset, end - offset,
+                             (off_t)offset);
         if (step <= 0)
             return FAIL(error, "cannot read the sender's shared memory: %s",
                         step ? strerror(errno) : "it is too short");
@@ -145,18 +145,18 @@ static bool receive(struct passage *passage, size_t offset, size_t size, struct 
     return true;
 }
 
-static void detach(struct passage *passage)
+static void detach(struct transfer_side *transfer_side)
 {
-    close(*(int *)passage->state);
-    free(passage->state);
+    close(*(int *)transfer_side->state);
+    free(transfer_side->state);
 }
 
-static bool map(struct passage *passage, struct span answered, struct error *error)
+static bool map(struct transfer_side *transfer_side, struct span answered, struct error *error)
 {
-    int descriptor = open_answered(passage, answered, error);
+    int descriptor = open_answered(transfer_side, answered, error);
     if (descriptor < 0)
         return false;
-    struct region *region = passage->region;
+    struct region *region = transfer_side->region;
     void *data = mmap(NULL, region->size, PROT_READ, MAP_SHARED, descriptor, 0);
     if (data == MAP_FAILED)
         error_set(error, "cannot map the sender's shared memory: %s", strerror(errno));

@@ -140,24 +140,26 @@ static struct ucx_session *session_with(struct ucx *ucx, const struct peer_id *r
     return NULL;
 }
 
-static bool begin_message(struct passage *passage, const struct span *address, uint64_t tag, struct error *error)
+static bool begin_message(struct transfer_side *transfer_side, const struct span *address, uint64_t tag,
+                          struct error *error)
 {
-    struct ucx_session *session =
-        session_with(CONTAINER_OF(passage->transport, struct ucx, transport), &passage->remote, address, error);
+    struct ucx_session *session = session_with(CONTAINER_OF(transfer_side->transport, struct ucx, transport),
+                                               &transfer_side->remote, address, error);
     if (!session)
         return false;
     session_retain(&session->common);
-    passage->state = duplicate(&(struct message){session, tag}, sizeof(struct message));
+    transfer_side->state = duplicate(&(struct message){session, tag}, sizeof(struct message));
     return true;
 }
 
 // In both directions, a handshake is the tag followed by the writer's UCX address.
-static bool write_handshake(const struct passage *passage, struct transport_note *handshake, struct error *error)
+static bool write_handshake(const struct transfer_side *transfer_side, struct transport_handshake *handshake,
+                            struct error *error)
 {
-    const struct message *message = passage->state;
+    const struct message *message = transfer_side->state;
     const struct buffer *address = &message->session->own_address;
-    return (transport_note_append(handshake, &message->tag, sizeof message->tag) &&
-            transport_note_append(handshake, address->data, address->size)) ||
+    return (transport_handshake_append(handshake, &message->tag, sizeof message->tag) &&
+            transport_handshake_append(handshake, address->data, address->size)) ||
            FAIL(error, "UCX's address is too long; name fewer devices in UCX_NET_DEVICES");
 }
 
@@ -170,24 +172,24 @@ static bool read_handshake(struct span handshake, uint64_t *tag, struct span *ad
     return true;
 }
 
-static bool invite(struct passage *passage, struct transport_note *handshake, struct error *error)
+static bool invite(struct transfer_side *transfer_side, struct transport_handshake *handshake, struct error *error)
 {
-    uint64_t tag = ++CONTAINER_OF(passage->transport, struct ucx, transport)->last_tag;
-    return begin_message(passage, NULL, tag, error) && write_handshake(passage, handshake, error);
+    uint64_t tag = ++CONTAINER_OF(transfer_side->transport, struct ucx, transport)->last_tag;
+    return begin_message(transfer_side, NULL, tag, error) && write_handshake(transfer_side, handshake, error);
 }
 
-static bool answer(struct passage *passage, struct span invitation, struct transport_note *handshake,
+static bool answer(struct transfer_side *transfer_side, struct span invitation, struct transport_handshake *handshake,
                    struct error *error)
 {
     uint64_t tag;
     struct span address;
-    return read_handshake(invitation, &tag, &address, error) && begin_message(passage, &address, tag, error) &&
-           write_handshake(passage, handshake, error);
+    return read_handshake(invitation, &tag, &address, error) && begin_message(transfer_side, &address, tag, error) &&
+           write_handshake(transfer_side, handshake, error);
 }
 
-static bool attach(struct passage *passage, struct span answered, struct error *error)
+static bool attach(struct transfer_side *transfer_side, struct span answered, struct error *error)
 {
-    struct ucx_session *session = ((struct message *)passage->state)->session;
+    struct ucx_session *session = ((struct message *)transfer_side->state)->session;
     uint64_t tag;
     struct span address;
     if (!read_handshake(answered, &tag, &address, error))
@@ -200,7 +202,7 @@ static bool attach(struct passage *passage, struct span answered, struct error *
     return FAIL(error, "the sender has lost its UCX connection; the next fetch makes a new one");
 }
 
-static ucs_status_t await(struct passage *passage, struct ucx_session *session, void *request)
+static ucs_status_t await(struct transfer_side *transfer_side, struct ucx_session *session, void *request)
 {
     struct ucx *ucx = session->ucx;
     if (!UCS_PTR_IS_PTR(request))
@@ -209,7 +211,7 @@ static ucs_status_t await(struct passage *passage, struct ucx_session *session, 
     int64_t moved_ns = machine_monotonic_ns(), wanted_ns = moved_ns;
     while ((status = ucx->ucp_request_check_status(request)) == UCS_INPROGRESS) {
         int64_t now_ns = machine_monotonic_ns();
-        if (!atomic_load(&passage->has_ended))
+        if (!atomic_load(&transfer_side->has_ended))
             wanted_ns = now_ns;
         if (session->peer_status != UCS_OK || now_ns - wanted_ns > GRACE_NS) {
             status = session->peer_status != UCS_OK ? session->peer_status : UCS_ERR_CANCELED;
@@ -242,11 +244,11 @@ static ucs_status_t connect_ends(struct ucx_session *session)
     return session->endpoint ? UCS_OK : session->ucx->ucp_ep_create(session->worker, &params, &session->endpoint);
 }
 
-static ucs_status_t exchange(struct passage *passage, const struct message *message)
+static ucs_status_t exchange(struct transfer_side *transfer_side, const struct message *message)
 {
     struct ucx_session *session = message->session;
     struct ucx *ucx = session->ucx;
-    const struct region *region = passage->region;
+    const struct region *region = transfer_side->region;
     void *bytes = region->on_device ? region->device_memory : region->block->data;
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                   .memory_type = region->on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
@@ -256,43 +258,43 @@ static ucs_status_t exchange(struct passage *passage, const struct message *mess
     if (status != UCS_OK)
         return status;
     if (session->common.sends)
-        return await(passage, session,
+        return await(transfer_side, session,
                      ucx->ucp_tag_send_sync_nbx(session->endpoint, bytes, region->size, message->tag, &params));
-    status = await(passage, session,
+    status = await(transfer_side, session,
                    ucx->ucp_tag_recv_nbx(session->worker, bytes, region->size, message->tag, UINT64_MAX, &params));
     // Flush the acknowledgement now, since nothing drives this worker between tensors.
     return status != UCS_OK
                ? status
-               : await(passage, session, ucx->ucp_worker_flush_nbx(session->worker, &(ucp_request_param_t){0}));
+               : await(transfer_side, session, ucx->ucp_worker_flush_nbx(session->worker, &(ucp_request_param_t){0}));
 }
 
-static bool move(struct passage *passage, struct device_queue *queue, struct error *error)
+static bool move(struct transfer_side *transfer_side, struct device_queue *queue, struct error *error)
 {
-    const struct message *message = passage->state;
+    const struct message *message = transfer_side->state;
     struct ucx_session *session = message->session;
     // Finishing makes the queue's GPU this thread's current one, which UCX relies on.
     if (queue && !queue->device->ops->finish(queue, error))
         return false;
     pthread_mutex_lock(&session->lock);
-    ucs_status_t status = exchange(passage, message);
+    ucs_status_t status = exchange(transfer_side, message);
     if (status != UCS_OK)
         tear_down(session);
     pthread_mutex_unlock(&session->lock);
     return check(session->ucx, status, session->common.sends ? "send" : "receive", error);
 }
 
-static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+static bool receive(struct transfer_side *transfer_side, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error)
 {
     (void)offset;
     (void)size;
-    return move(passage, queue, error);
+    return move(transfer_side, queue, error);
 }
 
-static void detach(struct passage *passage)
+static void detach(struct transfer_side *transfer_side)
 {
-    session_release(&((struct message *)passage->state)->session->common);
-    free(passage->state);
+    session_release(&((struct message *)transfer_side->state)->session->common);
+    free(transfer_side->state);
 }
 
 static void close_transport(struct tensor_transport *transport)

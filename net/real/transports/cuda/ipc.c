@@ -28,49 +28,50 @@ static bool provide(struct tensor_transport *transport, struct region *region, s
            FAIL_WITHIN(error, "CUDA cannot share the tensor");
 }
 
-static bool invite(struct passage *passage, struct transport_note *note, struct error *error)
+static bool invite(struct transfer_side *transfer_side, struct transport_handshake *handshake, struct error *error)
 {
     (void)error;
-    passage->state = NEW(struct shared_memory);
-    return transport_note_append(note, TAKES_LEASES, sizeof TAKES_LEASES);
+    transfer_side->state = NEW(struct shared_memory);
+    return transport_handshake_append(handshake, TAKES_LEASES, sizeof TAKES_LEASES);
 }
 
-static bool answer(struct passage *passage, struct span invitation, struct transport_note *note, struct error *error)
+static bool answer(struct transfer_side *transfer_side, struct span invitation, struct transport_handshake *handshake,
+                   struct error *error)
 {
     (void)error;
     bool takes_lease = span_equal(invitation, span_of(TAKES_LEASES, sizeof TAKES_LEASES));
     struct shared_memory shared =
-        cuda_describe_export(gpu_of(passage->transport), passage->region->device_memory, takes_lease);
+        cuda_describe_export(gpu_of(transfer_side->transport), transfer_side->region->device_memory, takes_lease);
     if (!takes_lease)
         shared.lease = (struct lease_address){0};
-    return transport_note_append(note, &shared, takes_lease ? sizeof shared : UNLEASED_ANSWER_BYTES);
+    return transport_handshake_append(handshake, &shared, takes_lease ? sizeof shared : UNLEASED_ANSWER_BYTES);
 }
 
-static bool attach(struct passage *passage, struct span answered, struct error *error)
+static bool attach(struct transfer_side *transfer_side, struct span answered, struct error *error)
 {
     bool has_lease = answered.size == sizeof(struct shared_memory);
     if (!has_lease && answered.size != UNLEASED_ANSWER_BYTES)
         return FAIL(error, "the sender's answer is malformed");
-    memcpy(passage->state, answered.data, has_lease ? answered.size : sizeof(cudaIpcMemHandle_t));
+    memcpy(transfer_side->state, answered.data, has_lease ? answered.size : sizeof(cudaIpcMemHandle_t));
     return true;
 }
 
-static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+static bool receive(struct transfer_side *transfer_side, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error)
 {
     const uint8_t *source;
-    struct import *import = import_acquire(cuda_queue_of(queue), passage->state, &source);
+    struct import *import = import_acquire(cuda_queue_of(queue), transfer_side->state, &source);
     if (import)
-        cuda_copy(queue, passage->region->device_memory + offset, source + offset, size);
+        cuda_copy(queue, transfer_side->region->device_memory + offset, source + offset, size);
     bool succeeded = cuda_finish(queue, error);
     if (import)
         import_release(import);
     return succeeded;
 }
 
-static void detach(struct passage *passage)
+static void detach(struct transfer_side *transfer_side)
 {
-    free(passage->state);
+    free(transfer_side->state);
 }
 
 static void close_transport(struct tensor_transport *transport)

@@ -85,68 +85,72 @@ static void destroy_session_later(struct session *common)
     cleanup_submit(session->gpu->cleanup, &session->destruction);
 }
 
-static struct nccl_session *find_session(const struct passage *passage, bool sends)
+static struct nccl_session *find_session(const struct transfer_side *transfer_side, bool sends)
 {
-    struct session *common = sessions_find(&nccl_of(passage->transport)->sessions, &passage->remote, sends);
+    struct session *common = sessions_find(&nccl_of(transfer_side->transport)->sessions, &transfer_side->remote, sends);
     return common ? CONTAINER_OF(common, struct nccl_session, common) : NULL;
 }
 
-static struct nccl_session *add_session(const struct passage *passage, bool sends, const void *id)
+static struct nccl_session *add_session(const struct transfer_side *transfer_side, bool sends, const void *id)
 {
-    struct nccl *nccl = nccl_of(passage->transport);
+    struct nccl *nccl = nccl_of(transfer_side->transport);
     struct nccl_session *session = NEW(struct nccl_session);
     session->gpu = nccl->gpu;
     session->library = nccl->library;
     memcpy(&session->id, id, sizeof session->id);
     pthread_mutex_init(&session->lock, NULL);
-    sessions_add(&nccl->sessions, &session->common, &passage->remote, sends);
+    sessions_add(&nccl->sessions, &session->common, &transfer_side->remote, sends);
     return session;
 }
 
 // The invitation and the answer both consist of the communicator's id.
-static bool begin_message(struct passage *passage, struct nccl_session *session, struct transport_note *note)
+static bool begin_message(struct transfer_side *transfer_side, struct nccl_session *session,
+                          struct transport_handshake *handshake)
 {
     session_retain(&session->common);
-    passage->state = duplicate(&(struct message){session}, sizeof(struct message));
-    return transport_note_append(note, &session->id, sizeof session->id);
+    transfer_side->state = duplicate(&(struct message){session}, sizeof(struct message));
+    return transport_handshake_append(handshake, &session->id, sizeof session->id);
 }
 
-static bool invite(struct passage *passage, struct transport_note *note, struct error *error)
+static bool invite(struct transfer_side *transfer_side, struct transport_handshake *handshake, struct error *error)
 {
-    const struct nccl_library *nccl = nccl_of(passage->transport)->library;
-    struct nccl_session *session = find_session(passage, false);
+    const struct nccl_library *nccl = nccl_of(transfer_side->transport)->library;
+    struct nccl_session *session = find_session(transfer_side, false);
     ncclUniqueId id;
     ncclResult_t result = session ? ncclSuccess : nccl->ncclGetUniqueId(&id);
     if (result != ncclSuccess)
         return FAIL(error, "NCCL failed to start: %s", nccl->ncclGetErrorString(result));
-    return begin_message(passage, session ? session : add_session(passage, false, &id), note);
+    return begin_message(transfer_side, session ? session : add_session(transfer_side, false, &id), handshake);
 }
 
-static bool is_id_of(const struct nccl_session *session, struct span note)
+static bool is_id_of(const struct nccl_session *session, struct span handshake)
 {
-    return session && span_equal(note, span_of(&session->id, sizeof session->id));
+    return session && span_equal(handshake, span_of(&session->id, sizeof session->id));
 }
 
-static bool answer(struct passage *passage, struct span invitation, struct transport_note *note, struct error *error)
+static bool answer(struct transfer_side *transfer_side, struct span invitation, struct transport_handshake *handshake,
+                   struct error *error)
 {
     if (invitation.size != sizeof(ncclUniqueId))
         return FAIL(error, "the invitation has no NCCL id");
-    struct nccl_session *session = find_session(passage, true);
-    return begin_message(passage, is_id_of(session, invitation) ? session : add_session(passage, true, invitation.data),
-                         note);
+    struct nccl_session *session = find_session(transfer_side, true);
+    return begin_message(transfer_side,
+                         is_id_of(session, invitation) ? session : add_session(transfer_side, true, invitation.data),
+                         handshake);
 }
 
-static bool attach(struct passage *passage, struct span answered, struct error *error)
+static bool attach(struct transfer_side *transfer_side, struct span answered, struct error *error)
 {
-    return is_id_of(((struct message *)passage->state)->session, answered) ||
+    return is_id_of(((struct message *)transfer_side->state)->session, answered) ||
            FAIL(error, "the sender's answer is malformed");
 }
 
 // Waits until NCCL has finished the call that returned `result`, and the queue's stream is empty. A failure is recorded
 // in the queue.
-static bool await(struct passage *passage, struct cuda_queue *queue, ncclResult_t result, const char *action)
+static bool await(struct transfer_side *transfer_side, struct cuda_queue *queue, ncclResult_t result,
+                  const char *action)
 {
-    struct nccl_session *session = ((struct message *)passage->state)->session;
+    struct nccl_session *session = ((struct message *)transfer_side->state)->session;
     const struct nccl_library *nccl = session->library;
     for (size_t polls = 0, polls_after_end = 0; result == ncclSuccess || result == ncclInProgress; polls++) {
         ncclResult_t asked = nccl->ncclCommGetAsyncError(session->communicator, &result);
@@ -155,7 +159,7 @@ static bool await(struct passage *passage, struct cuda_queue *queue, ncclResult_
         if (status != cudaErrorNotReady)
             return cuda_check(queue, status, action);
         cudaGetLastError(); // clears the error, which cuBLAS would otherwise report as its own
-        if (atomic_load(&passage->has_ended) && ++polls_after_end > GRACE_POLLS)
+        if (atomic_load(&transfer_side->has_ended) && ++polls_after_end > GRACE_POLLS)
             return cuda_require(queue, false, action, "the other peer has gone");
         if (polls >= BUSY_POLLS)
             nanosleep(&(struct timespec){.tv_nsec = SLEEP_NS}, NULL);
@@ -163,7 +167,7 @@ static bool await(struct passage *passage, struct cuda_queue *queue, ncclResult_
     return cuda_require(queue, false, action, nccl->ncclGetErrorString(result));
 }
 
-static bool connect_ends(struct passage *passage, struct nccl_session *session, struct cuda_queue *queue)
+static bool connect_ends(struct transfer_side *transfer_side, struct nccl_session *session, struct cuda_queue *queue)
 {
     if (session->communicator)
         return true;
@@ -173,49 +177,50 @@ static bool connect_ends(struct passage *passage, struct nccl_session *session, 
     config.blocking = 0;
     int rank = session->common.sends ? SENDER_RANK : RECEIVER_RANK;
     return await(
-        passage, queue,
+        transfer_side, queue,
         session->library->ncclCommInitRankConfig(&session->communicator, RANK_COUNT, session->id, rank, &config),
         "connect through NCCL");
 }
 
-static bool exchange(struct passage *passage, struct nccl_session *session, struct cuda_queue *queue)
+static bool exchange(struct transfer_side *transfer_side, struct nccl_session *session, struct cuda_queue *queue)
 {
     const struct nccl_library *nccl = session->library;
-    void *bytes = passage->region->device_memory;
-    size_t size = passage->region->size;
+    void *bytes = transfer_side->region->device_memory;
+    size_t size = transfer_side->region->size;
     if (session->common.sends)
-        return await(passage, queue,
+        return await(transfer_side, queue,
                      nccl->ncclSend(bytes, size, ncclInt8, RECEIVER_RANK, session->communicator, queue->stream),
                      "send through NCCL");
-    return await(passage, queue,
+    return await(transfer_side, queue,
                  nccl->ncclRecv(bytes, size, ncclInt8, SENDER_RANK, session->communicator, queue->stream),
                  "receive through NCCL");
 }
 
-static bool move(struct passage *passage, struct device_queue *common, struct error *error)
+static bool move(struct transfer_side *transfer_side, struct device_queue *common, struct error *error)
 {
-    struct message *message = passage->state;
+    struct message *message = transfer_side->state;
     struct nccl_session *session = message->session;
     struct cuda_queue *queue = cuda_queue_of(common);
     pthread_mutex_lock(&session->lock);
-    if (!cuda_queue_ready(queue) || !connect_ends(passage, session, queue) || !exchange(passage, session, queue))
+    if (!cuda_queue_ready(queue) || !connect_ends(transfer_side, session, queue) ||
+        !exchange(transfer_side, session, queue))
         abort_communicator(session);
     pthread_mutex_unlock(&session->lock);
     return message->succeeded = cuda_finish(common, error);
 }
 
-static bool receive(struct passage *passage, size_t offset, size_t size, struct device_queue *queue,
+static bool receive(struct transfer_side *transfer_side, size_t offset, size_t size, struct device_queue *queue,
                     struct error *error)
 {
     (void)offset;
     (void)size;
-    return move(passage, queue, error);
+    return move(transfer_side, queue, error);
 }
 
 // Sends and receives match by their order, so after one that was left out the communicator is of no use.
-static void detach(struct passage *passage)
+static void detach(struct transfer_side *transfer_side)
 {
-    struct message *message = passage->state;
+    struct message *message = transfer_side->state;
     if (!message->succeeded)
         atomic_store(&message->session->common.is_broken, true);
     session_release(&message->session->common);

@@ -6,12 +6,12 @@
 
 #include <stdio.h>
 
-struct grid {
+struct text_table {
     size_t columns;
     ARRAY(char *) cells;
 };
 
 // Adds the next cell, row by row.
-PRINTF_LIKE(2) void grid_add(struct grid *grid, const char *format, ...);
+PRINTF_LIKE(2) void text_table_add(struct text_table *text_table, const char *format, ...);
 // Prints the table and frees it.
-void grid_print(struct grid *grid, FILE *output, const char *indent);
+void text_table_print(struct text_table *text_table, FILE *output, const char *indent);

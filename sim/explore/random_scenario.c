@@ -1,4 +1,4 @@
-#include "sim/explore/draw.h"
+#include "sim/explore/random_scenario.h"
 
 #include "base/memory.h"
 #include "base/random.h"
@@ -296,7 +296,7 @@ static size_t draw_workload(uint64_t seed, uint32_t allowed)
     }
 }
 
-int draw_scenario(struct buffer *text, uint64_t seed, uint32_t allowed)
+int random_scenario_write(struct buffer *text, uint64_t seed, uint32_t allowed)
 {
     static const double ROUND_TRIPS_S[] = {0.001, 0.02, 0.1, 0.4};
     size_t workload = draw_workload(seed, allowed);

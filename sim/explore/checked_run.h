@@ -14,21 +14,21 @@ struct verdict {
     uint32_t marks[MARK_COUNT];
 };
 
-struct attempt {
+struct checked_run {
     pid_t process; // 0 when none runs
     int output;
     struct buffer received;
 };
 
 // Like scenario_load, but also accepts the trial workloads. If `text` is NULL, it reads the file.
-bool attempt_load(struct scenario *scenario, const char *path, const char *text, struct error *error);
+bool checked_run_load(struct scenario *scenario, const char *path, const char *text, struct error *error);
 // Whether this build can count allocated bytes, which the leak check needs.
-bool attempt_finds_leaks(void);
+bool checked_run_finds_leaks(void);
 
 // The caller may free the scenario at once. The run may use `limit_s` of CPU time; 0 means no limit.
-void attempt_start(struct attempt *attempt, const struct scenario *scenario, unsigned limit_s);
+void checked_run_start(struct checked_run *checked_run, const struct scenario *scenario, unsigned limit_s);
 // Call it when `output` is readable. Returns true, with the verdict, once the process has ended.
-bool attempt_read(struct attempt *attempt, struct verdict *verdict);
+bool checked_run_read(struct checked_run *checked_run, struct verdict *verdict);
 // Starts the run and waits for its verdict.
-void attempt_make(const struct scenario *scenario, unsigned limit_s, struct verdict *verdict);
-void attempt_abandon(struct attempt *attempt);
+void checked_run_execute(const struct scenario *scenario, unsigned limit_s, struct verdict *verdict);
+void checked_run_abandon(struct checked_run *checked_run);

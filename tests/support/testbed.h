@@ -8,38 +8,37 @@
 
 #include <criterion/criterion.h>
 
-#define PLAYGROUND_MAX_PEERS 128
+#define TESTBED_MAX_PEERS 128
 
-extern struct playground {
+extern struct testbed {
     struct scenario scenario;
     struct run_env *env;
     struct run run;
-    struct world *peers[PLAYGROUND_MAX_PEERS]; // NULL unless that peer is running
+    struct world *peers[TESTBED_MAX_PEERS]; // NULL unless that peer is running
     struct task alarm;
     bool alarm_rang;
-} playground;
+} testbed;
 
 // `tables` is TOML to add to the scenario, such as a [network] table. No peer runs yet.
-void playground_open(const struct run_backend *backend, unsigned peer_count, const char *tables, const char *security);
-struct world *playground_start(unsigned peer);
+void testbed_open(const struct run_backend *backend, unsigned peer_count, const char *tables, const char *security);
+struct world *testbed_start(unsigned peer);
 // Tells `peer` how to dial `other`, and returns the id of `other`.
-const struct peer_id *playground_meet(unsigned peer, unsigned other);
+const struct peer_id *testbed_introduce(unsigned peer, unsigned other);
 // Returns once the peer has stopped.
-void playground_stop(unsigned peer);
+void testbed_stop(unsigned peer);
 // Stops the remaining peers, and fails the test if memory has leaked.
-void playground_close(void);
+void testbed_close(void);
 
 // Callbacks call this, so that AWAIT looks at its condition again.
-void playground_wake(void);
+void testbed_wake(void);
 // Runs the world until a callback wakes the testbed. Returns false if none did within the limit.
-bool playground_run(double limit_s);
-void playground_pass(double duration_s);
-double playground_now_s(void);
+bool testbed_run(double limit_s);
+void testbed_run_for(double duration_s);
+double testbed_now_s(void);
 
 #define AWAIT(condition)                                                                                               \
     while (!(condition))                                                                                               \
-    cr_assert(playground_run(playground.env->ops->freeze ? 1e5 : 100), "nothing more happens, and still not %s",       \
-              #condition)
+    cr_assert(testbed_run(testbed.env->ops->freeze ? 1e5 : 100), "nothing more happens, and still not %s", #condition)
 
 // Defines two tests with one body: suite_sim/name and suite_real/name.
 #define IN_BOTH_WORLDS(suite, name)                                                                                    \

@@ -1,4 +1,4 @@
-#include "sim/explore/attempt.h"
+#include "sim/explore/checked_run.h"
 
 #include "base/files.h"
 #include "base/json.h"
@@ -26,7 +26,7 @@ __attribute__((weak)) size_t __sanitizer_get_current_allocated_bytes(void);
 __attribute__((weak)) void __gcov_dump(void);
 // NOLINTEND(bugprone-reserved-identifier)
 
-bool attempt_finds_leaks(void)
+bool checked_run_finds_leaks(void)
 {
     return __sanitizer_get_current_allocated_bytes || mallctl;
 }
@@ -47,7 +47,7 @@ static size_t allocated_bytes(void)
     return mallctl ? jemalloc_counter("thread.allocated") - jemalloc_counter("thread.deallocated") : 0;
 }
 
-bool attempt_load(struct scenario *scenario, const char *path, const char *text, struct error *error)
+bool checked_run_load(struct scenario *scenario, const char *path, const char *text, struct error *error)
 {
     return scenario_load(scenario, &(struct scenario_source){.path = path, .text = text, .more_workloads = TRIALS},
                          error) &&
@@ -67,14 +67,14 @@ static uint64_t run_once(const struct scenario *scenario, struct verdict *verdic
     struct run run;
     struct run_env *env = SIM_BACKEND.open(scenario, &(struct run_env_options){0}, &error);
     seam_check_begin();
-    json_t *outcome = run_perform(&run, scenario, env, &(struct run_options){.quiet = true});
+    json_t *outcome = run_execute(&run, scenario, env, &(struct run_options){.quiet = true});
     const char *failure = json_text_at(outcome, "error");
     uint64_t fingerprint = hash_bytes(0, span_of_text(json_text_at(outcome, "fingerprint")));
     verdict->gave_up = failure && is_justified(scenario, failure);
     if (failure && !verdict->gave_up)
         violate(NULL, strstr(failure, "stalled") ? INVARIANT_RECOVERS : INVARIANT_WORKLOAD_CHECK, "%s", failure);
     json_decref(outcome);
-    run_dismantle(&run);
+    run_destroy(&run);
     seam_check_end();
     return fingerprint;
 }
@@ -113,7 +113,7 @@ static _Noreturn void child_main(int output, const struct scenario *scenario, un
     _exit(!written);
 }
 
-void attempt_start(struct attempt *attempt, const struct scenario *scenario, unsigned limit_s)
+void checked_run_start(struct checked_run *checked_run, const struct scenario *scenario, unsigned limit_s)
 {
     int ends[2];
     dht_id_of_text(""); // initializes OpenSSL once, instead of in every child
@@ -126,16 +126,16 @@ void attempt_start(struct attempt *attempt, const struct scenario *scenario, uns
     if (process == 0)
         child_main(ends[1], scenario, limit_s);
     close(ends[1]);
-    *attempt = (struct attempt){process, ends[0]};
+    *checked_run = (struct checked_run){process, ends[0]};
 }
 
-static int await_end(struct attempt *attempt)
+static int await_end(struct checked_run *checked_run)
 {
     int status = 0;
-    while (waitpid(attempt->process, &status, 0) < 0 && errno == EINTR)
+    while (waitpid(checked_run->process, &status, 0) < 0 && errno == EINTR)
         continue;
-    close(attempt->output);
-    attempt->process = 0;
+    close(checked_run->output);
+    checked_run->process = 0;
     return status;
 }
 
@@ -155,33 +155,33 @@ static void describe_death(struct violation *violation, int status, struct buffe
         error_set(&violation->what, "it exited with status %d: %s", WEXITSTATUS(status), words);
 }
 
-bool attempt_read(struct attempt *attempt, struct verdict *verdict)
+bool checked_run_read(struct checked_run *checked_run, struct verdict *verdict)
 {
-    if (read_some(attempt->output, &attempt->received) > 0)
+    if (read_some(checked_run->output, &checked_run->received) > 0)
         return false;
-    int status = await_end(attempt);
+    int status = await_end(checked_run);
     *verdict = (struct verdict){0};
-    if (status == 0 && attempt->received.size >= sizeof *verdict)
-        memcpy(verdict, attempt->received.data + attempt->received.size - sizeof *verdict, sizeof *verdict);
+    if (status == 0 && checked_run->received.size >= sizeof *verdict)
+        memcpy(verdict, checked_run->received.data + checked_run->received.size - sizeof *verdict, sizeof *verdict);
     else
-        describe_death(&verdict->violation, status, &attempt->received);
-    buffer_free(&attempt->received);
+        describe_death(&verdict->violation, status, &checked_run->received);
+    buffer_free(&checked_run->received);
     return true;
 }
 
-void attempt_make(const struct scenario *scenario, unsigned limit_s, struct verdict *verdict)
+void checked_run_execute(const struct scenario *scenario, unsigned limit_s, struct verdict *verdict)
 {
-    struct attempt attempt;
-    attempt_start(&attempt, scenario, limit_s);
-    while (!attempt_read(&attempt, verdict))
+    struct checked_run checked_run;
+    checked_run_start(&checked_run, scenario, limit_s);
+    while (!checked_run_read(&checked_run, verdict))
         continue;
 }
 
-void attempt_abandon(struct attempt *attempt)
+void checked_run_abandon(struct checked_run *checked_run)
 {
-    if (!attempt->process)
+    if (!checked_run->process)
         return;
-    kill(attempt->process, SIGKILL);
-    await_end(attempt);
-    buffer_free(&attempt->received);
+    kill(checked_run->process, SIGKILL);
+    await_end(checked_run);
+    buffer_free(&checked_run->received);
 }

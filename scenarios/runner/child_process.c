@@ -1,4 +1,4 @@
-#include "scenarios/runner/child.h"
+#include "scenarios/runner/child_process.h"
 
 #include "base/files.h"
 #include "base/json.h"
@@ -39,13 +39,13 @@ static _Noreturn void child_main(int output, const struct run_backend *backend, 
     struct error error;
     struct run run;
     struct run_env *env = backend->open(scenario, run_env_options, &error);
-    json_t *outcome = env ? run_perform(&run, scenario, env, run_options)
+    json_t *outcome = env ? run_execute(&run, scenario, env, run_options)
                           : json_pack("{s:s, s:o}", "status", caught_signal ? "interrupted" : "failed", "error",
                                       json_text(error.message));
     if (!env && run_env_options->launch.rank_count > 1)
         json_object_set_new(outcome, "lost_rank", json_true());
-    if (env && env->ops->leave)
-        env->ops->leave(env);
+    if (env && env->ops->before_exit)
+        env->ops->before_exit(env);
     struct buffer text = {0};
     json_append(&text, outcome);
     _exit(env && env->is_forked && env->rank > 0 ? 0 : !write_fully(output, buffer_span(&text)));
