@@ -1,4 +1,4 @@
-"""Stock hivemind peers and Apiary's, which end with the test that started them."""
+"""Fixtures that start stock hivemind peers and Apiary peers, and stop them when the test ends."""
 
 import json
 import os
@@ -14,18 +14,20 @@ import torch
 from hivemind.dht import DHT
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-PATIENCE_S = 60
-IO_THREADS = "4"  # however many cores this machine has
+TIMEOUT_S = 60
+IO_THREADS = "4"  # Fixed, so that several I/O threads are tested on any machine.
 
 
 def pytest_sessionstart():
-    # hivemind's daemon asks the local router for port mappings.
+    # Refuse to run outside the isolated namespace, since hivemind's daemon asks the local router for port mappings.
     routes = subprocess.run(["ip", "route", "show", "default"], capture_output=True, text=True, check=True).stdout
     if routes or socket.if_nameindex()[0][1] != "lo" or "APIARY_BIN" not in os.environ:
         pytest.exit("start these with ./run interop, which gives them a network with no way out", 2)
 
 
 class Swarm:
+    """The peers that one test has started. In every method, `joins` is the list of initial peers."""
+
     def __init__(self):
         self.real = os.path.join(os.environ["APIARY_BIN"], "real")
         self.processes = []
@@ -33,12 +35,12 @@ class Swarm:
         self.stock_servers = []
 
     def apiary(self, *arguments, joins=(), listen=LOOPBACK):
-        """Starts `real ARGUMENTS`, and gives its addresses once it is ready."""
+        """Starts `real ARGUMENTS`, and returns its addresses once it is ready."""
         command = [self.real, *map(str, arguments), "--io_threads", IO_THREADS, "--host_maddrs", listen]
         command += ["--initial_peers", *map(str, joins)]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.processes.append(process)
-        assert select.select([process.stdout], [], [], PATIENCE_S)[0], "it did not get ready"
+        assert select.select([process.stdout], [], [], TIMEOUT_S)[0], "it did not get ready"
         word, *addresses = process.stdout.readline().split()
         assert word == "ready"
         return addresses
@@ -51,33 +53,33 @@ class Swarm:
         return peer
 
     def stock_server(self, *flags, joins, log_path):
-        """Waits for its log to say that it has started, since it declares its experts before it can answer."""
+        """Starts hivemind-server. Waits for its log, since it declares its experts before it can answer calls."""
         program = os.path.join(os.path.dirname(sys.executable), "hivemind-server")
         command = [program, *map(str, flags), "--device", "cpu", "--initial_peers", *joins]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         with log_path.open("w") as log:
             self.stock_servers.append(subprocess.Popen(command, stderr=log, start_new_session=True, env=environment))
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while "] Started\n" not in log_path.read_text():
             assert time.monotonic() < deadline, log_path.read_text()
             time.sleep(0.1)
 
-    def await_entries(self, key, count, joins):
-        deadline = time.monotonic() + PATIENCE_S
-        while (got := self.shell("get", key, joins=joins)).returncode or len(json.loads(got.stdout)["entries"]) < count:
+    def wait_for_entries(self, key, count, joins):
+        deadline = time.monotonic() + TIMEOUT_S
+        while (got := self.run_dht_command("get", key, joins=joins)).returncode or len(json.loads(got.stdout)["entries"]) < count:
             assert time.monotonic() < deadline, f"{key} never had {count} entries"
             time.sleep(0.2)
 
-    def shell(self, *arguments, joins):
+    def run_dht_command(self, *arguments, joins):
         command = [self.real, "dht", *map(str, arguments), "--initial_peers", *map(str, joins)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+        return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
 
     def put(self, key, value, *flags, joins):
-        result = self.shell("put", key, json.dumps(value), *flags, joins=joins)
+        result = self.run_dht_command("put", key, json.dumps(value), *flags, joins=joins)
         assert result.returncode == 0, result.stderr
 
     def get(self, key, joins):
-        result = self.shell("get", key, joins=joins)
+        result = self.run_dht_command("get", key, joins=joins)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -85,7 +87,7 @@ class Swarm:
         process = self.processes[index]
         process.send_signal(signal.SIGTERM)
         try:
-            return process.wait(PATIENCE_S)
+            return process.wait(TIMEOUT_S)
         finally:
             process.kill()
 
@@ -101,7 +103,7 @@ class Swarm:
 
 
 @pytest.fixture(autouse=True)
-def same_draws():
+def fixed_torch_seed():
     torch.manual_seed(0)
 
 

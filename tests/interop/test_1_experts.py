@@ -17,13 +17,13 @@ from safetensors.torch import load_file, save_file
 HIDDEN = 256
 
 
-def close(got, expected, tolerance=2e-5):
+def assert_close(got, expected, tolerance=2e-5):
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
 
 
 @pytest.fixture
 def serve(swarm, tmp_path):
-    """Gives a remote expert, and hivemind's own module with the weights that it was started from."""
+    """Starts an Apiary server. Returns its remote expert, and a local hivemind module with the same weights."""
 
     def start(*flags, kind="ffn", hidden=HIDDEN):
         module = name_to_block[kind](hidden)
@@ -38,9 +38,9 @@ def serve(swarm, tmp_path):
 @torch.no_grad()
 def test_remote_expert_forward_gives_the_right_numbers(serve):
     expert, module = serve()
-    for rows in 1, 33, 2048, 10_000:  # the last is streamed, in three chunks
+    for rows in 1, 33, 2048, 10_000:  # The last batch is streamed, in three chunks.
         inputs = torch.randn(rows, HIDDEN)
-        close(expert(inputs), module(inputs))
+        assert_close(expert(inputs), module(inputs))
 
 
 def test_merged_requests_each_get_their_own_answer(serve):
@@ -48,11 +48,11 @@ def test_merged_requests_each_get_their_own_answer(serve):
     batches = [torch.randn(rows, HIDDEN) for rows in range(1, 81)]
     with concurrent.futures.ThreadPoolExecutor(16) as threads:
         for inputs, output in zip(batches, threads.map(expert, batches), strict=True):
-            close(output, module(inputs))
+            assert_close(output, module(inputs))
 
 
 @torch.no_grad()
-def test_a_wrong_request_is_told_why_and_the_next_one_works(serve):
+def test_a_wrong_request_gets_an_error_with_the_reason_and_the_next_one_works(serve):
     expert, _ = serve("--max_batch_size", 3000, kind="nop")
     with pytest.raises(Exception, match=r"takes float32 \[2, 256\]"):
         expert(torch.randn(2, HIDDEN + 1))
@@ -69,7 +69,7 @@ def input_gradient(function, inputs, gradient, *more):
 
 
 @pytest.mark.parametrize("kind", ["ffn", "det_dropout"])
-def test_training_follows_pytorch_unary_and_streamed_into_a_checkpoint_that_it_reads(serve, swarm, tmp_path, kind):
+def test_unary_and_streamed_training_and_its_checkpoint_match_pytorch(serve, swarm, tmp_path, kind):
     expert, module = serve(
         "--optimizer", "sgd", "--clip_grad_norm", 3, "--checkpoint_dir", tmp_path / "saved", kind=kind
     )
@@ -84,16 +84,16 @@ def test_training_follows_pytorch_unary_and_streamed_into_a_checkpoint_that_it_r
         optimizer.step()
         optimizer.zero_grad()
     assert swarm.stop_apiary(0) == 0
-    close(load_file(max((tmp_path / "saved/expert.0").iterdir())), module.state_dict())
+    assert_close(load_file(max((tmp_path / "saved/expert.0").iterdir())), module.state_dict())
 
 
-def test_a_transformer_is_hiveminds_but_for_the_draws_of_its_dropout(serve):
+def test_a_transformer_matches_hiveminds_except_for_its_random_dropout(serve):
     expert, module = serve("--optimizer", "none", kind="transformer", hidden=32)
     inputs, gradient = torch.randn(2, 1, 128, 32).expand(2, 200, 128, 32)
     mask = (torch.arange(128) >= 100).expand(200, 128)
     for measure in lambda f: f(inputs, mask), lambda f: input_gradient(f, inputs, gradient, mask):
         got, expected = measure(expert), measure(module)
-        close(got.mean(0), expected.mean(0), 0.1)
+        assert_close(got.mean(0), expected.mean(0), 0.1)
         assert 0.95 < got.std(0).mean() / expected.std(0).mean() < 1.05
 
 
@@ -140,7 +140,7 @@ def test_our_client_trains_against_hivemind_server(swarm, tmp_path, compression,
     flags = ["--num_experts", 4, "--expert_pattern", "theirs.[0:2].[0:2]", "--hidden_dim", hidden, "--num_handlers", 2]
     swarm.stock_server(*flags, "--compression", compression.upper(), joins=root, log_path=tmp_path / "server.log")
     for prefix in "theirs.0.", "theirs.1.":
-        swarm.await_entries(prefix, 2, root)
+        swarm.wait_for_entries(prefix, 2, root)
     flags = ["--expert_prefix", "theirs", "--grid_size", "2x2", "--hid_dim", hidden, "--batch_size", batch]
     flags += ["--num_steps", steps, "--compression", compression, "--timeout", "60s", "--timeout_after_k_min", "60s"]
     command = [swarm.real, "train", *map(str, flags), "--initial_peers", *root]

@@ -1,4 +1,4 @@
-"""Swarms of stock and Apiary peers."""
+"""The DHT, in swarms that mix stock hivemind peers and Apiary peers."""
 
 import os
 import stat
@@ -17,7 +17,7 @@ def later(seconds=300):
     return get_dht_time() + seconds
 
 
-def id_in(address):
+def peer_id_of(address):
     return PeerID.from_base58(str(address).rsplit("/", 1)[1])
 
 
@@ -40,7 +40,7 @@ def mixed(request, swarm):
             )
             address = stock.get_visible_maddrs()
         else:
-            address = swarm.entrance = swarm.apiary("dht", joins=joins)
+            address = swarm.apiary_maddrs = swarm.apiary("dht", joins=joins)
     return swarm
 
 
@@ -48,12 +48,12 @@ def check_plain_records(swarm):
     value = {"step": 7, "loss": 0.25, "names": ["ä", None, True]}
     for index, writer in enumerate(swarm.stock_peers):
         assert writer.store(f"from stock {index}", value, later())
-        assert swarm.get(f"from stock {index}", swarm.entrance)["value"] == value
-    swarm.put("from apiary", {"$tuple": [value, {"$hex": "00ff"}]}, joins=swarm.entrance)
+        assert swarm.get(f"from stock {index}", swarm.apiary_maddrs)["value"] == value
+    swarm.put("from apiary", {"$tuple": [value, {"$hex": "00ff"}]}, joins=swarm.apiary_maddrs)
     for reader in swarm.stock_peers:
         assert reader.get("from apiary").value == (value, b"\x00\xff")
     assert not swarm.stock_peers[0].store("from apiary", "older", later(10))
-    older = swarm.shell("put", "from stock 0", "older", "--lifetime", "10s", joins=swarm.entrance)
+    older = swarm.run_dht_command("put", "from stock 0", "older", "--lifetime", "10s", joins=swarm.apiary_maddrs)
     assert older.returncode == 1 and "not stored" in older.stderr
 
 
@@ -61,40 +61,40 @@ def check_dictionaries(swarm):
     first, second, third = swarm.stock_peers
     assert first.store("votes", "a", later(), subkey="stock")
     assert second.store("votes", "b", later(), subkey=2)
-    swarm.put("votes", "c", "--subkey", "apiary", joins=swarm.entrance)
+    swarm.put("votes", "c", "--subkey", "apiary", joins=swarm.apiary_maddrs)
     expected = {"stock": "a", 2: "b", "apiary": "c"}
     assert {subkey: entry.value for subkey, entry in third.get("votes", latest=True).value.items()} == expected
-    assert {entry["subkey"]: entry["value"] for entry in swarm.get("votes", swarm.entrance)["entries"]} == expected
+    assert {entry["subkey"]: entry["value"] for entry in swarm.get("votes", swarm.apiary_maddrs)["entries"]} == expected
 
 
 def check_signed_records(swarm, identity_path):
     first, second, _ = swarm.stock_peers
     stock_owner = swarm.validators[0].local_public_key
     assert first.store("signed", "by stock", later(), subkey=stock_owner)
-    swarm.put("signed", "by apiary", "--sign", "--identity_path", identity_path, joins=swarm.entrance)
+    swarm.put("signed", "by apiary", "--sign", "--identity_path", identity_path, joins=swarm.apiary_maddrs)
     seen = {subkey: entry.value for subkey, entry in second.get("signed", latest=True).value.items()}
     assert seen.pop(stock_owner) == "by stock"
     ((apiary_owner, value),) = seen.items()
     assert value == "by apiary" and apiary_owner.startswith(b"[owner:ssh-rsa ")
     assert not second.store("signed", "forged", later(900), subkey=apiary_owner)
-    entries = swarm.get("signed", swarm.entrance)["entries"]
+    entries = swarm.get("signed", swarm.apiary_maddrs)["entries"]
     assert sorted(entry["value"] for entry in entries) == ["by apiary", "by stock"]
 
 
 def check_experts(swarm):
     first, second, _ = swarm.stock_peers
     assert all(declare_experts(first, ["theirs.1.2", "theirs.1.3"], later()).values())
-    assert swarm.get("theirs.1.2", swarm.entrance)["value"] == first.peer_id.to_base58()
-    assert sorted(entry["subkey"] for entry in swarm.get("theirs.1.", swarm.entrance)["entries"]) == [2, 3]
+    assert swarm.get("theirs.1.2", swarm.apiary_maddrs)["value"] == first.peer_id.to_base58()
+    assert sorted(entry["subkey"] for entry in swarm.get("theirs.1.", swarm.apiary_maddrs)["entries"]) == [2, 3]
     flags = ["--expert_prefix", "ours.4", "--num_experts", 2, "--hidden_dim", 16]
-    (server,) = swarm.apiary("server", *flags, joins=swarm.entrance)
+    (server,) = swarm.apiary("server", *flags, joins=swarm.apiary_maddrs)
     found = get_experts(second, ["ours.4.0", "ours.4.1", "ours.4.2"])
-    assert [expert and expert.peer_id for expert in found] == [id_in(server), id_in(server), None]
+    assert [expert and expert.peer_id for expert in found] == [peer_id_of(server), peer_id_of(server), None]
     assert set(second.get("ours.4.", latest=True).value) == {0, 1}
     assert found[1].info["forward_schema"][0][0].size == (None, 16)
 
 
-# One test for all four, since a stock peer takes a second or more to start.
+# The four checks share one test, since a stock peer takes a second or more to start.
 def test_records_written_by_either_kind_are_read_by_the_other(mixed, tmp_path):
     check_plain_records(mixed)
     check_dictionaries(mixed)
@@ -108,7 +108,7 @@ def test_apiary_refuses_a_forgery_that_no_stock_peer_would_check(swarm):
     forger.store("signed", "forged", later(), subkey=validator().local_public_key)
     assert forger.store("unsigned", "honest", later())
     assert swarm.get("unsigned", root)["value"] == "honest"
-    assert swarm.shell("get", "signed", joins=root).returncode == 1
+    assert swarm.run_dht_command("get", "signed", joins=root).returncode == 1
 
 
 async def ping(_dht, node, peer_id):
@@ -122,9 +122,9 @@ async def store_locally(_dht, node, key, packed_value):
 @pytest.mark.parametrize("third_kind", ["stock", "apiary"])
 def test_a_stock_peer_reaches_one_whose_address_only_apiary_knows(swarm, third_kind):
     root = swarm.apiary("dht")
-    seeker = swarm.stock(root, client_mode=True)  # a client, which the third peer can neither learn of nor dial
-    third = swarm.stock(root).peer_id if third_kind == "stock" else id_in(swarm.apiary("dht", joins=root)[0])
-    assert seeker.run_coroutine(partial(ping, peer_id=third))
+    client = swarm.stock(root, client_mode=True)  # The third peer can neither learn of a client nor dial it.
+    third = swarm.stock(root).peer_id if third_kind == "stock" else peer_id_of(swarm.apiary("dht", joins=root)[0])
+    assert client.run_coroutine(partial(ping, peer_id=third))
 
 
 def test_apiary_reaches_one_whose_address_only_a_stock_peer_knows(swarm):
@@ -139,14 +139,14 @@ def test_identity_files_go_both_ways(swarm, tmp_path):
     stock = swarm.stock(identity_path=str(theirs))
     stock_id = stock.peer_id
     stock.shutdown()
-    assert id_in(swarm.apiary("dht", "--identity_path", theirs)[0]) == stock_id
-    apiary_id = id_in(swarm.apiary("dht", "--identity_path", ours)[0])
+    assert peer_id_of(swarm.apiary("dht", "--identity_path", theirs)[0]) == stock_id
+    apiary_id = peer_id_of(swarm.apiary("dht", "--identity_path", ours)[0])
     assert swarm.stop_apiary(-1) == 0
     assert stat.S_IMODE(os.stat(ours).st_mode) == 0o600
     assert swarm.stock(identity_path=str(ours)).peer_id == apiary_id
 
 
-def test_ipv6_and_names(swarm):
+def test_ipv6_and_dns_names(swarm):
     over_ipv6 = swarm.apiary("dht", listen="/ip6/::1/tcp/0")
     stock = swarm.stock(over_ipv6, host_maddrs=["/ip6/::1/tcp/0", "/ip4/127.0.0.1/tcp/0"])
     assert stock.store("key", 6, later())

@@ -1,4 +1,4 @@
-"""Groups of stock and Apiary averagers."""
+"""Averaging and state download, in groups that mix stock hivemind averagers and Apiary's."""
 
 import time
 
@@ -24,8 +24,8 @@ def values_of(averager):
 
 
 @pytest.fixture
-def make(swarm):
-    """Gives averagers of either kind, in one swarm."""
+def make_averager(swarm):
+    """Returns a function that starts a stock or an Apiary averager. All of them join one swarm."""
     root = swarm.stock().get_visible_maddrs()
     started = []
 
@@ -46,7 +46,7 @@ def make(swarm):
 
 
 def step_together(averagers):
-    """The first leads, since it starts first."""
+    """Starts a step on each averager. The first one becomes the leader, since it starts a second earlier."""
     steps = []
     for peer, averager in enumerate(averagers):
         steps.append(averager.step(gather=("peer", peer), weight=peer + 1, timeout=60, wait=False))
@@ -64,34 +64,34 @@ def expect_weighted_mean(averagers, tolerance):
 
 @pytest.mark.parametrize(("leader", "other"), [("stock", "apiary"), ("apiary", "stock")])
 @pytest.mark.parametrize(("codec", "tolerance"), [("none", 1e-5), ("float16", 1e-2)])
-def test_two_of_each_kind_average_with_either_leading(make, leader, other, codec, tolerance):
-    expect_weighted_mean([make(kind, peer, codec) for peer, kind in enumerate([leader, other] * 2)], tolerance)
+def test_two_of_each_kind_average_with_either_leading(make_averager, leader, other, codec, tolerance):
+    expect_weighted_mean([make_averager(kind, peer, codec) for peer, kind in enumerate([leader, other] * 2)], tolerance)
 
 
-def test_clients_of_both_kinds(make):
+def test_clients_of_both_kinds(make_averager):
     kinds = ["apiary", "stock"] * 2
-    expect_weighted_mean([make(kind, peer, client_mode=peer >= 2) for peer, kind in enumerate(kinds)], 1e-5)
+    expect_weighted_mean([make_averager(kind, peer, client_mode=peer >= 2) for peer, kind in enumerate(kinds)], 1e-5)
 
 
-def test_stated_bandwidths(make):
+def test_stated_bandwidths(make_averager):
     kinds = ["stock", "apiary"] * 2
-    expect_weighted_mean([make(kind, peer, bandwidth=100 - 10 * peer) for peer, kind in enumerate(kinds)], 1e-5)
+    expect_weighted_mean([make_averager(kind, peer, bandwidth=100 - 10 * peer) for peer, kind in enumerate(kinds)], 1e-5)
 
 
-def test_apiary_leaves_a_group_whose_shares_depend_on_stocks_solver(make):
+def test_apiary_leaves_a_group_whose_shares_depend_on_stocks_solver(make_averager):
     pair = {"target_group_size": 2}
-    ours = make("apiary", 0, bandwidth=100, **pair)
-    steps = step_together([ours, make("stock", 1, bandwidth=10, **pair)])
+    ours = make_averager("apiary", 0, bandwidth=100, **pair)
+    steps = step_together([ours, make_averager("stock", 1, bandwidth=10, **pair)])
     with pytest.raises(apiary.AveragingError, match="solver"):
         steps[0].result(60)
     steps[1].cancel()
     assert values_of(ours)[0] == tensors_of(0)[0][0, 0]
 
 
-@pytest.mark.parametrize(("donor", "taker"), [("stock", "apiary"), ("apiary", "stock")])
-def test_either_kind_downloads_the_others_state(make, donor, taker):
-    make(donor, 0)
-    averager = make(taker, 1, allow_state_sharing=False)
+@pytest.mark.parametrize(("donor", "downloader"), [("stock", "apiary"), ("apiary", "stock")])
+def test_either_kind_downloads_the_others_state(make_averager, donor, downloader):
+    make_averager(donor, 0)
+    averager = make_averager(downloader, 1, allow_state_sharing=False)
     deadline = time.monotonic() + 30
     while not (state := averager.load_state_from_peers()):
         assert time.monotonic() < deadline

@@ -1,4 +1,4 @@
-"""The Python package."""
+"""Apiary's Python package: its DHT and averager classes, the DiLoCo example, and the wheel."""
 
 import ctypes
 import gc
@@ -30,7 +30,7 @@ def averager_of(tensors, dht, **options):
     return apiary.DecentralizedAverager(tensors, dht, **{"prefix": "test", "target_group_size": 2} | options)
 
 
-def test_values_and_dictionaries_travel_to_and_from_stock(swarm):
+def test_values_and_dictionaries_are_exchanged_with_a_stock_peer(swarm):
     stock = swarm.stock()
     later = apiary.get_dht_time() + 100
     with apiary.DHT(stock.get_visible_maddrs()) as dht:
@@ -80,10 +80,10 @@ def test_tensors_on_a_gpu_are_averaged_in_place(dhts):
 
 
 def test_the_device_of_the_tensors_reaches_the_library(dhts, monkeypatch):
-    class Elsewhere(torch.Tensor):
+    class TensorOnMissingGpu(torch.Tensor):
         device = torch.device("cuda:99")
 
-    waited_for, tensor = [], torch.zeros(3).as_subclass(Elsewhere)
+    waited_for, tensor = [], torch.zeros(3).as_subclass(TensorOnMissingGpu)
     monkeypatch.setattr(torch.cuda, "synchronize", waited_for.append)
     with pytest.raises(ValueError, match="tensor 1 is on cuda:99, and the first on cpu"):
         averager_of([torch.zeros(3), tensor], dhts[0])
@@ -127,7 +127,7 @@ def test_tensors_live_while_they_are_in_use_and_no_longer(dhts):
 
 def test_other_threads_run_during_a_step_and_ctrl_c_cancels_it(dhts):
     first, second = (averager_of([torch.ones(3)], dht) for dht in dhts)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with SIGINT ignored.
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         first.step(timeout=30)
@@ -135,7 +135,7 @@ def test_other_threads_run_during_a_step_and_ctrl_c_cancels_it(dhts):
     assert second.step().status == step.result(60).status == "full"
 
 
-def test_a_forked_child_neither_hangs_nor_disturbs(dhts):
+def test_a_forked_child_neither_hangs_nor_disturbs_its_parent(dhts):
     child = os.fork()
     if child == 0:
         dhts[0].shutdown()
@@ -157,7 +157,7 @@ def test_the_structures_are_laid_out_as_in_the_header(tmp_path):
     subprocess.run(["cc", "-fsyntax-only", "-I", ROOT, tmp_path / "layout.c"], check=True)
 
 
-# Imports PyTorch first, so that a worker starts at once when it gets its flags.
+# This wrapper imports PyTorch and then waits for flags on standard input, so that the worker then starts at once.
 WAITING_WORKER = """
 import runpy, sys, torch
 torch.optim.Adam([torch.zeros(1)])

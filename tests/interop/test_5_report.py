@@ -1,4 +1,4 @@
-"""The report, in headless Chromium, with no network."""
+"""The HTML page of `results report`, opened in headless Chromium with no network."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium")]
 
-PROBE = """<script>
+INSPECTION_SCRIPT = """<script>
 const header = [...document.querySelectorAll("th")].find((cell) => cell.textContent === "seed");
 const seeds = () => [...document.querySelectorAll("tbody tr")].map((row) => +row.cells[header.cellIndex].textContent);
 const found = {background: getComputedStyle(document.body).backgroundColor, injected: window.injected ?? false};
@@ -31,7 +31,7 @@ def test_the_table_sorts_the_charts_show_and_a_label_stays_text(tmp_path, flags,
 
     for seed in "9", "100", "10":
         run("sim", "--preset", "averaging_16peers", "--seed", seed, "--label", "</script><script>injected=1</script>")
-    (tmp_path / "page.html").write_bytes(run("results", "report", "-") + PROBE.encode())
+    (tmp_path / "page.html").write_bytes(run("results", "report", "-") + INSPECTION_SCRIPT.encode())
     browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}", "--dump-dom", *flags]
     page = subprocess.check_output([*browser, tmp_path / "page.html"], text=True, timeout=100)
     found = json.loads(re.search("<title>(.*?)</title>", page)[1])
