@@ -26,7 +26,10 @@ def pytest_sessionstart():
 
 
 class Swarm:
-    """The peers that one test has started. In every method, `joins` is the list of initial peers."""
+    """The peers that one test has started.
+
+    In every method, `joins` is the list of initial peers, and `real` is a program to run instead of today's `real`.
+    """
 
     def __init__(self):
         self.real = os.path.join(os.environ["APIARY_BIN"], "real")
@@ -34,9 +37,11 @@ class Swarm:
         self.stock_peers = []
         self.stock_servers = []
 
-    def apiary(self, *arguments, joins=(), listen=LOOPBACK):
+    def apiary(self, *arguments, joins=(), listen=LOOPBACK, real=None):
         """Starts `real ARGUMENTS`, and returns its addresses once it is ready."""
-        command = [self.real, *map(str, arguments), "--io_threads", IO_THREADS, "--host_maddrs", listen]
+        command = [real or self.real, *map(str, arguments), "--host_maddrs", listen]
+        if command[0] == self.real:  # The release does not have this flag.
+            command += ["--io_threads", IO_THREADS]
         command += ["--initial_peers", *map(str, joins)]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.processes.append(process)
@@ -66,20 +71,22 @@ class Swarm:
 
     def wait_for_entries(self, key, count, joins):
         deadline = time.monotonic() + TIMEOUT_S
-        while (got := self.run_dht_command("get", key, joins=joins)).returncode or len(json.loads(got.stdout)["entries"]) < count:
+        while (got := self.run_dht_command("get", key, joins=joins)).returncode or len(
+            json.loads(got.stdout)["entries"]
+        ) < count:
             assert time.monotonic() < deadline, f"{key} never had {count} entries"
             time.sleep(0.2)
 
-    def run_dht_command(self, *arguments, joins):
-        command = [self.real, "dht", *map(str, arguments), "--initial_peers", *map(str, joins)]
+    def run_dht_command(self, *arguments, joins, real=None):
+        command = [real or self.real, "dht", *map(str, arguments), "--initial_peers", *map(str, joins)]
         return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
 
-    def put(self, key, value, *flags, joins):
-        result = self.run_dht_command("put", key, json.dumps(value), *flags, joins=joins)
+    def put(self, key, value, *flags, joins, real=None):
+        result = self.run_dht_command("put", key, json.dumps(value), *flags, joins=joins, real=real)
         assert result.returncode == 0, result.stderr
 
-    def get(self, key, joins):
-        result = self.run_dht_command("get", key, joins=joins)
+    def get(self, key, joins, real=None):
+        result = self.run_dht_command("get", key, joins=joins, real=real)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -112,3 +119,11 @@ def swarm():
     peers = Swarm()
     yield peers
     peers.close()
+
+
+@pytest.fixture(scope="session")
+def release_identity(tmp_path_factory):
+    """Returns an identity file that the release has created, and its peer id. Tests share it, since keygen is slow."""
+    path = tmp_path_factory.mktemp("identity") / "peer.id"
+    command = [os.path.join(os.environ["APIARY_RELEASE_BUILD"], "bin/real"), "dht", "id", "--identity_path", path]
+    return path, subprocess.check_output(command, text=True).strip()

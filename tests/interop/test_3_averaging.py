@@ -75,7 +75,9 @@ def test_clients_of_both_kinds(make_averager):
 
 def test_stated_bandwidths(make_averager):
     kinds = ["stock", "apiary"] * 2
-    expect_weighted_mean([make_averager(kind, peer, bandwidth=100 - 10 * peer) for peer, kind in enumerate(kinds)], 1e-5)
+    expect_weighted_mean(
+        [make_averager(kind, peer, bandwidth=100 - 10 * peer) for peer, kind in enumerate(kinds)], 1e-5
+    )
 
 
 def test_apiary_leaves_a_group_whose_shares_depend_on_stocks_solver(make_averager):
