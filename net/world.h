@@ -168,3 +168,18 @@ struct span world_address_hint(struct world *world, const struct peer_id *peer);
 // Takes such a hint. It is unverified, so it is tried after the addresses that the peer itself has given, and the
 // handshake proves who answers.
 void world_learn_address(struct world *world, const struct peer_id *peer, struct span hint);
+
+// What this peer has measured of its connections with another.
+struct link_stats {
+    // These count what has come from that peer, and what it has acknowledged of this peer's, over all open connections.
+    // They move with every segment of a large message, long before that is delivered, and may leave small messages out.
+    // Only a change means anything: a connection that closes takes its share with it.
+    uint64_t received_bytes, delivered_bytes;
+    // With the queues on the way, as they are now. Without a connection, it is world_typical_round_trip_ns.
+    int64_t round_trip_ns;
+};
+
+// It costs a system call for each connection, so ask when a deadline is near, and not for each message.
+struct link_stats world_link_stats(struct world *world, const struct peer_id *peer);
+// A smoothed round trip to the peers that this one has lately called in the DHT, or 0 before the first answer.
+int64_t world_typical_round_trip_ns(struct world *world);
