@@ -36,6 +36,8 @@ struct call {
     bool fresh_connection; // dial even if connected, to learn whether strangers can reach that peer
     reply_fn *done;
     void *context;
+    // The callee answers at once, so the call's duration counts towards world_typical_round_trip_ns.
+    bool measures_round_trip;
 };
 
 // A stream's callbacks. Only `closed` is required.

@@ -51,6 +51,20 @@ static void learn_address(struct peer *peer, const struct peer_id *other, struct
     (void)hint;
 }
 
+static struct link_stats link_stats(struct peer *peer, const struct peer_id *other)
+{
+    bool is_current;
+    struct host *host = host_of(peer), *remote = host_with_id(simulation_of(host), other, &is_current);
+    if (!remote || !is_current || host->serial == 0 || !dial_has_tcp(host, remote))
+        return (struct link_stats){0};
+    struct flow_totals out = tcp_flows_between(host, remote), in = tcp_flows_between(remote, host);
+    int64_t there_ns = time_after(out.backlog_ns, network_path_delay_ns(host, remote));
+    int64_t back_ns = time_after(in.backlog_ns, network_path_delay_ns(remote, host));
+    return (struct link_stats){.received_bytes = in.moved_bytes,
+                               .delivered_bytes = out.moved_bytes,
+                               .round_trip_ns = MAX(time_after(there_ns, back_ns), 1)};
+}
+
 static const struct world_backend WORLD_BACKEND = {
     .open = rpc_open,
     .send = rpc_send,
@@ -62,6 +76,7 @@ static const struct world_backend WORLD_BACKEND = {
     .unix_time_s = unix_time_s,
     .address_hint = address_hint,
     .learn_address = learn_address,
+    .link_stats = link_stats,
 };
 
 static struct world *start(struct run_env *env, uint32_t peer, bool listens, struct error *error)

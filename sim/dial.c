@@ -15,6 +15,7 @@ struct dial {
     uint32_t to_serial;
     bool is_fresh;
     int64_t started_ns;
+    int64_t tcp_up_ns; // NEVER_NS until a SYN gets through
 };
 
 struct peer_id host_id(const struct host *host, uint32_t serial)
@@ -137,6 +138,7 @@ static void send_syn(struct task *task)
     } else {
         // TCP takes one round trip, and Noise takes another, with protocol negotiation piggybacked on it.
         int64_t done_ns = time_after(to_ns(2 * path->rtt_s), handshake_work_ns(from));
+        dial->tcp_up_ns = time_after(scheduler->now_ns, to_ns(path->rtt_s));
         task->run = on_handshake_done;
         scheduler_after(scheduler, task, time_after(done_ns, handshake_work_ns(to)));
     }
@@ -162,11 +164,22 @@ void dial_connect(struct rpc *rpc, bool fresh_connection)
                           .to = to,
                           .to_serial = to_serial,
                           .is_fresh = fresh_connection,
-                          .started_ns = host_scheduler(from)->now_ns};
+                          .started_ns = host_scheduler(from)->now_ns,
+                          .tcp_up_ns = NEVER_NS};
     list_init(&dial->rpcs);
     list_append(&dial->rpcs, &rpc->dialing);
     list_append(&from->dials, &dial->link);
     send_syn(&dial->task);
+}
+
+bool dial_has_tcp(struct host *from, const struct host *to)
+{
+    if (are_connected(from, to))
+        return true;
+    LIST_EACH (dial, &from->dials, struct dial, link)
+        if (dial->to == to && !is_gone(dial) && dial->tcp_up_ns <= host_scheduler(from)->now_ns)
+            return true;
+    return false;
 }
 
 void dial_forget_host(struct host *host)

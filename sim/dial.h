@@ -12,5 +12,7 @@ bool host_is_reachable(const struct host *host);
 
 // Calls rpc_connected, now or later, or else fails the caller's channel.
 void dial_connect(struct rpc *rpc, bool fresh_connection);
+// Whether two running peers are connected, or `from` is in the handshake of a connection that it has dialed.
+bool dial_has_tcp(struct host *from, const struct host *to);
 // Call it when the host stops. It fails the host's pending dials and forgets its connections.
 void dial_forget_host(struct host *host);

@@ -28,6 +28,15 @@ static int64_t pass_processor(struct host *host, const struct frame *frame, int6
     return io_thread_work(host, cost_s, time_ns);
 }
 
+// How long a small message waits behind the bulk data in a saturated link's queue.
+static int64_t bulk_queue_ns(const struct simulation *simulation, const struct resource *link)
+{
+    if (!link->bulk || !link->bulk->shared.full)
+        return 0;
+    double queue_s = link->bulk->shared.user_count * QUEUED_BYTES_PER_FLOW / link->bytes_per_s;
+    return to_ns(MIN(queue_s, simulation->topology->network.queue_delay_s));
+}
+
 // The link is reserved from now, even for a frame that reaches it later. Reserving a future interval would make the
 // link look busy until then, and delay frames that really arrive first.
 static int64_t pass_link(struct simulation *simulation, struct resource *link, const struct frame *frame,
@@ -38,10 +47,22 @@ static int64_t pass_link(struct simulation *simulation, struct resource *link, c
     int64_t duration_ns = to_ns(wire_bytes(frame) / link->bytes_per_s);
     int64_t passed_ns = resource_occupy(link, simulation->thread_context.scheduler.now_ns, duration_ns);
     passed_ns = MAX(passed_ns, time_after(time_ns, duration_ns));
-    if (!link->bulk || !link->bulk->shared.full)
-        return passed_ns;
-    double queue_s = link->bulk->shared.user_count * QUEUED_BYTES_PER_FLOW / link->bytes_per_s;
-    return time_after(passed_ns, to_ns(MIN(queue_s, simulation->topology->network.queue_delay_s)));
+    return time_after(passed_ns, bulk_queue_ns(simulation, link));
+}
+
+int64_t network_path_delay_ns(const struct host *from, const struct host *to)
+{
+    const struct simulation *simulation = simulation_of(from);
+    const struct route *route = route_between(from, to);
+    const struct resource *links[] = {&from->uplink, route->link, &to->downlink};
+    int64_t delay_ns = to_ns((route->path.rtt_s + route->path.jitter_s) / 2);
+    for (size_t i = 0; i < COUNT_OF(links); i++) {
+        if (!links[i])
+            continue;
+        delay_ns = time_after(delay_ns, MAX(links[i]->free_ns - simulation->thread_context.scheduler.now_ns, 0));
+        delay_ns = time_after(delay_ns, bulk_queue_ns(simulation, links[i]));
+    }
+    return delay_ns;
 }
 
 static int64_t propagate(struct host *from, const struct path_spec *path, const struct frame *frame, int64_t time_ns)

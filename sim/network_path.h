@@ -6,6 +6,8 @@
 // A bulk frame gets here after its TCP flow has sent it, so it pays only the propagation delay and the cost of one
 // message.
 void network_path_send(struct frame *frame);
+// How long a small message that leaves now would take one way, in the queues of the links and on the path.
+int64_t network_path_delay_ns(const struct host *from, const struct host *to);
 // Prefetches the memory of the next event. In a large swarm, nearly everything that an event touches is out of the CPU
 // cache.
 void network_path_prefetch(const struct simulation *simulation);

@@ -117,6 +117,7 @@ void rpc_open(struct channel *channel)
 void rpc_connected(struct rpc *rpc)
 {
     rpc->connected = true;
+    channel_connected(rpc->caller.channel);
     if (rpc->connection > 0)
         tcp_flow_connect(rpc);
     pump(&rpc->caller);

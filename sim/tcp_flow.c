@@ -30,6 +30,8 @@ struct tcp_flow {
     struct list out_link, in_link, frames;
     struct host *from, *to;
     uint64_t serials;
+    struct tcp_flow *next_extra; // a chain from the usual connection's flow through those of the extra ones
+    double moved_bytes;          // up to `settled_ns`
     struct task completion, growth;
     bool is_flowing;     // it is in the solver
     double bytes_per_s;  // since `settled_ns`
@@ -40,6 +42,17 @@ struct tcp_flow {
     int64_t held_ns[LIMIT_COUNT];
 };
 
+static uint64_t hash_flow(const struct host *from, const struct host *to, uint64_t direction)
+{
+    return hash_combine(hash_word((uint64_t)host_number(from) << 32 | host_number(to)), direction);
+}
+
+// Returns the flow of the usual connection, or NULL.
+static struct tcp_flow *find_usual_flow(const struct host *from, const struct host *to)
+{
+    return table_find(&simulation_of(from)->tcp_flows, hash_flow(from, to, 0), NULL, NULL);
+}
+
 // An extra connection belongs to the peer that dialed it. Its two directions must hash differently from those of the
 // other peer's extra connection with the same number.
 static uint64_t hash_direction(const struct rpc_end *from)
@@ -47,7 +60,7 @@ static uint64_t hash_direction(const struct rpc_end *from)
     const struct rpc *rpc = from->rpc;
     const struct rpc_end *to = from == &rpc->caller ? &rpc->callee : &rpc->caller;
     uint64_t direction = rpc->connection ? 2 * (uint64_t)rpc->connection + (from == &rpc->caller) : 0;
-    return hash_combine(hash_word((uint64_t)host_number(from->host) << 32 | host_number(to->host)), direction);
+    return hash_flow(from->host, to->host, direction);
 }
 
 static struct tcp_flow *find_tcp_flow(const struct rpc_end *from)
@@ -68,12 +81,19 @@ void solve_soon(struct simulation *simulation)
     simulation->solve_pause_ends_ns = 0;
 }
 
+static double unsettled_bytes(const struct tcp_flow *tcp)
+{
+    return tcp->bytes_per_s * to_seconds(host_scheduler(tcp->from)->now_ns - tcp->settled_ns);
+}
+
 static void settle(struct tcp_flow *tcp)
 {
     int64_t now_ns = host_scheduler(tcp->from)->now_ns;
     struct frame *first = LIST_FIRST(&tcp->frames, struct frame, link);
-    if (first)
-        first->unsent_bytes -= tcp->bytes_per_s * to_seconds(now_ns - tcp->settled_ns);
+    if (first) {
+        first->unsent_bytes -= unsettled_bytes(tcp);
+        tcp->moved_bytes += unsettled_bytes(tcp);
+    }
     if (tcp->held_by != LIMIT_NONE)
         tcp->held_ns[tcp->held_by] += now_ns - tcp->settled_ns;
     tcp->settled_ns = now_ns;
@@ -286,6 +306,18 @@ static struct tcp_flow *create_tcp_flow(struct host *from, struct host *to, uint
     return tcp;
 }
 
+static struct tcp_flow *create_for(const struct rpc_end *from, struct host *to)
+{
+    struct tcp_flow *tcp = create_tcp_flow(from->host, to, hash_direction(from));
+    if (from->rpc->connection == 0)
+        return tcp;
+    struct tcp_flow *usual = find_usual_flow(from->host, to);
+    usual = usual ? usual : create_tcp_flow(from->host, to, hash_flow(from->host, to, 0));
+    tcp->next_extra = usual->next_extra;
+    usual->next_extra = tcp;
+    return tcp;
+}
+
 static uint64_t serials_of(const struct rpc_end *from, const struct rpc_end *to)
 {
     return (uint64_t)from->serial << 32 | to->serial;
@@ -294,9 +326,9 @@ static uint64_t serials_of(const struct rpc_end *from, const struct rpc_end *to)
 static struct tcp_flow *open_tcp_flow(const struct rpc_end *from, const struct rpc_end *to)
 {
     struct tcp_flow *tcp = find_tcp_flow(from);
-    tcp = tcp ? tcp : create_tcp_flow(from->host, to->host, hash_direction(from));
+    tcp = tcp ? tcp : create_for(from, to->host);
     if (tcp->serials != serials_of(from, to))
-        tcp->window_bytes = 0;
+        tcp->window_bytes = tcp->moved_bytes = 0;
     tcp->serials = serials_of(from, to);
     return tcp;
 }
@@ -334,17 +366,32 @@ bool tcp_flow_is_moving(const struct frame *frame)
     return tcp_flow_of(frame)->is_flowing;
 }
 
-int64_t tcp_flow_backlog_ns(const struct frame *frame)
+static int64_t backlog_ns(struct tcp_flow *tcp)
 {
-    struct tcp_flow *tcp = tcp_flow_of(frame);
     const struct frame *first = tcp ? LIST_FIRST(&tcp->frames, struct frame, link) : NULL;
     if (!first || tcp->bytes_per_s <= 0)
         return 0;
-    double unsent_bytes =
-        first->unsent_bytes - tcp->bytes_per_s * to_seconds(host_scheduler(tcp->from)->now_ns - tcp->settled_ns);
+    double unsent_bytes = first->unsent_bytes - unsettled_bytes(tcp);
     // In slow start the backlog is no more than the window.
     double backlog_bytes = MIN(MIN(unsent_bytes, tcp->window_bytes), SOCKET_BACKLOG_BYTES);
     return to_ns(MAX(backlog_bytes, 0) / tcp->bytes_per_s);
+}
+
+int64_t tcp_flow_backlog_ns(const struct frame *frame)
+{
+    return backlog_ns(tcp_flow_of(frame));
+}
+
+struct flow_totals tcp_flows_between(const struct host *from, const struct host *to)
+{
+    struct flow_totals totals = {0};
+    for (struct tcp_flow *tcp = find_usual_flow(from, to); tcp; tcp = tcp->next_extra) {
+        if (tcp->serials != ((uint64_t)from->serial << 32 | to->serial))
+            continue;
+        totals.moved_bytes += (uint64_t)llround(tcp->moved_bytes + unsettled_bytes(tcp));
+        totals.backlog_ns = MAX(totals.backlog_ns, backlog_ns(tcp));
+    }
+    return totals;
 }
 
 void tcp_flows_delay_one(struct host *host, double duration_s, const struct resource *full)

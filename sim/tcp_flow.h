@@ -17,6 +17,14 @@ void tcp_flow_connect(const struct rpc *rpc);
 // How long a small message waits behind the bulk data of its own connection.
 int64_t tcp_flow_backlog_ns(const struct frame *frame);
 
+struct flow_totals {
+    uint64_t moved_bytes; // up to this instant
+    int64_t backlog_ns;   // the longest
+};
+
+// Covers one direction of all connections between the peers that now run on these hosts.
+struct flow_totals tcp_flows_between(const struct host *from, const struct host *to);
+
 // Charges `duration_s` of other work on one of the host's I/O threads to one of its flows, chosen round-robin. `full`
 // is the saturated resource: the host's I/O threads, or the cores that they share.
 void tcp_flows_delay_one(struct host *host, double duration_s, const struct resource *full);

@@ -57,6 +57,11 @@ void channel_progress(struct channel *channel)
         channel->progress_ns = scheduler_now_ns(&thread_context_of(channel)->scheduler);
 }
 
+void channel_connected(struct channel *channel)
+{
+    channel->connected_ns = scheduler_now_ns(&thread_context_of(channel)->scheduler);
+}
+
 void channel_fail(struct channel *channel, enum failure failure, const char *detail)
 {
     if (channel->operation.failure && failure != FAILURE_STOPPED)
@@ -120,6 +125,9 @@ void channel_receive(struct channel *channel, struct payload *message)
     } else if (!channel->remote_finished) {
         channel->sole_message = message;
         channel->remote_finished = true;
+        if (channel->measures_round_trip)
+            round_trips_add(&channel->operation.peer->round_trips, &channel->remote,
+                            scheduler_now_ns(&thread_context_of(channel)->scheduler) - channel->connected_ns);
     } else {
         payload_release(message);
     }
@@ -334,6 +342,7 @@ handle world_call(struct world *world, const struct call *call)
     channel->done = call->done;
     channel->reader = (struct stream_reader){.context = call->context, .idle_timeout_ns = call->timeout_ns};
     channel->fresh_connection = call->fresh_connection;
+    channel->measures_round_trip = call->measures_round_trip;
     channel->finished = true;
     start_outbound(channel);
     transmit(channel, FRAME_MESSAGE, call->request);

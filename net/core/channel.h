@@ -20,7 +20,7 @@ struct channel {
     const char *name;
     enum handler_kind kind;
     bool inbound;
-    bool fresh_connection;
+    bool fresh_connection, measures_round_trip;
     uint64_t link_id; // pairs the two ends in traces: the backend gives both the same id
 
     bool handler_called;  // inbound only
@@ -33,6 +33,7 @@ struct channel {
     int64_t credit_bytes;
     size_t unsent_bytes;
     int64_t progress_ns;
+    int64_t connected_ns;         // when an outbound channel got its connection
     struct payload *sole_message; // a call's request or reply
     ARRAY(struct payload *) inbox;
     size_t inbox_next;
@@ -42,6 +43,8 @@ struct channel {
 };
 
 struct channel *channel_inbound(struct peer *peer, const struct handler *handler, const struct peer_id *from);
+// An outbound channel has got its connection, so dialing is over.
+void channel_connected(struct channel *channel);
 // A message has arrived. The channel takes over the reference.
 void channel_receive(struct channel *channel, struct payload *message);
 // The other side has finished: a caller has sent FRAME_END, or a callee has closed in good order.

@@ -145,6 +145,19 @@ void world_learn_address(struct world *world, const struct peer_id *other, struc
     peer_of(world)->backend->learn_address(peer_of(world), other, hint);
 }
 
+struct link_stats world_link_stats(struct world *world, const struct peer_id *other)
+{
+    struct link_stats stats = peer_of(world)->backend->link_stats(peer_of(world), other);
+    if (stats.round_trip_ns == 0)
+        stats.round_trip_ns = world_typical_round_trip_ns(world);
+    return stats;
+}
+
+int64_t world_typical_round_trip_ns(struct world *world)
+{
+    return round_trips_median_ns(&peer_of(world)->round_trips);
+}
+
 static void finish_stopping(struct task *task)
 {
     struct peer *peer = CONTAINER_OF(task, struct peer, stop_task);

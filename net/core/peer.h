@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/scheduler.h"
+#include "net/core/round_trips.h"
 #include "net/world.h"
 
 struct channel;
@@ -65,6 +66,8 @@ struct world_backend {
     double (*unix_time_s)(struct peer *peer);
     struct span (*address_hint)(struct peer *peer, const struct peer_id *other);
     void (*learn_address)(struct peer *peer, const struct peer_id *other, struct span hint);
+    // Like world_link_stats, but the round trip is 0 without a connection.
+    struct link_stats (*link_stats)(struct peer *peer, const struct peer_id *other);
 };
 
 // Counts protocol messages, without the framing and encryption below the seam.
@@ -110,6 +113,7 @@ struct peer {
     ARRAY(struct handler) handlers;
     bool stopping, paused;
     uint32_t number; // names the peer in traces and reports
+    struct round_trips round_trips;
     uint64_t seed;
     struct list parked; // tasks that came due during a pause
     struct task stop_task;

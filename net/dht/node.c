@@ -189,7 +189,8 @@ handle node_call(struct dht *dht, const struct peer_id *to, const char *name, st
                                                  .request = request,
                                                  .timeout_ns = dht->options.call_timeout_ns,
                                                  .done = done,
-                                                 .context = context});
+                                                 .context = context,
+                                                 .measures_round_trip = true});
 }
 
 struct background_call {

@@ -46,6 +46,21 @@ static void learn_address(struct peer *core, const struct peer_id *other, struct
         remote_add_unverified(address_book_get(real_peer_of(core), other), hint);
 }
 
+static struct link_stats link_stats(struct peer *core, const struct peer_id *other)
+{
+    struct remote *remote = address_book_find(real_peer_of(core), other);
+    if (!remote)
+        return (struct link_stats){0};
+    struct link_stats total = {.round_trip_ns = dialer_round_trip_ns(real_peer_of(core), remote)};
+    LIST_EACH (connection, &remote->connections, struct connection, in_remote_or_dial) {
+        struct link_stats stats = connection_stats(connection);
+        total.received_bytes += stats.received_bytes;
+        total.delivered_bytes += stats.delivered_bytes;
+        total.round_trip_ns = MAX(total.round_trip_ns, stats.round_trip_ns);
+    }
+    return total;
+}
+
 static const struct world_backend WORLD_BACKEND = {
     .open = stream_open,
     .send = stream_send,
@@ -57,6 +72,7 @@ static const struct world_backend WORLD_BACKEND = {
     .unix_time_s = read_unix_time_s,
     .address_hint = address_hint,
     .learn_address = learn_address,
+    .link_stats = link_stats,
 };
 
 static void destroy(struct real_peer *peer)

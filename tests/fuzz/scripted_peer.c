@@ -103,7 +103,15 @@ static void learn_address(struct peer *peer, const struct peer_id *other, struct
     REQUIRE(other->size > 0 && hint.size <= STREAM_MESSAGE_MAX_BYTES);
 }
 
+static struct link_stats link_stats(struct peer *peer, const struct peer_id *other)
+{
+    (void)peer;
+    (void)other;
+    return (struct link_stats){0};
+}
+
 static const struct world_backend WORLD_BACKEND = {
+    .link_stats = link_stats,
     .open = open_channel,
     .send = send_frame,
     .resume = resume,

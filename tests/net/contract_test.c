@@ -420,6 +420,94 @@ static void on_job_done(struct job *job, enum failure failure)
     on_timer(&CONTAINER_OF(job, struct counted_job, job)->completion, failure);
 }
 
+IN_BOTH_WORLDS(contract, link_stats_count_both_directions_of_every_connection)
+{
+    begin(backend, NULL);
+    struct link_stats before = world_link_stats(alice, bob_id);
+    cr_assert(before.received_bytes == 0 && before.delivered_bytes == 0 && before.round_trip_ns == 0);
+    for (unsigned connection = 0; connection < 3; connection++) {
+        struct endpoint caller = {.world = alice, .message_bytes = MIB, .to_send = 3};
+        struct endpoint callee = {.world = bob, .message_bytes = MIB, .to_send = 1, .is_callee = true};
+        world_serve(bob, "talk", HANDLER_STREAM, accept_stream, &callee);
+        caller.stream =
+            world_open(alice, bob_id, "talk", &(struct stream_reader){&EVENTS, &caller, 1, 60 * NS_PER_S, connection});
+        send_more(&caller);
+        AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
+        AWAIT_COMPLETION(callee.completion, FAILURE_NONE);
+        struct link_stats ours = world_link_stats(alice, bob_id), theirs = world_link_stats(bob, &alice->self);
+        cr_assert_float_eq((double)ours.delivered_bytes / MIB, 3.0 * (connection + 1), 0.1);
+        cr_assert_float_eq((double)theirs.received_bytes / MIB, 3.0 * (connection + 1), 0.1);
+        cr_assert_float_eq((double)ours.received_bytes / MIB, connection + 1, 0.1);
+        cr_assert(ours.round_trip_ns > 0 && theirs.round_trip_ns > 0);
+    }
+    testbed_close();
+}
+
+Test(contract_sim, link_stats_move_within_a_message_and_stand_still_for_a_frozen_peer)
+{
+    testbed_open(&SIM_BACKEND, 2, "[network]\nrtt = \"200ms\"\n[[hosts]]\nuplink = \"100kbit/s\"\n", NULL);
+    alice = testbed_start(0);
+    bob = testbed_start(1);
+    bob_id = testbed_introduce(0, 1);
+    struct endpoint caller = {.message_bytes = 4 * MIB, .to_send = 1}, callee = {0};
+    open_stream(&caller, &callee, 60);
+    testbed_run_for(5);
+    struct link_stats before = world_link_stats(bob, &alice->self);
+    testbed_run_for(1);
+    struct link_stats after = world_link_stats(bob, &alice->self);
+    cr_assert_float_eq((double)(after.received_bytes - before.received_bytes), 12500, 2);
+    cr_assert_gt(after.round_trip_ns, NS_PER_S, "the round trip leaves out the queues");
+    testbed.env->ops->freeze(testbed.env, 0, true);
+    testbed_run_for(10);
+    cr_assert_eq(world_link_stats(bob, &alice->self).received_bytes, after.received_bytes);
+    cr_assert_float_eq(to_seconds(world_link_stats(bob, &alice->self).round_trip_ns), 0.2, 0.02);
+    testbed_close();
+}
+
+static void measure_round_trip(const char *name, struct completion *completion)
+{
+    *completion = (struct completion){0};
+    world_call(alice, &(struct call){bob_id, name, random_payload(1, 0), 60 * NS_PER_S, .done = on_reply,
+                                     .context = completion, .measures_round_trip = true});
+}
+
+IN_BOTH_WORLDS(contract, the_typical_round_trip_comes_from_answered_calls_without_their_dials)
+{
+    testbed_open(backend, 2, backend == &SIM_BACKEND ? "[network]\nrtt = \"1s\"\n" : "", NULL);
+    alice = testbed_start(0);
+    bob = testbed_start(1);
+    bob_id = testbed_introduce(0, 1);
+    struct completion completion;
+    world_serve(bob, "echo", HANDLER_CALL, echo, NULL);
+    cr_assert_eq(world_typical_round_trip_ns(alice), 0);
+    int64_t start_ns = world_now_ns(alice);
+    measure_round_trip("echo", &completion);
+    AWAIT_COMPLETION(completion, FAILURE_NONE);
+    payload_release(completion.reply);
+    int64_t typical_ns = world_typical_round_trip_ns(alice);
+    cr_assert(typical_ns > 0 && typical_ns < world_now_ns(alice) - start_ns);
+    if (backend == &SIM_BACKEND)
+        cr_assert_float_eq(to_seconds(typical_ns), 1, 0.05);
+    measure_round_trip("unknown", &completion);
+    AWAIT_COMPLETION(completion, FAILURE_UNSUPPORTED);
+    const struct peer_id stranger = peer_id_from_ed25519((uint8_t[ED25519_KEY_BYTES]){7});
+    cr_assert_eq(world_link_stats(alice, &stranger).round_trip_ns, typical_ns);
+    testbed_close();
+}
+
+Test(contract, one_slow_peer_does_not_move_the_typical_round_trip)
+{
+    struct round_trips round_trips = {0};
+    struct peer_id near = {.size = 1, .bytes = {1}}, far = {.size = 1, .bytes = {2}};
+    round_trips_add(&round_trips, &near, 10 * NS_PER_MS);
+    for (int i = 0; i < 100; i++)
+        round_trips_add(&round_trips, &far, 9 * NS_PER_S);
+    cr_assert_float_eq(to_seconds(round_trips_median_ns(&round_trips)), 0.01, 1e-4);
+    for (int i = 0; i < 20; i++)
+        round_trips_add(&round_trips, &near, 2 * NS_PER_S);
+    cr_assert_float_eq(to_seconds(round_trips_median_ns(&round_trips)), 2, 0.02);
+}
+
 IN_BOTH_WORLDS(contract, jobs_run_once_and_then_complete)
 {
     begin(backend, NULL);

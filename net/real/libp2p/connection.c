@@ -3,6 +3,7 @@
 #include "net/real/addresses/address_book.h"
 #include "net/real/libp2p/dialer.h"
 #include "net/real/libp2p/identify.h"
+#include "net/real/libp2p/tcp_stats.h"
 #include "net/real/libp2p/upgrade.h"
 
 #include <errno.h>
@@ -279,6 +280,11 @@ void connection_ready(struct connection *connection, const struct peer_id *remot
     identify_ask(connection);
     if (dial)
         dial_succeeded(dial, connection);
+}
+
+struct link_stats connection_stats(const struct connection *connection)
+{
+    return tcp_stats_read(connection->reader.half.descriptor);
 }
 
 void connection_add_user(struct connection *connection)

@@ -73,6 +73,8 @@ void connection_fail(struct connection *connection, const char *fault);
 void connection_refuse(struct connection *connection, enum refusal refusal, const struct peer_id *remote);
 // Closes and frees the connection now. Never call it while the input is being parsed, or under the connection's lock.
 void connection_close(struct connection *connection);
+// It costs a system call.
+struct link_stats connection_stats(const struct connection *connection);
 // A connection without users is idle, and may be evicted.
 void connection_add_user(struct connection *connection);
 void connection_drop_user(struct connection *connection);

@@ -215,6 +215,20 @@ void dialer_identified(struct real_peer *peer, struct remote *remote)
             scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
+int64_t dialer_round_trip_ns(struct real_peer *peer, const struct remote *remote)
+{
+    int64_t longest_ns = 0;
+    LIST_EACH (dial, &peer->dials, struct dial, in_peer) {
+        if (dial->remote != remote)
+            continue;
+        LIST_EACH (attempt, &dial->attempts, struct connection, in_remote_or_dial) {
+            int64_t round_trip_ns = connection_stats(attempt).round_trip_ns;
+            longest_ns = MAX(longest_ns, round_trip_ns);
+        }
+    }
+    return longest_ns;
+}
+
 void dials_abandon(struct real_peer *peer)
 {
     LIST_EACH (dial, &peer->dials, struct dial, in_peer)

@@ -9,6 +9,8 @@
 void dialer_connect(struct real_peer *peer, struct stream *stream);
 // Call this when identify has ended for `remote`, with or without an answer. Dials that waited for its addresses go on.
 void dialer_identified(struct real_peer *peer, struct remote *remote);
+// The longest round trip of the attempts to reach `remote` whose TCP has connected, or 0.
+int64_t dialer_round_trip_ns(struct real_peer *peer, const struct remote *remote);
 // Frees the dials of a peer that has stopped.
 void dials_abandon(struct real_peer *peer);
 

@@ -111,6 +111,7 @@ static void grant(struct stream *stream)
 void stream_start(struct stream *stream, struct connection *connection)
 {
     assert(stream->channel);
+    channel_connected(stream->channel);
     pthread_mutex_lock(&connection->lock);
     yamux_open(connection, &stream->yamux);
     bind_channel(stream, &connection->peer->identity.id, &stream->channel->remote);
