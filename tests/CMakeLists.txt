@@ -10,7 +10,7 @@ if(NOT CRITERION_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
-list(FILTER sources EXCLUDE REGEX "/tests/(bench|devices|emulation|fuzz|races)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/tests/(bench|devices|emulation|fuzz|interop|races)/[^/]*$")
 # The search for NVIDIA's libraries needs no CUDA, and is tested on its own.
 add_executable(apiary_tests ${sources} ${PROJECT_SOURCE_DIR}/compute/cuda/libraries.c)
 target_link_libraries(apiary_tests apiary_sim apiary_cli_real apiary_device_suite PkgConfig::CRITERION)
