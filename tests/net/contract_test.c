@@ -445,7 +445,7 @@ IN_BOTH_WORLDS(contract, link_stats_count_both_directions_of_every_connection)
 
 Test(contract_sim, link_stats_move_within_a_message_and_stand_still_for_a_frozen_peer)
 {
-    testbed_open(&SIM_BACKEND, 2, "[network]\nrtt = \"200ms\"\n[[hosts]]\nuplink = \"100kbit/s\"\n", NULL);
+    testbed_open(&SIM_BACKEND, 2, "[network]\nrtt = \"200ms\"\nuplink = \"100kbit/s\"\n", NULL);
     alice = testbed_start(0);
     bob = testbed_start(1);
     bob_id = testbed_introduce(0, 1);
