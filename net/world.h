@@ -6,7 +6,7 @@
 // - A callback never runs inside the call that started its operation.
 // - Every timer, call, stream and job completes exactly once, also after cancellation or the peer's stop. Its context
 //   must live until then. Owners free protocol objects after the peer has stopped, when nothing is left pending.
-// - A handle of a completed operation, like the handle 0, is ignored.
+// - A handle of a completed operation, or of the wrong kind of operation, is ignored, like the handle 0.
 // - Passing a payload in gives up one reference. A payload passed to a callback is borrowed; retain it to keep it.
 // - Handler names and event tables must outlive their operations.
 #pragma once
@@ -38,6 +38,9 @@ struct call {
     void *context;
     // The callee answers at once, so the call's duration counts towards world_typical_round_trip_ns.
     bool measures_round_trip;
+    // Above 0, the timeout fits itself to the link. It lasts at least this many of the link's measured round trips, and
+    // starts anew while bulk data moves between the two peers, for up to 10 minutes or 32 MiB.
+    unsigned round_trips;
 };
 
 // A stream's callbacks. Only `closed` is required.
@@ -60,6 +63,7 @@ struct stream_reader {
     int64_t idle_timeout_ns; // how long to wait for the other side while nothing moves
     // Only for world_open. 0 uses the usual connection to the peer, and each higher number an extra one of its own.
     unsigned connection;
+    unsigned round_trips; // only for world_open; stretches the idle timeout as in struct call
 };
 
 enum send_result {
@@ -177,7 +181,8 @@ struct link_stats {
     // They move with every segment of a large message, long before that is delivered, and may leave small messages out.
     // Only a change means anything: a connection that closes takes its share with it.
     uint64_t received_bytes, delivered_bytes;
-    // With the queues on the way, as they are now. Without a connection, it is world_typical_round_trip_ns.
+    // With the queues on the way, as they are now. Without a connection, it is world_typical_round_trip_ns, or
+    // more while a dial waits in this host's own queues.
     int64_t round_trip_ns;
 };
 
@@ -185,3 +190,7 @@ struct link_stats {
 struct link_stats world_link_stats(struct world *world, const struct peer_id *peer);
 // A smoothed round trip to the peers that this one has lately called in the DHT, or 0 before the first answer.
 int64_t world_typical_round_trip_ns(struct world *world);
+// Whether a stream with that peer is open, in either direction. It looks through all of this peer's operations.
+bool world_has_stream(struct world *world, const struct peer_id *peer);
+// How many connections other peers have made to this one. Each shows that this peer can be dialed.
+uint32_t world_accepted_connections(struct world *world);

@@ -3,6 +3,7 @@
 #include "base/io_threads.h"
 #include "compute/device.h"
 #include "scenarios/runner/run.h"
+#include "sim/addresses.h"
 #include "sim/bottleneck.h"
 #include "sim/compute_jobs.h"
 #include "sim/cpu_contention.h"
@@ -31,24 +32,7 @@ static struct simulation *simulation_of_env(struct run_env *env)
 static double unix_time_s(struct peer *peer)
 {
     return EPOCH_UNIX_TIME_S + to_seconds(peer->thread_context->scheduler.now_ns) +
-           host_of(peer)->group->clock_offset_s;
-}
-
-// A simulated dial needs only the id. The dummy hint is as long as one IPv4 address, so that messages have realistic
-// sizes.
-static struct span address_hint(struct peer *peer, const struct peer_id *other)
-{
-    static const uint8_t HINT[9] = {8};
-    (void)peer;
-    (void)other;
-    return span_of(HINT, sizeof HINT);
-}
-
-static void learn_address(struct peer *peer, const struct peer_id *other, struct span hint)
-{
-    (void)peer;
-    (void)other;
-    (void)hint;
+           host_of(peer)->group->clock_offset_s + host_of(peer)->clock_jumps_s;
 }
 
 static struct link_stats link_stats(struct peer *peer, const struct peer_id *other)
@@ -74,8 +58,8 @@ static const struct world_backend WORLD_BACKEND = {
     .submit = jobs_submit,
     .withdraw = jobs_withdraw,
     .unix_time_s = unix_time_s,
-    .address_hint = address_hint,
-    .learn_address = learn_address,
+    .address_hint = addresses_hint,
+    .learn_address = addresses_learn,
     .link_stats = link_stats,
 };
 
@@ -128,6 +112,11 @@ static void slow(struct run_env *env, uint32_t peer, double factor)
     tcp_flows_refresh(host);
 }
 
+static void jump_clock(struct run_env *env, uint32_t peer, double jump_s)
+{
+    simulation_of_env(env)->hosts[peer].clock_jumps_s += jump_s;
+}
+
 static void set_partition(struct run_env *env, struct partition *partition, bool active)
 {
     struct simulation *simulation = simulation_of_env(env);
@@ -170,6 +159,10 @@ static void run_loop(struct run_env *env, struct run *run)
 {
     struct simulation *simulation = simulation_of_env(env);
     while (!run->over) {
+        if (simulation->wrong_hint.message[0] && !run->finished) {
+            run_fail(run, "%s", simulation->wrong_hint.message);
+            return;
+        }
         network_path_prefetch(simulation);
         if (!scheduler_step(&simulation->thread_context.scheduler, NEVER_NS - 1)) {
             run_fail(run, "the run cannot go on: nothing more will happen in the 290 years that the clock holds");
@@ -219,6 +212,7 @@ static void close_simulation(struct run_env *env)
     thread_context_free(&simulation->thread_context);
     free(simulation->links);
     free(simulation->routes);
+    free(simulation->addresses);
     free(simulation->hosts);
     free(simulation);
 }
@@ -235,6 +229,7 @@ static const struct run_env_ops ENV_OPS = {
     .close = close_simulation,
     .freeze = freeze,
     .slow = slow,
+    .jump_clock = jump_clock,
     .partition = set_partition,
     .is_busy = is_busy,
 };
@@ -318,6 +313,7 @@ static struct run_env *open_simulation(const struct scenario *scenario, const st
     tcp_flows_init(simulation);
     build_routes(simulation);
     place_hosts(simulation, run_env_first_peer_io_threads_max(scenario));
+    addresses_init(simulation);
     if (scenario->colocated)
         cores_colocate(simulation, scenario->workload->isolates_first_peer);
     return &simulation->env;

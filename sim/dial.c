@@ -27,6 +27,13 @@ struct peer_id host_id(const struct host *host, uint32_t serial)
     return peer_id_from_ed25519(key);
 }
 
+uint32_t host_number_in_id(const struct peer_id *id)
+{
+    return id->size < ED25519_KEY_BYTES
+               ? UINT32_MAX
+               : (uint32_t)read_big_endian(id->bytes + id->size - sizeof(uint64_t), sizeof(uint32_t));
+}
+
 struct host *host_with_id(struct simulation *simulation, const struct peer_id *id, bool *is_current)
 {
     if (id->size < ED25519_KEY_BYTES)
@@ -107,8 +114,10 @@ static void on_refused(struct task *task)
 static void on_handshake_done(struct task *task)
 {
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
-    if (!is_gone(dial))
+    if (!is_gone(dial)) {
         record_connection(dial->from, dial->to);
+        dial->to->peer.accepted_connections++;
+    }
     complete_dial(dial, is_gone(dial) ? "the connection broke during the handshake" : NULL);
 }
 

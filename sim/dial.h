@@ -6,6 +6,8 @@
 
 // A simulated peer id contains its host's number, so no table is needed to find the host.
 struct peer_id host_id(const struct host *host, uint32_t serial);
+// It touches no host, and so does not check the id: a forged one may give any number.
+uint32_t host_number_in_id(const struct peer_id *id);
 // Returns NULL for an id that no host ever had. `is_current` says whether that peer is still running.
 struct host *host_with_id(struct simulation *simulation, const struct peer_id *id, bool *is_current);
 bool host_is_reachable(const struct host *host);

@@ -55,6 +55,7 @@ struct host {
     bool listens, frozen;
     uint16_t io_threads; // as configured; io_threads_at_once caps it by the number of cores
     double slowdown;
+    double clock_jumps_s; // added to its calendar clock, also after a restart
     struct random noise;  // the random stream for jitter and loss
     struct host *process; // the host whose I/O and job threads it uses: itself, unless colocated
     struct resource processor, uplink, downlink;
@@ -70,6 +71,8 @@ struct simulation {
     const struct topology *topology;
     uint64_t seed;
     struct host *hosts;
+    uint8_t *addresses;      // one for each host; see addresses.h
+    struct error wrong_hint; // set when a peer is taught a wrong address, which fails the run
     uint32_t host_count, last_serial;
     uint32_t root;                // a peer that is always reachable, like peer 0
     struct route *routes;         // indexed by source region, then by destination

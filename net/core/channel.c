@@ -59,6 +59,7 @@ void channel_progress(struct channel *channel)
 
 void channel_connected(struct channel *channel)
 {
+    channel->is_connected = true;
     channel->connected_ns = scheduler_now_ns(&thread_context_of(channel)->scheduler);
 }
 
@@ -238,20 +239,41 @@ static bool is_complete(const struct channel *channel)
                             : channel->remote_finished && !has_undelivered(channel);
 }
 
+static int64_t deadline_of(const struct channel *channel)
+{
+    return time_after(channel->progress_ns,
+                      channel->reader.round_trips ? channel->patience.timeout_ns : channel->reader.idle_timeout_ns);
+}
+
+static int64_t next_check_of(const struct channel *channel)
+{
+    int64_t deadline_ns = deadline_of(channel);
+    return channel->reader.round_trips ? MIN(deadline_ns, channel->patience.next_look_ns) : deadline_ns;
+}
+
+static void look_at_link(struct channel *channel, int64_t now_ns)
+{
+    struct link_stats stats = world_link_stats(&channel->operation.peer->world, &channel->remote);
+    if (patience_look(&channel->patience, stats, channel->reader.round_trips, channel->operation.started_ns, now_ns))
+        channel->progress_ns = now_ns;
+}
+
 // Schedules the channel's task for its timeout. Returns false if that has passed already.
 static bool await_deadline(struct channel *channel)
 {
     struct scheduler *scheduler = &thread_context_of(channel)->scheduler;
     if (!channel_awaits_remote(channel))
         return true;
-    if (time_after(channel->progress_ns, channel->reader.idle_timeout_ns) <= scheduler_now_ns(scheduler) &&
-        channel->wire && backend_of(channel)->is_moving && backend_of(channel)->is_moving(channel))
+    int64_t now_ns = scheduler_now_ns(scheduler);
+    if (channel->reader.round_trips && next_check_of(channel) <= now_ns)
+        look_at_link(channel, now_ns);
+    if (deadline_of(channel) <= now_ns && channel->wire && backend_of(channel)->is_moving &&
+        backend_of(channel)->is_moving(channel))
         channel_progress(channel);
-    int64_t deadline_ns = time_after(channel->progress_ns, channel->reader.idle_timeout_ns);
-    if (deadline_ns <= scheduler->now_ns)
+    if (deadline_of(channel) <= now_ns)
         return false;
     if (!task_is_scheduled(&channel->operation.task))
-        scheduler_at(scheduler, &channel->operation.task, deadline_ns);
+        scheduler_at(scheduler, &channel->operation.task, next_check_of(channel));
     return true;
 }
 
@@ -283,7 +305,7 @@ static struct channel *create(struct peer *peer, const struct peer_id *remote, c
 struct channel *channel_inbound(struct peer *peer, const struct handler *handler, const struct peer_id *from)
 {
     struct channel *channel = create(peer, from, handler->name, handler->kind);
-    channel->inbound = true;
+    channel->inbound = channel->is_connected = true;
     channel->reader.idle_timeout_ns = INBOUND_IDLE_TIMEOUT_NS;
     operation_wake(&channel->operation);
     return channel;
@@ -295,8 +317,8 @@ static void start_outbound(struct channel *channel)
         channel_fail(channel, FAILURE_UNREACHABLE, "a peer cannot call itself");
     if (!is_live(channel))
         return;
-    scheduler_at(&thread_context_of(channel)->scheduler, &channel->operation.task,
-                 time_after(channel->progress_ns, channel->reader.idle_timeout_ns));
+    channel->patience = patience_start(channel->reader.idle_timeout_ns, channel->progress_ns);
+    scheduler_at(&thread_context_of(channel)->scheduler, &channel->operation.task, next_check_of(channel));
     backend_of(channel)->open(channel);
 }
 
@@ -329,6 +351,12 @@ static struct channel *find_channel(struct world *world, handle id)
                                                              : NULL;
 }
 
+static struct channel *find_stream(struct world *world, handle id)
+{
+    struct channel *channel = find_channel(world, id);
+    return channel && channel->kind == HANDLER_STREAM ? channel : NULL;
+}
+
 // Returns NULL unless the handle names a channel of that kind that can still send.
 static struct channel *find_sender(struct world *world, handle id, enum handler_kind kind)
 {
@@ -340,7 +368,8 @@ handle world_call(struct world *world, const struct call *call)
 {
     struct channel *channel = create(peer_of(world), call->to, call->name, HANDLER_CALL);
     channel->done = call->done;
-    channel->reader = (struct stream_reader){.context = call->context, .idle_timeout_ns = call->timeout_ns};
+    channel->reader = (struct stream_reader){
+        .context = call->context, .idle_timeout_ns = call->timeout_ns, .round_trips = call->round_trips};
     channel->fresh_connection = call->fresh_connection;
     channel->measures_round_trip = call->measures_round_trip;
     channel->finished = true;
@@ -372,7 +401,8 @@ void world_reply(struct world *world, handle request, struct payload *reply)
         return;
     }
     payload_release(reply);
-    world_refuse(world, request, "the reply is larger than the 4 MiB that a unary call carries");
+    if (channel)
+        world_refuse(world, request, "the reply is larger than the 4 MiB that a unary call carries");
 }
 
 static void set_reader(struct channel *channel, const struct stream_reader *reader)
@@ -392,7 +422,11 @@ handle world_open(struct world *world, const struct peer_id *to, const char *nam
 
 void world_accept(struct world *world, handle stream, const struct stream_reader *reader)
 {
-    set_reader(CONTAINER_OF(operation_find(world, stream), struct channel, operation), reader);
+    struct channel *channel = find_stream(world, stream);
+    if (!channel || !channel->inbound || channel->reader.events)
+        return;
+    set_reader(channel, reader);
+    channel->reader.round_trips = 0;
 }
 
 enum send_result world_send(struct world *world, handle stream, struct payload *message)
@@ -412,7 +446,7 @@ enum send_result world_send(struct world *world, handle stream, struct payload *
 
 void world_receive_into(struct world *world, handle stream, struct slice destination)
 {
-    struct channel *channel = find_channel(world, stream);
+    struct channel *channel = find_stream(world, stream);
     if (!channel || destination.size == 0)
         return;
     assert(!channel->destination.block);
@@ -426,7 +460,7 @@ void world_receive_into(struct world *world, handle stream, struct slice destina
 
 void world_grant(struct world *world, handle stream, size_t credit_bytes)
 {
-    struct channel *channel = find_channel(world, stream);
+    struct channel *channel = find_stream(world, stream);
     if (!channel)
         return;
     if (channel->credit_bytes <= 0) {
@@ -446,4 +480,17 @@ void world_finish(struct world *world, handle stream)
         operation_wake(&channel->operation);
     else
         transmit(channel, FRAME_END, NULL);
+}
+
+bool world_has_stream(struct world *world, const struct peer_id *peer)
+{
+    LIST_EACH (operation, &peer_of(world)->operations, struct operation, link) {
+        if (operation->kind != OPERATION_CHANNEL)
+            continue;
+        const struct channel *channel = CONTAINER_OF(operation, struct channel, operation);
+        if (channel->kind == HANDLER_STREAM && is_live(channel) && is_counted(channel) && channel->is_connected &&
+            peer_id_equal(&channel->remote, peer))
+            return true;
+    }
+    return false;
 }

@@ -5,6 +5,7 @@
 // callbacks run later, from the scheduler.
 #pragma once
 
+#include "net/core/patience.h"
 #include "net/core/peer.h"
 
 // The flow-control window: the most that a sender may have in flight, and so the most that a receiver may still be sent
@@ -23,6 +24,7 @@ struct channel {
     bool fresh_connection, measures_round_trip;
     uint64_t link_id; // pairs the two ends in traces: the backend gives both the same id
 
+    bool is_connected;
     bool handler_called;  // inbound only
     bool finished;        // this side has sent all that it will
     bool remote_finished; // the other side has sent all that it will
@@ -34,6 +36,7 @@ struct channel {
     size_t unsent_bytes;
     int64_t progress_ns;
     int64_t connected_ns;         // when an outbound channel got its connection
+    struct patience patience;     // used only if reader.round_trips is set
     struct payload *sole_message; // a call's request or reply
     ARRAY(struct payload *) inbox;
     size_t inbox_next;

@@ -158,6 +158,11 @@ int64_t world_typical_round_trip_ns(struct world *world)
     return round_trips_median_ns(&peer_of(world)->round_trips);
 }
 
+uint32_t world_accepted_connections(struct world *world)
+{
+    return peer_of(world)->accepted_connections;
+}
+
 static void finish_stopping(struct task *task)
 {
     struct peer *peer = CONTAINER_OF(task, struct peer, stop_task);

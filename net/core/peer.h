@@ -66,7 +66,7 @@ struct world_backend {
     double (*unix_time_s)(struct peer *peer);
     struct span (*address_hint)(struct peer *peer, const struct peer_id *other);
     void (*learn_address)(struct peer *peer, const struct peer_id *other, struct span hint);
-    // Like world_link_stats, but the round trip is 0 without a connection.
+    // Like world_link_stats, but the round trip may be 0 without a connection.
     struct link_stats (*link_stats)(struct peer *peer, const struct peer_id *other);
 };
 
@@ -112,7 +112,8 @@ struct peer {
     struct list operations;
     ARRAY(struct handler) handlers;
     bool stopping, paused;
-    uint32_t number; // names the peer in traces and reports
+    uint32_t number;               // names the peer in traces and reports
+    uint32_t accepted_connections; // the backend counts them when their handshake is done
     struct round_trips round_trips;
     uint64_t seed;
     struct list parked; // tasks that came due during a pause

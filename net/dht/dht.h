@@ -51,8 +51,8 @@ struct dht_options {
     unsigned bucket_size; // Kademlia's k; also the beam width of a lookup
     unsigned depth_modulo;
     unsigned replicas;
-    unsigned parallel_calls; // for each key of a lookup
-    int64_t call_timeout_ns;
+    unsigned parallel_calls;   // for each key of a lookup
+    int64_t call_timeout_ns;   // the least; it stretches with the round trip, and while bulk data moves
     int64_t join_timeout_ns;   // how long to keep trying initial peers that do not answer
     int64_t refresh_period_ns; // the mean time between rounds of upkeep (upkeep.h)
     int64_t first_ban_ns;      // doubles with each further failure

@@ -4,7 +4,8 @@
 
 #include <stdlib.h>
 
-// A joining stock peer waits 3 s for the ping reply, which is sent only after this call back has ended.
+// A joining stock peer waits 3 s for the ping reply, which is sent only after this call back has ended. Only for a
+// patient peer does it stretch with the round trip.
 #define CALL_BACK_TIMEOUT_NS (2500 * NS_PER_MS)
 
 struct call_back {
@@ -40,17 +41,18 @@ static void on_called_back(void *context, struct outcome outcome, struct payload
 
 // Dials the joining peer on a new connection, to learn whether it is reachable. Stock peers reuse the joiner's own
 // connection, which also works behind NAT and so proves nothing.
-static void call_back(struct dht *dht, const struct request *request, const struct dht_id *caller)
+static void call_back(struct dht *dht, const struct request *request, const struct ping *ping)
 {
     struct call_back *call = NEW(struct call_back);
-    *call = (struct call_back){dht, request->id, {*caller, *request->from}};
+    *call = (struct call_back){dht, request->id, {ping->sender.id, *request->from}};
     world_call(dht->world, &(struct call){.to = request->from,
                                           .name = DHT_PING,
                                           .request = dht_write_ping(node_sender(dht), false),
                                           .timeout_ns = MIN(dht->options.call_timeout_ns, CALL_BACK_TIMEOUT_NS),
                                           .fresh_connection = true,
                                           .done = on_called_back,
-                                          .context = call});
+                                          .context = call,
+                                          .round_trips = ping->is_patient ? CALL_ROUND_TRIPS : 0});
 }
 
 void handle_ping(void *context, const struct request *request)
@@ -61,7 +63,7 @@ void handle_ping(void *context, const struct request *request)
     if (!dht_read_ping(&ping, request->message, &arena)) {
         refuse_malformed(dht, request);
     } else if (ping.validate && ping.sender.is_node) {
-        call_back(dht, request, &ping.sender.id);
+        call_back(dht, request, &ping);
     } else {
         answer_ping(dht, request->id, false);
         node_update_routing(dht, request->from, &ping.sender);

@@ -14,6 +14,9 @@
 //                                                               joined.
 //   filling  rpc_find, then rpc_ping        call timeout each   Joined (gaps.h). Upkeep starts.
 //
+// Deadlines stretch with the measured round trip. If a slow reply leaves the clock or the call back in doubt, up to 3
+// plain pings follow. The first measures the clocks' offset, and all give a late call back time to arrive.
+//
 // Unlike in hivemind, the pings are retried, an unreachable node becomes a client instead of failing, and the repeated
 // lookups and the filling of gaps keep peers that join at one instant from forming separate swarms.
 #include "net/dht/gaps.h"
@@ -26,6 +29,11 @@
 
 // An initial peer dials back before it replies, which may take this long.
 #define CALL_BACK_ALLOWANCE_NS (3 * NS_PER_S)
+// This covers the dial and the ping, and a call back that fails after CALL_ROUND_TRIPS by the other peer's measure.
+#define PING_ROUND_TRIPS 16
+// A reply's timestamp is from some moment of the call, so the clock check is as vague as the call is long.
+#define PROMPT_REPLY_NS (500 * NS_PER_MS)
+#define FOLLOW_UPS_MAX 3
 #define FIRST_RETRY_NS (250 * NS_PER_MS)
 #define LONGEST_RETRY_NS (15 * NS_PER_S)
 #define LOOKUPS_MAX 8
@@ -51,6 +59,10 @@ struct bootstrap_ping {
     struct join *join;
     struct peer_id to;
     double sent_s;
+    int64_t sent_ns;
+    uint32_t accepted_before; // the connections that this peer had accepted before the first ping
+    unsigned follow_ups;
+    bool was_dialed_back;
 };
 
 // Slower initial peers may still reply after the join has been reported, and are then added to the routing table.
@@ -146,8 +158,8 @@ static void take_answer(struct bootstrap_ping *call, const struct ping *answer)
     double received_s = world_unix_time_s(join->dht->world);
     if (answer->time_s != 0 && !(answer->time_s >= call->sent_s - DHT_CLOCK_TOLERANCE_S &&
                                  answer->time_s <= received_s + DHT_CLOCK_TOLERANCE_S)) {
-        // The reply was timestamped after any call back, so compare it with its arrival and not with the request.
-        double ahead_s = received_s - answer->time_s;
+        // A first reply is timestamped after the dial and any call back, so it is compared with its arrival.
+        double ahead_s = (call->follow_ups ? (call->sent_s + received_s) / 2 : received_s) - answer->time_s;
         join->clock_is_off = true;
         error_set(&join->error,
                   "this peer's clock is %.1f s %s that of the initial peer %s, and records need clocks within %.0f s; "
@@ -158,8 +170,48 @@ static void take_answer(struct bootstrap_ping *call, const struct ping *answer)
     }
     if (join->good_replies++ == 0)
         join->first_responder = call->to;
-    join->callbacks_arrived += answer->available;
+    join->callbacks_arrived += call->was_dialed_back;
     node_update_routing(join->dht, &call->to, &answer->sender);
+}
+
+static reply_fn on_ping_reply;
+
+// A follow-up names no sender, so that it cannot put an unreachable peer into a routing table.
+static void send_ping(struct bootstrap_ping *call)
+{
+    struct dht *dht = call->join->dht;
+    call->sent_s = world_unix_time_s(dht->world);
+    call->sent_ns = world_now_ns(dht->world);
+    world_call(dht->world, &(struct call){.to = &call->to,
+                                          .name = DHT_PING,
+                                          .request = call->follow_ups ? dht_write_ping(NULL, false)
+                                                                      : dht_write_join_ping(node_sender(dht)),
+                                          .timeout_ns = dht->options.call_timeout_ns + CALL_BACK_ALLOWANCE_NS,
+                                          .done = on_ping_reply,
+                                          .context = call,
+                                          .measures_round_trip = call->follow_ups > 0,
+                                          .round_trips = PING_ROUND_TRIPS});
+}
+
+// Returns true if it has sent another ping. Some initial peers give up a call back after 2.5 s whatever the round trip.
+// Their connection still arrives, and over a long round trip that is the only proof that this peer can be dialed.
+static bool follow_up(struct bootstrap_ping *call, const struct ping *answer)
+{
+    struct dht *dht = call->join->dht;
+    call->was_dialed_back |= answer->available;
+    if (world_now_ns(dht->world) - call->sent_ns < PROMPT_REPLY_NS)
+        return false;
+    bool clock_is_checked = answer->time_s <= call->sent_s + DHT_CLOCK_TOLERANCE_S &&
+                            answer->time_s >= world_unix_time_s(dht->world) - DHT_CLOCK_TOLERANCE_S;
+    if (call->follow_ups > 0) {
+        clock_is_checked = true; // as well as this round trip allows
+        call->was_dialed_back |= world_accepted_connections(dht->world) != call->accepted_before;
+    }
+    if ((clock_is_checked && (call->was_dialed_back || dht->options.client)) || call->follow_ups == FOLLOW_UPS_MAX)
+        return false;
+    call->follow_ups++;
+    send_ping(call);
+    return true;
 }
 
 static void on_ping_reply(void *context, struct outcome outcome, struct payload *message)
@@ -168,7 +220,11 @@ static void on_ping_reply(void *context, struct outcome outcome, struct payload 
     struct join *join = call->join;
     struct arena arena = {0};
     struct ping answer;
-    if (message && dht_read_ping_reply(&answer, message, &arena) && answer.sender.is_node)
+    bool is_valid = message && dht_read_ping_reply(&answer, message, &arena) && answer.sender.is_node;
+    arena_free(&arena);
+    if (is_valid && follow_up(call, &answer))
+        return;
+    if (is_valid)
         take_answer(call, &answer);
     else if (outcome.failure == FAILURE_UNSUPPORTED || !outcome.failure)
         error_set(&join->error, "%s serves no DHT; it may be a client", peer_id_to_text(&call->to).text);
@@ -176,7 +232,6 @@ static void on_ping_reply(void *context, struct outcome outcome, struct payload 
         error_set(&join->error, "%s", outcome.detail);
     join->refusals += outcome.failure == FAILURE_REFUSED;
     join->stopped |= outcome.failure == FAILURE_STOPPED;
-    arena_free(&arena);
     free(call);
     join->waiting--;
     if (join->reported)
@@ -196,14 +251,10 @@ static void ping_initial_peers(void *context, enum failure failure)
     join->refusals = 0;
     for (size_t i = 0; i < dht->initial_peers.count; i++) {
         struct bootstrap_ping *call = NEW(struct bootstrap_ping);
-        *call = (struct bootstrap_ping){join, dht->initial_peers.items[i], world_unix_time_s(dht->world)};
+        *call = (struct bootstrap_ping){
+            .join = join, .to = dht->initial_peers.items[i], .accepted_before = world_accepted_connections(dht->world)};
         join->waiting++;
-        world_call(dht->world, &(struct call){.to = &call->to,
-                                              .name = DHT_PING,
-                                              .request = dht_write_ping(node_sender(dht), true),
-                                              .timeout_ns = dht->options.call_timeout_ns + CALL_BACK_ALLOWANCE_NS,
-                                              .done = on_ping_reply,
-                                              .context = call});
+        send_ping(call);
     }
 }
 

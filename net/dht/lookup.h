@@ -13,6 +13,7 @@
 //   --------         -----------------
 //   400 to 800 ms    An unanswered call stops counting against parallel_calls, so another node is asked.
 //   call_timeout_ns  The call fails. Its node is banned, and leaves the routing table and the beams of this lookup.
+//                    The deadline stretches on a slow link (CALL_ROUND_TRIPS), and a node with a live stream is kept.
 //
 // The lookup as a whole has no deadline, but makes at most 256 calls for each of its keys.
 #pragma once

@@ -25,19 +25,30 @@ static bool read_sender(struct sender *sender, const Pb__NodeInfo *info)
     return !sender->is_node || dht_id_from_wire(&sender->id, proto_span(info->node_id));
 }
 
-struct payload *dht_write_ping(const struct dht_id *sender, bool validate)
+static struct payload *write_ping(const struct dht_id *sender, bool validate, bool is_patient)
 {
     Pb__NodeInfo info = write_sender(sender);
     Pb__PingRequest fields = PB__PING_REQUEST__INIT;
     fields.peer = &info;
     fields.validate = validate;
+    fields.patient = is_patient;
     return proto_pack(&fields.base);
+}
+
+struct payload *dht_write_ping(const struct dht_id *sender, bool validate)
+{
+    return write_ping(sender, validate, false);
+}
+
+struct payload *dht_write_join_ping(const struct dht_id *sender)
+{
+    return write_ping(sender, true, true);
 }
 
 bool dht_read_ping(struct ping *ping, const struct payload *message, struct arena *arena)
 {
     const Pb__PingRequest *fields = proto_unpack_payload(&pb__ping_request__descriptor, message, arena);
-    *ping = (struct ping){.validate = fields && fields->validate};
+    *ping = (struct ping){.validate = fields && fields->validate, .is_patient = fields && fields->patient};
     return fields && read_sender(&ping->sender, fields->peer);
 }
 

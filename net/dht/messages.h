@@ -20,7 +20,8 @@ struct sender {
 
 struct ping {
     struct sender sender;
-    bool validate; // in a request: asks the callee to dial back before it replies
+    bool validate;   // in a request: asks the callee to dial back before it replies
+    bool is_patient; // in a request: the caller waits for that as long as the round trip needs
     // In a reply: whether dialing back worked, and the callee's Unix time.
     bool available;
     double time_s;
@@ -80,6 +81,8 @@ struct find_reply {
 };
 
 struct payload *dht_write_ping(const struct dht_id *sender, bool validate);
+// Asks for a call back, and is patient.
+struct payload *dht_write_join_ping(const struct dht_id *sender);
 struct payload *dht_write_ping_reply(const struct dht_id *sender, double time_s, bool available);
 struct payload *dht_write_store(const struct dht_id *sender, const struct store_item *items, size_t count);
 struct payload *dht_write_store_reply(const struct dht_id *sender, const uint8_t *verdicts, size_t count,

@@ -170,6 +170,9 @@ bool node_call_ended(struct dht *dht, const struct contact *called, enum failure
 {
     if (failure == FAILURE_STOPPED || failure == FAILURE_CANCELLED)
         return false;
+    // The call may have been queued behind the stream's data. If the peer is silent, the stream will end as well.
+    if (failure == FAILURE_TIMEOUT && world_has_stream(dht->world, &called->peer))
+        return false;
     // A peer that restarts with its identity file keeps its peer id, but has a new node id.
     bool as_itself = sender && sender->is_node && dht_id_equal(&sender->id, &called->id);
     if (!as_itself)
@@ -190,7 +193,8 @@ handle node_call(struct dht *dht, const struct peer_id *to, const char *name, st
                                                  .timeout_ns = dht->options.call_timeout_ns,
                                                  .done = done,
                                                  .context = context,
-                                                 .measures_round_trip = true});
+                                                 .measures_round_trip = true,
+                                                 .round_trips = CALL_ROUND_TRIPS});
 }
 
 struct background_call {

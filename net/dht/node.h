@@ -10,6 +10,8 @@
 
 // The size of a stack arena in which a typical message is handled without the heap.
 #define SCRATCH_WORDS 2048
+// A call's timeout lasts at least this many round trips. A first call takes three, and a loss costs more.
+#define CALL_ROUND_TRIPS 6
 
 struct dht {
     struct world *world;

@@ -13,6 +13,8 @@
 #include <openssl/rand.h>
 #include <stdlib.h>
 
+#define LOCAL_ROUND_TRIP_SAMPLES 8
+
 static void submit_job(struct job_operation *job)
 {
     if (job->job->is_brief) {
@@ -46,6 +48,23 @@ static void learn_address(struct peer *core, const struct peer_id *other, struct
         remote_add_unverified(address_book_get(real_peer_of(core), other), hint);
 }
 
+// A SYN waits in this host's own queues too, and the typical round trip learns of those only late. The fastest of a few
+// busy connections bounds them. Returns 0 if no connection is busy.
+static int64_t local_round_trip_ns(struct real_peer *peer)
+{
+    int64_t shortest_ns = 0;
+    unsigned samples = 0;
+    LIST_EACH (connection, &peer->connections, struct connection, in_peer) {
+        int64_t round_trip_ns = connection->users ? connection_stats(connection).round_trip_ns : 0;
+        if (round_trip_ns == 0)
+            continue;
+        shortest_ns = shortest_ns ? MIN(shortest_ns, round_trip_ns) : round_trip_ns;
+        if (++samples == LOCAL_ROUND_TRIP_SAMPLES)
+            break;
+    }
+    return shortest_ns;
+}
+
 static struct link_stats link_stats(struct peer *core, const struct peer_id *other)
 {
     struct remote *remote = address_book_find(real_peer_of(core), other);
@@ -57,6 +76,11 @@ static struct link_stats link_stats(struct peer *core, const struct peer_id *oth
         total.received_bytes += stats.received_bytes;
         total.delivered_bytes += stats.delivered_bytes;
         total.round_trip_ns = MAX(total.round_trip_ns, stats.round_trip_ns);
+    }
+    if (total.round_trip_ns == 0 && remote->dial) {
+        int64_t local_ns = local_round_trip_ns(real_peer_of(core)),
+                typical_ns = world_typical_round_trip_ns(&core->world);
+        total.round_trip_ns = MAX(local_ns, typical_ns);
     }
     return total;
 }

@@ -56,6 +56,8 @@ struct run_env_ops {
     // Only the simulator has the remaining functions.
     void (*freeze)(struct run_env *env, uint32_t peer, bool frozen);
     void (*slow)(struct run_env *env, uint32_t peer, double factor); // 1 is full speed
+    // Moves the calendar clock of the peer's host forward, or back if `jump_s` is negative. Timers are not affected.
+    void (*jump_clock)(struct run_env *env, uint32_t peer, double jump_s);
     void (*partition)(struct run_env *env, struct partition *partition, bool active);
     bool (*is_busy)(struct run_env *env); // bytes are moving or jobs are running
 };

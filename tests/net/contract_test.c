@@ -1,5 +1,6 @@
 // Tests the contract of net/world.h, in both worlds.
 #include "net/core/channel.h"
+#include "sim/simulation.h"
 #include "tests/support/testbed.h"
 #include "tests/support/vectors.h"
 
@@ -506,6 +507,117 @@ Test(contract, one_slow_peer_does_not_move_the_typical_round_trip)
     for (int i = 0; i < 20; i++)
         round_trips_add(&round_trips, &near, 2 * NS_PER_S);
     cr_assert_float_eq(to_seconds(round_trips_median_ns(&round_trips)), 2, 0.02);
+}
+
+static void use_as_stream(struct world *world, handle id)
+{
+    static struct endpoint unused;
+    struct payload *room = random_payload(8, 0);
+    world_accept(world, id, &(struct stream_reader){&EVENTS, &unused, 1, 1});
+    cr_assert_eq(world_send(world, id, random_payload(1, 0)), SEND_CLOSED);
+    world_grant(world, id, 1);
+    for (int i = 0; i < 2; i++)
+        world_receive_into(world, id, room->slices[0]);
+    world_finish(world, id);
+    payload_release(room);
+}
+
+IN_BOTH_WORLDS(contract, null_stale_and_wrong_kind_handles_are_ignored)
+{
+    begin(backend, NULL);
+    struct completion timer = {0}, stale = {0}, asked;
+    handle held = 0, stale_id = world_after(alice, 0, on_timer, &stale);
+    world_serve(bob, "hold", HANDLER_CALL, hold, &held);
+    handle call_id = call("hold", random_payload(1, 0), 60, &asked);
+    AWAIT(held && stale.count);
+    handle timer_id = world_after(alice, NEVER_NS, on_timer, &timer);
+    const handle ids[] = {0, UINT64_MAX, stale_id, timer_id, call_id, held}; // the last is another peer's
+    for (size_t i = 0; i < COUNT_OF(ids); i++) {
+        use_as_stream(alice, ids[i]);
+        world_reply(alice, ids[i], random_payload(1, 0));
+        world_refuse(alice, ids[i], "no");
+    }
+    use_as_stream(bob, held);
+    struct endpoint caller = {.message_bytes = MIB, .to_send = 20}, callee = {.to_send = 1}, other = {0};
+    open_stream(&caller, &callee, 60);
+    AWAIT(callee.stream);
+    world_accept(alice, caller.stream, &(struct stream_reader){&EVENTS, &other, 1, 1});
+    world_accept(bob, callee.stream, &(struct stream_reader){&EVENTS, &other, 1, 1});
+    world_refuse(alice, caller.stream, "no");
+    world_reply(bob, callee.stream, random_payload(1, 0));
+    world_reply(bob, held, random_payload(5, 9));
+    AWAIT_COMPLETION(caller.completion, FAILURE_NONE);
+    AWAIT_COMPLETION(asked, FAILURE_NONE);
+    payload_release(asked.reply);
+    cr_assert(world_is_pending(alice, timer_id) && other.completion.count == 0 && callee.received == 20);
+    testbed_close();
+}
+
+IN_BOTH_WORLDS(contract, a_peer_knows_its_streams_and_who_has_dialed_it)
+{
+    begin(backend, NULL);
+    struct endpoint caller = {.message_bytes = MIB, .to_send = 20}, callee = {.withholds_credit = true};
+    open_stream(&caller, &callee, 60);
+    cr_assert(!world_has_stream(alice, bob_id) && world_accepted_connections(bob) == 0);
+    AWAIT(callee.stream);
+    cr_assert(world_has_stream(alice, bob_id) && world_has_stream(bob, &alice->self));
+    cr_assert(world_accepted_connections(bob) == 1 && world_accepted_connections(alice) == 0);
+    world_cancel(alice, caller.stream);
+    cr_assert_not(world_has_stream(alice, bob_id));
+    testbed_close();
+}
+
+static double patient_call_s(const char *name, size_t request_bytes, enum failure expected)
+{
+    struct completion completion = {0};
+    double start_s = testbed_now_s();
+    world_call(alice, &(struct call){bob_id, name, random_payload(request_bytes, 0), 3 * NS_PER_S, .done = on_reply,
+                                     .context = &completion, .round_trips = 6});
+    AWAIT_COMPLETION(completion, expected);
+    payload_release(completion.reply);
+    return testbed_now_s() - start_s;
+}
+
+Test(contract_sim, a_stretched_timeout_follows_the_link_and_still_ends)
+{
+    testbed_open(&SIM_BACKEND, 2, "network = {rtt = '2 s', uplink = '100 kbit/s'}", NULL);
+    alice = testbed_start(0);
+    bob = testbed_start(1);
+    bob_id = testbed_introduce(0, 1);
+    handle held = 0;
+    world_serve(bob, "echo", HANDLER_CALL, echo, NULL);
+    world_serve(bob, "hold", HANDLER_CALL, hold, &held);
+    cr_assert_float_eq(patient_call_s("echo", 1, FAILURE_NONE), 6, 0.1);
+    cr_assert_gt(patient_call_s("echo", MIB, FAILURE_NONE), 160);
+    cr_assert_float_eq(patient_call_s("hold", 1, FAILURE_TIMEOUT), 12, 0.1);
+    struct endpoint caller = {.message_bytes = MIB, .to_send = 100}, callee = {0};
+    open_stream(&caller, &callee, 60);
+    cr_assert_float_eq(patient_call_s("hold", 1, FAILURE_TIMEOUT), 700, 100);
+    testbed_close();
+}
+
+Test(contract_sim, a_wrong_hint_fails_the_run)
+{
+    begin(&SIM_BACKEND, NULL);
+    struct world *carol = testbed_start(2);
+    const struct error *wrong = &CONTAINER_OF(testbed.env, struct simulation, env)->wrong_hint;
+    world_learn_address(carol, bob_id, world_address_hint(alice, bob_id));
+    cr_assert_str_eq(wrong->message, "");
+    world_learn_address(carol, bob_id, world_address_hint(bob, &alice->self));
+    cr_assert_str_eq(wrong->message, "peer 2 was given a wrong address hint for peer 1");
+    testbed_close();
+}
+
+Test(contract_sim, a_jump_of_one_calendar_clock_leaves_timers_and_other_peers_alone)
+{
+    begin(&SIM_BACKEND, NULL);
+    struct completion timer = {0};
+    world_after(alice, NS_PER_S, on_timer, &timer);
+    testbed.env->ops->jump_clock(testbed.env, 0, -3600);
+    AWAIT_COMPLETION(timer, FAILURE_NONE);
+    cr_assert_eq(world_now_ns(alice), NS_PER_S);
+    cr_assert_float_eq(world_unix_time_s(bob) - world_unix_time_s(alice), 3600, 1e-3);
+    testbed_close();
 }
 
 IN_BOTH_WORLDS(contract, jobs_run_once_and_then_complete)

@@ -1,4 +1,5 @@
 // Tests of whole DHT nodes: joining, storing, getting, caching and upkeep, in small swarms and at scale.
+#include "net/dht/handlers.h"
 #include "net/dht/node.h"
 #include "tests/support/shell.h"
 #include "tests/support/testbed.h"
@@ -190,6 +191,94 @@ Test(dht_sim, a_peer_behind_nat_becomes_a_client_and_says_so)
     cr_assert(dht_status(nodes[8]).client && !join_error[0]);
     cr_assert_eq(put(8, "key", "", "A", 60), DHT_STORED);
     cr_assert(count_keys() == 5 && dht_status(nodes[8]).keys == 0 && dht_status(nodes[0]).nodes == 7);
+    end();
+}
+
+static uint64_t count_failed_calls(void)
+{
+    uint64_t count = 0;
+    for (enum failure failure = FAILURE_NONE + 1; failure < FAILURE_COUNT; failure++)
+        count += testbed.env->thread_context->traffic.failures[failure];
+    return count;
+}
+
+Test(dht_sim, no_call_fails_on_slow_links_or_over_long_round_trips)
+{
+    static const char *const RTTS[] = {"1 ms", "900 ms", "2 s", "5 s"}, *const RATES[] = {"100 kbit/s", "1 Gbit/s"};
+    static char large[200000];
+    memset(large, 'x', sizeof large - 1);
+    for (size_t i = 0; i < COUNT_OF(RTTS) * COUNT_OF(RATES); i++) {
+        const char *network = arena_print(&test_arena, "network = {rtt = '%s', uplink = '%s', downlink = '%s'}",
+                                          RTTS[i / 2], RATES[i % 2], RATES[i % 2]);
+        begin(&SIM_BACKEND, 1, 30, network);
+        for (unsigned peer = 1; peer < 30; peer++)
+            start_joining(peer, 0);
+        AWAIT(pending == 0);
+        cr_assert_eq(put(7, "key", "", large, 3600), DHT_STORED, "%s", network);
+        cr_assert_str_eq(get(8, "key", true), large, "%s", network);
+        testbed_run_for(600);
+        cr_assert_eq(count_failed_calls(), 0, "%s", network);
+        for (unsigned peer = 0; peer < 30; peer++)
+            cr_assert_not(dht_status(nodes[peer]).client, "%s", network);
+        end();
+    }
+}
+
+// Serves pings like an initial peer whose call back has a fixed timeout.
+static void handle_ping_impatiently(void *context, const struct request *request)
+{
+    struct arena arena = {0};
+    struct ping ping;
+    cr_assert(dht_read_ping(&ping, request->message, &arena));
+    struct payload *plain = dht_write_ping(ping.sender.is_node ? &ping.sender.id : NULL, ping.validate);
+    handle_ping(context, &(struct request){request->id, request->from, plain});
+    payload_release(plain);
+    arena_free(&arena);
+}
+
+Test(dht_sim, a_long_round_trip_is_told_from_nat_and_hides_no_wrong_clock)
+{
+    static const char *const RTTS[] = {"900 ms", "2 s", "4 s"};
+    for (size_t i = 0; i < 2 * COUNT_OF(RTTS); i++) {
+        begin(&SIM_BACKEND, 1, 5,
+              arena_print(&test_arena,
+                          "network.rtt = '%s'\nhosts = [{count = 1}, {count = 1, clock_offset = '2.5 s'}, "
+                          "{count = 1, reachable = false}, {count = 1, clock_offset = '6 s'}, "
+                          "{count = 1, clock_offset = '-6 s'}]",
+                          RTTS[i / 2]));
+        if (i % 2)
+            world_serve(testbed.peers[0], DHT_PING, HANDLER_CALL, handle_ping_impatiently, nodes[0]);
+        join(1, 0);
+        cr_assert(!join_error[0] && !join_warning[0], "case %zu: %s%s", i, join_error, join_warning);
+        join(2, 0);
+        expect_contains(join_warning, "behind NAT");
+        join(3, 0);
+        expect_contains(join_error, "clock is 6.0 s ahead of");
+        join(4, 0);
+        expect_contains(join_error, "clock is 6.0 s behind");
+        end();
+    }
+}
+
+static void on_stream_closed(void *context, struct outcome outcome)
+{
+    (void)context;
+    (void)outcome;
+}
+
+Test(dht_sim, a_timeout_bans_no_peer_while_a_stream_with_it_lives)
+{
+    static const struct stream_events EVENTS = {.closed = on_stream_closed};
+    begin(&SIM_BACKEND, 3, 3, "");
+    testbed.env->ops->freeze(testbed.env, 1, true);
+    world_serve(testbed.peers[1], "bulk", HANDLER_STREAM, handle_ping, NULL);
+    handle stream = world_open(testbed.peers[0], &testbed.peers[1]->self, "bulk",
+                               &(struct stream_reader){&EVENTS, NULL, 1, NEVER_NS});
+    cr_assert_eq(put(0, "key", "", "A", 600), DHT_STORED);
+    cr_assert(count_failed_calls() > 0 && dht_status(nodes[0]).nodes == 2 && dht_status(nodes[0]).silent_peers == 0);
+    world_cancel(testbed.peers[0], stream);
+    cr_assert_eq(put(0, "key", "", "B", 700), DHT_STORED);
+    cr_assert(dht_status(nodes[0]).nodes == 1 && dht_status(nodes[0]).silent_peers == 1);
     end();
 }
 

@@ -12,10 +12,13 @@
 #include <unistd.h>
 
 #define HANDSHAKE_TIMEOUT_NS (15 * NS_PER_S)
+// Once TCP is up, the handshake may take this many round trips instead. The other side can inflate those, hence the
+// cap.
+#define HANDSHAKE_ROUND_TRIPS 10
+#define HANDSHAKE_MAX_NS (120 * NS_PER_S)
 #define IDLE_TIMEOUT_NS (900 * NS_PER_S)
 #define LAZY_FLUSH_NS (100 * NS_PER_MS)
 #define KEEPALIVE_S 30
-#define UNACKNOWLEDGED_TIMEOUT_MS 90000
 
 static struct scheduler *scheduler_of(const struct connection *connection)
 {
@@ -168,13 +171,23 @@ static void close_idle(struct connection *connection)
     connection_close(connection);
 }
 
+static void expire_handshake(struct connection *connection, int64_t now_ns)
+{
+    int64_t round_trip_ns = connection_stats(connection).round_trip_ns;
+    int64_t due_ns = connection->created_ns + MIN(HANDSHAKE_ROUND_TRIPS * round_trip_ns, HANDSHAKE_MAX_NS);
+    if (due_ns > now_ns)
+        scheduler_at(scheduler_of(connection), &connection->expiry, due_ns);
+    else
+        connection_fail(connection, "the handshake took too long");
+}
+
 static void expire(struct task *task)
 {
     struct connection *connection = CONTAINER_OF(task, struct connection, expiry);
     int64_t now_ns = scheduler_now_ns(scheduler_of(connection));
     int64_t due_ns = (connection->users ? now_ns : connection->idle_since_ns) + IDLE_TIMEOUT_NS;
     if (connection->upgrade)
-        connection_fail(connection, "the handshake took too long");
+        expire_handshake(connection, now_ns);
     else if (due_ns > now_ns)
         scheduler_at(scheduler_of(connection), task, due_ns);
     else
@@ -205,16 +218,15 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
                                  bool dialed)
 {
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 256 * KIB);
     set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_S);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, KEEPALIVE_S);
-    set_option(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, UNACKNOWLEDGED_TIMEOUT_MS);
     struct connection *connection = NEW(struct connection);
     connection->peer = peer;
     connection->dialed = dialed;
     connection->is_pinned = true;
     connection->address = *address;
+    connection->created_ns = scheduler_now_ns(scheduler_of(connection));
     connection->flush.run = flush;
     connection->expiry.run = expire;
     connection->report.run = on_report_wanted;
@@ -274,6 +286,7 @@ void connection_ready(struct connection *connection, const struct peer_id *remot
     }
     connection->dial = NULL;
     connection->is_pinned = false;
+    connection->peer->core.accepted_connections += !connection->dialed;
     connection->remote = address_book_get(connection->peer, remote);
     list_move_to_end(&connection->remote->connections, &connection->in_remote_or_dial);
     mark_idle(connection);

@@ -3,12 +3,13 @@
 //
 //   state      what happens                                                   deadline
 //   ---------  -------------------------------------------------------------  -------------------------------
-//   upgrading  TCP connects, and upgrade.h agrees on encryption and yamux     15 s from its creation
+//   upgrading  TCP connects, and upgrade.h agrees on encryption and yamux     15 s, or 10 round trips
 //   idle       no stream uses it; it may be evicted when descriptors run out  900 s, then GO_AWAY and close
 //   in use     `users` > 0: calls and streams run over yamux.h                each stream has its own
 //   ending     `fault` is set; if it is refused, GO_AWAY says why             closes in this turn of the loop
 //
-// The kernel also sends keepalives after 30 s of silence, and gives up when data stays unacknowledged for 90 s.
+// The kernel also sends keepalives after 30 s of silence, and gives up when data stays unacknowledged for 90 s, or
+// for 15 minutes on a slow connection (loop/send_limit.h).
 //
 // Bytes pass through: stream.h <-> yamux.h <-> cipher.h (encryption) <-> the socket.
 //
@@ -34,7 +35,7 @@ struct connection {
     unsigned number;      // above 0 for an extra connection; see stream_reader.connection
     enum refusal refusal; // sent to the other side when the connection closes
     struct task flush, expiry;
-    int64_t idle_since_ns;
+    int64_t created_ns, idle_since_ns;
     size_t users;            // the calls and streams that use it
     bool must_copy_borrowed; // the writer may hold borrowed memory of a stream that has been released
 

@@ -10,6 +10,7 @@
 #define IDENTIFY_PROTOCOL "/ipfs/id/1.0.0"
 #define AGENT "apiary"
 #define TIMEOUT_NS (15 * NS_PER_S)
+#define TIMEOUT_ROUND_TRIPS 6
 #define ANSWER_MAX_BYTES (72 * KIB)
 
 struct query {
@@ -116,6 +117,7 @@ void identify_ask(struct connection *connection)
     multiaddr_from_socket(&query->seen_at, &connection->address.any);
     connection->remote->identifying = true;
     connection->remote->users++;
-    world_open(&connection->peer->core.world, &connection->remote->id, IDENTIFY_PROTOCOL,
-               &(struct stream_reader){&EVENTS, query, ANSWER_MAX_BYTES, TIMEOUT_NS});
+    world_open(
+        &connection->peer->core.world, &connection->remote->id, IDENTIFY_PROTOCOL,
+        &(struct stream_reader){&EVENTS, query, ANSWER_MAX_BYTES, TIMEOUT_NS, .round_trips = TIMEOUT_ROUND_TRIPS});
 }

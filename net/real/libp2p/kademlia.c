@@ -13,6 +13,7 @@
 // A search for another peer ends when this many of the nearest candidates do not know it.
 #define SEARCH_WIDTH 3
 #define REQUEST_TIMEOUT_NS (2 * NS_PER_S)
+#define REQUEST_ROUND_TRIPS 6
 #define SERVING_IDLE_TIMEOUT_NS (60 * NS_PER_S)
 #define REFRESH_PERIOD_NS (600 * NS_PER_S)
 #define CREDIT_BYTES (64 * KIB)
@@ -237,8 +238,9 @@ static void ask(struct search *search, struct candidate *candidate)
     request.has_type = request.has_key = true;
     request.type = FIND_NODE;
     request.key = proto_bytes(peer_id_span(&search->target));
-    handle stream = world_open(world, &candidate->id, KADEMLIA_PROTOCOL,
-                               &(struct stream_reader){&EVENTS, query, CREDIT_BYTES, REQUEST_TIMEOUT_NS});
+    handle stream = world_open(
+        world, &candidate->id, KADEMLIA_PROTOCOL,
+        &(struct stream_reader){&EVENTS, query, CREDIT_BYTES, REQUEST_TIMEOUT_NS, .round_trips = REQUEST_ROUND_TRIPS});
     world_send(world, stream, proto_pack(&request.base));
     world_finish(world, stream);
 }

@@ -6,9 +6,9 @@
 
 #define SEALED_WRITE_BYTES (CIPHER_BATCH_RECORDS * RECORD_PLAIN_MAX_BYTES)
 #define PLAIN_WRITE_BYTES (1 * MIB)
-// Refill only when less than this is unwritten. Behind a longer remainder, new data would just go cold in the cache. A
-// shorter remainder should share its packet with new data.
-#define REFILL_BELOW_BYTES (64 * KIB)
+// Refill only when less than this share of the send limit is unwritten. Behind a longer remainder, new data would just
+// go cold in the cache. A shorter remainder should share its packet with new data.
+#define REFILL_DIVISOR 4
 // Helper threads encrypt no further ahead of the socket than this.
 #define SEALED_AHEAD_BYTES (1 * MIB)
 #define WRITE_SLICES_MAX 64
@@ -23,6 +23,13 @@ void socket_writer_start_encrypting(struct connection *connection)
     rope_move(&connection->writer.unwritten, &connection->output, connection->output.size);
 }
 
+static size_t batch_bytes(const struct connection *connection)
+{
+    const struct send_limit *limit = &connection->writer.limit;
+    size_t most_bytes = connection->encrypted ? SEALED_WRITE_BYTES : PLAIN_WRITE_BYTES;
+    return send_limit_binds(limit) ? MIN(limit->bytes, most_bytes) : most_bytes;
+}
+
 // Takes the next frames from yamux, and encrypts them here or has `helper` do it. Returns false if there were none.
 static bool refill(struct connection *connection, struct io_thread *helper)
 {
@@ -30,7 +37,7 @@ static bool refill(struct connection *connection, struct io_thread *helper)
     struct rope plain = {0};
     pthread_mutex_lock(&connection->lock);
     if (!connection->is_pinned && !connection->fault)
-        yamux_write(connection, connection->encrypted ? SEALED_WRITE_BYTES : PLAIN_WRITE_BYTES);
+        yamux_write(connection, batch_bytes(connection));
     rope_move(&plain, &connection->output, connection->output.size);
     writer->batches_taken += plain.size > 0;
     bool is_urgent = connection->yamux.is_urgent;
@@ -58,7 +65,7 @@ static bool prepare(struct connection *connection)
                                    writer->unwritten.size < SEALED_AHEAD_BYTES &&
                                    (helper = cipher_queue_find_helper(&writer->queue, writer->burst_bytes));)
         has_more = refill(connection, helper);
-    if (has_more && writer->unwritten.size < REFILL_BELOW_BYTES)
+    if (has_more && writer->unwritten.size < writer->limit.bytes / REFILL_DIVISOR)
         has_more = !cipher_queue_is_full(&writer->queue) && refill(connection, NULL);
     return has_more;
 }
@@ -79,6 +86,9 @@ static ssize_t send_copy(struct socket_writer *writer, size_t *offered_bytes)
         pieces[message.msg_iovlen++] = (struct iovec){(void *)bytes.data, bytes.size};
         *offered_bytes += bytes.size;
     }
+    // The kernel checks its limit only when it starts a packet, and would otherwise add up to 64 KiB to the last one.
+    if (send_limit_binds(&writer->limit) && *offered_bytes >= writer->limit.bytes / 2)
+        flags |= MSG_EOR;
     return sendmsg(writer->half.descriptor, &message, flags);
 }
 
@@ -95,6 +105,7 @@ static size_t write_some(struct socket_writer *writer)
         (written < offered && !socket_half_watch(&writer->half, true)))
         writer->failure = describe_errno(errno);
     rope_drop(unwritten, written);
+    send_limit_count(&writer->limit, writer->half.descriptor, written, written < offered);
     writer->burst_bytes = written < offered ? 0 : writer->burst_bytes + written;
     return written;
 }
@@ -119,6 +130,8 @@ static void run(struct socket_half *half)
     struct socket_writer *writer = &connection->writer;
     if (writer->is_connecting && may_write(writer))
         finish_connecting(connection);
+    if (may_write(writer))
+        send_limit_resume(&writer->limit);
     size_t total_bytes = 0;
     while (may_write(writer) && !connection->fault) {
         if (total_bytes >= TURN_BYTES) {
@@ -143,6 +156,10 @@ static void run(struct socket_half *half)
 void socket_writer_finish(struct connection *connection)
 {
     struct socket_writer *writer = &connection->writer;
+    if (send_limit_binds(&writer->limit) && !writer->is_connecting) {
+        send_limit_lift(&writer->limit, writer->half.descriptor);
+        socket_half_watch(&writer->half, false);
+    }
     while (may_write(writer)) {
         prepare(connection);
         if (writer->unwritten.size == 0)
@@ -162,6 +179,7 @@ void socket_writer_init(struct connection *connection, int descriptor, bool is_c
     struct socket_writer *writer = &connection->writer;
     socket_half_init(&writer->half, &OPS, &connection->peer->loop->io, &connection->reader.half, descriptor);
     cipher_queue_init(&writer->queue, &writer->half);
+    send_limit_init(&writer->limit, descriptor);
     writer->load.half = &writer->half;
     writer->is_connecting = is_connecting;
     socket_half_watch(&writer->half, is_connecting);

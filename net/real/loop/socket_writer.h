@@ -4,6 +4,7 @@
 
 #include "net/real/libp2p/cipher_queue.h"
 #include "net/real/loop/io_balance.h"
+#include "net/real/loop/send_limit.h"
 #include "net/real/loop/zero_copy.h"
 
 struct connection;
@@ -16,6 +17,7 @@ struct socket_writer {
     struct cipher_queue queue;
     struct rope unwritten; // ready for the socket
     struct zero_copy zero_copy;
+    struct send_limit limit;
     size_t burst_bytes;     // bytes written since the socket was last full, or there was nothing to write
     uint64_t batches_taken; // batches taken from yamux; guarded by the connection's lock
     // The writer no longer refers to the plaintext of this many batches. Any thread may read it.
