@@ -66,41 +66,74 @@ bool device_part_add(const struct part *part, struct device_queue *queue, const 
     return finish(part, queue);
 }
 
-static size_t room_for(const struct term *term)
+bool device_part_approach(const struct part *part, struct device_queue *queue, const struct source *mean, float share)
 {
-    return term->delta ? round_up(term->delta->size, ALIGNMENT_BYTES) : 0;
+    float *values = share == 1 ? part_values(part) : (float *)(void *)workspace_for(part, queue, part->bytes.size);
+    if (!values)
+        return false;
+    device_queue_upload_payload(queue, values, mean->data);
+    if (share != 1)
+        queue->device->ops->delta(queue, &(struct delta){part_values(part), values, part->count, 1, share});
+    return finish(part, queue);
 }
 
-// The workspace holds the mean, and then the others' values, which become their deltas.
-bool device_part_reduce(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
-                        bool moves, float factor)
+static size_t room_for(const struct term *term)
+{
+    return term->source.data ? round_up(term->source.data->size, ALIGNMENT_BYTES) : 0;
+}
+
+static uint8_t *first_term_after(const struct part *part, float *mean)
+{
+    return (uint8_t *)mean + round_up(part->bytes.size, ALIGNMENT_BYTES);
+}
+
+// Fills the workspace with the mean, followed by the terms' values. Returns the mean, or NULL after a failure.
+static float *queue_mean(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count)
 {
     const struct device_ops *ops = queue->device->ops;
-    size_t mean_bytes = round_up(part->bytes.size, ALIGNMENT_BYTES), bytes = mean_bytes;
+    size_t bytes = round_up(part->bytes.size, ALIGNMENT_BYTES);
     for (size_t i = 0; i < count; i++)
         bytes += room_for(&terms[i]);
-    uint8_t *workspace = workspace_for(part, queue, bytes);
-    if (!workspace)
-        return false;
-    float *mean = (float *)(void *)workspace;
-    uint8_t *values = workspace + mean_bytes;
+    float *mean = (float *)(void *)workspace_for(part, queue, bytes);
+    if (!mean)
+        return NULL;
+    uint8_t *values = first_term_after(part, mean);
     bool is_first = true;
     for (const struct term *term = terms; term < terms + count; values += room_for(term++)) {
-        if (term->delta)
+        if (!term->source.data)
+            continue;
+        if (term->is_own)
+            ops->copy(queue, values, part_values(part), part->bytes.size);
+        else
             device_queue_upload_payload(queue, values, term->source.data);
-        if (term->source.data)
-            ops->accumulate(queue, &(struct accumulate){mean, term->delta ? (void *)values : part_values(part),
-                                                        part->count, term->share, term->source.is_half, is_first});
-        is_first &= !term->source.data;
+        ops->accumulate(queue,
+                        &(struct accumulate){mean, values, part->count, term->share, term->source.is_half, is_first});
+        is_first = false;
     }
-    values = workspace + mean_bytes;
+    return mean;
+}
+
+bool device_part_deltas(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
+                        bool moves)
+{
+    float *mean = queue_mean(part, queue, terms, count);
+    if (!mean)
+        return false;
+    uint8_t *values = first_term_after(part, mean);
     for (const struct term *term = terms; term < terms + count; values += room_for(term++)) {
-        if (term->delta) {
-            ops->delta(queue, &(struct delta){values, mean, part->count, 0, moves, term->source.is_half});
-            device_queue_download_slice(queue, term->delta->slices[0], values);
-        } else if (term->source.data) {
-            ops->delta(queue, &(struct delta){part_values(part), mean, part->count, 1, moves ? factor : 0});
-        }
+        if (!term->delta)
+            continue;
+        queue->device->ops->delta(queue, &(struct delta){values, mean, part->count, 0, moves, term->source.is_half});
+        device_queue_download_slice(queue, term->delta->slices[0], values);
     }
     return finish(part, queue);
+}
+
+bool device_part_mean(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
+                      struct slice mean)
+{
+    const float *on_device = queue_mean(part, queue, terms, count);
+    if (on_device)
+        device_queue_download_slice(queue, mean, on_device);
+    return on_device && finish(part, queue);
 }

@@ -8,6 +8,10 @@ bool device_parts_are_finite(const struct part *parts, size_t count, struct devi
 // Copies the part to the host, as float32 or float16.
 bool device_part_fetch(const struct part *part, struct device_queue *queue, struct slice host, bool as_halves);
 bool device_part_add(const struct part *part, struct device_queue *queue, const struct source *delta, float factor);
-// Fills the terms' deltas, and moves the part by `factor` times its own delta. Without `moves`, all deltas are 0.
-bool device_part_reduce(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
-                        bool moves, float factor);
+// Moves the part that share of the way to a mean of float32 values.
+bool device_part_approach(const struct part *part, struct device_queue *queue, const struct source *mean, float share);
+// Fills the terms' deltas. Without `moves`, all are 0.
+bool device_part_deltas(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
+                        bool moves);
+bool device_part_mean(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
+                      struct slice mean);

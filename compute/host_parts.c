@@ -62,15 +62,16 @@ bool floats_are_finite(const float *values, size_t count)
     return quarters_are_finite(values, count);
 }
 
-VECTORIZED static bool halves_are_finite(const uint8_t *bytes, size_t count)
+// Without their signs, halves sort as their bits do, and infinities and NaNs are the largest.
+VECTORIZED static int16_t largest_half(const uint8_t *bytes, size_t count)
 {
     int16_t largest = 0, bits;
     for (size_t i = 0; i < count; i++) {
         memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
-        bits &= HALF_EXPONENT;
+        bits &= INT16_MAX;
         largest = (int16_t)MAX(largest, bits);
     }
-    return largest != HALF_EXPONENT;
+    return largest;
 }
 
 // Gives a piece's own bytes if they are contiguous, and else a copy in `scratch`.
@@ -96,15 +97,24 @@ static const uint8_t *piece_of(const struct source *source, size_t first, size_t
     return (const uint8_t *)scratch;
 }
 
+bool halves_reach(struct payload *halves, int16_t bits)
+{
+    uint16_t scratch[PIECE_VALUES];
+    size_t count = halves->size / sizeof *scratch;
+    bool reaches = false;
+    for (size_t first = 0, piece; (piece = MIN(count - first, PIECE_VALUES)); first += piece)
+        reaches |= largest_half(raw_piece(&(struct source){halves, true}, first, piece, scratch), piece) >= bits;
+    return reaches;
+}
+
 bool source_is_finite(const struct source *source, size_t count)
 {
+    if (source->is_half)
+        return !halves_reach(source->data, HALF_EXPONENT);
     float scratch[PIECE_VALUES];
     bool holds = true;
-    for (size_t first = 0; first < count; first += PIECE_VALUES) {
-        size_t piece = MIN(count - first, PIECE_VALUES);
-        holds &= (source->is_half ? halves_are_finite
-                                  : floats_in_bytes_are_finite)(raw_piece(source, first, piece, scratch), piece);
-    }
+    for (size_t first = 0, piece; (piece = MIN(count - first, PIECE_VALUES)); first += piece)
+        holds &= floats_in_bytes_are_finite(raw_piece(source, first, piece, scratch), piece);
     return holds;
 }
 
@@ -122,15 +132,6 @@ VECTORIZED static bool add_piece(float *restrict sums, float *restrict old, cons
     return largest != FLOAT_EXPONENT;
 }
 
-// Frees the copy of the part's first `count` values, after putting them back unless the change `stands`.
-static bool settle(const struct part *part, struct block *old, size_t count, bool stands)
-{
-    if (!stands)
-        memcpy(part_values(part), old->data, count * sizeof(float));
-    block_release(old);
-    return stands;
-}
-
 bool host_part_add(const struct part *part, const struct source *delta, float factor)
 {
     struct block *old = block_allocate(part->bytes.size);
@@ -140,7 +141,10 @@ bool host_part_add(const struct part *part, const struct source *delta, float fa
     for (size_t piece; is_finite && (piece = MIN(part_value_count(part) - done, PIECE_VALUES)); done += piece)
         is_finite = add_piece(part_values(part) + done, (float *)(void *)old->data + done,
                               piece_of(delta, done, piece, scratch), factor, piece);
-    return settle(part, old, done, is_finite);
+    if (!is_finite)
+        memcpy(part_values(part), old->data, done * sizeof(float));
+    block_release(old);
+    return is_finite;
 }
 
 // False, with nothing copied, unless all are finite.
@@ -184,19 +188,31 @@ bool host_part_replace(const struct part *part, const struct source *mean)
     return true;
 }
 
+VECTORIZED static void approach_piece(float *restrict values, const uint8_t *restrict mean, float share, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        values[i] += share * (float_at(mean, i) - values[i]);
+}
+
+void host_part_approach(const struct part *part, const struct source *mean, float share)
+{
+    float scratch[PIECE_VALUES];
+    for (size_t done = 0, piece; (piece = MIN(part_value_count(part) - done, PIECE_VALUES)); done += piece)
+        approach_piece(part_values(part) + done, piece_of(mean, done, piece, scratch), share, piece);
+}
+
 // One term's piece.
 struct operand {
     const uint8_t *floats;
-    float *deltas; // NULL for the part itself
+    float *deltas; // NULL if only the mean is wanted
     float share;
 };
 
 struct reduction {
     const struct operand *operands;
     size_t operand_count;
-    float *own;    // that moves towards the mean, or NULL
-    float *output; // gets the old values of `own`, or without that the mean
-    float moves, factor;
+    float *mean; // NULL if only the deltas are wanted
+    float moves;
 };
 
 // Takes that many vectors from the value `first` on, with `size` bytes in each. `probe` gets a NaN if the mean is not
@@ -222,14 +238,8 @@ static inline __attribute__((always_inline)) void reduce_step(const struct reduc
     }
     for (size_t i = 0; i < vectors; i++, first += VECTOR_VALUES) {
         *probe += 0 * mean[i];
-        if (!reduction->own) {
-            memcpy(reduction->output + first, &mean[i], size);
-            continue;
-        }
-        memcpy(&value, reduction->own + first, size);
-        memcpy(reduction->output + first, &value, size);
-        float_vector moved = value + reduction->factor * (reduction->moves * (mean[i] - value));
-        memcpy(reduction->own + first, &moved, size);
+        if (reduction->mean)
+            memcpy(reduction->mean + first, &mean[i], size);
     }
 }
 
@@ -247,53 +257,43 @@ VECTORIZED static bool reduce_piece(struct reduction reduction, size_t count)
     return floats_are_finite(probes, VECTOR_VALUES);
 }
 
-// `whole` has the part's first values. It stops after a piece whose mean is not finite, if it `checks`, and then gives
-// false. `*done` is the number of values that it has been through.
+// `whole` is for the part's first values. With `checks`, it stops and returns false at a mean that is not finite.
 static bool reduce_pieces(struct reduction whole, const struct term *terms, size_t term_count, size_t value_count,
-                          bool checks, size_t *done)
+                          bool checks)
 {
     size_t room = MIN(value_count, PIECE_VALUES);
     struct block *scratch = block_allocate(term_count * 2 * room * sizeof(float)); // for each term's values and deltas
     struct operand *operands = NEW_ARRAY(struct operand, term_count);
     bool stands = true;
-    *done = 0;
-    for (size_t piece; stands && (piece = MIN(value_count - *done, PIECE_VALUES)); *done += piece) {
-        struct reduction reduction = {
-            operands, 0, whole.own ? whole.own + *done : NULL, whole.output + *done, whole.moves, whole.factor};
+    for (size_t done = 0, piece; stands && (piece = MIN(value_count - done, PIECE_VALUES)); done += piece) {
+        struct reduction reduction = {operands, 0, whole.mean ? whole.mean + done : NULL, whole.moves};
         for (const struct term *term = terms; term < terms + term_count; term++) {
             if (!term->source.data)
                 continue;
             float *values = (float *)(void *)scratch->data + reduction.operand_count * 2 * room;
             float *deltas = !term->delta           ? NULL
                             : term->source.is_half ? values + room
-                                                   : (float *)(void *)term->delta_bytes + *done;
+                                                   : (float *)(void *)term->delta_bytes + done;
             operands[reduction.operand_count++] =
-                (struct operand){piece_of(&term->source, *done, piece, values), deltas, term->share};
+                (struct operand){piece_of(&term->source, done, piece, values), deltas, term->share};
         }
         stands = reduce_piece(reduction, piece) || !checks;
         const struct operand *operand = operands;
         for (const struct term *term = terms; term < terms + term_count; operand += term++->source.data != NULL)
             if (term->delta && term->source.is_half)
-                halves_from_floats(term->delta_bytes + 2 * *done, operand->deltas, piece);
+                halves_from_floats(term->delta_bytes + 2 * done, operand->deltas, piece);
     }
     free(operands);
     block_release(scratch);
     return stands;
 }
 
-bool host_part_reduce(const struct part *part, const struct term *terms, size_t count, bool moves, float factor,
-                      bool checks)
+bool host_part_deltas(const struct part *part, const struct term *terms, size_t count, bool moves, bool checks)
 {
-    struct block *old = block_allocate(part->bytes.size);
-    struct reduction whole = {
-        .own = part_values(part), .output = (float *)(void *)old->data, .moves = moves, .factor = factor};
-    size_t done;
-    bool stands = reduce_pieces(whole, terms, count, part_value_count(part), checks, &done);
-    return settle(part, old, done, stands);
+    return reduce_pieces((struct reduction){.moves = moves}, terms, count, part_value_count(part), checks);
 }
 
 bool host_part_mean(const struct part *part, const struct term *terms, size_t count, float *mean)
 {
-    size_t done;
-    return reduce_pieces((struct reduction){.output = mean}, terms, count, part_value_count(part), true, &done);
+    return reduce_pieces((struct reduction){.mean = mean}, terms, count, part_value_count(part), true);
 }

@@ -7,6 +7,11 @@
 
 #include <stdlib.h>
 
+// The bits of 32,768 as a half. Two values below that in size have a difference that still fits a half.
+#define HALF_LARGE 0x7800
+// The bits of 65,504, the largest half.
+#define HALF_LARGEST 0x7bff
+
 bool parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue)
 {
     if (count && parts->device)
@@ -44,14 +49,14 @@ bool parts_write(const struct part *parts, size_t count, struct device_queue *qu
 }
 
 // The source has no data unless the tensor fits the part. The caller releases the data.
-static struct source open_source(const struct part *part, const struct tensor *tensor)
+static struct source open_source(const struct part *part, const struct tensor *tensor, bool keeps_halves)
 {
     const float *probes = tensor->data && part->shadow ? payload_probes(tensor->data) : NULL;
     if (!tensor->data || tensor->dtype > DTYPE_FLOAT64 || tensor_count(tensor) != part->count ||
         (part->shadow && !probes))
         return (struct source){0};
     struct error ignored;
-    struct source source = {.is_half = !probes && tensor->codec == CODEC_FLOAT16};
+    struct source source = {.is_half = keeps_halves && !probes && tensor->codec == CODEC_FLOAT16};
     source.data = probes           ? payload_copy_of(span_of(probes, part->bytes.size))
                   : source.is_half ? payload_retain(tensor->data)
                                    : tensor_decode(tensor, &ignored);
@@ -66,6 +71,10 @@ static struct tensor encode(const struct part *part, const float *values, enum c
     uint8_t *bytes;
     tensor.data = payload_allocate(codec_bytes(codec, count, count), &bytes);
     codec_encode(codec, bytes, values, count, count);
+    if (codec == CODEC_FLOAT16 && halves_reach(tensor.data, HALF_LARGE)) {
+        payload_release(tensor.data);
+        return encode(part, values, CODEC_NONE);
+    }
     if (!part->shadow)
         return tensor;
     float probes[SHADOW_PROBES];
@@ -82,6 +91,10 @@ static struct tensor encode_from_device(const struct part *part, struct device_q
     uint8_t *bytes;
     struct payload *fetched = device_queue_allocate_payload(queue, part->bytes.size / (as_halves ? 2 : 1), &bytes);
     bool is_fetched = device_part_fetch(part, queue, fetched->slices[0], as_halves);
+    if (is_fetched && as_halves && halves_reach(fetched, HALF_LARGE)) {
+        payload_release(fetched);
+        return encode_from_device(part, queue, CODEC_NONE);
+    }
     if (is_fetched && (as_halves || codec == CODEC_NONE))
         return (struct tensor){DTYPE_FLOAT32, 1, {(uint32_t)part->count}, fetched, codec};
     struct tensor encoded = is_fetched ? encode(part, (const float *)(void *)bytes, codec) : (struct tensor){0};
@@ -89,9 +102,9 @@ static struct tensor encode_from_device(const struct part *part, struct device_q
     return encoded;
 }
 
-struct tensor part_encode(const struct part *part, struct device_queue *queue, enum codec codec)
+struct tensor part_encode(const struct part *part, struct device_queue *queue)
 {
-    return part->device ? encode_from_device(part, queue, codec) : encode(part, part_values(part), codec);
+    return part->device ? encode_from_device(part, queue, part->codec) : encode(part, part_values(part), part->codec);
 }
 
 struct tensor part_borrow(const struct part *part)
@@ -102,43 +115,20 @@ struct tensor part_borrow(const struct part *part)
         DTYPE_FLOAT32, 1, {(uint32_t)part->count}, payload_of_block(block_borrow(part_values(part)), part->bytes.size)};
 }
 
-bool part_add(const struct part *part, struct device_queue *queue, const struct tensor *delta, float factor)
+bool tensor_may_be_clamped(const struct tensor *tensor)
 {
-    struct source source = open_source(part, delta);
-    bool is_added = source.data && (part->device ? source_is_finite(&source, part_value_count(part)) &&
-                                                       device_part_add(part, queue, &source, factor)
-                                                 : host_part_add(part, &source, factor));
-    payload_release(source.data);
-    return is_added;
+    return tensor->data && tensor->codec == CODEC_FLOAT16 && !payload_probes(tensor->data) &&
+           halves_reach(tensor->data, HALF_LARGEST);
 }
 
-static struct source source_of(const struct part *part, const struct contribution *contribution)
+static struct term *open_terms(const struct part *part, const struct contribution *contributions, size_t count,
+                               bool keeps_halves)
 {
-    return contribution->is_own ? (struct source){payload_of_slice(part->bytes)}
-                                : open_source(part, &contribution->tensor);
-}
-
-static struct term open_term(const struct part *part, const struct device_queue *queue,
-                             const struct contribution *contribution)
-{
-    struct term term = {source_of(part, contribution)};
-    if (term.source.data && !contribution->is_own)
-        term.delta = device_queue_allocate_payload(queue, part_value_count(part) * source_value_bytes(&term.source),
-                                                   &term.delta_bytes);
-    return term;
-}
-
-static void close_term(const struct part *part, const struct term *term, struct contribution *contribution)
-{
-    struct tensor *tensor = &contribution->tensor;
-    contribution->is_bad = tensor->data && !term->source.data;
-    payload_release(tensor->data);
-    payload_release(term->source.data);
-    *tensor = (struct tensor){DTYPE_FLOAT32, 1, {(uint32_t)part->count}, term->delta, tensor->codec};
-    if (!term->delta || (!part->shadow && (term->source.is_half || !tensor->codec)))
-        return;
-    *tensor = encode(part, (const float *)(void *)term->delta_bytes, tensor->codec);
-    payload_release(term->delta);
+    struct term *terms = NEW_ARRAY(struct term, count);
+    for (size_t i = 0; i < count; i++)
+        terms[i] = contributions[i].is_own ? (struct term){{payload_of_slice(part->bytes)}, .is_own = true}
+                                           : (struct term){open_source(part, &contributions[i].tensor, keeps_halves)};
+    return terms;
 }
 
 static void leave_out(struct term *term)
@@ -146,6 +136,13 @@ static void leave_out(struct term *term)
     payload_release(term->source.data);
     payload_release(term->delta);
     *term = (struct term){0};
+}
+
+static void free_terms(struct term *terms, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        leave_out(&terms[i]);
+    free(terms);
 }
 
 // Turns the weights into shares of the mean. False if the total weight is 0.
@@ -159,70 +156,126 @@ static bool set_shares(struct term *terms, const struct contribution *contributi
     return total > 0;
 }
 
-// The slow path, which checks each term for NaNs before it counts.
-static void reduce_finite_terms(const struct part *part, struct device_queue *queue, struct term *terms,
-                                const struct contribution *contributions, size_t count, float factor)
+// False if it has left a term out.
+static bool leave_out_non_finite(const struct part *part, struct term *terms, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        if (terms[i].delta && !source_is_finite(&terms[i].source, part_value_count(part)))
-            leave_out(&terms[i]);
-    bool moves = set_shares(terms, contributions, count);
-    if (!part->device)
-        host_part_reduce(part, terms, count, moves, factor, false);
-    else if (!device_part_reduce(part, queue, terms, count, moves, factor))
-        for (size_t i = 0; i < count; i++)
-            leave_out(&terms[i]);
-}
-
-void part_reduce(const struct part *part, struct device_queue *queue, struct contribution *contributions, size_t count,
-                 float factor)
-{
-    struct term *terms = NEW_ARRAY(struct term, count);
-    for (size_t i = 0; i < count; i++)
-        terms[i] = open_term(part, queue, &contributions[i]);
-    // All terms are finite as a rule, so the host tries that first.
-    if (part->device || !host_part_reduce(part, terms, count, set_shares(terms, contributions, count), factor, true))
-        reduce_finite_terms(part, queue, terms, contributions, count, factor);
-    for (size_t i = 0; i < count; i++)
-        close_term(part, &terms[i], &contributions[i]);
-    free(terms);
-}
-
-bool part_reduce_to_mean(const struct part *part, struct contribution *contributions, size_t count)
-{
-    struct term *terms = NEW_ARRAY(struct term, count);
-    bool is_sound = true;
-    for (size_t i = 0; i < count; i++) {
-        terms[i].source = source_of(part, &contributions[i]);
-        is_sound &= terms[i].source.data || !contributions[i].tensor.data;
-    }
-    uint8_t *bytes;
-    struct tensor mean = {DTYPE_FLOAT32, 1, {(uint32_t)part->count}, payload_allocate(part->bytes.size, &bytes)};
-    is_sound = is_sound && set_shares(terms, contributions, count) &&
-               host_part_mean(part, terms, count, (float *)(void *)bytes);
-    if (is_sound)
-        host_part_replace(part, &(struct source){mean.data});
-    if (is_sound && part->shadow) {
-        payload_release(mean.data);
-        mean = encode(part, part_values(part), CODEC_NONE);
-    }
-    for (size_t i = 0; i < count; i++) {
-        payload_release(terms[i].source.data);
-        if (is_sound && contributions[i].tensor.data) {
-            payload_release(contributions[i].tensor.data);
-            contributions[i].tensor = mean;
-            payload_retain(mean.data);
+    bool are_finite = true;
+    for (struct term *term = terms; term < terms + count; term++) {
+        if (term->source.data && !term->is_own && !source_is_finite(&term->source, part_value_count(part))) {
+            leave_out(term);
+            are_finite = false;
         }
     }
-    payload_release(mean.data);
-    free(terms);
+    return are_finite;
+}
+
+static struct term *compute_deltas(const struct part *part, struct device_queue *queue,
+                                   const struct contribution *contributions, size_t count, bool keeps_halves)
+{
+    struct term *terms = open_terms(part, contributions, count, keeps_halves);
+    for (struct term *term = terms; term < terms + count; term++)
+        if (term->source.data)
+            term->delta = device_queue_allocate_payload(
+                queue, part_value_count(part) * source_value_bytes(&term->source), &term->delta_bytes);
+    // All terms are finite as a rule, so the host tries that first.
+    if (!part->device && host_part_deltas(part, terms, count, set_shares(terms, contributions, count), true))
+        return terms;
+    leave_out_non_finite(part, terms, count);
+    bool moves = set_shares(terms, contributions, count);
+    if (!part->device)
+        host_part_deltas(part, terms, count, moves, false);
+    else if (!device_part_deltas(part, queue, terms, count, moves))
+        for (size_t i = 0; i < count; i++)
+            leave_out(&terms[i]);
+    return terms;
+}
+
+static bool has_clamped_delta(const struct term *terms, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (terms[i].source.is_half && halves_reach(terms[i].delta, HALF_LARGEST))
+            return true;
+    return false;
+}
+
+// `codec` is the one that the contribution came in.
+static struct tensor answer_of(const struct part *part, const struct term *term, enum codec codec)
+{
+    struct tensor delta = {DTYPE_FLOAT32, 1, {(uint32_t)part->count}, .codec = codec};
+    if (term->delta && (part->shadow || !(term->source.is_half || codec == CODEC_NONE)))
+        return encode(part, (const float *)(void *)term->delta_bytes, codec);
+    delta.data = term->delta ? payload_retain(term->delta) : NULL;
+    return delta;
+}
+
+void part_reduce_to_deltas(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                           size_t count)
+{
+    struct term *terms = compute_deltas(part, queue, contributions, count, true);
+    if (has_clamped_delta(terms, count)) {
+        free_terms(terms, count);
+        terms = compute_deltas(part, queue, contributions, count, false);
+    }
+    for (size_t i = 0; i < count; i++) {
+        struct tensor *tensor = &contributions[i].tensor;
+        contributions[i].is_bad = tensor->data && !terms[i].source.data;
+        payload_release(tensor->data);
+        *tensor = answer_of(part, &terms[i], contributions[i].is_own ? CODEC_NONE : tensor->codec);
+    }
+    free_terms(terms, count);
+}
+
+bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                         size_t count)
+{
+    struct term *terms = open_terms(part, contributions, count, true), mean = {0};
+    bool is_sound = true;
+    for (size_t i = 0; i < count; i++)
+        is_sound &= terms[i].source.data || !contributions[i].tensor.data;
+    mean.delta = device_queue_allocate_payload(queue, part->bytes.size, &mean.delta_bytes);
+    is_sound = is_sound && set_shares(terms, contributions, count) &&
+               (part->device ? leave_out_non_finite(part, terms, count) &&
+                                   device_part_mean(part, queue, terms, count, mean.delta->slices[0])
+                             : host_part_mean(part, terms, count, (float *)(void *)mean.delta_bytes));
+    struct tensor answer = is_sound ? answer_of(part, &mean, part->codec) : (struct tensor){0};
+    for (size_t i = 0; is_sound && i < count; i++) {
+        if (terms[i].source.data) {
+            payload_release(contributions[i].tensor.data);
+            contributions[i].tensor = answer;
+            payload_retain(answer.data);
+        }
+    }
+    payload_release(answer.data);
+    leave_out(&mean);
+    free_terms(terms, count);
     return is_sound;
 }
 
-bool part_replace(const struct part *part, const struct tensor *mean)
+bool part_accepts(const struct part *part, const struct part_answer *answer)
 {
-    struct source source = open_source(part, mean);
-    bool is_sound = source.data && host_part_replace(part, &source);
+    struct source source = open_source(part, &answer->tensor, true);
+    bool accepts = source.data && source_is_finite(&source, part_value_count(part));
     payload_release(source.data);
-    return is_sound;
+    return accepts;
+}
+
+static bool apply_source(const struct part *part, struct device_queue *queue, const struct source *source, bool is_mean,
+                         float share)
+{
+    if (!part->device && (!is_mean || share == 1))
+        return is_mean ? host_part_replace(part, source) : host_part_add(part, source, share);
+    if (!source_is_finite(source, part_value_count(part)))
+        return false;
+    if (part->device)
+        return is_mean ? device_part_approach(part, queue, source, share) : device_part_add(part, queue, source, share);
+    host_part_approach(part, source, share);
+    return true;
+}
+
+bool part_apply(const struct part *part, struct device_queue *queue, const struct part_answer *answer, float share)
+{
+    struct source source = open_source(part, &answer->tensor, !(part->device && answer->is_mean));
+    bool is_applied = source.data && apply_source(part, queue, &source, answer->is_mean, share);
+    payload_release(source.data);
+    return is_applied;
 }

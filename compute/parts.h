@@ -19,6 +19,7 @@ struct part {
     bool shadow;
     size_t tensor, first;       // the index of its tensor, and of its first element there
     struct part_device *device; // NULL in the host's memory
+    enum codec codec;           // in which it travels
 };
 
 static inline float *part_values(const struct part *part)
@@ -39,30 +40,41 @@ bool parts_are_finite(const struct part *parts, size_t count, struct device_queu
 bool parts_read(const struct part *parts, size_t count, struct device_queue *queue, void *host, struct error *error);
 bool parts_write(const struct part *parts, size_t count, struct device_queue *queue, const struct payload *values,
                  struct error *error);
-// Encodes the part as a tensor of one axis, in memory of its own. That has no data after a device's failure.
-struct tensor part_encode(const struct part *part, struct device_queue *queue, enum codec codec);
+// Encodes the part as a tensor of one axis, in memory of its own. That has no data after a device's failure. Here and
+// below, values that are too large for float16 stay uncompressed instead: each message names its own codec.
+struct tensor part_encode(const struct part *part, struct device_queue *queue);
 // What part_encode gives without a codec, for a part on the host, but in a borrowed block over the part's own values.
 // It copies nothing, and so needs no job.
 struct tensor part_borrow(const struct part *part);
-// Adds factor times the delta. False, with nothing changed, unless that is finite and of the part's size.
-bool part_add(const struct part *part, struct device_queue *queue, const struct tensor *delta, float factor);
+// Whether a float16 tensor holds the largest half, to which stock and released peers clamp what does not fit.
+bool tensor_may_be_clamped(const struct tensor *tensor);
 
 struct contribution {
-    struct tensor tensor; // without data if the member is left out; it is replaced by the delta, in the same codec
+    struct tensor tensor; // without data if the member is left out; it is replaced by that member's answer
     double weight;
-    bool is_own; // this entry stands for the part itself, which moves by `factor` times its delta
+    bool is_own; // this entry stands for the part itself, and has no tensor until it gets its answer
     bool is_bad; // set on return if it was left out as malformed or not finite
 };
 
-// Computes the weighted mean, summed in the order given, and each contribution's difference to it. With a total weight
-// of 0, every difference is 0. After a device's failure, all contributions but the part's own count as bad.
-void part_reduce(const struct part *part, struct device_queue *queue, struct contribution *contributions, size_t count,
-                 float factor);
+// These two compute the weighted mean, summed in the order given. Neither changes the part.
 
-// These two are for parts on the host, and move less memory than deltas do.
-// Sets the part, and each contribution's tensor, to the weighted mean. False, with nothing changed, if a contribution
-// is bad or the total weight is 0; part_reduce handles those.
-bool part_reduce_to_mean(const struct part *part, struct contribution *contributions, size_t count);
-// False unless the mean is finite and of the part's size. Finite values before the first that is not may have been
-// taken.
-bool part_replace(const struct part *part, const struct tensor *mean);
+// Answers each contribution with its difference to the mean, in the codec that it came in; the part's own is
+// uncompressed. With a total weight of 0, every difference is 0. After a device's failure, nobody gets an answer.
+void part_reduce_to_deltas(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                           size_t count);
+// Answers all with the same mean, in the part's codec. It moves less memory than deltas do. False, with nothing
+// changed, if a contribution is bad, the total weight is 0 or the device fails; part_reduce_to_deltas handles those.
+bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                         size_t count);
+
+// What a reducer has answered for one part.
+struct part_answer {
+    struct tensor tensor;
+    bool is_mean; // else it is the difference to the mean
+};
+
+// Whether part_apply would take it: it has the part's size, and is finite. This runs on the host.
+bool part_accepts(const struct part *part, const struct part_answer *answer);
+// Moves the part that share of the way to the mean. False unless it accepts the answer. The part is then unchanged,
+// except that values of a mean before the first that is not finite may have been taken.
+bool part_apply(const struct part *part, struct device_queue *queue, const struct part_answer *answer, float share);

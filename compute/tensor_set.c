@@ -1,14 +1,30 @@
 #include "compute/tensor_set.h"
 
+#include "base/hash.h"
+
 #include <stdlib.h>
 
 #define PROBE_BYTES (SHADOW_PROBES * sizeof(float))
 // A payload is checked for NaNs in pieces of this many values.
 #define PIECE_VALUES 32768
 
-static void cut_into_parts(struct tensor_set *set, size_t index, size_t capacity, bool on_device)
+// A tensor of up to this many values is a bias, a norm's scale or a running statistic. It adds little to the traffic,
+// and 256 levels can turn a small variance negative.
+#define SMALL_TENSOR_VALUES 16384
+
+size_t part_capacity(enum codec codec, size_t part_bytes)
+{
+    return MAX(part_bytes / (codec == CODEC_NONE ? 4 : codec <= CODEC_FLOAT16 ? 2 : 1), 1);
+}
+
+static void cut_into_parts(struct tensor_set *set, size_t index, struct part_layout layout, bool on_device)
 {
     struct tensor *tensor = &set->tensors[index];
+    enum codec codec = layout.tensor_codecs ? layout.tensor_codecs[index] : layout.codec;
+    size_t capacity = part_capacity(codec, layout.part_bytes);
+    // The parts keep their borders, so peers that do compress such a tensor still agree on those.
+    if (!layout.tensor_codecs && codec > CODEC_FLOAT16 && tensor_count(tensor) <= SMALL_TENSOR_VALUES)
+        codec = CODEC_NONE;
     size_t count = tensor_count(tensor), part_count = MAX(divide_up(count, capacity), 1);
     bool shadow = !tensor->data;
     uint8_t *probes;
@@ -22,17 +38,17 @@ static void cut_into_parts(struct tensor_set *set, size_t index, size_t capacity
             shadow ? (struct slice){whole.block, i * PROBE_BYTES, PROBE_BYTES}
                    : (struct slice){whole.block, whole.offset + i * capacity * sizeof(float), size * sizeof(float)};
         *ARRAY_APPEND(set->parts) =
-            (struct part){size, bytes, shadow, index, i * capacity, on_device && !shadow ? &set->device : NULL};
+            (struct part){size, bytes, shadow, index, i * capacity, on_device && !shadow ? &set->device : NULL, codec};
     }
 }
 
-void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_t count, size_t values_per_part,
+void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_t count, struct part_layout layout,
                      bool on_device)
 {
     *set = (struct tensor_set){duplicate(tensors, count * sizeof *tensors), count,
                                .first_parts = NEW_ARRAY(size_t, count + 1)};
     for (size_t i = 0; i < count; i++) {
-        cut_into_parts(set, i, values_per_part, on_device);
+        cut_into_parts(set, i, layout, on_device);
         set->first_parts[i + 1] = set->parts.count;
     }
 }
@@ -44,6 +60,22 @@ void tensor_set_free(struct tensor_set *set)
     free(set->tensors);
     free(set->first_parts);
     free(set->parts.items);
+}
+
+uint64_t tensor_set_layout_hash(const struct tensor_set *set)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; i < set->parts.count; i++)
+        hash = hash_combine(hash, set->parts.items[i].count);
+    return hash;
+}
+
+bool tensor_set_is_uncompressed(const struct tensor_set *set)
+{
+    for (size_t i = 0; i < set->parts.count; i++)
+        if (set->parts.items[i].codec != CODEC_NONE)
+            return false;
+    return true;
 }
 
 size_t tensor_set_bytes(const struct tensor_set *set)

@@ -12,11 +12,25 @@ struct tensor_set {
     struct part_device device;
 };
 
+// How the tensors are cut into parts, and how those travel.
+struct part_layout {
+    size_t part_bytes; // after encoding
+    enum codec codec;
+    // A codec for each tensor, in place of `codec`. If it is NULL, small tensors are spared the 8-bit codecs.
+    const enum codec *tensor_codecs;
+};
+
+// How many elements of a tensor go into one part, by hivemind's rule.
+size_t part_capacity(enum codec codec, size_t part_bytes);
+
 // Each tensor's data must be one whole writable slice, which the set retains. A tensor without data becomes a shadow,
 // whose probes start as zeros. The set must not move afterwards, since its parts point into it.
-void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_t count, size_t values_per_part,
+void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_t count, struct part_layout layout,
                      bool on_device);
 void tensor_set_free(struct tensor_set *set);
+// A digest of where the parts begin and end. Peers can average only if theirs are equal.
+uint64_t tensor_set_layout_hash(const struct tensor_set *set);
+bool tensor_set_is_uncompressed(const struct tensor_set *set);
 // The size of all tensors as float32, also where they are shadows.
 size_t tensor_set_bytes(const struct tensor_set *set);
 

@@ -12,8 +12,9 @@ struct source {
 struct term {
     struct source source;
     float share;           // of the mean
-    struct payload *delta; // laid out as the source is; NULL for the part itself
+    struct payload *delta; // laid out as the source is; NULL if only the mean is wanted
     uint8_t *delta_bytes;
+    bool is_own; // the source is the part itself, which may be in a device's memory
 };
 
 static inline size_t source_value_bytes(const struct source *source)

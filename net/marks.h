@@ -31,6 +31,18 @@
     X(DELIVERY_VOIDED, "averaging: a lost sender's part is taken back")                                                \
     X(REDUCER_LOST, "averaging: a reducer is lost after some answers")                                                 \
     X(MORE_CONNECTIONS, "averaging: a link doubles its connections")                                                   \
+    X(CONNECTION_GIVEN_UP, "averaging: a further connection fails, and its parts go over the first")                   \
+    X(ALLREDUCE_OVERDUE, "averaging: an all-reduce passes its timeout")                                                \
+    X(STEP_RETRIED, "averaging: survivors try again")                                                                  \
+    X(COORDINATOR_REPLACED, "averaging: members turn to another coordinator")                                          \
+    X(VERDICT_RECOVERED, "averaging: a coordinator proposes what an earlier one had")                                  \
+    X(VERDICT_ASKED, "averaging: a member learns the verdict from one that has it")                                    \
+    X(NO_QUORUM, "averaging: too few members are left for a verdict")                                                  \
+    X(LINK_BLAMED, "averaging: a verdict excludes one of two members that cannot reach each other")                    \
+    X(EARLY_GROUP, "averaging: a short group forms at once, since nobody else is coming")                              \
+    X(WAIT_EXTENDED, "averaging: a leader waits longer, since followers are still arriving")                           \
+    X(GROUP_SPLIT, "averaging: a leader leaves followers behind for a peer that would be alone")                       \
+    X(STALE_MEMBER, "averaging: a member with an old state gets the weight 0")                                         \
     X(NEXT_DONOR, "averaging: a download turns to another donor")                                                      \
     X(FETCH_TOO_LATE, "transfer: a fetch comes after the release")                                                     \
     X(FETCH_BROKEN, "transfer: a fetch ends while its tensor is on the way")                                           \

@@ -1,10 +1,11 @@
 // hivemind's DecentralizedAverager: finds a group through the DHT, and averages tensors with it, in place.
 //
 // It does one thing at a time, a step or a download. Callbacks follow the contract of net/world.h. The protocols are
-// described in matchmaking/matchmaking.h, allreduce/allreduce.h, state/donor.h and state/download.h.
+// described in matchmaking/matchmaking.h, allreduce/allreduce.h, agreement/agreement.h, state/donor.h and
+// state/download.h.
 #pragma once
 
-#include "compute/parts.h"
+#include "compute/tensor_set.h"
 #include "net/averaging/allreduce/shares.h"
 #include "net/averaging/matchmaking/keys.h"
 #include "net/dht/dht.h"
@@ -16,6 +17,16 @@ enum averager_mode {
     MODE_AUX,    // reduces, and has the weight 0
 };
 
+// Whether a step is all or nothing. These values are sent on the wire: do not renumber.
+#define ATOMIC_NAMES "auto|true|false"
+enum atomic_setting {
+    ATOMIC_AUTO,     // whenever every member can. Survivors too few for a verdict go on among themselves
+    ATOMIC_REQUIRED, // it joins only groups that can, and all get the same bits under every codec
+    ATOMIC_OFF,      // answers are applied as they come, which needs no staging memory
+};
+
+// A larger weight could overflow a stock reducer's float32 sums.
+#define WEIGHT_MAX 1e30
 #define CONNECTIONS_MAX 64
 #define GROUP_MEMBERS_MAX 4096
 
@@ -29,7 +40,9 @@ struct averager_options {
     enum averager_mode mode;
     double bandwidth; // in any unit that the swarm shares; NAN if it is not stated
     enum codec codec, state_codec;
+    const enum codec *tensor_codecs; // NULL, or a codec for each tensor in place of `codec`
     size_t part_bytes;
+    enum atomic_setting atomic;
     float alpha;
     unsigned connections; // to each Apiary reducer; with 0, the sender chooses
     bool shares_state;
@@ -37,7 +50,20 @@ struct averager_options {
     // them must be done before a step or download begins; when either calls back, the device is done with them.
     bool on_device;
     int64_t matchmaking_ns, request_timeout_ns;
-    int64_t silence_ns; // a member is dropped when nothing has moved for this long, however slow its link
+    int64_t silence_ns;           // a member is dropped when nothing has moved for this long, however slow its link
+    int64_t allreduce_timeout_ns; // after this long, a group goes on without its slowest member; 0 means never
+};
+
+// What a member has told its group. It is all zeros for a stock or a released member, and under such a leader.
+struct member_info {
+    bool is_known;
+    enum atomic_setting atomic;
+    double weight;
+    uint64_t revision;    // how many rounds its state has been through
+    bool guards_revision; // it has tagged rounds or insists on atomic steps, so old states must not be averaged in
+    uint64_t layout_hash, part_bytes;
+    enum codec codec;
+    bool is_uncompressed, takes_whole_mean;
 };
 
 struct group_member {
@@ -48,12 +74,25 @@ struct group_member {
     struct span user_data; // msgpack
     uint64_t bytes_sent;   // by this peer to that member, in the all-reduce
     const char *loss;      // why it was lost, or NULL
+    struct member_info info;
+    uint64_t rounds_behind; // how much older its state is than the newest member's; 0 unless the group guards that
+    bool is_stale;          // its state is so old that it had the weight 0, and only received the mean
 };
 
 enum step_status {
     STEP_FULL,
-    STEP_PARTIAL, // each value is untouched, or a mean of some of the members
+    STEP_PARTIAL, // a member was lost; enum step_guarantee says what the values are
     STEP_FAILED,  // no value has changed
+};
+
+enum step_guarantee {
+    // The step was not atomic. After a loss, each value is untouched or a mean of some members, and survivors may
+    // differ.
+    GUARANTEE_NONE,
+    // All survivors were told the same, and hold the mean of exactly the members that were not lost. Each keeps its
+    // own rounding residue from a lossy codec, or its own share of the way under an averaging_alpha.
+    GUARANTEE_ATOMIC,
+    GUARANTEE_SAME_BITS, // and they hold it bit for bit
 };
 
 // A report, and all that it points to, is valid only during the callback.
@@ -64,6 +103,10 @@ struct step_report {
     size_t member_count; // 0 if no group was found
     int64_t matchmaking_ns, allreduce_ns;
     unsigned most_connections; // to one reducer
+    enum step_guarantee guarantee;
+    unsigned retries;                   // all-reduces that were abandoned after a loss
+    const struct group_member *slowest; // a member that held the group up, or NULL
+    bool must_download;                 // others may have a result that this peer lacks
 };
 
 struct step_request {
@@ -88,7 +131,8 @@ void averager_free(struct averager *averager);
 void averager_step(struct averager *averager, const struct step_request *request);
 // Lets others download this peer's state. Without this call, that begins with its first step.
 void averager_share_state(struct averager *averager);
-// Takes the tensors and the round from a donor, all or nothing. `error` is NULL after success.
+// Takes the tensors and the round from a donor, all or nothing. `error` is NULL after success. After a step that said
+// must_download, it takes only a newer state than its own; if nobody has one, its error says that it goes on with that.
 void averager_download(struct averager *averager, void (*done)(void *context, const char *error), void *context);
 
 // Ends the step or download that is under way, soon.
@@ -102,6 +146,7 @@ void averager_retire(struct averager *averager);
 
 struct averager_status {
     bool is_reducing;      // a step has found its group, and is averaging with it
+    uint64_t revision;     // how many rounds its state has been through
     unsigned upload_count; // of other peers' downloads from this one
 };
 
@@ -110,4 +155,5 @@ struct averager_status averager_status(const struct averager *averager);
 const struct part *averager_parts(const struct averager *averager, size_t *count);
 // The round counts the steps that found a group. Where rounds are tagged, it also jumps to a swarm that is ahead.
 uint64_t averager_round(const struct averager *averager);
+// Sits the next round out.
 void averager_skip_round(struct averager *averager);

@@ -13,10 +13,15 @@ void averaging_context_init(struct averaging_context *context, struct dht *dht, 
     *context = (struct averaging_context){dht, dht_world(dht), *options,
                                           .random = world_random(dht_world(dht), options->prefix)};
     context->options.prefix = arena_print(&context->arena, "%s", options->prefix);
+    context->options.tensor_codecs = NULL; // the caller's array does not last, and the parts have their codecs
     context->join_handler = handler_name(context, "rpc_join_group");
     context->reduce_handler = handler_name(context, "rpc_aggregate_part");
     context->download_handler = handler_name(context, "rpc_download_state");
-    tensor_set_init(&context->tensors, tensors, count, part_capacity(options->codec, options->part_bytes),
+    context->probe_handler = handler_name(context, "apiary_probe");
+    context->vote_handler = handler_name(context, "apiary_vote");
+    context->verdict_handler = handler_name(context, "apiary_verdict");
+    tensor_set_init(&context->tensors, tensors, count,
+                    (struct part_layout){options->part_bytes, options->codec, options->tensor_codecs},
                     options->on_device);
 }
 

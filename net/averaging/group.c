@@ -4,6 +4,8 @@
 #include "net/wire/proto.h"
 
 #include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define GROUP_ID_MAX_BYTES 256
@@ -41,7 +43,49 @@ static bool gather_read(struct group_member *member, struct span gather, struct 
     return valid;
 }
 
-struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_id *self)
+void member_info_write(Pb__MemberInfo *fields, const struct member_info *info)
+{
+    pb__member_info__init(fields);
+    if (!info->is_known)
+        return;
+    fields->atomic = 1 + info->atomic;
+    fields->weight = info->weight;
+    fields->revision = info->revision;
+    fields->guards_revision = info->guards_revision;
+    fields->layout_hash = info->layout_hash;
+    fields->codec = info->codec;
+    fields->part_bytes = info->part_bytes;
+    fields->is_uncompressed = info->is_uncompressed;
+    fields->takes_whole_mean = info->takes_whole_mean;
+}
+
+struct member_info member_info_read(const Pb__MemberInfo *fields)
+{
+    if (!fields || fields->atomic == 0 || fields->atomic > 1 + ATOMIC_OFF || fields->codec >= CODEC_COUNT ||
+        !(fields->weight >= 0 && fields->weight < WEIGHT_MAX) || fields->revision > ROUND_MAX)
+        return (struct member_info){0};
+    return (struct member_info){.is_known = true,
+                                .atomic = (enum atomic_setting)(fields->atomic - 1),
+                                .weight = fields->weight,
+                                .revision = fields->revision,
+                                .guards_revision = fields->guards_revision,
+                                .layout_hash = fields->layout_hash,
+                                .part_bytes = fields->part_bytes,
+                                .codec = (enum codec)fields->codec,
+                                .is_uncompressed = fields->is_uncompressed,
+                                .takes_whole_mean = fields->takes_whole_mean};
+}
+
+static void set_leader(struct group *group, const struct peer_id *leader)
+{
+    group->leader = group_find(group, leader);
+    for (size_t i = 0; i < group->count && group->leader == group->count; i++)
+        if (group->members[i].mode != MODE_CLIENT)
+            group->leader = i;
+    group->leader %= group->count;
+}
+
+struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_id *self, const struct peer_id *leader)
 {
     size_t count = begin->n_ordered_peer_ids;
     if (count != begin->n_gathered || count > GROUP_MEMBERS_MAX || begin->group_id.len == 0 ||
@@ -59,12 +103,61 @@ struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_i
         for (size_t j = 0; j < i; j++)
             valid &= !peer_id_equal(&member->peer, &group->members[j].peer);
         member->is_apiary = i < begin->n_are_apiary && begin->are_apiary[i];
+        member->info = member_info_read(i < begin->n_infos ? begin->infos[i] : NULL);
         group->own = peer_id_equal(&member->peer, self) ? i : group->own;
     }
-    if (valid && group->own < count)
-        return group;
-    group_free(group);
-    return NULL;
+    if (!valid || group->own == count) {
+        group_free(group);
+        return NULL;
+    }
+    set_leader(group, leader);
+    return group;
+}
+
+struct group *group_of_survivors(const struct group *group, unsigned attempt)
+{
+    struct group *survivors = NEW(struct group);
+    uint8_t *id = ARENA_ARRAY(&survivors->arena, uint8_t, group->id.size + sizeof attempt);
+    memcpy(id, group->id.data, group->id.size);
+    write_big_endian(id + group->id.size, sizeof attempt, attempt);
+    survivors->id = span_of(id, group->id.size + (attempt ? sizeof attempt : 0));
+    survivors->members = ARENA_ARRAY(&survivors->arena, struct group_member, group->count);
+    for (size_t i = 0; i < group->count; i++) {
+        survivors->own = i == group->own ? survivors->count : survivors->own;
+        if (group->members[i].loss)
+            continue;
+        survivors->members[survivors->count] = group->members[i];
+        survivors->members[survivors->count++].bytes_sent = 0;
+    }
+    set_leader(survivors, &group->members[group->leader].peer);
+    return survivors;
+}
+
+size_t group_survivor_count(const struct group *group)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < group->count; i++)
+        count += !group->members[i].loss;
+    return count;
+}
+
+void group_lose(struct group *group, size_t member, const char *format, ...)
+{
+    char cause[LOSS_MAX_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    if (!group->members[member].loss)
+        group->members[member].loss = arena_print(&group->arena, "%s", cause);
+}
+
+size_t group_find(const struct group *group, const struct peer_id *peer)
+{
+    size_t member = 0;
+    while (member < group->count && !peer_id_equal(&group->members[member].peer, peer))
+        member++;
+    return member;
 }
 
 void group_free(struct group *group)

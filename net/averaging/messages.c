@@ -22,6 +22,8 @@ const char *averaging_code_text(uint32_t code)
         [CODE_GROUP_DISBANDED] = "it has disbanded its group",
         [CODE_BAD_GROUP_KEY] = "it is under another key by now",
     };
+    if (code == CODE_ATOMIC_CONFLICT)
+        return "one of the two insists on atomic steps, and the other or its group cannot be atomic";
     return code < COUNT_OF(TEXTS) && TEXTS[code] ? TEXTS[code] : "it answered out of turn";
 }
 

@@ -26,6 +26,7 @@ enum averaging_code {
     CODE_CANCELLED,
     CODE_GROUP_DISBANDED,
     CODE_BAD_GROUP_KEY,
+    CODE_ATOMIC_CONFLICT = 100, // Apiary's own
 };
 
 // The fields of hivemind's DownloadData, which are written and read without protobuf-c to save a copy.

@@ -46,30 +46,36 @@ static bool is_finite_with(const struct part *part, struct device_queue *queue, 
 }
 
 // All that a part goes through in a step. Member 0 is silent.
-static void go_through_step(const struct part *part, struct device_queue *queue, enum codec codec, double weight,
-                            struct buffer *results)
+static void go_through_step(const struct part *part, struct device_queue *queue, double weight, struct buffer *results)
 {
     float *values = ARENA_ARRAY(&test_arena, float, part->count);
     random_floats(&(struct random){99}, values, part->count, 3);
     cr_assert(is_finite_with(part, queue, values));
-    append_tensor(results, part_encode(part, queue, codec));
-    struct contribution contributions[MEMBERS] = {0};
-    for (size_t i = 1; i < MEMBERS; i++)
-        contributions[i] =
-            (struct contribution){i == OWN ? (struct tensor){0} : random_tensor(part->count, codec, i, i != NOT_FINITE),
-                                  weight * (double)i, i == OWN};
-    part_reduce(part, queue, contributions, MEMBERS, 0.7F);
-    for (size_t i = 0; i < MEMBERS; i++) {
-        cr_expect_eq(contributions[i].is_bad, i == NOT_FINITE);
-        if (weight > 0)
-            append_tensor(results, contributions[i].tensor);
+    append_tensor(results, part_encode(part, queue));
+    for (int is_mean = 0; is_mean <= 1; is_mean++) {
+        struct contribution contributions[MEMBERS] = {0};
+        for (size_t i = 1; i < MEMBERS; i++)
+            contributions[i] = (struct contribution){
+                i == OWN ? (struct tensor){0} : random_tensor(part->count, part->codec, i, is_mean || i != NOT_FINITE),
+                weight * (double)i, i == OWN};
+        if (is_mean)
+            cr_expect_eq(part_reduce_to_mean(part, queue, contributions, MEMBERS), weight > 0);
         else
-            payload_release(contributions[i].tensor.data); // zeros, of either sign
+            part_reduce_to_deltas(part, queue, contributions, MEMBERS);
+        for (size_t i = 0; i < MEMBERS; i++) {
+            cr_expect_eq(contributions[i].is_bad, !is_mean && i == NOT_FINITE);
+            if (weight > 0)
+                append_tensor(results, contributions[i].tensor);
+            else
+                payload_release(contributions[i].tensor.data); // zeros, of either sign
+        }
     }
-    for (int is_finite = 0; is_finite <= 1; is_finite++) {
-        struct tensor delta = random_tensor(part->count, codec, 7, is_finite);
-        cr_expect_eq(part_add(part, queue, &delta, 0.7F), is_finite);
-        payload_release(delta.data);
+    for (unsigned i = 0; i < 8; i++) {
+        bool is_finite = i & 1;
+        struct part_answer answer = {random_tensor(part->count, part->codec, 7 + i, is_finite), i & 2};
+        cr_expect_eq(part_accepts(part, &answer), is_finite);
+        cr_expect_eq(part_apply(part, queue, &answer, i & 4 ? 0.7F : 1), is_finite);
+        payload_release(answer.tensor.data);
     }
     cr_assert(parts_read(part, 1, queue, values, &error));
     buffer_append(results, span_of(values, part->bytes.size));
@@ -90,8 +96,8 @@ static void check_against_host(struct device *device)
         struct block on_host = {1, .data = ARENA_ARRAY(&test_arena, uint8_t, bytes)};
         struct block on_device = {1, .data = device_allocate(device, offset + bytes, &error)};
         struct buffer expected = {0}, got = {0};
-        go_through_step(&(struct part){count, {&on_host, 0, bytes}}, NULL, codec, weight, &expected);
-        go_through_step(&(struct part){count, {&on_device, offset, bytes}, .device = &state}, queue, codec, weight,
+        go_through_step(&(struct part){count, {&on_host, 0, bytes}, .codec = codec}, NULL, weight, &expected);
+        go_through_step(&(struct part){count, {&on_device, offset, bytes}, .device = &state, codec}, queue, weight,
                         &got);
         cr_expect(span_equal(buffer_span(&got), buffer_span(&expected)), "%zu values, codec %d", count, codec);
         cr_assert_not(state.has_failed, "%s", state.failure.message);
@@ -115,11 +121,11 @@ Test(parts, a_mean_replaces_a_part_only_if_all_is_finite)
                                                {random_tensor(COUNT, CODEC_NONE, 1, is_finite), 2}};
         struct buffer sent = {0};
         buffer_append(&sent, payload_flatten(contributions[1].tensor.data, &test_arena));
-        cr_assert_eq(part_reduce_to_mean(&part, contributions, 2), is_finite);
-        cr_assert_eq(values[0] != 0, is_finite);
+        cr_assert_eq(part_reduce_to_mean(&part, NULL, contributions, 2), is_finite);
+        cr_assert(values[0] == 0 && (contributions[0].tensor.data != NULL) == is_finite);
+        payload_release(contributions[0].tensor.data);
         cr_assert(span_equal(payload_flatten(contributions[1].tensor.data, &test_arena), buffer_span(&sent)));
-        memset(values, 0, sizeof values);
-        cr_assert_eq(part_replace(&part, &contributions[1].tensor), is_finite);
+        cr_assert_eq(part_apply(&part, NULL, &(struct part_answer){contributions[1].tensor, true}, 1), is_finite);
         cr_assert(is_finite ? span_equal(span_of(values, sizeof values), buffer_span(&sent))
                             : floats_are_finite(values, COUNT));
         payload_release(contributions[1].tensor.data);
@@ -136,11 +142,14 @@ Test(parts, a_value_that_is_not_finite_is_found_at_every_place)
         struct contribution both[] = {
             {.weight = 1, .is_own = true},
             {{DTYPE_FLOAT32, 1, {COUNT_OF(values)}, payload_copy_of(span_of(values, sizeof values))}}};
-        cr_assert(!floats_are_finite(values, COUNT_OF(values)) && !part_replace(&part, &both[1].tensor) &&
-                      !part_add(&part, NULL, &both[1].tensor, 1) && !part_reduce_to_mean(&part, both, 2),
+        struct part_answer mean = {both[1].tensor, true}, delta = {both[1].tensor};
+        cr_assert(!floats_are_finite(values, COUNT_OF(values)) && !part_accepts(&part, &mean) &&
+                      !part_apply(&part, NULL, &mean, 1) && !part_apply(&part, NULL, &mean, 0.5F) &&
+                      !part_apply(&part, NULL, &delta, 1) && !part_reduce_to_mean(&part, NULL, both, 2),
                   "value %zu", i);
-        part_reduce(&part, NULL, both, 2, 1);
+        part_reduce_to_deltas(&part, NULL, both, 2);
         cr_assert(both[1].is_bad && floats_are_finite(copy, COUNT_OF(copy)), "value %zu", i);
+        payload_release(both[0].tensor.data);
     }
 }
 

@@ -195,10 +195,10 @@ static void accept_requests(void *context, const struct request *request)
                  &(struct stream_reader){&EVENTS, replay, MIB, NS_PER_S});
 }
 
-static void on_reduced(void *owner, struct step_report report)
+static void on_reduced(void *owner, struct allreduce_status status)
 {
-    (void)owner;
-    cr_expect_eq(report.status, STEP_FULL);
+    const struct group *group = owner;
+    cr_expect(status.has_changed_values && group_survivor_count(group) == group->count);
     pending--;
     testbed_wake();
 }
@@ -244,9 +244,10 @@ static void take_part(const json_t *vector, unsigned own)
     cr_assert(
         shares_divide(context.tensors.parts.items, context.tensors.parts.count, bandwidths, group.count, true, ends));
     tolerance = options.codec ? 0x1p-8 : 1e-6;
+    static const struct allreduce_events EVENTS = {.done = on_reduced};
     pending = 1;
     start_replays(at(vector, "streams"), &context, own);
-    allreduce_start(service, &group, ends, weights[own], on_reduced, NULL);
+    allreduce_start(service, &(struct allreduce_plan){&group, ends, weights[own]}, &EVENTS, &group);
     AWAIT(pending == 0);
     for (size_t i = 0; i < COUNT_OF(tensors); i++) {
         expect_tensor(&tensors[i], after, i ? "1" : "0", tolerance);

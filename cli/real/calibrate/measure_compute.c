@@ -63,8 +63,9 @@ static double encode_and_decode_piece(void *context)
     struct memory_cursor *cursor = context;
     struct part from = {.count = PIECE_BYTES / sizeof(float), .bytes = next_piece(cursor, PIECE_BYTES)};
     struct part to = {.count = from.count, .bytes = next_piece(cursor, PIECE_BYTES)};
-    struct tensor encoded = part_encode(&from, NULL, cursor->codec);
-    part_add(&to, NULL, &encoded, 1e-6F);
+    from.codec = cursor->codec;
+    struct tensor encoded = part_encode(&from, NULL);
+    part_apply(&to, NULL, &(struct part_answer){encoded}, 1e-6F);
     payload_release(encoded.data);
     return 2 * PIECE_BYTES;
 }

@@ -1,84 +1,111 @@
+#include "base/text.h"
 #include "net/averaging/allreduce/internal.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-void allreduce_lose(struct allreduce *allreduce, size_t member, const char *format, ...)
+void allreduce_lose(struct allreduce *allreduce, size_t member, const char *role, const char *cause)
 {
-    struct group *group = allreduce->group;
-    char cause[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(cause, sizeof cause, format, arguments);
-    va_end(arguments);
-    if (!group->members[member].loss)
-        group->members[member].loss = arena_print(&group->arena, "%s", cause);
-    allreduce->report.status = STEP_PARTIAL;
+    group_lose(allreduce->group, member, "%s%s", role, cause);
+    monitor_notify(allreduce);
+}
+
+void allreduce_stage(struct allreduce *allreduce, size_t part, struct part_answer answer)
+{
+    staging_put(allreduce->plan.staging, part, answer);
+    if (staging_is_complete(allreduce->plan.staging))
+        monitor_notify(allreduce);
+}
+
+void describe_bad_tensor(struct error *cause, const struct part *part, const struct tensor *tensor)
+{
+    struct span theirs = text_choice_at(CODEC_NAMES, tensor->codec), own = text_choice_at(CODEC_NAMES, part->codec);
+    if (tensor_count(tensor) != part->count)
+        error_set(
+            cause,
+            "its part has %zu values in the codec %.*s, and this peer's has %zu in %.*s: all members need the same "
+            "compression and part_size_bytes",
+            tensor_count(tensor), (int)theirs.size, theirs.data, part->count, (int)own.size, own.data);
+    else
+        error_set(cause, "it sent values that are not finite%s",
+                  tensor->codec == CODEC_FLOAT16 ? ", or too large for float16" : "");
 }
 
 void allreduce_release(struct allreduce *allreduce)
 {
     if (--allreduce->pending > 0)
         return;
-    struct allreduce ended = *allreduce;
-    for (size_t i = 0; i < ended.senders.count; i++)
-        sender_free(ended.senders.items[i]);
-    if (ended.reducer)
-        reducer_free(ended.reducer);
-    free(ended.senders.items);
-    free(allreduce);
-    ended.service->running = NULL;
-    if (ended.report.status == STEP_PARTIAL && !ended.has_changed_values)
-        ended.report.status = STEP_FAILED;
-    ended.done(ended.owner, ended.report);
+    struct allreduce_status status = allreduce_status(allreduce->service);
+    for (size_t i = 0; i < allreduce->group->count; i++)
+        if (allreduce->members[i].sender)
+            sender_free(allreduce->members[i].sender);
+    if (allreduce->reducer)
+        reducer_free(allreduce->reducer);
+    allreduce->service->running = NULL;
+    const struct allreduce_events *events = allreduce->events;
+    void *owner = allreduce->owner;
+    monitor_stop(allreduce);
+    events->done(owner, status);
+}
+
+struct allreduce_status allreduce_status(const struct allreduce_service *service)
+{
+    struct allreduce_status status = service->running->status;
+    status.slowest = monitor_slowest(service->running);
+    return status;
 }
 
 void allreduce_cancel(struct allreduce_service *service)
 {
     static const char CAUSE[] = "this peer gave up";
     struct allreduce *allreduce = service->running;
-    if (!allreduce)
-        return;
-    for (size_t i = 0; i < allreduce->senders.count; i++)
-        sender_drop_reducer(allreduce->senders.items[i], CAUSE);
-    for (size_t member = 0; allreduce->reducer && member < allreduce->group->count; member++)
-        if (member != allreduce->group->own)
+    for (size_t member = 0; allreduce && member < allreduce->group->count; member++) {
+        if (allreduce->members[member].sender)
+            sender_drop_reducer(allreduce->members[member].sender, CAUSE);
+        if (allreduce->reducer && member != allreduce->group->own)
             reducer_drop_sender(allreduce->reducer, member, CAUSE);
+    }
 }
 
-void allreduce_start(struct allreduce_service *service, struct group *group, const size_t *ends, double weight,
-                     allreduce_done_fn *done, void *owner)
+void allreduce_start(struct allreduce_service *service, const struct allreduce_plan *plan,
+                     const struct allreduce_events *events, void *owner)
 {
+    struct group *group = plan->group;
     struct allreduce *allreduce = service->running = NEW(struct allreduce);
-    *allreduce =
-        (struct allreduce){service, service->context, group, ends, weight, .pending = 1, .done = done, .owner = owner};
+    *allreduce = (struct allreduce){service,
+                                    service->context,
+                                    *plan,
+                                    group,
+                                    .pending = 1,
+                                    .members = NEW_ARRAY(struct member_progress, group->count),
+                                    .events = events,
+                                    .owner = owner};
+    monitor_start(allreduce);
     // Each member starts with the one after itself, so that they do not all dial the first at once.
     for (size_t step = 1; step < group->count; step++) {
         size_t member = (group->own + step) % group->count;
-        if (ends[member] > first_part_of(allreduce, member))
-            *ARRAY_APPEND(allreduce->senders) = sender_start(allreduce, member);
+        if (plan->ends[member] > first_part_of(allreduce, member))
+            allreduce->members[member].sender = sender_start(allreduce, member);
     }
-    if (ends[group->own] > first_part_of(allreduce, group->own))
+    if (plan->ends[group->own] > first_part_of(allreduce, group->own))
         allreduce->reducer = reducer_start(allreduce);
-    reducer_route_early_streams(service);
+    routing_route_early_streams(service);
     allreduce_release(allreduce);
 }
 
-void allreduce_expect(struct allreduce_service *service, bool is_expected)
+void allreduce_expect(struct allreduce_service *service, enum allreduce_outlook outlook, struct span group_id)
 {
-    service->is_expected = is_expected;
-    if (!is_expected)
-        reducer_route_early_streams(service);
+    service->outlook = outlook;
+    service->group_id = group_id;
+    routing_route_early_streams(service);
 }
 
 struct allreduce_service *allreduce_service_create(struct averaging_context *context)
 {
     struct allreduce_service *service = NEW(struct allreduce_service);
-    *service = (struct allreduce_service){context};
+    service->context = context;
     list_init(&service->early_streams);
     if (context->options.mode != MODE_CLIENT)
-        world_serve(context->world, context->reduce_handler, HANDLER_STREAM, reducer_handle_stream, service);
+        world_serve(context->world, context->reduce_handler, HANDLER_STREAM, routing_handle_stream, service);
     return service;
 }
 

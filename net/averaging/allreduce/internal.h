@@ -1,59 +1,142 @@
-// The state that allreduce.c, sender.c and reducer.c share. It is private to this folder.
+// The state that the files of this folder share. It is private to them.
 #pragma once
 
 #include "base/list.h"
 #include "net/averaging/allreduce/allreduce.h"
+#include "net/averaging/liveness.h"
 #include "net/averaging/messages.h"
 
 struct allreduce_service {
     struct averaging_context *context;
     struct allreduce *running; // or NULL
-    bool is_expected;
-    struct list early_streams; // that came while an all-reduce was expected
+    enum allreduce_outlook outlook;
+    struct span group_id;
+    struct list early_streams; // that are held for an all-reduce that has not started
+};
+
+// What this peer knows of one other member's progress.
+struct member_progress {
+    struct sender *sender; // NULL if that member owns no part
+    struct peer_watch watch;
+    int64_t delay_ns; // for how long this peer has waited for that member alone
 };
 
 struct allreduce {
     struct allreduce_service *service;
     struct averaging_context *context;
-    struct group *group;
-    const size_t *ends;
-    double weight;
-    struct step_report report;
-    bool has_changed_values;
-    unsigned pending;               // the streams, timers and jobs that must end before the all-reduce does
-    struct reducer *reducer;        // NULL if this peer owns no part
-    ARRAY(struct sender *) senders; // one for each other member that owns parts
-    allreduce_done_fn *done;
+    struct allreduce_plan plan;
+    struct group *group; // the plan's
+    struct allreduce_status status;
+    unsigned pending;        // the streams and jobs that must end before the all-reduce does, and the reducer
+    struct reducer *reducer; // NULL if this peer owns no part
+    struct member_progress *members;
+    const struct allreduce_events *events;
     void *owner;
+
+    // These belong to monitor.c.
+    handle ticker, notifier;
+    unsigned tick_count;
+    int64_t started_ns, overdue_ns;
+    int64_t progress_ns; // when a part or an answer last came, or the last member's traffic ended
+    bool is_over;
 };
 
 static inline size_t first_part_of(const struct allreduce *allreduce, size_t member)
 {
-    return member ? allreduce->ends[member - 1] : 0;
+    return member ? allreduce->plan.ends[member - 1] : 0;
 }
 
-// Whether this peer's parts may simply be replaced by the mean. If all members' may, a reducer answers with that, which
-// is less work than a difference for each and leaves all with the same bits.
+// Whether this peer's parts may simply be replaced by the mean in a step that is not atomic. If all members' may, a
+// reducer answers with that, which is less work than a difference for each and leaves all with the same bits.
 static inline bool takes_mean(const struct averager_options *options)
 {
     return options->codec == CODEC_NONE && options->alpha == 1 && !options->on_device;
 }
 
-// Records that a member is lost, which makes the step partial. Only the first cause for each member is kept.
-PRINTF_LIKE(3) void allreduce_lose(struct allreduce *allreduce, size_t member, const char *format, ...);
-// Counts one pending operation as ended. The last one ends and frees the all-reduce.
+// Records that a member is lost. Only the first cause for each member is kept.
+void allreduce_lose(struct allreduce *allreduce, size_t member, const char *role, const char *cause);
+// Takes over an answer that has been checked, in an atomic step.
+void allreduce_stage(struct allreduce *allreduce, size_t part, struct part_answer answer);
+// Counts one pending operation as ended. The last one ends the all-reduce.
 void allreduce_release(struct allreduce *allreduce);
 
+// What is wrong with a received part or answer that the arithmetic has refused.
+void describe_bad_tensor(struct error *cause, const struct part *part, const struct tensor *tensor);
+
+// monitor.c
+void monitor_start(struct allreduce *allreduce);
+// Frees the all-reduce once its timers have ended.
+void monitor_stop(struct allreduce *allreduce);
+// Makes the `changed` event come soon.
+void monitor_notify(struct allreduce *allreduce);
+// A message has come from that member.
+void monitor_hear(struct allreduce *allreduce, size_t member);
+// That member has ended a wait in which nobody else was awaited since `since_ns`.
+void monitor_blame(struct allreduce *allreduce, size_t member, int64_t since_ns);
+size_t monitor_slowest(const struct allreduce *allreduce);
+
+// sender.c
 struct sender *sender_start(struct allreduce *allreduce, size_t member);
+// Whether the next move is the reducer's.
+bool sender_is_waiting(const struct sender *sender);
+// The share of its parts that have been answered.
+double sender_progress(const struct sender *sender);
 // Gives up on the reducer that this sender sends to. Its unanswered parts keep their values.
 void sender_drop_reducer(struct sender *sender, const char *cause);
 void sender_free(struct sender *sender);
 
+// reducer.c
+enum sender_wait {
+    WAIT_NONE,
+    WAIT_FOR_STREAM, // it has parts to deliver, and no open stream
+    WAIT_FOR_PARTS,
+    WAIT_FOR_END, // it has delivered what it may, and has yet to read its answers and close
+};
+
 struct reducer *reducer_start(struct allreduce *allreduce);
+enum sender_wait reducer_wait_for(const struct reducer *reducer, size_t member);
+// The share of this peer's parts that the member has delivered.
+double reducer_progress(const struct reducer *reducer, size_t member);
+void reducer_send_keepalives(struct reducer *reducer);
 // Leaves that member out of every part that has not been reduced yet.
 void reducer_drop_sender(struct reducer *reducer, size_t member, const char *cause);
 void reducer_free(struct reducer *reducer);
-// The handler of rpc_aggregate_part. Its context is the service.
-handler_fn reducer_handle_stream;
-// Hands the early streams to the running all-reduce, and refuses those that are not for it.
-void reducer_route_early_streams(struct allreduce_service *service);
+
+struct delivery {
+    size_t part, message_bytes;
+};
+
+// One stream from a sender. routing.c accepts it, and hands it to the reducer once its group is known.
+struct incoming_stream {
+    struct allreduce_service *service;
+    struct reducer *reducer; // NULL until it has been routed
+    struct list link;        // in the service's early streams, or in the reducer's streams
+    handle stream;
+    struct peer_id peer;
+    size_t member;
+    bool is_apiary, has_ended;
+
+    // These belong to routing.c.
+    struct payload *first_message;
+    struct peer_watch watch;
+    handle ticker;
+    bool is_closed;
+
+    // These belong to reducer.c.
+    ARRAY(struct delivery) deliveries;
+    size_t answered, unanswered_bytes;
+    bool holds_answers;
+};
+
+// False if the reducer has dropped that sender, or has too many of its streams.
+bool reducer_accepts_stream(const struct reducer *reducer, size_t member);
+void reducer_add_stream(struct reducer *reducer, struct incoming_stream *incoming, bool takes_means);
+void reducer_take_message(struct incoming_stream *incoming, const struct payload *message);
+// Sends the answers that are ready, and finishes the stream after the last.
+void reducer_send_answers(struct incoming_stream *incoming);
+void reducer_remove_stream(struct incoming_stream *incoming, struct outcome outcome);
+
+// routing.c. The handler of rpc_aggregate_part, whose context is the service.
+handler_fn routing_handle_stream;
+// Hands the early streams to the running all-reduce, and refuses those that no all-reduce is expected for.
+void routing_route_early_streams(struct allreduce_service *service);

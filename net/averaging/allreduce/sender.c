@@ -1,5 +1,5 @@
-// A sender sends this peer's parts to one reducer, and applies the answers. To an Apiary reducer it may use several
-// connections, each with one stream, since one TCP window fills only a fraction of a long path.
+// A sender sends this peer's parts to one reducer, and applies or stages the answers. To an Apiary reducer it may use
+// several connections, each with one stream, since one TCP window fills only a fraction of a long path.
 #include "net/averaging/allreduce/internal.h"
 #include "net/marks.h"
 #include "net/wire/proto.h"
@@ -9,8 +9,6 @@
 // The most that may be unanswered on one stream to an Apiary reducer. It is more than a TCP window, and less than the
 // stream's own window.
 #define UNANSWERED_MAX_BYTES (6 * MIB)
-// A stock reducer gives no sign of life while it waits for others.
-#define STOCK_SILENCE_FACTOR 6
 // Below this round trip, one window fills any link.
 #define NEAR_NS (10 * NS_PER_MS)
 // A sender starts with one connection for each 10 ms of the round trip. With common windows, that is about 2 Gbit/s.
@@ -20,10 +18,13 @@
 // After that, the connections double for as long as a trial of so many round trips raises the rate by this factor.
 #define TRIAL_ROUND_TRIPS 12
 #define GAIN_MIN 1.25
+// A scan for NaNs of this many bytes, which have just arrived and are in the cache, is quicker than a worker's wake-up.
+#define BRIEF_CHECK_BYTES (512 * KIB + KIB)
 
 struct sent_part {
     uint32_t index;
-    struct block *borrowed; // lends the part's own values until the answer has come; NULL if a copy was sent
+    struct block *borrowed;  // lends the part's own values until the answer has come; NULL if a copy was sent
+    struct payload *message; // kept while its stream may_move
 };
 
 struct outgoing_stream {
@@ -31,19 +32,24 @@ struct outgoing_stream {
     handle stream;
     ARRAY(struct sent_part) parts; // in the order sent, which is that of the answers
     size_t answered, unanswered_bytes;
-    bool is_greeted, is_finished, is_settled, is_closed; // the all-reduce does not wait for a settled stream
+    bool is_greeted, is_finished, is_closed;
+    bool may_move;   // it is on a further connection, and nothing has come over that yet
+    bool is_settled; // the all-reduce no longer waits for it
     bool must_close; // the world may still read an answered part's values, so only closing settles this stream
 };
 
 struct sender {
     struct allreduce *allreduce;
-    size_t member, next_part, end_part, unsent_bytes;
+    size_t member;
+    size_t next_part, end_part;
+    size_t part_count, answered, unsent_bytes;
     struct outgoing_stream *streams[CONNECTIONS_MAX];
     size_t stream_count;
     struct job encoding;
-    struct tensor encoded;   // next_part, ready to be sent
+    struct tensor encoded;   // the next part, ready to be sent
     struct payload *refused; // a message that the stream had no room for
     struct block *borrowed;  // the borrowed block inside `encoded` or `refused`, or NULL
+    unsigned answer_jobs;
     bool is_encoding, is_lost;
 
     int64_t opened_ns, round_trip_ns, trial_started_ns;
@@ -52,14 +58,14 @@ struct sender {
     bool may_grow;
 };
 
-struct addition {
+// Checks one answer and, unless the step is atomic, applies it.
+struct answer_job {
     struct job job;
     struct sender *sender;
     handle stream;
-    const struct part *part;
-    struct tensor delta;
-    size_t message_bytes;
-    bool is_mean, added;
+    size_t part, message_bytes;
+    struct part_answer answer;
+    bool is_sound;
 };
 
 static struct averaging_context *context_of(const struct sender *sender)
@@ -67,42 +73,58 @@ static struct averaging_context *context_of(const struct sender *sender)
     return sender->allreduce->context;
 }
 
-static bool goes_to_apiary(const struct sender *sender)
+static struct group_member *reducer_of(const struct sender *sender)
 {
-    return sender->allreduce->group->members[sender->member].is_apiary;
+    return &sender->allreduce->group->members[sender->member];
 }
 
-static size_t encoded_bytes(const struct sender *sender, size_t part)
+static const struct part *part_at(const struct sender *sender, size_t index)
 {
-    size_t count = context_of(sender)->tensors.parts.items[part].count;
-    return codec_bytes(context_of(sender)->options.codec, count, count);
+    return &context_of(sender)->tensors.parts.items[index];
+}
+
+static size_t encoded_bytes(const struct sender *sender, size_t index)
+{
+    const struct part *part = part_at(sender, index);
+    return codec_bytes(part->codec, part->count, part->count);
+}
+
+static bool has_sent_all(const struct sender *sender)
+{
+    return sender->next_part == sender->end_part;
+}
+
+static void cancel_streams(struct sender *sender)
+{
+    sender->is_lost = true;
+    for (size_t i = 0; i < sender->stream_count; i++)
+        world_cancel(context_of(sender)->world, sender->streams[i]->stream);
 }
 
 void sender_drop_reducer(struct sender *sender, const char *cause)
 {
-    mark_if(sender->streams[0]->answered, MARK_REDUCER_LOST);
-    sender->is_lost = true;
-    allreduce_lose(sender->allreduce, sender->member, "as a reducer, %s", cause);
-    for (size_t i = 0; i < sender->stream_count; i++)
-        world_cancel(context_of(sender)->world, sender->streams[i]->stream);
+    mark_if(sender->answered, MARK_REDUCER_LOST);
+    allreduce_lose(sender->allreduce, sender->member, "as a reducer, ", cause);
+    cancel_streams(sender);
 }
 
 static struct payload *write_message(struct outgoing_stream *outgoing, const struct tensor *tensor)
 {
     const struct sender *sender = outgoing->sender;
+    bool is_apiary = reducer_of(sender)->is_apiary;
     Pb__AveragingData fields = PB__AVERAGING_DATA__INIT;
-    fields.weight = sender->allreduce->weight;
+    fields.weight = sender->allreduce->plan.weight;
     if (!outgoing->is_greeted) {
         fields.code = CODE_PART_FOR_AVERAGING;
         fields.group_id = proto_bytes(sender->allreduce->group->id);
-        fields.is_apiary = goes_to_apiary(sender);
-        fields.takes_mean = goes_to_apiary(sender) && takes_mean(&context_of(sender)->options);
+        fields.is_apiary = is_apiary;
+        fields.takes_mean = is_apiary && takes_mean(&context_of(sender)->options);
     }
-    if (tensor && goes_to_apiary(sender))
+    if (tensor && is_apiary)
         fields.part = (uint32_t)(sender->next_part - first_part_of(sender->allreduce, sender->member)) + 1;
     outgoing->is_greeted = true;
     struct payload *message = averaging_write_data(&fields, tensor);
-    sender->allreduce->group->members[sender->member].bytes_sent += message->size;
+    reducer_of(sender)->bytes_sent += message->size;
     return message;
 }
 
@@ -112,18 +134,18 @@ static struct outgoing_stream *emptiest_stream(const struct sender *sender)
 {
     struct outgoing_stream *best = sender->streams[0];
     for (size_t i = 1; i < sender->stream_count; i++)
-        best = sender->streams[i]->unanswered_bytes < best->unanswered_bytes ? sender->streams[i] : best;
+        if (sender->streams[i]->unanswered_bytes < best->unanswered_bytes)
+            best = sender->streams[i];
     // Until the round trip is known, the first stream must not take what others could have carried.
     size_t limit_bytes =
         sender->round_trip_ns || sender->stream_count > 1 ? UNANSWERED_MAX_BYTES : BYTES_PER_CONNECTION_MIN;
-    return !goes_to_apiary(sender) || best->unanswered_bytes < limit_bytes ? best : NULL;
+    return !reducer_of(sender)->is_apiary || best->unanswered_bytes < limit_bytes ? best : NULL;
 }
 
 static void encode(struct job *job, struct device_queue *queue)
 {
     struct sender *sender = CONTAINER_OF(job, struct sender, encoding);
-    sender->encoded = part_encode(&context_of(sender)->tensors.parts.items[sender->next_part], queue,
-                                  context_of(sender)->options.codec);
+    sender->encoded = part_encode(part_at(sender, sender->next_part), queue);
 }
 
 static void send_parts(struct sender *sender);
@@ -132,10 +154,12 @@ static void on_encoded(struct job *job, enum failure failure)
 {
     struct sender *sender = CONTAINER_OF(job, struct sender, encoding);
     sender->is_encoding = false;
-    if (!failure && !sender->encoded.data)
-        sender_drop_reducer(sender, "it was sent too little, since this peer's device failed");
-    else if (!failure)
+    if (!failure && !sender->encoded.data) {
+        allreduce_lose(sender->allreduce, sender->allreduce->group->own, "", "its device failed");
+        cancel_streams(sender);
+    } else if (!failure) {
         send_parts(sender);
+    }
     allreduce_release(sender->allreduce);
 }
 
@@ -143,8 +167,8 @@ static void on_encoded(struct job *job, enum failure failure)
 static bool have_next_part(struct sender *sender)
 {
     const struct averaging_context *context = context_of(sender);
-    const struct part *part = &context->tensors.parts.items[sender->next_part];
-    if (!sender->encoded.data && context->options.codec == CODEC_NONE && !context->options.on_device) {
+    const struct part *part = part_at(sender, sender->next_part);
+    if (!sender->encoded.data && part->codec == CODEC_NONE && !context->options.on_device) {
         // No copy is needed, since the values do not change until their answer comes.
         sender->encoded = part_borrow(part);
         sender->borrowed =
@@ -152,13 +176,13 @@ static bool have_next_part(struct sender *sender)
     }
     if (sender->encoded.data)
         return true;
-    double bytes = (double)(part->count * sizeof(float) + encoded_bytes(sender, sender->next_part));
+    size_t plain_bytes = part->count * sizeof(float);
     sender->encoding = (struct job){encode,
                                     on_encoded,
                                     "encode",
-                                    .bytes = bytes,
-                                    .codec = context->options.codec,
-                                    .coded_bytes = (double)(part->count * sizeof(float))};
+                                    .bytes = (double)(plain_bytes + encoded_bytes(sender, sender->next_part)),
+                                    .codec = part->codec,
+                                    .coded_bytes = (double)plain_bytes};
     sender->is_encoding = true;
     sender->allreduce->pending++;
     averaging_compute(context, &sender->encoding);
@@ -166,63 +190,100 @@ static bool have_next_part(struct sender *sender)
 }
 
 // A stream to an Apiary reducer is finished only after its last answer has come. That tells the reducer that its
-// answers have arrived, so it may leave the swarm as soon as its step is done.
-static void finish_if_due(struct outgoing_stream *outgoing)
+// answers have arrived, so it may leave the swarm as soon as its step is done. The caller holds the all-reduce.
+static void finish_streams_if_due(struct sender *sender)
 {
-    struct sender *sender = outgoing->sender;
-    bool is_answered = outgoing->answered == outgoing->parts.count;
-    if (sender->next_part < sender->end_part || outgoing->is_settled || (goes_to_apiary(sender) && !is_answered))
-        return;
-    if (!outgoing->is_finished)
-        world_finish(context_of(sender)->world, outgoing->stream);
-    outgoing->is_finished = true;
-    outgoing->is_settled = is_answered && !outgoing->must_close;
-    sender->allreduce->pending -= outgoing->is_settled; // never to 0, since another stream or a job is still at work
+    bool is_apiary = reducer_of(sender)->is_apiary;
+    for (size_t i = 0; has_sent_all(sender) && i < sender->stream_count; i++) {
+        struct outgoing_stream *outgoing = sender->streams[i];
+        bool is_answered = outgoing->answered == outgoing->parts.count;
+        if (outgoing->is_settled || (is_apiary && !is_answered))
+            continue;
+        if (!outgoing->is_finished)
+            world_finish(context_of(sender)->world, outgoing->stream);
+        outgoing->is_finished = true;
+        outgoing->is_settled = is_answered && !outgoing->must_close;
+        sender->allreduce->pending -= outgoing->is_settled;
+    }
 }
 
 static void send_parts(struct sender *sender)
 {
     struct world *world = context_of(sender)->world;
     struct outgoing_stream *outgoing;
-    while (!sender->is_lost && !sender->is_encoding && sender->next_part < sender->end_part &&
-           (outgoing = emptiest_stream(sender))) {
+    while (!sender->is_lost && !sender->is_encoding && !has_sent_all(sender) && (outgoing = emptiest_stream(sender))) {
         if (!sender->refused && !have_next_part(sender))
             return;
         struct payload *message = sender->refused ? sender->refused : write_message(outgoing, &sender->encoded);
         payload_release(sender->encoded.data);
         sender->encoded.data = NULL;
+        struct payload *kept = outgoing->may_move ? payload_retain(message) : NULL;
         sender->refused = world_send(world, outgoing->stream, message) == SEND_FULL ? message : NULL;
-        if (sender->refused)
+        if (sender->refused) {
+            payload_release(kept);
             return;
-        outgoing->unanswered_bytes += encoded_bytes(sender, sender->next_part);
-        sender->unsent_bytes -= encoded_bytes(sender, sender->next_part);
-        *ARRAY_APPEND(outgoing->parts) = (struct sent_part){(uint32_t)sender->next_part++, sender->borrowed};
+        }
+        uint32_t part = (uint32_t)sender->next_part++;
+        outgoing->unanswered_bytes += encoded_bytes(sender, part);
+        sender->unsent_bytes -= encoded_bytes(sender, part);
+        *ARRAY_APPEND(outgoing->parts) = (struct sent_part){part, sender->borrowed, kept};
         sender->borrowed = NULL;
-        for (size_t i = 0; sender->next_part == sender->end_part && i < sender->stream_count; i++)
-            finish_if_due(sender->streams[i]);
     }
+    finish_streams_if_due(sender);
 }
 
-static void add_delta(struct job *job, struct device_queue *queue)
+static void run_answer_job(struct job *job, struct device_queue *queue)
 {
-    struct addition *addition = CONTAINER_OF(job, struct addition, job);
-    addition->added = addition->is_mean ? part_replace(addition->part, &addition->delta)
-                                        : part_add(addition->part, queue, &addition->delta,
-                                                   context_of(addition->sender)->options.alpha);
+    struct answer_job *self = CONTAINER_OF(job, struct answer_job, job);
+    const struct sender *sender = self->sender;
+    const struct part *part = part_at(sender, self->part);
+    self->is_sound =
+        (reducer_of(sender)->info.is_known || !tensor_may_be_clamped(&self->answer.tensor)) &&
+        (sender->allreduce->plan.staging ? part_accepts(part, &self->answer)
+                                         : part_apply(part, queue, &self->answer, context_of(sender)->options.alpha));
 }
 
-static void on_added(struct job *job, enum failure failure)
+static void on_answer_job_done(struct job *job, enum failure failure)
 {
-    struct addition *addition = CONTAINER_OF(job, struct addition, job);
-    struct sender *sender = addition->sender;
-    sender->allreduce->has_changed_values |= addition->added || addition->is_mean;
-    if (!addition->added)
-        sender_drop_reducer(sender, failure ? outcome_of(failure).detail
-                                            : "it sent a delta of the wrong size, or one that is not finite");
-    world_grant(context_of(sender)->world, addition->stream, addition->message_bytes);
-    payload_release(addition->delta.data);
-    free(addition);
-    allreduce_release(sender->allreduce);
+    struct answer_job *self = CONTAINER_OF(job, struct answer_job, job);
+    struct sender *sender = self->sender;
+    struct allreduce *allreduce = sender->allreduce;
+    sender->answer_jobs--;
+    if (failure || !self->is_sound) {
+        struct error cause;
+        describe_bad_tensor(&cause, part_at(sender, self->part), &self->answer.tensor);
+        sender_drop_reducer(sender, failure ? outcome_of(failure).detail : cause.message);
+    }
+    allreduce->status.has_changed_values |= !allreduce->plan.staging && (self->is_sound || self->answer.is_mean);
+    if (allreduce->plan.staging && self->is_sound && !failure)
+        allreduce_stage(allreduce, self->part, self->answer);
+    else
+        payload_release(self->answer.tensor.data);
+    world_grant(context_of(sender)->world, self->stream, self->message_bytes);
+    free(self);
+    allreduce_release(allreduce);
+}
+
+static void start_answer_job(struct outgoing_stream *outgoing, size_t part, struct part_answer answer,
+                             size_t message_bytes)
+{
+    struct sender *sender = outgoing->sender;
+    struct answer_job *self = NEW(struct answer_job);
+    *self = (struct answer_job){
+        {run_answer_job, on_answer_job_done, "add delta"}, sender, outgoing->stream, part, message_bytes, answer};
+    sender->answer_jobs++;
+    sender->allreduce->pending++;
+    answer_add_cost(&self->job, part_at(sender, part), &answer);
+    if (!sender->allreduce->plan.staging) {
+        averaging_compute(context_of(sender), &self->job);
+        return;
+    }
+    bool needs_decoding = answer.tensor.codec != CODEC_NONE && answer.tensor.codec != CODEC_FLOAT16;
+    self->job.name = "check answer";
+    self->job.bytes = (double)message_bytes;
+    self->job.coded_bytes *= needs_decoding;
+    self->job.is_brief = !needs_decoding && message_bytes <= BRIEF_CHECK_BYTES;
+    world_compute(context_of(sender)->world, &self->job);
 }
 
 static void open_streams(struct sender *sender, size_t wanted);
@@ -253,44 +314,54 @@ static void consider_growing(struct sender *sender, size_t answered_bytes)
         open_streams(sender, MIN(2 * sender->stream_count, sender->unsent_bytes / BYTES_PER_CONNECTION_MIN));
 }
 
-static void take_delta(struct outgoing_stream *outgoing, const Pb__AveragingData *fields, struct tensor delta,
-                       size_t message_bytes)
+// The reducer that answers last is blamed for the time since the one before it.
+static void note_last_answer(struct sender *sender)
+{
+    struct allreduce *allreduce = sender->allreduce;
+    size_t others = 0, unfinished = 0;
+    for (size_t i = 0; i < allreduce->group->count; i++) {
+        const struct sender *other = allreduce->members[i].sender;
+        others += other && other != sender;
+        unfinished += other && sender_progress(other) < 1;
+    }
+    if (others)
+        monitor_blame(allreduce, sender->member, unfinished ? world_now_ns(context_of(sender)->world) : 0);
+}
+
+static void take_answer(struct outgoing_stream *outgoing, const Pb__AveragingData *fields, struct tensor tensor,
+                        size_t message_bytes)
 {
     struct sender *sender = outgoing->sender;
     struct allreduce *allreduce = sender->allreduce;
-    struct sent_part *sent = &outgoing->parts.items[outgoing->answered++];
-    size_t index = sent->index;
-    outgoing->must_close |= sent->borrowed && !block_is_exclusive(sent->borrowed);
-    block_release(sent->borrowed);
-    const struct part *part = &allreduce->context->tensors.parts.items[index];
-    struct addition *addition = NEW(struct addition);
-    *addition = (struct addition){
-        {add_delta, on_added, "add delta",
-         .bytes = (double)((fields->is_mean ? 1 : 2) * part->count * sizeof(float) + message_bytes),
-         .codec = allreduce->context->options.codec, .coded_bytes = (double)(part->count * sizeof(float))},
-        sender,
-        outgoing->stream,
-        part,
-        delta,
-        message_bytes,
-        fields->is_mean};
-    outgoing->unanswered_bytes -= encoded_bytes(sender, index);
-    if (fields->missing && fields->missing <= allreduce->group->count)
-        allreduce_lose(allreduce, fields->missing - 1, "the reducer %s went on without it",
-                       peer_id_to_text(&allreduce->group->members[sender->member].peer).text);
-    allreduce->pending++;
-    averaging_compute(allreduce->context, &addition->job);
+    struct sent_part sent = outgoing->parts.items[outgoing->answered++];
+    outgoing->must_close |= sent.borrowed && !block_is_exclusive(sent.borrowed);
+    block_release(sent.borrowed);
+    outgoing->unanswered_bytes -= encoded_bytes(sender, sent.index);
+    if (fields->missing && fields->missing <= allreduce->group->count && !allreduce->plan.staging)
+        group_lose(allreduce->group, fields->missing - 1, "the reducer %s went on without it",
+                   peer_id_to_text(&reducer_of(sender)->peer).text);
+    start_answer_job(outgoing, sent.index, (struct part_answer){tensor, fields->is_mean}, message_bytes);
+    if (++sender->answered == sender->part_count)
+        note_last_answer(sender);
     consider_growing(sender, message_bytes);
-    finish_if_due(outgoing);
 }
 
 // The first one answers the greeting. Later ones are echoed, so that the reducer can tell that this peer is alive.
-static void take_sign_of_life(struct outgoing_stream *outgoing)
+static void take_keepalive(struct outgoing_stream *outgoing)
 {
     if (!outgoing->sender->round_trip_ns)
         take_round_trip(outgoing->sender);
     else
         averaging_show_life(context_of(outgoing->sender)->world, outgoing->stream);
+}
+
+static void drop_kept_messages(struct outgoing_stream *outgoing)
+{
+    outgoing->may_move = false;
+    for (size_t i = 0; i < outgoing->parts.count; i++) {
+        payload_release(outgoing->parts.items[i].message);
+        outgoing->parts.items[i].message = NULL;
+    }
 }
 
 static void on_message(void *context, struct payload *message)
@@ -299,37 +370,69 @@ static void on_message(void *context, struct payload *message)
     struct sender *sender = outgoing->sender;
     if (outgoing->is_settled)
         return;
+    struct allreduce *allreduce = sender->allreduce;
     struct arena arena = {0};
-    struct tensor delta;
-    const Pb__AveragingData *fields = averaging_read_data(message, &delta, &arena);
+    struct tensor tensor;
+    const Pb__AveragingData *fields = averaging_read_data(message, &tensor, &arena);
+    allreduce->pending++;
+    if (outgoing->answered == 0)
+        drop_kept_messages(outgoing);
+    monitor_hear(allreduce, sender->member);
     if (message->size == 0) {
-        if (goes_to_apiary(sender))
-            take_sign_of_life(outgoing);
-    } else if (fields && fields->code == CODE_AVERAGED_PART && delta.data &&
-               outgoing->answered < outgoing->parts.count &&
-               (!fields->is_mean || takes_mean(&context_of(sender)->options))) {
-        take_delta(outgoing, fields, delta, message->size);
+        if (reducer_of(sender)->is_apiary)
+            take_keepalive(outgoing);
+    } else if (fields && fields->code == CODE_AVERAGED_PART && tensor.data &&
+               outgoing->answered < outgoing->parts.count) {
+        take_answer(outgoing, fields, tensor, message->size);
     } else {
         sender_drop_reducer(sender, fields ? averaging_code_text(fields->code) : "it sent a malformed message");
-        payload_release(delta.data);
+        payload_release(tensor.data);
     }
     arena_free(&arena);
     send_parts(sender);
+    allreduce_release(allreduce);
 }
 
 static void on_writable(void *context)
 {
     struct outgoing_stream *outgoing = context;
-    if (!outgoing->is_settled)
-        send_parts(outgoing->sender);
+    if (outgoing->is_settled)
+        return;
+    struct allreduce *allreduce = outgoing->sender->allreduce;
+    allreduce->pending++;
+    send_parts(outgoing->sender);
+    allreduce_release(allreduce);
 }
 
 static void stream_free(struct outgoing_stream *outgoing)
 {
     for (size_t i = outgoing->answered; i < outgoing->parts.count; i++)
         block_release(outgoing->parts.items[i].borrowed);
+    drop_kept_messages(outgoing);
     free(outgoing->parts.items);
     free(outgoing);
+}
+
+static void connect_stream(struct outgoing_stream *outgoing, unsigned connection);
+
+// A further connection may fail where the first works: on a full link, or at the reducer's limit. The reducer has seen
+// none of its parts, so they go again over the first. They keep a stream of their own: answers come in order, and
+// behind later parts they could wait for ever.
+static void move_to_first_connection(struct outgoing_stream *outgoing)
+{
+    struct sender *sender = outgoing->sender;
+    mark_reached(MARK_CONNECTION_GIVEN_UP);
+    sender->may_grow = false;
+    outgoing->is_closed = outgoing->is_settled = outgoing->is_greeted = outgoing->is_finished = false;
+    connect_stream(outgoing, 0);
+    for (size_t i = 0; i < outgoing->parts.count && !sender->is_lost; i++) {
+        struct payload *message = outgoing->parts.items[i].message;
+        if (world_send(context_of(sender)->world, outgoing->stream, payload_retain(message)) == SEND_FULL) {
+            payload_release(message);
+            sender_drop_reducer(sender, "a further connection to it failed");
+        }
+    }
+    send_parts(sender);
 }
 
 static void on_closed(void *context, struct outcome outcome)
@@ -342,57 +445,77 @@ static void on_closed(void *context, struct outcome outcome)
         stream_free(outgoing);
     if (!sender || was_settled)
         return;
-    if (outgoing->answered < outgoing->parts.count || sender->next_part < sender->end_part)
-        sender_drop_reducer(sender, outcome.failure == FAILURE_TIMEOUT ? "it fell silent"
-                                    : outcome.failure                  ? outcome.detail
-                                                                       : "it ended before it had answered all parts");
+    if (outgoing->may_move && !sender->is_lost &&
+        (outcome.failure == FAILURE_UNREACHABLE || outcome.failure == FAILURE_REFUSED))
+        move_to_first_connection(outgoing);
+    else if (!sender->is_lost && (outgoing->answered < outgoing->parts.count || !outgoing->is_finished))
+        sender_drop_reducer(sender, outcome.failure ? outcome.detail : "it ended before it had answered all parts");
     allreduce_release(sender->allreduce);
 }
 
 // A stream to an Apiary reducer starts with a greeting, a message without a part, whose answer gives the round trip.
-static void open_streams(struct sender *sender, size_t wanted)
+// The monitor watches the reducer, so the streams need no timeout of their own.
+static void connect_stream(struct outgoing_stream *outgoing, unsigned connection)
 {
     static const struct stream_events EVENTS = {.message = on_message, .writable = on_writable, .closed = on_closed};
-    struct allreduce *allreduce = sender->allreduce;
-    const struct averaging_context *context = allreduce->context;
-    int64_t silence_ns = MIN(context->options.silence_ns, INT64_MAX / STOCK_SILENCE_FACTOR) *
-                         (goes_to_apiary(sender) ? 1 : STOCK_SILENCE_FACTOR);
-    while (sender->stream_count < MIN(wanted, CONNECTIONS_MAX) && sender->next_part < sender->end_part &&
-           !sender->is_lost) {
+    struct sender *sender = outgoing->sender;
+    const struct averaging_context *context = context_of(sender);
+    outgoing->may_move = connection > 0;
+    outgoing->stream =
+        world_open(context->world, &reducer_of(sender)->peer, context->reduce_handler,
+                   &(struct stream_reader){&EVENTS, outgoing, UNANSWERED_MAX_BYTES, NEVER_NS, connection});
+    sender->allreduce->pending++;
+    if (reducer_of(sender)->is_apiary)
+        world_send(context->world, outgoing->stream, write_message(outgoing, NULL));
+}
+
+static void open_streams(struct sender *sender, size_t wanted)
+{
+    struct allreduce_status *status = &sender->allreduce->status;
+    while (sender->stream_count < MIN(wanted, CONNECTIONS_MAX) && !has_sent_all(sender) && !sender->is_lost) {
         struct outgoing_stream *outgoing = sender->streams[sender->stream_count] = NEW(struct outgoing_stream);
         outgoing->sender = sender;
-        outgoing->stream =
-            world_open(context->world, &allreduce->group->members[sender->member].peer, context->reduce_handler,
-                       &(struct stream_reader){&EVENTS, outgoing, UNANSWERED_MAX_BYTES, silence_ns,
-                                               (unsigned)sender->stream_count++});
-        allreduce->pending++;
-        if (goes_to_apiary(sender))
-            world_send(context->world, outgoing->stream, write_message(outgoing, NULL));
+        connect_stream(outgoing, (unsigned)sender->stream_count++);
     }
-    allreduce->report.most_connections = MAX(allreduce->report.most_connections, (unsigned)sender->stream_count);
+    status->most_connections = MAX(status->most_connections, (unsigned)sender->stream_count);
 }
 
 struct sender *sender_start(struct allreduce *allreduce, size_t member)
 {
     struct sender *sender = NEW(struct sender);
-    *sender = (struct sender){allreduce, member, first_part_of(allreduce, member), allreduce->ends[member],
+    *sender = (struct sender){allreduce, member, first_part_of(allreduce, member), allreduce->plan.ends[member],
                               .opened_ns = world_now_ns(allreduce->context->world)};
     for (size_t part = sender->next_part; part < sender->end_part; part++)
         sender->unsent_bytes += encoded_bytes(sender, part);
-    open_streams(sender,
-                 goes_to_apiary(sender)
-                     ? MAX(MIN(allreduce->context->options.connections, sender->end_part - sender->next_part), 1)
-                     : 1);
+    sender->part_count = sender->end_part - sender->next_part;
+    open_streams(sender, reducer_of(sender)->is_apiary
+                             ? MAX(MIN(allreduce->context->options.connections, sender->part_count), 1)
+                             : 1);
     send_parts(sender);
     return sender;
+}
+
+bool sender_is_waiting(const struct sender *sender)
+{
+    bool is_waiting = false;
+    for (size_t i = 0; i < sender->stream_count; i++)
+        is_waiting |= !sender->streams[i]->is_settled;
+    // While this peer's own jobs hold the credit, nothing can come.
+    return is_waiting && !sender->is_lost && !sender->answer_jobs;
+}
+
+double sender_progress(const struct sender *sender)
+{
+    return (double)sender->answered / (double)sender->part_count;
 }
 
 void sender_free(struct sender *sender)
 {
     for (size_t i = 0; i < sender->stream_count; i++) {
-        sender->streams[i]->sender = NULL;
-        if (sender->streams[i]->is_closed)
-            stream_free(sender->streams[i]);
+        struct outgoing_stream *outgoing = sender->streams[i];
+        outgoing->sender = NULL;
+        if (outgoing->is_closed)
+            stream_free(outgoing);
     }
     payload_release(sender->encoded.data);
     payload_release(sender->refused);

@@ -6,11 +6,6 @@
 // How far hivemind's solver stops from the exact optimum, as a share of the whole, with room to spare.
 #define SOLVER_ERROR 1e-7
 
-size_t part_capacity(enum codec codec, size_t part_bytes)
-{
-    return MAX(part_bytes / (codec == CODEC_NONE ? 4 : codec <= CODEC_FLOAT16 ? 2 : 1), 1);
-}
-
 // A member moves its whole vector once, and its share n - 2 times more. These scores make all finish together. Members
 // too slow for any share are set to 0, and then it is false.
 static bool equalize_times(double *rates, size_t count, double *scores)

@@ -16,6 +16,3 @@ void shares_assign(const struct part *parts, size_t part_count, const size_t *sh
 // Runs the three steps above. With `meets_stock`, it is false unless a stock peer is sure to get the same result.
 bool shares_divide(const struct part *parts, size_t part_count, const double *bandwidths, size_t count,
                    bool meets_stock, size_t *ends);
-
-// How many elements of a tensor go into one part.
-size_t part_capacity(enum codec codec, size_t part_bytes);

@@ -8,7 +8,6 @@
 // Rounds rotate through this many subkeys, so that an old round's late record does not hide a newer one.
 #define SUBKEYS 8
 #define ROUND_RECORD_LIFETIME_S 600.0
-#define ROUND_MAX ((uint64_t)1 << 53)
 
 void key_manager_init(struct key_manager *keys, const struct averaging_context *context)
 {
@@ -16,12 +15,12 @@ void key_manager_init(struct key_manager *keys, const struct averaging_context *
     snprintf(keys->bits, sizeof keys->bits, "%s", context->options.initial_group_bits);
 }
 
-void key_manager_write_key(const struct key_manager *keys, struct buffer *key)
+void key_manager_write_key(const struct key_manager *keys, uint64_t round, const char *bits, struct buffer *key)
 {
     buffer_print(key, "%s.", keys->context->options.prefix);
     if (keys->context->options.tags_rounds)
-        buffer_print(key, "round%" PRIu64 ".", keys->round);
-    buffer_print(key, "0b%s", keys->bits);
+        buffer_print(key, "round%" PRIu64 ".", round);
+    buffer_print(key, "0b%s", bits);
 }
 
 void key_manager_advance_bits(struct key_manager *keys, const struct group *group)
@@ -46,16 +45,16 @@ void key_manager_publish_round(const struct key_manager *keys)
     buffer_free(&round);
 }
 
-bool key_manager_catch_up(struct key_manager *keys, const struct dht_value *published)
+uint64_t key_manager_swarm_round(const struct dht_value *published)
 {
-    uint64_t before = keys->round;
+    uint64_t next = 0;
     for (size_t i = 0; i < published->entries.count; i++) {
         msgpack_unpacked round;
         if (!unpack_value(&round, dht_value_at(published, i).value))
             continue;
         if (round.data.type == MSGPACK_OBJECT_POSITIVE_INTEGER && round.data.via.u64 < ROUND_MAX)
-            keys->round = MAX(keys->round, round.data.via.u64 + 1);
+            next = MAX(next, round.data.via.u64 + 1);
         msgpack_unpacked_destroy(&round);
     }
-    return keys->round != before;
+    return next;
 }

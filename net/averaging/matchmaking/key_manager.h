@@ -12,16 +12,17 @@ struct key_manager {
     const struct averaging_context *context;
     char bits[GROUP_BITS_MAX + 1];
     uint64_t round;
-    bool may_be_behind; // a wait has ended without a group, and the swarm's round has not been read since
+    // How many rounds its state has been through. A failed step and a jump to a later round leave it behind the round.
+    uint64_t revision;
 };
 
 void key_manager_init(struct key_manager *keys, const struct averaging_context *context);
-// Appends the current key.
-void key_manager_write_key(const struct key_manager *keys, struct buffer *key);
+// Appends the key for those bits in that round.
+void key_manager_write_key(const struct key_manager *keys, uint64_t round, const char *bits, struct buffer *key);
 // Moves this peer to the bits that its place in the group gives it: update_key_on_group_assembled.
 void key_manager_advance_bits(struct key_manager *keys, const struct group *group);
 
 struct dht_id key_manager_rounds_key(const struct key_manager *keys);
 void key_manager_publish_round(const struct key_manager *keys);
-// Takes the records of the rounds key. True if the swarm has passed this peer's round, which becomes the swarm's next.
-bool key_manager_catch_up(struct key_manager *keys, const struct dht_value *published);
+// Takes the records of the rounds key, and gives the round after the latest in which a group has formed, or 0.
+uint64_t key_manager_swarm_round(const struct dht_value *published);

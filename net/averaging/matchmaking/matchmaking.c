@@ -1,7 +1,6 @@
-// The side of matchmaking that searches: it declares this peer, polls for others, and asks those who would lead it.
+// A search for a group: it declares this peer, polls for others, and chooses whom to ask.
 #include "net/averaging/matchmaking/search.h"
 #include "net/marks.h"
-#include "net/wire/proto.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -10,22 +9,27 @@
 
 #define FIRST_POLL_PAUSE_NS (20 * NS_PER_MS)
 #define POLLS_PER_WAIT_MIN 8
+// Storing a declaration, finding it and asking its peer take about this many round trips, with their dials.
+#define WAIT_ROUND_TRIPS_MIN 12
 #define LOG_ENTRIES_MAX 6
 #define MSGPACK_TRUE "\xc3"
 #define MSGPACK_FALSE "\xc2"
 
-static struct world *world_of(const struct search *search)
-{
-    return search->context->world;
-}
+// The keys of a poll, of which it may ask only the first few.
+enum {
+    POLL_DECLARATIONS,
+    POLL_PRESENCE,
+    POLL_ROUNDS = POLL_PRESENCE + PRESENCE_KEYS,
+    POLL_KEY_COUNT
+};
 
-static struct search *retain(struct search *search)
+struct search *search_retain(struct search *search)
 {
     search->references++;
     return search;
 }
 
-static void release(struct search *search)
+void search_release(struct search *search)
 {
     if (--search->references > 0)
         return;
@@ -53,7 +57,7 @@ static void on_stored(void *context, const enum dht_verdict *verdicts, size_t co
     struct search *search = context;
     if (verdicts[0] != DHT_STORED)
         search_log(search, "its own declaration was not stored: %s", dht_verdict_text(verdicts[0]));
-    release(search);
+    search_release(search);
 }
 
 static void declare(struct search *search, const char *value, double expiration_s)
@@ -64,7 +68,7 @@ static void declare(struct search *search, const char *value, double expiration_
     pack_own_subkey(search->context, &subkey);
     struct dht_record record = {dht_id_of_text(buffer_text(&search->key)), buffer_span(&subkey), span_of_text(value),
                                 expiration_s};
-    dht_store(search->context->dht, &record, 1, on_stored, retain(search));
+    dht_store(search->context->dht, &record, 1, on_stored, search_retain(search));
     buffer_free(&subkey);
 }
 
@@ -73,121 +77,63 @@ static void withdraw(struct search *search)
     declare(search, MSGPACK_FALSE, nextafter(search->expiration_s, INFINITY));
 }
 
-void search_end(struct search *search, struct group *group)
+static double clock_offset_s(struct world *world)
 {
-    const handle pending[] = {search->stream, search->leader_timer, search->expiration_timer, search->poll_timer};
+    return world_unix_time_s(world) - to_seconds(world_now_ns(world));
+}
+
+// Declarations expire by the calendar clock, so a peer whose clock has jumped may neither see others nor be seen. It is
+// 0 unless the jump is too large for the DHT.
+static double clock_jump_s(const struct matchmaker *matchmaker)
+{
+    double jump_s = clock_offset_s(matchmaker->context->world) - matchmaker->clock_offset_s;
+    return fabs(jump_s) > DHT_CLOCK_TOLERANCE_S ? jump_s : 0;
+}
+
+static void describe_failure(struct search *search, struct buffer *text)
+{
+    double jump_s = clock_jump_s(search->matchmaker);
+    buffer_print(text, "no group formed under the key %s, where %zu other peer%s declared", buffer_text(&search->key),
+                 search->declared_peers, search->declared_peers == 1 ? " was" : "s were");
+    if (jump_s != 0)
+        buffer_print(text,
+                     "; this peer's calendar clock has jumped %s by %s, and matchmaking needs clocks within %.0f s of "
+                     "each other",
+                     jump_s > 0 ? "forward" : "back", unit_format(UNIT_SECONDS, fabs(jump_s)).text,
+                     DHT_CLOCK_TOLERANCE_S);
+    search->matchmaker->has_named_jump = jump_s != 0;
+    buffer_print(text, "%s", buffer_text(&search->log));
+}
+
+void search_end(struct search *search, struct group *group, const Pb__Roster *roster)
+{
+    struct matchmaker *matchmaker = search->matchmaker;
+    const handle pending[] = {search->stream, search->leader_timer, search->expiration_timer, search->poll_timer,
+                              search->keepalive_timer};
     search->is_over = true;
-    search->matchmaker->search = NULL;
+    matchmaker->search = NULL;
     leader_disband(search, NULL);
     for (size_t i = 0; i < COUNT_OF(pending); i++)
         world_cancel(world_of(search), pending[i]);
     withdraw(search);
+    presence_end_search(&matchmaker->presence, group != NULL);
     struct buffer failure = {0};
-    buffer_print(&failure, "no group formed under the key %s, where %zu other peer%s declared%s",
-                 buffer_text(&search->key), search->declared_peers, search->declared_peers == 1 ? " was" : "s were",
-                 buffer_text(&search->log));
+    if (group) {
+        matchmaker->clock_offset_s = clock_offset_s(world_of(search));
+        matchmaker->has_named_jump = false;
+        roster_advance(&matchmaker->roster, group, roster);
+    } else {
+        describe_failure(search, &failure);
+    }
     search->found(search->owner, group, buffer_text(&failure));
     buffer_free(&failure);
 }
 
-static bool precedes(double expiration_s, const struct peer_id *peer, double other_expiration_s,
+bool search_precedes(double expiration_s, const struct peer_id *peer, double other_expiration_s,
                      const struct peer_id *other)
 {
     return expiration_s != other_expiration_s ? expiration_s < other_expiration_s
                                               : memcmp(peer->bytes, other->bytes, sizeof peer->bytes) < 0;
-}
-
-static void proceed(struct search *search);
-
-static void on_leader_timeout(void *context, enum failure failure)
-{
-    struct search *search = context;
-    mark_if(!failure, MARK_LEADER_SILENT);
-    if (!failure)
-        world_cancel(world_of(search), search->stream);
-    release(search);
-}
-
-static void wait_for_leader(struct search *search, int64_t delay_ns)
-{
-    world_cancel(world_of(search), search->leader_timer);
-    search->leader_timer = world_after(world_of(search), delay_ns + search->context->options.request_timeout_ns,
-                                       on_leader_timeout, retain(search));
-}
-
-static void begin_with(struct search *search, const Pb__MessageFromLeader *begin)
-{
-    struct group *group = group_read(begin, &world_of(search)->self);
-    for (size_t i = 0; group && i < MIN(group->count, begin->n_address_hints); i++)
-        if (i != group->own)
-            world_learn_address(world_of(search), &group->members[i].peer, proto_span(begin->address_hints[i]));
-    search->stream = group ? 0 : search->stream; // the leader will close it, so search_end must not
-    if (group)
-        search_end(search, group);
-    else
-        search_log(search, "%s began a malformed group", peer_id_to_text(&search->leader).text);
-}
-
-static void on_leader_message(void *context, struct payload *message)
-{
-    struct search *search = context;
-    struct arena arena = {0};
-    const Pb__MessageFromLeader *answer =
-        search->is_over ? NULL : proto_unpack_payload(&pb__message_from_leader__descriptor, message, &arena);
-    if (answer && answer->code == CODE_ACCEPTED && search->state == ASKING) {
-        search->state = FOLLOWING;
-        wait_for_leader(search, to_ns(MAX(search->expiration_s - world_unix_time_s(world_of(search)), 0)));
-        leader_disband(search, &search->leader);
-        leader_answer_requests(search);
-    } else if (answer && answer->code == CODE_BEGIN_ALLREDUCE && search->state == FOLLOWING) {
-        begin_with(search, answer);
-    } else if (answer) {
-        search_log(search, "%s was asked, but %s", peer_id_to_text(&search->leader).text,
-                   averaging_code_text(answer->code));
-        if (!peer_id_from_bytes(&search->suggested, proto_span(answer->suggested_leader)) ||
-            peer_id_equal(&search->suggested, &world_of(search)->self))
-            search->suggested.size = 0;
-    }
-    arena_free(&arena);
-}
-
-static void on_leader_closed(void *context, struct outcome outcome)
-{
-    struct search *search = context;
-    world_cancel(world_of(search), search->leader_timer);
-    if (outcome.failure && !search->is_over)
-        search_log(search, "%s was asked: %s", peer_id_to_text(&search->leader).text,
-                   outcome.failure == FAILURE_CANCELLED ? "it fell silent" : outcome.detail);
-    search->state = SEARCHING;
-    if (outcome.failure == FAILURE_STOPPED && !search->is_over)
-        search_end(search, NULL);
-    proceed(search);
-    release(search);
-}
-
-static void ask(struct search *search, struct peer_id leader)
-{
-    static const struct stream_events EVENTS = {.message = on_leader_message, .closed = on_leader_closed};
-    const struct averaging_context *context = search->context;
-    Pb__JoinRequest request = PB__JOIN_REQUEST__INIT;
-    request.schema_hash = proto_bytes(span_of(search->matchmaker->schema, sizeof search->matchmaker->schema));
-    // A leader refuses a peer whose wait ends before its own. This is late enough for any leader's clock.
-    if (search->only_follows)
-        search->expiration_s =
-            world_unix_time_s(context->world) + to_seconds(context->options.matchmaking_ns) + DHT_CLOCK_TOLERANCE_S;
-    request.expiration = search->expiration_s;
-    request.gather = proto_bytes(buffer_span(&search->gather));
-    request.client_mode = context->options.mode == MODE_CLIENT;
-    request.group_key = proto_bytes(buffer_span(&search->key));
-    request.is_apiary = true;
-    search->state = ASKING;
-    search->leader = leader;
-    search->suggested.size = 0;
-    search->stream = world_open(context->world, &leader, context->join_handler,
-                                &(struct stream_reader){&EVENTS, retain(search), STREAM_MESSAGE_MAX_BYTES, INT64_MAX});
-    world_send(context->world, search->stream, proto_pack(&request.base));
-    world_finish(context->world, search->stream);
-    wait_for_leader(search, 0);
 }
 
 static struct candidate_leader *best_candidate(const struct search *search)
@@ -197,13 +143,26 @@ static struct candidate_leader *best_candidate(const struct search *search)
     for (size_t i = 0; i < search->candidates.count; i++) {
         struct candidate_leader *each = &search->candidates.items[i];
         if (!each->asked && each->expiration_s > now_s &&
-            (!best || precedes(each->expiration_s, &each->peer, best->expiration_s, &best->peer)))
+            (!best || search_precedes(each->expiration_s, &each->peer, best->expiration_s, &best->peer)))
             best = each;
     }
     return best && (search->only_follows ||
-                    precedes(best->expiration_s, &best->peer, search->expiration_s, &world_of(search)->self))
+                    search_precedes(best->expiration_s, &best->peer, search->expiration_s, &world_of(search)->self))
                ? best
                : NULL;
+}
+
+size_t search_coming_count(struct search *search)
+{
+    struct roster *roster = &search->matchmaker->roster;
+    size_t count = roster_coming_count(roster);
+    double now_s = world_unix_time_s(world_of(search));
+    for (size_t i = 0; i < search->candidates.count; i++) {
+        const struct candidate_leader *each = &search->candidates.items[i];
+        count += !each->asked && each->expiration_s > now_s && !roster_find(roster, &each->peer) &&
+                 !leader_has_follower(search, &each->peer);
+    }
+    return count;
 }
 
 static void take_declaration(struct search *search, struct dht_record record)
@@ -223,62 +182,134 @@ static void take_declaration(struct search *search, struct dht_record record)
     search->declared_peers = search->candidates.count;
 }
 
-static timer_fn on_poll_due;
-static void begin_wait(struct search *search);
-
-static void enter_current_key(struct search *search)
-{
-    search->key.size = search->candidates.count = 0;
-    search->poll_pause_ns = FIRST_POLL_PAUSE_NS;
-    key_manager_write_key(search->matchmaker->keys, &search->key);
-    begin_wait(search);
-}
-
-static void check_round(struct search *search, const struct dht_value *published)
-{
-    search->matchmaker->keys->may_be_behind = false;
-    if (search->state != SEARCHING || search->followers || !key_manager_catch_up(search->matchmaker->keys, published))
-        return;
-    mark_reached(MARK_ROUND_CAUGHT_UP);
-    withdraw(search);
-    enter_current_key(search);
-}
-
-static void on_polled(void *context, const struct dht_value *values, size_t count)
-{
-    struct search *search = context;
-    for (size_t i = 0; i < values->entries.count; i++)
-        take_declaration(search, dht_value_at(values, i));
-    if (count > 1 && !search->is_over)
-        check_round(search, &values[1]);
-    if (!search->is_over)
-        search->poll_timer = world_after(world_of(search), search->poll_pause_ns, on_poll_due, retain(search));
-    search->poll_pause_ns = MIN(2 * search->poll_pause_ns,
-                                MAX(search->context->options.matchmaking_ns / POLLS_PER_WAIT_MIN, FIRST_POLL_PAUSE_NS));
-    proceed(search);
-    release(search);
-}
-
-static void on_poll_due(void *context, enum failure failure)
-{
-    struct search *search = context;
-    struct dht_id keys[] = {dht_id_of_text(buffer_text(&search->key)),
-                            key_manager_rounds_key(search->matchmaker->keys)};
-    search->is_polling = !failure && !search->is_over && search->state != FOLLOWING;
-    if (search->is_polling)
-        dht_get(search->context->dht, keys, 1 + search->matchmaker->keys->may_be_behind, true, on_polled,
-                retain(search));
-    release(search);
-}
-
 static void on_expiration(void *context, enum failure failure)
 {
     struct search *search = context;
     search->is_overdue |= failure != FAILURE_CANCELLED;
     if ((failure == FAILURE_STOPPED || search->is_cancelled) && !search->is_over)
-        search_end(search, NULL);
-    proceed(search);
-    release(search);
+        search_end(search, NULL, NULL);
+    search_proceed(search);
+    search_release(search);
+}
+
+int64_t search_wait_ns(const struct search *search)
+{
+    return MAX(search->context->options.matchmaking_ns,
+               WAIT_ROUND_TRIPS_MIN * world_typical_round_trip_ns(world_of(search)));
+}
+
+void search_begin_wait(struct search *search, int64_t wait_ns)
+{
+    struct world *world = world_of(search);
+    wait_ns = MIN(wait_ns, search->deadline_ns - world_now_ns(world));
+    search->wait_ends_ns = world_now_ns(world) + wait_ns;
+    search->expiration_s = world_unix_time_s(world) + to_seconds(wait_ns);
+    search->is_overdue = false;
+    world_cancel(world, search->expiration_timer);
+    search->expiration_timer = world_after(world, wait_ns, on_expiration, search_retain(search));
+    declare(search, MSGPACK_TRUE, search->expiration_s);
+}
+
+static void enter_current_key(struct search *search)
+{
+    struct matchmaker *matchmaker = search->matchmaker;
+    search->key.size = search->candidates.count = search->poll_count = 0;
+    search->has_read_presence = search->has_waited_in_vain = search->is_key_closed = false;
+    search->poll_pause_ns = FIRST_POLL_PAUSE_NS;
+    key_manager_write_key(matchmaker->keys, matchmaker->keys->round, matchmaker->keys->bits, &search->key);
+    presence_begin_search(&matchmaker->presence);
+    search_begin_wait(search, search_wait_ns(search));
+}
+
+// Whether no group can form under this key any more, given the round that the swarm's next groups will have. That other
+// keys have had their groups is no reason by itself: this peer's own partners may be later than those.
+static bool is_round_over(struct search *search, uint64_t swarm_round)
+{
+    const struct roster *roster = &search->matchmaker->roster;
+    uint64_t round = search->matchmaker->keys->round;
+    if (swarm_round <= round)
+        return false;
+    // Under a key without bits, newcomers would otherwise start a swarm of their own behind the others.
+    if (roster->is_newcomer && !roster->keys->bits[0] && swarm_round > round + 1)
+        return true;
+    if (search_coming_count(search) > 0)
+        return search->has_waited_in_vain && swarm_round > round + 1;
+    bool has_seen_group = search->is_key_closed;
+    for (size_t i = 0; i < roster->entries.count; i++)
+        has_seen_group |= roster->entries.items[i].state == ROSTER_GROUPED;
+    return has_seen_group || roster_is_complete(roster) ||
+           (search->has_waited_in_vain && (roster->is_newcomer || swarm_round > round + 1));
+}
+
+static void catch_up_if_behind(struct search *search, uint64_t swarm_round)
+{
+    struct matchmaker *matchmaker = search->matchmaker;
+    if (search->state != SEARCHING || search->followers + 1 >= min_group_size_of(search) ||
+        !is_round_over(search, swarm_round))
+        return;
+    mark_reached(MARK_ROUND_CAUGHT_UP);
+    leader_disband(search, NULL);
+    withdraw(search);
+    matchmaker_set_round(matchmaker, swarm_round);
+    enter_current_key(search);
+}
+
+static timer_fn on_poll_due;
+
+static void on_polled(void *context, const struct dht_value *values, size_t count)
+{
+    struct search *search = context;
+    if (search->is_over) {
+        search_release(search);
+        return;
+    }
+    search->poll_count++;
+    for (size_t i = 0; i < values[POLL_DECLARATIONS].entries.count; i++)
+        take_declaration(search, dht_value_at(&values[POLL_DECLARATIONS], i));
+    if (count > POLL_PRESENCE) {
+        search->is_key_closed |= presence_read(&search->matchmaker->presence, &values[POLL_PRESENCE]);
+        search->has_read_presence = true;
+    }
+    if (count > POLL_ROUNDS)
+        catch_up_if_behind(search, key_manager_swarm_round(&values[POLL_ROUNDS]));
+    search->poll_timer = world_after(world_of(search), search->poll_pause_ns, on_poll_due, search_retain(search));
+    search->poll_pause_ns = MIN(2 * search->poll_pause_ns,
+                                MAX(search->context->options.matchmaking_ns / POLLS_PER_WAIT_MIN, FIRST_POLL_PAUSE_NS));
+    search_proceed(search);
+    if (!search->is_over && search->state == SEARCHING && (search->poll_count > 1 || search->has_read_presence))
+        presence_probe_absent(&search->matchmaker->presence);
+    search_release(search);
+}
+
+static size_t poll_key_count(const struct search *search)
+{
+    const struct roster *roster = &search->matchmaker->roster;
+    if (!search->context->options.tags_rounds)
+        return roster->has_lost ? POLL_ROUNDS : POLL_PRESENCE;
+    if (!roster->is_newcomer && !roster->expects_gap && !roster->has_lost && search->poll_count < PLAIN_POLLS)
+        return POLL_PRESENCE;
+    // All peers would read the one rounds key, so only those do that have a reason to think that they are late.
+    bool may_be_late = search->has_waited_in_vain || search->is_key_closed || roster_is_complete(roster) ||
+                       (roster->is_newcomer && !roster->keys->bits[0]);
+    for (size_t i = 0; i < roster->entries.count; i++)
+        may_be_late |= roster->entries.items[i].state == ROSTER_GROUPED;
+    return may_be_late ? POLL_KEY_COUNT : POLL_ROUNDS;
+}
+
+static void on_poll_due(void *context, enum failure failure)
+{
+    struct search *search = context;
+    search->is_polling = !failure && !search->is_over && search->state != FOLLOWING;
+    if (search->is_polling) {
+        struct dht_id keys[POLL_KEY_COUNT] = {dht_id_of_text(buffer_text(&search->key))};
+        size_t count = poll_key_count(search);
+        if (count > POLL_PRESENCE)
+            presence_keys(&search->matchmaker->presence, &keys[POLL_PRESENCE]);
+        if (count > POLL_ROUNDS)
+            keys[POLL_ROUNDS] = key_manager_rounds_key(search->matchmaker->keys);
+        dht_get(search->context->dht, keys, count, true, on_polled, search_retain(search));
+    }
+    search_release(search);
 }
 
 void matchmaker_cancel(struct matchmaker *matchmaker)
@@ -287,64 +318,61 @@ void matchmaker_cancel(struct matchmaker *matchmaker)
     if (!search)
         return;
     search->is_cancelled = true;
-    world_after(world_of(search), 0, on_expiration, retain(search));
+    world_after(world_of(search), 0, on_expiration, search_retain(search));
 }
 
-static void begin_wait(struct search *search)
+// False if the search has ended.
+static bool wait_again(struct search *search)
 {
-    struct world *world = world_of(search);
-    int64_t wait_ns = MIN(search->context->options.matchmaking_ns, search->deadline_ns - world_now_ns(world));
-    search->expiration_s = world_unix_time_s(world) + to_seconds(wait_ns);
-    search->is_overdue = false;
-    world_cancel(world, search->expiration_timer);
-    search->expiration_timer = world_after(world, wait_ns, on_expiration, retain(search));
-    declare(search, MSGPACK_TRUE, search->expiration_s);
+    struct matchmaker *matchmaker = search->matchmaker;
+    if (search->followers)
+        search_log(search, "only %zu joined this peer", search->followers);
+    // Without a timeout, a search would never get to name a jump of the clock.
+    if (world_now_ns(world_of(search)) >= search->deadline_ns ||
+        (search->has_waited_in_vain && clock_jump_s(matchmaker) != 0 && !matchmaker->has_named_jump)) {
+        search_end(search, NULL, NULL);
+        return false;
+    }
+    // Leaders that start early must know of a peer that they cannot see among the declarations.
+    if (!search->has_waited_in_vain && search->only_follows)
+        presence_list_self(&matchmaker->presence);
+    search->has_waited_in_vain = true;
+    leader_disband(search, NULL);
+    search_begin_wait(search, search_wait_ns(search));
+    return true;
 }
 
-// Takes the next action of the state SEARCHING. It is called after every event that may allow one.
-static void proceed(struct search *search)
+void search_proceed(struct search *search)
 {
     if (search->is_over || search->state != SEARCHING)
         return;
     leader_answer_requests(search);
-    if (search->is_over)
+    if (!search->is_over)
+        leader_decide(search);
+    if (search->is_over || (search->is_overdue && !wait_again(search)))
         return;
-    if (search->is_overdue && search->followers + 1 >= MAX(search->context->options.min_group_size, 2)) {
-        leader_form_group(search);
-        return;
-    }
-    search->matchmaker->keys->may_be_behind |= search->is_overdue && search->context->options.tags_rounds;
-    if (search->is_overdue && search->followers)
-        search_log(search, "only %zu joined this peer", search->followers);
-    if (search->is_overdue && world_now_ns(world_of(search)) >= search->deadline_ns) {
-        search_end(search, NULL);
-        return;
-    }
-    if (search->is_overdue) {
-        leader_disband(search, NULL);
-        begin_wait(search);
-    }
     if (!search->is_polling) {
         search->is_polling = true;
-        search->poll_timer = world_after(world_of(search), 0, on_poll_due, retain(search));
+        search->poll_timer = world_after(world_of(search), 0, on_poll_due, search_retain(search));
     }
     struct candidate_leader *best = best_candidate(search);
     if (search->suggested.size) {
         mark_reached(MARK_LEADER_SUGGESTED);
-        ask(search, search->suggested);
+        follower_ask(search, search->suggested);
     } else if (best) {
         best->asked = true;
-        ask(search, best->peer);
+        follower_ask(search, best->peer);
     }
 }
 
-void matchmaker_search(struct matchmaker *matchmaker, struct span gather, const struct step_request *request,
-                       group_found_fn *found, void *owner)
+void matchmaker_search(struct matchmaker *matchmaker, struct span gather, struct member_info info,
+                       const struct step_request *request, group_found_fn *found, void *owner)
 {
     struct averaging_context *context = matchmaker->context;
     struct search *search = matchmaker->search = NEW(struct search);
     *search = (struct search){matchmaker,
                               context,
+                              info,
                               .deadline_ns = world_now_ns(context->world) + MIN(request->timeout_ns, INT64_MAX / 2),
                               .only_follows = request->only_follows || context->options.mode == MODE_CLIENT,
                               .found = found,
@@ -352,15 +380,40 @@ void matchmaker_search(struct matchmaker *matchmaker, struct span gather, const 
     list_init(&search->join_requests);
     buffer_append(&search->gather, gather);
     enter_current_key(search);
-    proceed(search);
+    search_proceed(search);
+}
+
+void matchmaker_end_round(struct matchmaker *matchmaker, const struct group *group)
+{
+    matchmaker->keys->round++;
+    roster_drop_lost(&matchmaker->roster, group);
+}
+
+void matchmaker_set_round(struct matchmaker *matchmaker, uint64_t round)
+{
+    bool is_tagged = matchmaker->context->options.tags_rounds, has_moved = round != matchmaker->keys->round;
+    matchmaker->keys->round = matchmaker->roster.round = round;
+    if (!is_tagged || !has_moved)
+        return;
+    roster_reset(&matchmaker->roster);
+    presence_list_self(&matchmaker->presence);
+}
+
+static void on_roster_changed(void *owner)
+{
+    struct search *search = ((struct matchmaker *)owner)->search;
+    if (search)
+        search_proceed(search);
 }
 
 struct matchmaker *matchmaker_create(struct averaging_context *context, struct key_manager *keys)
 {
     struct matchmaker *matchmaker = NEW(struct matchmaker);
-    *matchmaker = (struct matchmaker){context, keys};
+    *matchmaker = (struct matchmaker){context, keys, .clock_offset_s = clock_offset_s(context->world)};
     schema_hash(matchmaker->schema, context->tensors.tensors, context->tensors.tensor_count,
                 context->options.requires_grad);
+    roster_init(&matchmaker->roster, keys);
+    presence_init(&matchmaker->presence, &matchmaker->roster, on_roster_changed, matchmaker);
     if (context->options.mode != MODE_CLIENT)
         world_serve(context->world, context->join_handler, HANDLER_STREAM, leader_handle_join, matchmaker);
     return matchmaker;
@@ -369,9 +422,11 @@ struct matchmaker *matchmaker_create(struct averaging_context *context, struct k
 void matchmaker_retire(struct matchmaker *matchmaker)
 {
     world_serve(matchmaker->context->world, matchmaker->context->join_handler, HANDLER_STREAM, NULL, NULL);
+    presence_retire(&matchmaker->presence);
 }
 
 void matchmaker_free(struct matchmaker *matchmaker)
 {
+    roster_free(&matchmaker->roster);
     free(matchmaker);
 }

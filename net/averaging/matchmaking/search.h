@@ -1,43 +1,67 @@
-// The state that matchmaking.c and leader.c share. It is private to this folder.
+// The state that matchmaking.c, follower.c and leader.c share. It is private to this folder.
 #pragma once
 
 #include "base/list.h"
+#include "net/averaging/liveness.h"
 #include "net/averaging/matchmaking/matchmaking.h"
+#include "net/averaging/matchmaking/presence.h"
 #include "net/averaging/messages.h"
+
+// A group that fills within so many polls costs the DHT nothing but the declarations.
+#define PLAIN_POLLS 4
 
 struct matchmaker {
     struct averaging_context *context;
     struct key_manager *keys;
     uint8_t schema[SHA1_BYTES];
+    struct roster roster;
+    struct presence presence;
+    double clock_offset_s; // of the calendar clock from the monotonic one, when it last worked
+    bool has_named_jump;
     struct search *search; // NULL unless it is looking for a group
 };
 
 struct candidate_leader {
     struct peer_id peer;
     double expiration_s;
-    bool asked;
+    bool asked; // or it has withdrawn
 };
 
 // One search for a group.
 struct search {
     struct matchmaker *matchmaker;
     struct averaging_context *context;
+    struct member_info info;
     struct buffer key, gather;
     struct buffer log; // what went wrong so far, for the message of a failed search
     size_t declared_peers, log_entries;
     int64_t deadline_ns, poll_pause_ns;
-    double expiration_s; // the end of its current wait for a full group, on the calendar clock
+    double expiration_s;  // the end of its current wait for a full group, on the calendar clock
+    int64_t wait_ends_ns; // and on the monotonic one
     ARRAY(struct candidate_leader) candidates;
+    unsigned poll_count;     // under this key
+    bool has_read_presence;  // under this key
+    bool has_waited_in_vain; // under this key
+    bool is_key_closed;      // a group has formed under it without this peer
+
+    // These belong to leader.c.
     struct list join_requests; // of followers, and of peers that wait for an answer
-    size_t followers;
+    size_t followers, extensions;
+    int64_t last_arrival_ns;
+    handle keepalive_timer;
 
     enum {
         SEARCHING,
         ASKING,
         FOLLOWING
     } state;
+    // These belong to follower.c.
     struct peer_id leader, suggested; // an id of size 0 means none
-    handle stream, leader_timer, expiration_timer, poll_timer;
+    struct peer_watch leader_watch;
+    bool leader_sends_keepalives;
+    handle stream, leader_timer;
+
+    handle expiration_timer, poll_timer;
     bool only_follows; // it never declares itself, and so never leads
     bool is_polling, is_overdue, is_cancelled, is_over;
     unsigned references; // one for each pending operation
@@ -45,16 +69,43 @@ struct search {
     void *owner;
 };
 
-// Takes over the group, which is NULL after a failure.
-void search_end(struct search *search, struct group *group);
+static inline struct world *world_of(const struct search *search)
+{
+    return search->context->world;
+}
+
+static inline size_t min_group_size_of(const struct search *search)
+{
+    return MAX(search->context->options.min_group_size, 2);
+}
+
+// matchmaking.c
+struct search *search_retain(struct search *search);
+void search_release(struct search *search);
+// Takes the next action of the state SEARCHING. It is called after every event that may allow one.
+void search_proceed(struct search *search);
+// Takes over the group, which is NULL after a failure. `roster` is its leader's, or NULL.
+void search_end(struct search *search, struct group *group, const Pb__Roster *roster);
 // Adds an entry to the search's log, unless it is there already.
 PRINTF_LIKE(2) void search_log(struct search *search, const char *format, ...);
+// How long one wait for a full group lasts.
+int64_t search_wait_ns(const struct search *search);
+void search_begin_wait(struct search *search, int64_t wait_ns);
+// Whether the peer with the first expiration and id should lead the one with the second.
+bool search_precedes(double expiration_s, const struct peer_id *peer, double other_expiration_s,
+                     const struct peer_id *other);
+// The peers that may still ask to join: those on the roster, and others that are declared.
+size_t search_coming_count(struct search *search);
 
-// The handler of rpc_join_group. Its context is the matchmaker.
+// follower.c
+void follower_ask(struct search *search, struct peer_id leader);
+
+// leader.c. The handler of rpc_join_group, whose context is the matchmaker.
 handler_fn leader_handle_join;
 // Answers the requests that were held while this peer was ASKING. That may fill the group and so end the search.
 void leader_answer_requests(struct search *search);
-// Sends BEGIN_ALLREDUCE to the followers, and ends the search.
-void leader_form_group(struct search *search);
+// Forms the group if it is due, which ends the search, or extends an overdue wait.
+void leader_decide(struct search *search);
+bool leader_has_follower(const struct search *search, const struct peer_id *peer);
 // Sends GROUP_DISBANDED to the followers. `suggested` is the leader that they should ask next, or NULL.
 void leader_disband(struct search *search, const struct peer_id *suggested);

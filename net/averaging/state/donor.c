@@ -125,11 +125,13 @@ static void start_copy(struct read_lock_request *request)
 {
     struct upload *upload = CONTAINER_OF(request, struct upload, lock_request);
     msgpack_packer packer = pack_into(&upload->metadata);
-    msgpack_pack_map(&packer, 2);
+    msgpack_pack_map(&packer, 3);
     pack_text(&upload->metadata, span_of_text("group_key"));
     pack_text(&upload->metadata, span_of_text(upload->donor->keys->bits));
     pack_text(&upload->metadata, span_of_text("round"));
     msgpack_pack_uint64(&packer, upload->donor->keys->round);
+    pack_text(&upload->metadata, span_of_text("revision"));
+    msgpack_pack_uint64(&packer, upload->donor->keys->revision);
     upload->copy = (struct job){copy_state, on_copied, "copy state",
                                 .bytes = 2 * (double)tensor_set_bytes(&context_of(upload)->tensors)};
     upload->is_copying = true;

@@ -23,6 +23,7 @@ struct candidate_donor {
 struct download {
     struct averaging_context *context;
     struct tensor_lock *lock;
+    uint64_t least_revision;
     ARRAY(struct candidate_donor) donors; // those not yet tried, in random order
     size_t tried;
     struct candidate_donor donor;
@@ -55,22 +56,36 @@ static void finish(struct download *download, bool succeeded)
     free(download);
 }
 
-static void read_metadata(struct download *download, const struct payload *bytes)
+static bool read_count(const msgpack_object *map, const char *name, uint64_t *count)
+{
+    for (uint32_t i = 0; map->type == MSGPACK_OBJECT_MAP && i < map->via.map.size; i++) {
+        const msgpack_object_kv *pair = &map->via.map.ptr[i];
+        if (pair->key.type == MSGPACK_OBJECT_STR && span_equal(unpack_span(&pair->key), span_of_text(name)) &&
+            pair->val.type == MSGPACK_OBJECT_POSITIVE_INTEGER && pair->val.via.u64 < ROUND_MAX) {
+            *count = pair->val.via.u64;
+            return true;
+        }
+    }
+    return false;
+}
+
+// False if the donor's state is too old.
+static bool take_metadata(struct download *download, const struct payload *bytes)
 {
     struct arena arena = {0};
+    struct download_result *result = &download->result;
     msgpack_unpacked metadata;
     download->has_metadata = bytes->size > 0;
-    download->result.has_round = false;
+    result->has_round = false;
     if (unpack_value(&metadata, payload_flatten(bytes, &arena))) {
-        for (uint32_t i = 0; metadata.data.type == MSGPACK_OBJECT_MAP && i < metadata.data.via.map.size; i++) {
-            const msgpack_object_kv *pair = &metadata.data.via.map.ptr[i];
-            if (pair->key.type == MSGPACK_OBJECT_STR && span_equal(unpack_span(&pair->key), span_of_text("round")) &&
-                pair->val.type == MSGPACK_OBJECT_POSITIVE_INTEGER)
-                download->result = (struct download_result){.has_round = true, .round = pair->val.via.u64};
-        }
+        result->has_round = read_count(&metadata.data, "round", &result->round);
+        result->revision = result->round;
+        read_count(&metadata.data, "revision", &result->revision);
         msgpack_unpacked_destroy(&metadata);
     }
     arena_free(&arena);
+    return !result->has_round || result->revision >= download->least_revision ||
+           FAIL(&download->error, "its state is no newer than this peer's");
 }
 
 static bool take_chunk(struct download *download, const struct payload *chunk)
@@ -95,10 +110,9 @@ static void on_message(void *argument, struct payload *message)
 {
     struct download *download = argument;
     struct payload *metadata = NULL, *chunk = NULL;
-    if (fields_cut(message, DOWNLOAD_FIELD_METADATA, &metadata, 1, NULL) == 1)
-        read_metadata(download, metadata);
     download->has_bad_chunk =
-        fields_cut(message, DOWNLOAD_FIELD_TENSOR, &chunk, 1, NULL) == 1 && !take_chunk(download, chunk);
+        (fields_cut(message, DOWNLOAD_FIELD_METADATA, &metadata, 1, NULL) == 1 && !take_metadata(download, metadata)) ||
+        (fields_cut(message, DOWNLOAD_FIELD_TENSOR, &chunk, 1, NULL) == 1 && !take_chunk(download, chunk));
     if (download->has_bad_chunk)
         world_cancel(download->context->world, download->stream);
     world_grant(download->context->world, download->stream, message->size);
@@ -176,6 +190,9 @@ static void try_next(struct download *download)
                          peer_id_to_text(&download->donor.peer).text);
         else
             error_set(&download->error, "no peer under the prefix %s shares its state", context->options.prefix);
+        if (download->least_revision && !download->is_cancelled)
+            error_prefix(&download->error,
+                         "no newer state was found, so this peer goes on from its last committed one");
         finish(download, false);
         return;
     }
@@ -218,11 +235,11 @@ static void on_donors_found(void *argument, const struct dht_value *values, size
     try_next(download);
 }
 
-struct download *download_start(struct averaging_context *context, struct tensor_lock *lock, download_done_fn *done,
-                                void *owner)
+struct download *download_start(struct averaging_context *context, struct tensor_lock *lock, uint64_t least_revision,
+                                download_done_fn *done, void *owner)
 {
     struct download *download = NEW(struct download);
-    *download = (struct download){context, lock, .done = done, .owner = owner};
+    *download = (struct download){context, lock, least_revision, .done = done, .owner = owner};
     struct dht_id key = averaging_key(context, DONORS_KEY_NAME);
     dht_get(context->dht, &key, 1, true, on_donors_found, download);
     return download;

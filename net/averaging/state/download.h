@@ -20,12 +20,14 @@ struct download_result {
     const char *error; // NULL after success
     bool has_round;    // a stock donor sends none
     uint64_t round;
+    uint64_t revision; // a released donor sends none, and its round stands in
 };
 
 // The download is freed when this returns.
 typedef void download_done_fn(void *owner, const struct download_result *result);
 
-struct download *download_start(struct averaging_context *context, struct tensor_lock *lock, download_done_fn *done,
-                                void *owner);
+// A donor whose revision is below `least_revision` is passed over.
+struct download *download_start(struct averaging_context *context, struct tensor_lock *lock, uint64_t least_revision,
+                                download_done_fn *done, void *owner);
 // Makes it end soon.
 void download_cancel(struct download *download);

@@ -1,0 +1,29 @@
+// Where an atomic step keeps the answers for all parts until the group has agreed to apply them. They stay in the
+// blocks that they arrived in, in the host's memory.
+#pragma once
+
+#include "net/averaging/context.h"
+
+struct staging {
+    struct averaging_context *context;
+    struct part_answer *answers; // by part
+    size_t staged_count;
+
+    size_t running_jobs;
+    bool is_applied;
+    void (*applied)(void *owner, bool is_whole);
+    void *owner;
+};
+
+void staging_init(struct staging *staging, struct averaging_context *context);
+// Takes over the answer's data, which part_accepts must have passed.
+void staging_put(struct staging *staging, size_t part, struct part_answer answer);
+bool staging_is_complete(const struct staging *staging);
+// Writes a complete result into the tensors. It is whole unless the device fails or the peer stops.
+void staging_apply(struct staging *staging, void (*applied)(void *owner, bool is_whole), void *owner);
+// Drops the answers, for another attempt.
+void staging_clear(struct staging *staging);
+void staging_free(struct staging *staging);
+
+// Adds what applying that answer costs a simulated host to a job.
+void answer_add_cost(struct job *job, const struct part *part, const struct part_answer *answer);

@@ -1,0 +1,427 @@
+#include "net/averaging/step.h"
+
+#include "net/averaging/step_rules.h"
+#include "net/marks.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define CAUSE_MAX_BYTES (4 * KIB)
+// A verdict may exclude nobody, when only a coordinator's connection broke. This bounds how often that is tried.
+#define SPARE_ATTEMPTS 3
+
+// One all-reduce among the members that have not been lost.
+struct attempt {
+    struct group *group;
+    size_t *ends;
+    struct allreduce_status status; // once it has ended
+    bool is_started, is_staged;
+};
+
+struct step {
+    const struct step_services *services;
+    struct averaging_context *context;
+    struct step_request request;
+    struct buffer gather;
+    struct job check;
+    bool is_finite, is_cancelled;
+    int64_t started_ns, formed_ns;
+
+    struct group *group; // as it formed, with the losses that all survivors are told
+    struct step_rules rules;
+    bool wants_lock, has_lock;
+    struct attempt *attempt;  // the latest
+    struct attempt *reducing; // the one whose all-reduce runs, which may be an earlier one that winds down; or NULL
+    struct staging staging;
+    enum {
+        STEP_RUNNING,
+        STEP_COMMITTED,
+        STEP_APPLYING,
+        STEP_CONCLUDED // the report is final, and is given once nothing runs any more
+    } state;
+    bool lacks_quorum;
+    struct step_report report;
+    struct buffer cause;
+};
+
+static void attempt_free(struct step *step, struct attempt *attempt)
+{
+    if (!attempt)
+        return;
+    for (size_t i = 0; i < attempt->group->count; i++)
+        step->group->members[group_find(step->group, &attempt->group->members[i].peer)].bytes_sent +=
+            attempt->group->members[i].bytes_sent;
+    step->report.most_connections = MAX(step->report.most_connections, attempt->status.most_connections);
+    group_free(attempt->group);
+    free(attempt->ends);
+    free(attempt);
+}
+
+static void describe_losses(struct step *step)
+{
+    const struct group *group = step->group;
+    for (size_t i = 0; group && i < group->count; i++)
+        if (group->members[i].loss && step->cause.size < CAUSE_MAX_BYTES)
+            buffer_print(&step->cause, "%s%s%s was lost: %s", step->cause.size ? "; " : "",
+                         i == group->own ? "this peer, " : "", peer_id_to_text(&group->members[i].peer).text,
+                         group->members[i].loss);
+    if (step->lacks_quorum)
+        buffer_print(&step->cause,
+                     "%stoo few members were left for a verdict, so they went on among themselves and the step is not "
+                     "atomic",
+                     step->cause.size ? "; " : "");
+    if (step->report.must_download)
+        buffer_print(&step->cause, "%sother members may hold a result that this peer lacks: download the state",
+                     step->cause.size ? "; " : "");
+}
+
+static void finish(struct step *step)
+{
+    const struct step_services *services = step->services;
+    struct step_report *report = &step->report;
+    struct part_device *device = &step->context->tensors.device;
+    agreement_end(services->agreement);
+    attempt_free(step, step->attempt);
+    staging_free(&step->staging);
+    if (atomic_exchange(&device->has_failed, false)) {
+        // Nobody knows which values a failed device has changed, unless the step had yet to write any.
+        bool may_have_written = step->group && (!step->rules.is_atomic || report->status != STEP_FAILED);
+        report->status = may_have_written ? STEP_PARTIAL : STEP_FAILED;
+        report->guarantee = GUARANTEE_NONE;
+        step->cause.size = 0;
+        buffer_print(&step->cause, "%s", device->failure.message);
+    } else if (step->is_cancelled && report->status != STEP_FULL && report->guarantee == GUARANTEE_NONE) {
+        step->cause.size = 0;
+        buffer_print(&step->cause, "it was cancelled");
+    } else {
+        describe_losses(step);
+    }
+    int64_t now_ns = world_now_ns(step->context->world);
+    report->cause = step->cause.size ? buffer_text(&step->cause) : NULL;
+    report->matchmaking_ns = (step->group ? step->formed_ns : now_ns) - step->started_ns;
+    report->allreduce_ns = step->group ? now_ns - step->formed_ns : 0;
+    report->members = step->group ? step->group->members : NULL;
+    report->member_count = step->group ? step->group->count : 0;
+    // A result without a quorum keeps its revision, so that the state of those who had one counts as newer.
+    if (report->status != STEP_FAILED)
+        services->keys->revision = MAX(services->keys->revision, step->rules.newest_revision) + !step->lacks_quorum;
+    if (step->group)
+        matchmaker_end_round(services->matchmaker, step->group);
+    if (step->has_lock)
+        tensor_unlock_write(services->lock);
+    allreduce_expect(services->allreduce, OUTLOOK_NONE, (struct span){0});
+    step->request.done(step->request.context, report);
+    group_free(step->group);
+    buffer_free(&step->gather);
+    buffer_free(&step->cause);
+    free(step);
+}
+
+// `cause` may be NULL, where the losses say it all.
+static void conclude(struct step *step, enum step_status status, const char *cause)
+{
+    step->state = STEP_CONCLUDED;
+    step->report.status = status;
+    if (cause)
+        buffer_print(&step->cause, "%s", cause);
+}
+
+static void conclude_with_result(struct step *step)
+{
+    conclude(step, group_survivor_count(step->group) == step->group->count ? STEP_FULL : STEP_PARTIAL, NULL);
+    step->report.must_download = step->lacks_quorum;
+    if (step->rules.is_atomic && !step->lacks_quorum)
+        step->report.guarantee = step->rules.gives_same_bits ? GUARANTEE_SAME_BITS : GUARANTEE_ATOMIC;
+}
+
+static void advance(struct step *step);
+
+static void on_applied(void *owner, bool is_whole)
+{
+    struct step *step = owner;
+    if (is_whole)
+        conclude_with_result(step);
+    else
+        conclude(step, STEP_PARTIAL, "this peer stopped while it applied the result");
+    step->report.must_download |= !is_whole;
+    advance(step);
+}
+
+// `index` is 1 + a member of the latest attempt, or 0.
+static void name_slowest(struct step *step, size_t index)
+{
+    if (index)
+        step->report.slowest =
+            &step->group->members[group_find(step->group, &step->attempt->group->members[index - 1].peer)];
+}
+
+static const char NO_WEIGHT[] = "all members have the weight 0, so there is no mean";
+
+// Each member of a step that is not atomic has only its own view of who was lost.
+static void conclude_without_agreement(struct step *step)
+{
+    const struct attempt *attempt = step->attempt;
+    bool has_loss = false;
+    for (const struct group_member *each = attempt->group->members;
+         each < attempt->group->members + attempt->group->count; each++) {
+        has_loss |= each->loss != NULL;
+        if (each->loss)
+            group_lose(step->group, group_find(step->group, &each->peer), "%s", each->loss);
+    }
+    name_slowest(step, attempt->status.slowest);
+    if (attempt->status.has_no_weight)
+        conclude(step, STEP_FAILED, NO_WEIGHT);
+    else if (has_loss && !attempt->status.has_changed_values)
+        conclude(step, STEP_FAILED, NULL);
+    else
+        conclude_with_result(step);
+}
+
+static void on_allreduce_changed(void *owner)
+{
+    struct step *step = owner;
+    if (step->reducing == step->attempt && step->state == STEP_RUNNING)
+        agreement_update(step->services->agreement);
+}
+
+static struct vote cast_vote(void *owner)
+{
+    struct step *step = owner;
+    struct attempt *attempt = step->attempt;
+    if (!attempt->is_started)
+        return (struct vote){0};
+    // After a loss, a reducer's answers may lack a member. A loss after the last answer changes nothing.
+    attempt->is_staged |=
+        staging_is_complete(&step->staging) && group_survivor_count(attempt->group) == attempt->group->count;
+    struct allreduce_status status = step->reducing ? allreduce_status(step->services->allreduce) : attempt->status;
+    return (struct vote){attempt->is_staged, status.is_overdue, status.slowest, attempt->group};
+}
+
+static void on_allreduce_done(void *owner, struct allreduce_status status)
+{
+    struct step *step = owner;
+    struct attempt *ended = step->reducing;
+    step->reducing = NULL;
+    ended->status = status;
+    if (ended != step->attempt)
+        attempt_free(step, ended);
+    else if (!step->rules.is_atomic)
+        conclude_without_agreement(step);
+    else if (step->state == STEP_RUNNING)
+        agreement_update(step->services->agreement);
+    advance(step);
+}
+
+static void start_allreduce(struct step *step)
+{
+    static const struct allreduce_events EVENTS = {on_allreduce_changed, on_allreduce_done};
+    struct attempt *attempt = step->reducing = step->attempt;
+    bool counts = step->context->options.mode != MODE_AUX && !step->group->members[step->group->own].is_stale;
+    struct allreduce_plan plan = {attempt->group, attempt->ends, counts ? step->request.weight : 0,
+                                  step->rules.is_atomic ? &step->staging : NULL, step->rules.is_strict};
+    attempt->is_started = true;
+    staging_clear(&step->staging);
+    allreduce_start(step->services->allreduce, &plan, &EVENTS, step);
+}
+
+// Takes the next action that is due, and may free the step.
+static void advance(struct step *step)
+{
+    if (step->reducing) {
+        if (step->reducing != step->attempt || step->state == STEP_CONCLUDED)
+            allreduce_cancel(step->services->allreduce);
+        return;
+    }
+    if (step->wants_lock && !step->has_lock)
+        return;
+    if (step->state == STEP_RUNNING && !step->attempt->is_started) {
+        start_allreduce(step);
+    } else if (step->state == STEP_COMMITTED) {
+        step->state = STEP_APPLYING;
+        staging_apply(&step->staging, on_applied, step);
+    } else if (step->state == STEP_CONCLUDED &&
+               (step->is_cancelled || agreement_is_settled(step->services->agreement))) {
+        finish(step);
+    }
+}
+
+static void on_settled(void *owner)
+{
+    advance(owner);
+}
+
+static void on_decided(void *owner, const struct verdict *verdict);
+
+// Whether the step can go on among the survivors. If not, it is concluded.
+static bool can_go_on(struct step *step)
+{
+    const struct group *group = step->group;
+    size_t survivors = group_survivor_count(group), least = MAX(step->context->options.min_group_size, 2);
+    if (group->members[group->own].loss || step->is_cancelled) {
+        step->report.must_download = survivors - !group->members[group->own].loss >= 2;
+        conclude(step, STEP_FAILED, NULL);
+    } else if (survivors == 1 && step->attempt && !step->rules.is_strict) {
+        conclude_with_result(step); // its values are the mean of the one member that is left
+    } else if (survivors < (step->rules.is_strict ? least : 2)) {
+        conclude(step, STEP_FAILED, "too few members are left to average");
+    } else if (!step_has_weight(group)) {
+        conclude(step, STEP_FAILED, NO_WEIGHT);
+    } else if (step->report.retries > group->count + SPARE_ATTEMPTS) {
+        conclude(step, STEP_FAILED, "the members' connections keep breaking");
+    }
+    return step->state == STEP_RUNNING;
+}
+
+static void start_attempt(struct step *step)
+{
+    static const struct agreement_events EVENTS = {cast_vote, on_decided, on_settled};
+    if (!can_go_on(step))
+        return;
+    if (step->attempt != step->reducing)
+        attempt_free(step, step->attempt);
+    struct attempt *attempt = step->attempt = NEW(struct attempt);
+    attempt->group = group_of_survivors(step->group, step->report.retries);
+    attempt->ends = NEW_ARRAY(size_t, attempt->group->count);
+    const char *obstacle = step_divide_work(attempt->group, &step->context->tensors, attempt->ends);
+    if (obstacle)
+        conclude(step, STEP_FAILED, obstacle);
+    else if (step->rules.is_atomic)
+        agreement_start(
+            step->services->agreement,
+            &(struct agreement_plan){step->group->id, step->report.retries, attempt->group, step->rules.is_strict},
+            &EVENTS, step);
+}
+
+// Only an attempt that this peer has staged can commit. So without that, a result needs two others to try again.
+static bool may_others_have_result(const struct step *step)
+{
+    return step->attempt->is_staged || step->attempt->group->count > 2;
+}
+
+static void on_decided(void *owner, const struct verdict *verdict)
+{
+    struct step *step = owner;
+    const struct group *members = step->attempt->group;
+    if (!verdict) {
+        step->report.must_download = may_others_have_result(step);
+        conclude(step, STEP_FAILED, "too few members could be reached to learn the step's verdict");
+        for (size_t i = 0; i < members->count; i++)
+            if (members->members[i].loss)
+                group_lose(step->group, group_find(step->group, &members->members[i].peer), "%s",
+                           members->members[i].loss);
+        advance(step);
+        return;
+    }
+    step->lacks_quorum |= verdict->lacks_quorum;
+    name_slowest(step, verdict->slowest);
+    for (size_t i = 0; i < members->count; i++)
+        if (verdict->losses[i])
+            group_lose(step->group, group_find(step->group, &members->members[i].peer), "%s", verdict->losses[i]);
+    if (verdict->commits) {
+        step->state = STEP_COMMITTED;
+    } else {
+        mark_reached(MARK_STEP_RETRIED);
+        step->report.retries++;
+        start_attempt(step);
+    }
+    advance(step);
+}
+
+static void on_locked(void *owner)
+{
+    struct step *step = owner;
+    step->has_lock = step->services->lock->writer_is_busy = true;
+    advance(step);
+}
+
+static void on_found(void *owner, struct group *group, const char *failure)
+{
+    struct step *step = owner;
+    const struct step_services *services = step->services;
+    step->group = group;
+    step->formed_ns = world_now_ns(step->context->world);
+    if (group) {
+        step->rules = step_rules_of(group, &step->context->options, services->keys->round);
+        if (step->rules.is_atomic)
+            staging_init(&step->staging, step->context);
+    }
+    if (!group || step->is_cancelled)
+        conclude(step, STEP_FAILED, failure);
+    else if (!step->rules.is_strict && step->context->options.atomic == ATOMIC_REQUIRED)
+        conclude(step, STEP_FAILED, "its leader formed a group that cannot be atomic");
+    else
+        start_attempt(step);
+    step->wants_lock = step->state == STEP_RUNNING;
+    if (!step->wants_lock) {
+        advance(step);
+        return;
+    }
+    allreduce_expect(services->allreduce, OUTLOOK_CERTAIN, step->group->id);
+    tensor_lock_write(services->lock, on_locked, step);
+}
+
+static void check_values(struct job *job, struct device_queue *queue)
+{
+    struct step *step = CONTAINER_OF(job, struct step, check);
+    step->is_finite = parts_are_finite(step->context->tensors.parts.items, step->context->tensors.parts.count, queue);
+}
+
+static struct member_info own_info(const struct step *step)
+{
+    const struct averager_options *options = &step->context->options;
+    return (struct member_info){.is_known = true,
+                                .atomic = options->atomic,
+                                .weight = options->mode == MODE_AUX ? 0 : step->request.weight,
+                                .revision = step->services->keys->revision,
+                                .guards_revision = options->tags_rounds || options->atomic == ATOMIC_REQUIRED,
+                                .layout_hash = tensor_set_layout_hash(&step->context->tensors),
+                                .part_bytes = options->part_bytes,
+                                .codec = options->codec,
+                                .is_uncompressed = tensor_set_is_uncompressed(&step->context->tensors),
+                                .takes_whole_mean = options->alpha == 1};
+}
+
+static void on_checked(struct job *job, enum failure failure)
+{
+    struct step *step = CONTAINER_OF(job, struct step, check);
+    if (failure || step->is_cancelled)
+        conclude(step, STEP_FAILED, outcome_of(failure).detail);
+    else if (!step->is_finite)
+        conclude(step, STEP_FAILED, "this peer's own tensors hold a NaN or an infinity");
+    else if (!(step->request.weight >= 0 && isfinite(step->request.weight)))
+        conclude(step, STEP_FAILED, "the weight is negative or not finite");
+    else if (step->request.weight >= WEIGHT_MAX)
+        conclude(step, STEP_FAILED, "the weight is 1e30 or more, which overflows float32 sums: scale all weights down");
+    if (step->state == STEP_CONCLUDED)
+        advance(step);
+    else
+        matchmaker_search(step->services->matchmaker, buffer_span(&step->gather), own_info(step), &step->request,
+                          on_found, step);
+}
+
+struct step *step_start(const struct step_services *services, const struct step_request *request)
+{
+    struct averaging_context *context = services->context;
+    struct step *step = NEW(struct step);
+    *step = (struct step){services, context, *request, .check = {check_values, on_checked, "check"},
+                          .started_ns = world_now_ns(context->world)};
+    step->check.bytes = (double)tensor_set_bytes(&context->tensors);
+    // A simulated host with a device pays for copying its model to the host for the step, and back.
+    step->check.staged_bytes = 2 * step->check.bytes;
+    gather_write(&step->gather, &context->options, request->user_data);
+    allreduce_expect(services->allreduce, OUTLOOK_POSSIBLE, (struct span){0});
+    averaging_compute(context, &step->check);
+    return step;
+}
+
+void step_cancel(struct step *step)
+{
+    step->is_cancelled = true;
+    matchmaker_cancel(step->services->matchmaker);
+    if (step->group && step->rules.is_atomic)
+        agreement_leave(step->services->agreement);
+    if (step->group && !step->reducing && !step->rules.is_atomic && step->state == STEP_RUNNING)
+        conclude(step, STEP_FAILED, NULL); // it waits for the lock
+    if (step->state != STEP_COMMITTED)
+        allreduce_cancel(step->services->allreduce);
+}

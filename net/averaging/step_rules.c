@@ -1,0 +1,107 @@
+#include "net/averaging/step_rules.h"
+
+#include "base/text.h"
+#include "net/averaging/allreduce/shares.h"
+#include "net/marks.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+// On a tie, the leader's layout wins.
+static const struct member_info *commonest_layout(const struct group *group)
+{
+    const struct member_info *best = NULL;
+    size_t best_count = 0;
+    for (size_t step = 0; step < group->count && 2 * best_count <= group->count; step++) {
+        const struct member_info *info = &group->members[(group->leader + step) % group->count].info;
+        size_t count = 0;
+        for (size_t i = 0; i < group->count; i++)
+            count += group->members[i].info.layout_hash == info->layout_hash;
+        best = count > best_count ? info : best;
+        best_count = MAX(count, best_count);
+    }
+    return best;
+}
+
+static void exclude_other_layouts(struct group *group)
+{
+    const struct member_info *common = commonest_layout(group);
+    for (size_t i = 0; common && i < group->count; i++) {
+        const struct member_info *info = &group->members[i].info;
+        struct span own = text_choice_at(CODEC_NAMES, info->codec), others = text_choice_at(CODEC_NAMES, common->codec);
+        if (info->layout_hash != common->layout_hash)
+            group_lose(group, i,
+                       "its tensors are cut into other parts: it has the compression %.*s and part_size_bytes %" PRIu64
+                       ", and the group %.*s and %" PRIu64 "%s",
+                       (int)own.size, own.data, info->part_bytes, (int)others.size, others.data, common->part_bytes,
+                       info->codec == common->codec && info->part_bytes == common->part_bytes
+                           ? ", but the codecs of single tensors differ"
+                           : "");
+    }
+}
+
+static void mark_old_states(struct group *group, uint64_t newest_revision)
+{
+    for (size_t i = 0; i < group->count; i++) {
+        struct group_member *member = &group->members[i];
+        if (!member->info.is_known || member->mode == MODE_AUX || member->loss)
+            continue;
+        member->rounds_behind = newest_revision - member->info.revision;
+        member->is_stale = member->rounds_behind >= STALE_ROUNDS;
+        mark_if(member->is_stale, MARK_STALE_MEMBER);
+    }
+}
+
+struct step_rules step_rules_of(struct group *group, const struct averager_options *options, uint64_t round)
+{
+    bool are_known = true, guards_revision = false, is_uncompressed = true, takes_whole_mean = true;
+    for (size_t i = 0; i < group->count; i++)
+        are_known &= group->members[i].info.is_known;
+    if (are_known)
+        exclude_other_layouts(group);
+    struct step_rules rules = {.is_atomic = are_known,
+                               .newest_revision = !are_known && options->tags_rounds ? round : 0};
+    for (size_t i = 0; i < group->count; i++) {
+        const struct member_info *info = &group->members[i].info;
+        if (group->members[i].loss)
+            continue;
+        rules.is_atomic &= info->atomic != ATOMIC_OFF;
+        rules.is_strict |= info->atomic == ATOMIC_REQUIRED;
+        if (group->members[i].mode != MODE_AUX)
+            rules.newest_revision = MAX(rules.newest_revision, info->revision);
+        guards_revision |= info->guards_revision;
+        is_uncompressed &= info->is_uncompressed;
+        takes_whole_mean &= info->takes_whole_mean;
+    }
+    rules.is_strict &= rules.is_atomic;
+    rules.gives_same_bits = takes_whole_mean && (rules.is_strict || is_uncompressed);
+    if (guards_revision)
+        mark_old_states(group, rules.newest_revision);
+    return rules;
+}
+
+bool step_has_weight(const struct group *group)
+{
+    for (const struct group_member *member = group->members; member < group->members + group->count; member++)
+        if (!member->loss && (!member->info.is_known || (member->info.weight > 0 && !member->is_stale)))
+            return true;
+    return false;
+}
+
+const char *step_divide_work(const struct group *group, const struct tensor_set *tensors, size_t *ends)
+{
+    double *bandwidths = NEW_ARRAY(double, group->count);
+    bool meets_stock = false, has_reducer = false;
+    for (size_t i = 0; i < group->count; i++) {
+        bandwidths[i] = group->members[i].bandwidth;
+        meets_stock |= !group->members[i].is_apiary;
+        has_reducer |= bandwidths[i] != 0;
+    }
+    bool agrees =
+        shares_divide(tensors->parts.items, tensors->parts.count, bandwidths, group->count, meets_stock, ends);
+    free(bandwidths);
+    return !has_reducer ? "no member can reduce: all are clients or have the bandwidth 0"
+           : !agrees ? "this peer has left the group: with these bandwidths, a stock member's shares depend on where "
+                       "its solver stops; state none, or closer ones"
+                     : NULL;
+}
