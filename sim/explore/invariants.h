@@ -8,7 +8,8 @@ struct run;
 
 #define INVARIANT_NAMES                                                                                                \
     "none|only_stored|not_expired|replica_found|group_agreed|weighted_mean|own_reply|applied_once|whole_content|"      \
-    "completes_once|no_leak|recovers|deterministic|workload_check|no_crash"
+    "completes_once|no_leak|recovers|deterministic|workload_check|no_crash|one_result|nobody_lost|no_round_skipped|"   \
+    "speed_returns"
 enum invariant {
     INVARIANT_NONE,
     INVARIANT_ONLY_STORED,
@@ -25,6 +26,10 @@ enum invariant {
     INVARIANT_DETERMINISTIC,
     INVARIANT_WORKLOAD_CHECK,
     INVARIANT_NO_CRASH,
+    INVARIANT_ONE_RESULT,
+    INVARIANT_NOBODY_LOST,
+    INVARIANT_NO_ROUND_SKIPPED,
+    INVARIANT_SPEED_RETURNS,
 };
 
 struct violation {

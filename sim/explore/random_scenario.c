@@ -1,5 +1,6 @@
 #include "sim/explore/random_scenario.h"
 
+#include "base/exact_math.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
@@ -22,6 +23,7 @@ struct generator {
     double slow_bits_per_s; // a link rate at which the workload's messages take noticeable time
     unsigned last_victim;   // if not 0, faults hit only the peers from 1 to this one
     bool needs_both;        // there are two peers, and neither may crash or restart
+    bool has_wide_network;  // with links from its slow rate up to 100 Gbit/s, in two regions
     bool has_slow_fault;
 };
 
@@ -102,6 +104,50 @@ static void draw_averaging_trial(struct generator *generator)
     put_choice(generator, "part_bytes", "64|256|4096");
     put_choice(generator, "connections", "0|0|1|3");
     put_choice(generator, "compression", "'none'|'none'|'float16'|'meanstd_16bit'");
+    put_choice(generator, "atomic", "'auto'|'auto'|'true'|'true'|'true'|'false'|'mixed'");
+    put_choice(generator, "tag_rounds", "false|false|true");
+    put_choice(generator, "allreduce_timeout", "0|0|0|0.3|5");
+}
+
+// From `least` to `most`, with each order of magnitude as likely as any other.
+static double any_size(struct generator *generator, double least, double most)
+{
+    return least * exact_exp(up_to(generator, exact_log(most / least)));
+}
+
+// Every key gets at least two peers, and groups of two need an even number, or some peer would have no group at all.
+static void draw_grid(struct generator *generator)
+{
+    unsigned size = put_count(generator, "group_size", 2, 5), bits = 0;
+    bool is_tagged = chance(generator, 0.7);
+    unsigned peers = !is_tagged  ? between(generator, 2, size)
+                     : size == 2 ? 2U << between(generator, 0, 2)
+                                 : between(generator, 2, 12);
+    while (is_tagged && peers >= 4U << bits && chance(generator, 0.7))
+        bits++;
+    buffer_print(generator->text, "num_peers = %u\ngroup_bits = %u\ntag_rounds = %s\n", peers, bits,
+                 is_tagged ? "true" : "false");
+    generator->peers = peers;
+    generator->tolerates_nat = peers <= size && bits == 0;
+}
+
+// The slowest link takes up to 20 s for the tensors, which is several times what a member may be silent for.
+static void draw_rounds_trial(struct generator *generator)
+{
+    draw_grid(generator);
+    generator->rtt_s = any_size(generator, 1e-4, 2);
+    generator->rtt_s = chance(generator, 0.1) ? 2 : generator->rtt_s;
+    generator->slow_bits_per_s = chance(generator, 0.2) ? 1e5 : any_size(generator, 1e5, 1e11);
+    generator->storm_s = put_count(generator, "storm", 5, 60);
+    generator->phases = "'storm'";
+    generator->has_wide_network = true;
+    double bytes = MIN(up_to(generator, 20) * generator->slow_bits_per_s / 8 / generator->peers, 2e7);
+    buffer_print(generator->text, "ballast_values = %.0f\npart_bytes = %.0f\npause = 0.2\nrefresh_period = 120\n",
+                 bytes / sizeof(float), MIN(MAX(bytes / between(generator, 1, 12), 1024), 2e6));
+    put_count(generator, "num_values", 1, 40);
+    put_choice(generator, "connections", "0|0|1|3");
+    put_choice(generator, "compression", "'none'|'float16'");
+    put_choice(generator, "atomic", "'auto'|'true'|'true'|'false'");
 }
 
 static void draw_transfer_trial(struct generator *generator)
@@ -210,6 +256,7 @@ static const struct {
     {"experts_trial", 2, draw_experts_trial},
     {"averaging_trial", 3, draw_averaging_trial},
     {"transfer_trial", 2, draw_transfer_trial},
+    {"rounds_trial", 2, draw_rounds_trial},
 };
 
 const char *draw_workload_names(void)
@@ -251,6 +298,37 @@ static void draw_hosts(struct generator *generator)
         if (generator->tolerates_nat && chance(generator, 0.25))
             buffer_print(generator->text, "reachable = false\n");
     }
+}
+
+static double any_rate(struct generator *generator)
+{
+    return chance(generator, 0.5) ? generator->slow_bits_per_s * (1 + up_to(generator, 1))
+                                  : any_size(generator, generator->slow_bits_per_s, 1e11);
+}
+
+static void draw_wide_network(struct generator *generator)
+{
+    bool has_regions = chance(generator, 0.5);
+    buffer_print(generator->text, "\n[network]\n");
+    put_number(generator, "rtt", has_regions ? up_to(generator, generator->rtt_s) : generator->rtt_s);
+    put_number(generator, "jitter", up_to(generator, 0.2 * generator->rtt_s));
+    put_choice(generator, "queue_delay", "0.01|0.1|1|5");
+    for (unsigned left = generator->peers, group = 0; left > 0; group++) {
+        buffer_print(generator->text, "\n[[hosts]]\n");
+        left -= put_count(generator, "count", 1, (left + 1) / 2);
+        put_number(generator, "uplink", any_rate(generator));
+        put_number(generator, "downlink", any_rate(generator));
+        put_number(generator, "clock_offset", up_to(generator, 1));
+        if (has_regions)
+            buffer_print(generator->text, "region = '%c'\n", "ab"[group % 2]);
+        if (generator->tolerates_nat && chance(generator, 0.25))
+            buffer_print(generator->text, "reachable = false\n");
+    }
+    if (!has_regions)
+        return;
+    buffer_print(generator->text, "\n[[links]]\nbetween = ['a', 'b']\n");
+    put_number(generator, "rtt", generator->rtt_s);
+    put_number(generator, "bandwidth", any_rate(generator));
 }
 
 static void draw_fault(struct generator *generator)
@@ -304,8 +382,12 @@ int random_scenario_write(struct buffer *text, uint64_t seed, uint32_t allowed)
     generator.rtt_s = ROUND_TRIPS_S[random_below(&generator.random, COUNT_OF(ROUND_TRIPS_S))];
     buffer_print(text, "workload = '%s'\nseed = %" PRIu64 "\n\n[params]\n", WORKLOAD_DRAWS[workload].name, seed);
     WORKLOAD_DRAWS[workload].draw(&generator);
-    draw_network(&generator);
-    draw_hosts(&generator);
+    if (generator.has_wide_network) {
+        draw_wide_network(&generator);
+    } else {
+        draw_network(&generator);
+        draw_hosts(&generator);
+    }
     for (unsigned faults = between(&generator, 0, 6); faults > 0; faults--)
         draw_fault(&generator);
     return (int)workload;

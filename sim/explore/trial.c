@@ -1,6 +1,7 @@
 #include "sim/explore/trial.h"
 
 #include "compute/codec.h"
+#include "net/averaging/averager.h"
 #include "net/core/channel.h"
 
 #include <stdlib.h>
@@ -39,6 +40,11 @@ static const struct field PARAMS[] = {
     {COUNT_FIELD("connections", P, connections), .fallback = "0", .most = 8},
     {TYPED_FIELD("compression", FIELD_CHOICE, P, compression), .choices = "none|meanstd_16bit|float16",
      .fallback = "none"},
+    {TYPED_FIELD("atomic", FIELD_CHOICE, P, atomic), .choices = ATOMIC_NAMES "|mixed", .fallback = "auto"},
+    {TYPED_FIELD("tag_rounds", FIELD_BOOL, P, tag_rounds), .fallback = "false"},
+    {COUNT_FIELD("group_bits", P, group_bits), .fallback = "0", .most = 8},
+    {COUNT_FIELD("ballast_values", P, ballast_values), .fallback = "0", .most = 1e9},
+    {QUANTITY_FIELD("allreduce_timeout", P, allreduce_timeout_s, UNIT_SECONDS), .fallback = "0 s", .most = 86400},
     {COUNT_FIELD("min_batch_size", P, min_batch_size), .fallback = "1", .least = 1, .most = 8},
     {COUNT_FIELD("held_bytes", P, held_bytes), .fallback = "0"},
     {0},
@@ -178,14 +184,31 @@ static void begin_probing(struct trial *trial)
     run_begin_phase(trial->run, PHASE_PROBE, 0, "probes");
 }
 
-// Returns false once the last probe is over.
-static bool probe(struct trial *trial)
+static bool has_pending_operations(struct trial *trial)
 {
-    check_deadlines(trial, run_now_ns(trial->run) - PROBE_TIMEOUT_NS);
+    check_deadlines(trial, run_now_ns(trial->run) - MAX(PROBE_TIMEOUT_NS, trial->hooks->operation_max_ns));
     LIST_EACH (op, &trial->pending, struct pending_op, in_pending)
         if (run_peer_is_alive(trial->run, op->node->number))
             return true;
-    return trial->hooks->probe(trial, trial->probe_rounds++);
+    return false;
+}
+
+// These two return false once the last round is over.
+static bool probe(struct trial *trial)
+{
+    return has_pending_operations(trial) || trial->hooks->probe(trial, trial->probe_rounds++);
+}
+
+static bool warm_up(struct trial *trial)
+{
+    bool have_joined = true;
+    for (size_t peer = 0; peer < trial->params->num_peers; peer++)
+        have_joined &= trial->nodes[peer].has_joined;
+    trial->is_warming_up = true;
+    if (!have_joined && run_now_ns(trial->run) > trial->hooks->operation_max_ns)
+        violate(trial->run, INVARIANT_NOBODY_LOST, "without a fault, a peer cannot join");
+    return trial->is_warming_up =
+               !have_joined || has_pending_operations(trial) || trial->hooks->warm_up(trial, trial->warm_up_rounds++);
 }
 
 // Returns the time until the next step, or NAN after the last.
@@ -197,6 +220,8 @@ static double take_step(struct trial *trial)
         start_node(trial, trial->started++);
         return trial->started < params->num_peers ? random_exponential(&trial->random, JOIN_SPACING_S) : 1;
     }
+    if (run->phase == PHASE_JOIN && trial->hooks->warm_up && warm_up(trial))
+        return PROBE_POLL_S;
     if (run->phase == PHASE_JOIN) {
         trial->storm_end_ns = run_now_ns(run) + to_ns(storm_length_s(trial));
         run_begin_phase(run, PHASE_STORM, 0, "operations");
@@ -211,7 +236,7 @@ static double take_step(struct trial *trial)
     if (run->phase == PHASE_STORM) {
         run_begin_phase(run, PHASE_SETTLE, 0, "operations");
         return MAX(SETTLE_STORMS * storm_length_s(trial), SETTLE_MIN_S) +
-               SETTLE_REFRESH_PERIODS * params->refresh_period_s;
+               SETTLE_REFRESH_PERIODS * params->refresh_period_s + to_seconds(trial->hooks->operation_max_ns);
     }
     if (run->phase == PHASE_SETTLE)
         begin_probing(trial);
@@ -310,6 +335,8 @@ static const struct metric_spec NO_METRICS[] = {{0}};
 DEFINE_TRIAL(DHT_TRIAL, "dht_trial", DHT_HOOKS);
 DEFINE_TRIAL(EXPERTS_TRIAL, "experts_trial", EXPERTS_HOOKS);
 DEFINE_TRIAL(AVERAGING_TRIAL, "averaging_trial", AVERAGING_HOOKS);
+DEFINE_TRIAL(ROUNDS_TRIAL, "rounds_trial", ROUNDS_HOOKS);
 DEFINE_TRIAL(TRANSFER_TRIAL, "transfer_trial", TRANSFER_HOOKS);
 
-const struct workload *const TRIALS[] = {&DHT_TRIAL, &EXPERTS_TRIAL, &AVERAGING_TRIAL, &TRANSFER_TRIAL, NULL};
+const struct workload *const TRIALS[] = {&DHT_TRIAL,    &EXPERTS_TRIAL,  &AVERAGING_TRIAL,
+                                         &ROUNDS_TRIAL, &TRANSFER_TRIAL, NULL};

@@ -13,7 +13,10 @@ struct trial_params {
     bool cache;
     // Each of these is for some of the trials only.
     uint64_t storage_bytes, num_values, part_bytes, group_size, connections, min_batch_size, held_bytes;
-    int compression;
+    uint64_t ballast_values, group_bits;
+    double allreduce_timeout_s;
+    int compression, atomic;
+    bool tag_rounds;
 };
 
 struct trial_node {
@@ -41,6 +44,9 @@ struct trial_hooks {
     bool (*probe)(struct trial *trial, unsigned round);
     void (*stopped)(struct trial_node *node); // optional; only after `joined`
     void (*end)(struct trial *trial);
+    // Optional. It is called like `probe`, once all have joined and before any fault.
+    bool (*warm_up)(struct trial *trial, unsigned round);
+    int64_t operation_max_ns; // the longest that an operation may take; 0 for two minutes
 };
 
 struct trial {
@@ -51,12 +57,12 @@ struct trial {
     struct random random;
     struct arena arena;
     void *state; // the specific trial's state
-    bool is_probing;
+    bool is_warming_up, is_probing;
 
     struct list pending;
     struct task step;
     uint32_t started;
-    unsigned probe_rounds;
+    unsigned warm_up_rounds, probe_rounds;
     int64_t storm_end_ns; // when the last fault has ended
     bool is_starting;     // set while operations are being started
 };
@@ -74,6 +80,6 @@ struct trial_node *trial_pick_node(struct trial *trial);
 // Returns true with that probability.
 bool trial_chance(struct trial *trial, double probability);
 
-extern const struct trial_hooks DHT_HOOKS, EXPERTS_HOOKS, AVERAGING_HOOKS, TRANSFER_HOOKS;
+extern const struct trial_hooks DHT_HOOKS, EXPERTS_HOOKS, AVERAGING_HOOKS, ROUNDS_HOOKS, TRANSFER_HOOKS;
 // The list ends with NULL.
 extern const struct workload *const TRIALS[];

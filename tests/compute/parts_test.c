@@ -120,6 +120,7 @@ Test(parts, a_mean_replaces_a_part_only_if_all_is_finite)
         struct contribution contributions[] = {{.weight = 0, .is_own = true},
                                                {random_tensor(COUNT, CODEC_NONE, 1, is_finite), 2}};
         struct buffer sent = {0};
+        memset(values, 0, sizeof values);
         buffer_append(&sent, payload_flatten(contributions[1].tensor.data, &test_arena));
         cr_assert_eq(part_reduce_to_mean(&part, NULL, contributions, 2), is_finite);
         cr_assert(values[0] == 0 && (contributions[0].tensor.data != NULL) == is_finite);

@@ -7,7 +7,7 @@
 // A stock member sends no keepalives, so it gets a multiple of silence_ns.
 #define STOCK_REDUCER_FACTOR 6
 #define STOCK_STREAM_FACTOR 3
-// Bulk traffic excuses a missing stream for this multiple at most, since it may belong to something else.
+// Nothing excuses a missing stream for longer than this multiple.
 #define MISSING_STREAM_FACTOR_MAX 12
 // A member is named as the slowest if it alone was awaited for this long, and for a third of the all-reduce.
 #define SLOW_MIN_NS (500 * NS_PER_MS)
@@ -123,7 +123,13 @@ static void check_member(struct allreduce *allreduce, size_t member)
     struct member_progress *progress = &allreduce->members[member];
     enum sender_wait wait = allreduce->reducer ? reducer_wait_for(allreduce->reducer, member) : WAIT_NONE;
     bool awaits_answers = progress->sender && sender_is_waiting(progress->sender);
-    // In an atomic step, a member that cannot open its stream complains itself, and the coordinator misses a dead one.
+    int64_t silence_ns = allreduce->context->options.silence_ns;
+    if (wait == WAIT_FOR_STREAM && reducer_progress(allreduce->reducer, member) == 0 &&
+        world_now_ns(world_of(allreduce)) - allreduce->started_ns > MISSING_STREAM_FACTOR_MAX * silence_ns) {
+        drop(allreduce, member, "it did not send its parts");
+        return;
+    }
+    // In an atomic step, a member that cannot open its stream complains itself, and the coordinator notices a dead one.
     if (wait == WAIT_FOR_STREAM && allreduce->plan.staging)
         wait = WAIT_NONE;
     bool is_stock_reducer = !each->is_apiary && (wait == WAIT_NONE || wait == WAIT_FOR_END);
@@ -134,12 +140,9 @@ static void check_member(struct allreduce *allreduce, size_t member)
     int64_t factor = is_stock_reducer                              ? STOCK_REDUCER_FACTOR
                      : !each->is_apiary && wait == WAIT_FOR_STREAM ? STOCK_STREAM_FACTOR
                                                                    : 1;
-    int64_t silence_ns = allreduce->context->options.silence_ns;
     bool has_stream = awaits_answers || wait != WAIT_FOR_STREAM;
     if (peer_watch_is_silent(&progress->watch, world_of(allreduce), &each->peer, factor * silence_ns,
-                             each->is_apiary && has_stream ? EVIDENCE_ANY_BYTES : EVIDENCE_BULK) ||
-        (!has_stream && reducer_progress(allreduce->reducer, member) == 0 &&
-         world_now_ns(world_of(allreduce)) - allreduce->started_ns > MISSING_STREAM_FACTOR_MAX * silence_ns))
+                             each->is_apiary && has_stream ? EVIDENCE_ANY_BYTES : EVIDENCE_BULK))
         drop(allreduce, member, has_stream ? "it fell silent" : "it did not send its parts");
 }
 

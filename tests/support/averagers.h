@@ -1,0 +1,44 @@
+// Whole averagers on the testbed, driven by hand. Each starts with one tensor, all of whose values are its own number.
+#pragma once
+
+#include "net/averaging/averager.h"
+#include "tests/support/shell.h"
+#include "tests/support/testbed.h"
+
+#define TEST_PEERS_MAX 18
+#define SLOW_LINKS "network = {rtt = '40 ms', uplink = '8 Mbit/s'}\n"
+
+extern struct test_peer {
+    struct dht *dht;
+    struct averager *averager;
+    float *values;
+    size_t count;
+    bool is_stepping;
+
+    // Of its latest step.
+    struct step_report report;
+    char cause[2048];
+    char gathered[TEST_PEERS_MAX +
+                  1]; // by peer: 'o' for a member, 'x' for a lost one, 's' for a stale one, else '-' or the end
+    int slowest;      // a peer, or -1
+    double ended_s;
+} test_peers[TEST_PEERS_MAX];
+extern struct averager_options test_options; // for the peers that are added from now on
+extern size_t pending_count;                 // operations that have not called back
+extern int64_t step_timeout_ns;
+
+void averagers_open(const struct run_backend *backend, unsigned peer_count, const char *tables);
+void averagers_add(unsigned peer, size_t count);
+void averagers_add_all(unsigned peer_count, size_t count);
+void averagers_close(void);
+void averagers_count_done(void);
+
+void start_step(unsigned peer, double weight);
+void start_steps(unsigned peer_count);
+void start_download(unsigned peer);
+void await_allreduce(unsigned peer);
+void freeze_peer(unsigned peer);
+
+// How many of that peer's values are this one.
+size_t count_of(unsigned peer, double value);
+void expect_all(unsigned peer, enum step_status status, double value);
