@@ -17,6 +17,7 @@ int metric_direction(const char *name)
         {"*B-*", -1},
         {"*fail*", -1},
         {"partial_*", -1},
+        {"retried_*", -1},
         {"*_per_s", 1},
         {"*_success_rate", 1},
         {"*flops", 1},

@@ -97,6 +97,7 @@ static double compute_time_of(const struct swarm *swarm, uint32_t peer)
 }
 
 static void proceed(struct worker *worker);
+static void download(struct worker *worker);
 
 static void on_computed(struct task *task)
 {
@@ -139,7 +140,10 @@ static void on_stepped(void *context, const struct step_report *report)
     worker->turns++;
     // A peer that is out of sync only follows. It stays so for one step only, or there might be no leader at all.
     worker->is_out_of_sync = report->member_count == 0 && !worker->is_out_of_sync && swarm->longest_compute_s > 0;
-    proceed(worker);
+    if (report->must_download)
+        download(worker);
+    else
+        proceed(worker);
 }
 
 // A peer that is out of sync waits for a leader for as long as a whole round of the others may take.
@@ -201,7 +205,7 @@ static void on_downloaded(void *context, const char *error)
     if (!is_up(worker))
         return;
     if (error && swarm->stats.failed_downloads++ == 0)
-        run_warn(swarm->run, "peer %u goes on with its first values: %s", peer_number(worker), error);
+        run_warn(swarm->run, "peer %u goes on with the values that it has: %s", peer_number(worker), error);
     swarm->stats.downloads += !error;
     swarm->stats.download_s += error ? 0 : to_seconds(run_now_ns(swarm->run) - worker->busy_since_ns);
     record_activity(worker, error ? ACTIVITY_FAILED : ACTIVITY_DOWNLOAD);
@@ -213,12 +217,19 @@ static void on_downloaded(void *context, const char *error)
     proceed(worker);
 }
 
+static void download(struct worker *worker)
+{
+    worker->is_busy = true;
+    worker->busy_since_ns = run_now_ns(worker->swarm->run);
+    averager_download(worker->averager, on_downloaded, worker);
+}
+
 static void catch_up(struct worker *worker)
 {
     record_activity(worker, ACTIVITY_DOWN);
-    worker->is_working = worker->is_busy = true;
-    worker->working_since_ns = worker->busy_since_ns = run_now_ns(worker->swarm->run);
-    averager_download(worker->averager, on_downloaded, worker);
+    worker->is_working = true;
+    worker->working_since_ns = run_now_ns(worker->swarm->run);
+    download(worker);
 }
 
 static void end_joining(struct worker *worker)
@@ -244,6 +255,8 @@ static bool start_averager(struct worker *worker)
     options.matchmaking_ns = to_ns(params->averaging_expiration_s);
     options.request_timeout_ns = to_ns(params->request_timeout_s);
     options.silence_ns = to_ns(params->silence_timeout_s);
+    options.allreduce_timeout_ns = isnan(params->allreduce_timeout_s) ? 0 : to_ns(params->allreduce_timeout_s);
+    options.atomic = (enum atomic_setting)params->atomic;
     worker->averager = model_start_averager(&worker->swarm->model, peer_number(worker), worker->dht, &options);
     if (worker->averager)
         worker->values = model_sample(&worker->swarm->model, peer_number(worker), worker->averager);

@@ -54,6 +54,7 @@ void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct s
     stats->partial += report->status == STEP_PARTIAL;
     stats->all_lost += report->status == STEP_FAILED && has_group;
     stats->without_group += !has_group;
+    stats->retried += report->retries > 0;
     stats->members += report->member_count;
     stats->most_connections = MAX(stats->most_connections, report->most_connections);
     stats->step_s += step_s;
@@ -122,8 +123,9 @@ static void merge_spreads(struct averaging_stats *stats, struct stats_merge *mer
 
 void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
 {
-    uint64_t *counts[] = {&stats->full,    &stats->partial,    &stats->without_group, &stats->all_lost,
-                          &stats->members, &stats->bytes_sent, &stats->downloads,     &stats->failed_downloads};
+    uint64_t *counts[] = {&stats->full,       &stats->partial,   &stats->without_group,
+                          &stats->all_lost,   &stats->retried,   &stats->members,
+                          &stats->bytes_sent, &stats->downloads, &stats->failed_downloads};
     double *sums[] = {&stats->step_s,     &stats->matchmaking_s, &stats->allreduce_s,
                       &stats->download_s, &stats->compute_s,     &stats->working_s};
     size_t regions = stats->run->scenario->topology.regions.count;
@@ -178,6 +180,7 @@ void stats_report(struct averaging_stats *stats)
     run_set_metric(run, "partial_steps", (double)stats->partial);
     run_set_metric(run, "failed_steps_no_group", (double)stats->without_group);
     run_set_metric(run, "failed_steps_all_lost", (double)stats->all_lost);
+    run_set_metric(run, "retried_steps", (double)stats->retried);
     run_set_metric(run, "total_time_s", stats->total_s);
     run_set_metric(run, "mean_step_time_s", ratio_of(stats->step_s, steps));
     run_set_metric(run, "mean_matchmaking_time_s", ratio_of(stats->matchmaking_s, steps));

@@ -12,7 +12,7 @@ struct spread {
 // Set `run`, and zero-initialize the rest.
 struct averaging_stats {
     struct run *run;
-    uint64_t full, partial, without_group, all_lost, members, bytes_sent, downloads, failed_downloads;
+    uint64_t full, partial, without_group, all_lost, retried, members, bytes_sent, downloads, failed_downloads;
     double most_connections;
     double step_s, matchmaking_s, allreduce_s, download_s;
     double compute_s, working_s; // working_s is all the time from a peer's start to its end

@@ -285,14 +285,17 @@ bool model_check_step(const struct model *model, const struct value_sample *befo
 {
     struct value_sample *members = NEW_ARRAY(struct value_sample, report->member_count);
     bool holds = true;
-    for (size_t i = 0; holds && i < report->member_count; i++)
-        holds = value_sample_read(&members[i], report->members[i].user_data) ||
+    size_t count = 0;
+    for (size_t i = 0; holds && i < report->member_count; i++) {
+        holds = value_sample_read(&members[count], report->members[i].user_data) ||
                 FAIL(error, "the data that member %zu gathered did not arrive as they were sent", i);
+        count += !report->members[i].is_stale; // a stale member has the weight 0
+    }
     for (size_t i = 0; holds && i < SAMPLED_INDICES; i++) {
         bool is_full = report->status == STEP_FULL;
         holds = (!is_full && after->values[i] == before->values[i]) ||
                 (report->status != STEP_FAILED &&
-                 is_a_mean(members, report->member_count, i, after->values[i], is_full, tolerance_of(model->codec))) ||
+                 is_a_mean(members, count, i, after->values[i], is_full, tolerance_of(model->codec))) ||
                 FAIL(error, "a %s step turned %.7g into %.7g, which is no mean of %s its %zu members",
                      is_full                          ? "full"
                      : report->status == STEP_PARTIAL ? "partial"
