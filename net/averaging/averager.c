@@ -172,6 +172,7 @@ uint64_t averager_round(const struct averager *averager)
 
 void averager_skip_round(struct averager *averager)
 {
+    averager->keys.has_sat_out = true;
     averager->keys.revision++; // its owner knows, so the state does not count as old
     matchmaker_set_round(averager->services.matchmaker, averager->keys.round + 1);
 }

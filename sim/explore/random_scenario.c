@@ -6,6 +6,7 @@
 #include "base/text.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #define PAUSES "freeze|partition|partition"
 #define FAULTS PAUSES "|restart|churn|crash"
@@ -141,9 +142,9 @@ static void draw_rounds_trial(struct generator *generator)
     generator->storm_s = put_count(generator, "storm", 5, 60);
     generator->phases = "'storm'";
     generator->has_wide_network = true;
-    double bytes = MIN(up_to(generator, 20) * generator->slow_bits_per_s / 8 / generator->peers, 2e7);
+    double bytes = fmin(up_to(generator, 20) * generator->slow_bits_per_s / 8 / generator->peers, 2e7);
     buffer_print(generator->text, "ballast_values = %.0f\npart_bytes = %.0f\npause = 0.2\nrefresh_period = 120\n",
-                 bytes / sizeof(float), MIN(MAX(bytes / between(generator, 1, 12), 1024), 2e6));
+                 bytes / sizeof(float), fmin(fmax(bytes / between(generator, 1, 12), 1024), 2e6));
     put_count(generator, "num_values", 1, 40);
     put_choice(generator, "connections", "0|0|1|3");
     put_choice(generator, "compression", "'none'|'float16'");
@@ -256,7 +257,7 @@ static const struct {
     {"experts_trial", 2, draw_experts_trial},
     {"averaging_trial", 3, draw_averaging_trial},
     {"transfer_trial", 2, draw_transfer_trial},
-    {"rounds_trial", 2, draw_rounds_trial},
+    {"rounds_trial", 1, draw_rounds_trial},
 };
 
 const char *draw_workload_names(void)

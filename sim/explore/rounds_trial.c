@@ -4,13 +4,13 @@
 #include "sim/explore/step_checks.h"
 
 // Far longer than any step, so that a needless wait for more members shows.
-#define MATCHMAKING_NS (300 * NS_PER_S)
-#define STEP_TIMEOUT_NS (4 * MATCHMAKING_NS)
+#define MATCHMAKING_NS (150 * NS_PER_S)
+#define STEP_TIMEOUT_NS (8 * MATCHMAKING_NS)
 #define SILENCE_NS (4 * NS_PER_S)
 #define COMPUTE_MAX_S 3.0
 #define BATCH_ROUNDS 4
 // Peers that a fault has left behind need a batch or two to get back into the grid.
-#define PROBE_BATCHES 5
+#define PROBE_BATCHES 8
 // Groups are drawn anew in each round, so over uneven links one round may be this many times slower than another.
 #define SLOWDOWN_MAX 4
 #define SLOWDOWN_SLACK_NS (30 * NS_PER_S)
@@ -80,7 +80,8 @@ static void on_stepped(struct step_record *record, const struct step_report *rep
     worker->must_download = report->must_download;
     if (worker->steps++ > 0)
         batch->slowest_step_ns = MAX(batch->slowest_step_ns, report->matchmaking_ns + report->allreduce_ns);
-    bool has_skipped = round != worker->first_round + worker->steps || !report->member_count;
+    bool has_skipped =
+        !report->member_count || (node->trial->params->tag_rounds && round != worker->first_round + worker->steps);
     struct error fault;
     if (report->status != STEP_FULL)
         error_set(&fault, "a step of peer %u was not full: %s", node->number, report->cause);
@@ -126,7 +127,10 @@ static void work(struct trial_node *node)
     struct trial *trial = node->trial;
     // In the storm a peer takes one step at a time, so that all is over soon after the last fault.
     bool is_paced = !trial->is_warming_up && !trial->is_probing && !trial->is_starting;
-    if (is_paced || (averager_round(worker->participant.averager) >= history_of(trial)->batch.end_round))
+    // Unless rounds are tagged, each peer has a count of its own.
+    uint64_t round =
+        trial->params->tag_rounds ? averager_round(worker->participant.averager) : worker->first_round + worker->steps;
+    if (is_paced || round >= history_of(trial)->batch.end_round)
         return;
     worker->participant.is_busy = true;
     if (worker->must_download)
@@ -148,6 +152,9 @@ static void start_batch(struct trial *trial)
         if (!trial_node_is_ready(node))
             continue;
         struct worker *worker = node->state;
+        // Peers that fell behind at the end of a batch had nobody to catch up with.
+        while (trial->params->tag_rounds && averager_round(worker->participant.averager) < newest)
+            averager_skip_round(worker->participant.averager);
         worker->first_round = newest;
         worker->steps = 0;
         work(node);

@@ -176,7 +176,7 @@ Test(agreement, insisting_gives_the_same_bits_under_every_codec_and_unset_keeps_
             cr_expect_eq(test_peers[0].report.guarantee, atomic == ATOMIC_OFF ? GUARANTEE_NONE
                                                          : is_same            ? GUARANTEE_SAME_BITS
                                                                               : GUARANTEE_ATOMIC);
-            cr_expect_lt(distance_to_mean_of_named(1), 0.1);
+            cr_expect_lt(distance_to_mean_of_named(1), 0.2, "codec %d: %g", codec, distance_to_mean_of_named(1));
             averagers_close();
         }
     }

@@ -43,7 +43,14 @@ static void take_refusal(struct search *search, const Pb__MessageFromLeader *ans
     search_log(search, "%s was asked, but %s%s", peer_id_to_text(&search->leader).text,
                averaging_code_text(answer->code),
                may_lack_atomic ? ", or it is a stock or an older peer, which cannot be atomic" : "");
+    for (size_t i = 0; i < search->candidates.count; i++)
+        if (peer_id_equal(&search->candidates.items[i].peer, &search->leader))
+            search->candidates.items[i].may_be_free_later =
+                answer->code == CODE_NOT_A_LEADER || answer->code == CODE_GROUP_DISBANDED;
+    if (answer->code == CODE_GROUP_DISBANDED)
+        search_poll_afresh(search);
     roster_merge(&search->matchmaker->roster, answer->roster);
+    search->matchmaker->roster.is_left_behind |= answer->roster != NULL;
     if (!peer_id_from_bytes(&search->suggested, proto_span(answer->suggested_leader)) ||
         peer_id_equal(&search->suggested, &world_of(search)->self))
         search->suggested.size = 0;

@@ -33,16 +33,16 @@ struct dht_id key_manager_rounds_key(const struct key_manager *keys)
     return averaging_key(keys->context, "rounds");
 }
 
-void key_manager_publish_round(const struct key_manager *keys)
+void key_manager_publish_round(const struct key_manager *keys, uint64_t round)
 {
-    uint8_t subkey = (uint8_t)(keys->round % SUBKEYS); // a number this small is its own msgpack encoding
-    struct buffer round = {0};
-    msgpack_packer packer = pack_into(&round);
-    msgpack_pack_uint64(&packer, keys->round);
+    uint8_t subkey = (uint8_t)(round % SUBKEYS); // a number this small is its own msgpack encoding
+    struct buffer value = {0};
+    msgpack_packer packer = pack_into(&value);
+    msgpack_pack_uint64(&packer, round);
     averaging_store(keys->context,
-                    (struct dht_record){key_manager_rounds_key(keys), span_of(&subkey, 1), buffer_span(&round),
+                    (struct dht_record){key_manager_rounds_key(keys), span_of(&subkey, 1), buffer_span(&value),
                                         world_unix_time_s(keys->context->world) + ROUND_RECORD_LIFETIME_S});
-    buffer_free(&round);
+    buffer_free(&value);
 }
 
 uint64_t key_manager_swarm_round(const struct dht_value *published)

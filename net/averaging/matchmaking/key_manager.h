@@ -14,6 +14,7 @@ struct key_manager {
     uint64_t round;
     // How many rounds its state has been through. A failed step and a jump to a later round leave it behind the round.
     uint64_t revision;
+    bool has_sat_out; // the round before, so it does not know whether that has had a group
 };
 
 void key_manager_init(struct key_manager *keys, const struct averaging_context *context);
@@ -23,6 +24,7 @@ void key_manager_write_key(const struct key_manager *keys, uint64_t round, const
 void key_manager_advance_bits(struct key_manager *keys, const struct group *group);
 
 struct dht_id key_manager_rounds_key(const struct key_manager *keys);
-void key_manager_publish_round(const struct key_manager *keys);
+// Tells peers that are behind that a group has formed in that round.
+void key_manager_publish_round(const struct key_manager *keys, uint64_t round);
 // Takes the records of the rounds key, and gives the round after the latest in which a group has formed, or 0.
 uint64_t key_manager_swarm_round(const struct dht_value *published);

@@ -8,6 +8,8 @@
 
 #define GROUP_ID_BYTES 20
 #define GATHER_MAX_BYTES (64 * KIB)
+// A wait is extended for each follower at most, and this often for peers that are on their way.
+#define SPARE_EXTENSIONS 4
 #define KEEPALIVE_MIN_NS NS_PER_MS
 
 // Another peer's request to follow this one.
@@ -181,6 +183,7 @@ void leader_disband(struct search *search, const struct peer_id *suggested)
     }
     mark_if(search->followers && !search->is_over, MARK_DISBANDED);
     search->followers = 0;
+    search->has_probed_when_full = false;
 }
 
 // Shuffles as it goes: the new member takes a random place, and whoever had that place moves to the end.
@@ -214,7 +217,7 @@ static void leave_behind(struct search *search, size_t kept, struct list *left)
     search->followers = kept;
 }
 
-// Those who are left behind learn who has gone, so that they need not wait for them.
+// The peers that are left under this key learn who has gone and who remains, so that they need not wait for more.
 static void dismiss_left_behind(struct search *search, struct list *left, struct arena *arena)
 {
     struct roster *roster = &search->matchmaker->roster;
@@ -222,8 +225,11 @@ static void dismiss_left_behind(struct search *search, struct list *left, struct
         if (roster->entries.items[i].is_present)
             roster->entries.items[i] = (struct roster_entry){roster->entries.items[i].peer, ROSTER_GROUPED,
                                                              roster->entries.items[i].is_client};
+    Pb__Roster *passed_on = roster_coming_count(roster) ? roster_write(roster, arena) : NULL;
+    if (passed_on && search->context->options.tags_rounds)
+        presence_pass_on(&search->matchmaker->presence, passed_on);
     LIST_EACH (request, left, struct join_request, link)
-        dismiss(request, NULL, roster_write(roster, arena));
+        dismiss(request, NULL, passed_on);
 }
 
 // After a whole wait, an expected peer that has given no sign of life is taken for dead.
@@ -268,7 +274,7 @@ static void form_group(struct search *search, size_t size)
         if (request->follows && group)
             send_message(request, &begin, true);
     if (group && context->options.tags_rounds)
-        key_manager_publish_round(matchmaker->keys);
+        key_manager_publish_round(matchmaker->keys, matchmaker->keys->round);
     if (group && context->options.tags_rounds && list_is_empty(&left) && size != context->options.target_group_size)
         presence_close_key(&matchmaker->presence);
     if (!group)
@@ -300,7 +306,8 @@ static size_t expected_count(struct search *search)
     bool has_sources = false;
     for (size_t source = 0; source < ROSTER_MAX; source++)
         has_sources |= roster->sources[source];
-    return search_coming_count(search) + (has_sources ? sources : 0);
+    // A declared peer that is on no list may well be the one from a missing source.
+    return MAX(search_coming_count(search), roster_coming_count(roster) + (has_sources ? sources : 0));
 }
 
 // The wait is over. A peer that was far ahead must not start the group just as the others arrive, and so goes on
@@ -311,7 +318,7 @@ static void end_wait(struct search *search)
     size_t target = search->context->options.target_group_size, expected = expected_count(search);
     int64_t now_ns = world_now_ns(world_of(search)), wanted_ns = search->last_arrival_ns + search_wait_ns(search);
     int64_t allowed_ns = MIN(search->deadline_ns, followers_deadline_ns(search));
-    bool is_cut_short = target && wanted_ns > now_ns && search->extensions < target;
+    bool is_cut_short = target && wanted_ns > now_ns && search->extensions < target + SPARE_EXTENSIONS;
     if (is_cut_short && allowed_ns > now_ns) {
         mark_reached(MARK_WAIT_EXTENDED);
         search->extensions++;
@@ -325,6 +332,23 @@ static void end_wait(struct search *search)
         form_group(search, MIN(size, target ? target : size));
 }
 
+// Where a key's peers do not divide into full groups, some group must be the short one. So before a full group forms,
+// the others are asked whether they have found one meanwhile. True while answers are outstanding.
+static bool is_counting(struct search *search, size_t remaining)
+{
+    const struct roster *roster = &search->matchmaker->roster;
+    size_t target = search->context->options.target_group_size;
+    if (remaining <= target || remaining % target == 0)
+        return false;
+    if (!search->has_probed_when_full)
+        presence_probe_absent(&search->matchmaker->presence);
+    search->has_probed_when_full = true;
+    bool is = false;
+    for (size_t i = 0; i < roster->entries.count; i++)
+        is |= roster->entries.items[i].is_probing && !roster->entries.items[i].is_present;
+    return is;
+}
+
 void leader_decide(struct search *search)
 {
     const struct roster *roster = &search->matchmaker->roster;
@@ -335,6 +359,8 @@ void leader_decide(struct search *search)
     bool is_full = target && present >= target;
     size_t expected = is_full ? expected_count(search) : 0, left = is_full ? present - target + expected : 0;
     bool strands = left > 0 && left < least && present + expected >= 2 * least;
+    if (is_full && !search->is_overdue && is_counting(search, present + expected))
+        return;
     if (is_full && (!strands || expected == 0)) {
         form_group(search, strands ? present - least : target);
     } else if (search->is_overdue) {

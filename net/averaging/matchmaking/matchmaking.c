@@ -20,7 +20,8 @@ enum {
     POLL_DECLARATIONS,
     POLL_PRESENCE,
     POLL_ROUNDS = POLL_PRESENCE + PRESENCE_KEYS,
-    POLL_KEY_COUNT
+    POLL_SOURCES, // the declarations under a few of the roster's missing sources
+    POLL_KEYS_MAX = POLL_SOURCES + 4
 };
 
 struct search *search_retain(struct search *search)
@@ -174,7 +175,9 @@ static void take_declaration(struct search *search, struct dht_record record)
     for (size_t i = 0; i < search->candidates.count; i++) {
         struct candidate_leader *known = &search->candidates.items[i];
         if (peer_id_equal(&known->peer, &seen.peer)) {
-            *known = seen.expiration_s > known->expiration_s ? seen : *known;
+            if (seen.expiration_s > known->expiration_s ||
+                (seen.expiration_s == known->expiration_s && known->may_be_free_later))
+                *known = seen;
             return;
         }
     }
@@ -215,10 +218,21 @@ static void enter_current_key(struct search *search)
     struct matchmaker *matchmaker = search->matchmaker;
     search->key.size = search->candidates.count = search->poll_count = 0;
     search->has_read_presence = search->has_waited_in_vain = search->is_key_closed = false;
+    search->passed_ns = search->last_arrival_ns = 0;
     search->poll_pause_ns = FIRST_POLL_PAUSE_NS;
     key_manager_write_key(matchmaker->keys, matchmaker->keys->round, matchmaker->keys->bits, &search->key);
     presence_begin_search(&matchmaker->presence);
     search_begin_wait(search, search_wait_ns(search));
+}
+
+// Whether others have formed a group under this key.
+static bool has_had_group(const struct search *search)
+{
+    const struct roster *roster = &search->matchmaker->roster;
+    bool has = search->is_key_closed;
+    for (size_t i = 0; i < roster->entries.count; i++)
+        has |= roster->entries.items[i].state == ROSTER_GROUPED;
+    return has;
 }
 
 // Whether no group can form under this key any more, given the round that the swarm's next groups will have. That other
@@ -229,16 +243,17 @@ static bool is_round_over(struct search *search, uint64_t swarm_round)
     uint64_t round = search->matchmaker->keys->round;
     if (swarm_round <= round)
         return false;
-    // Under a key without bits, newcomers would otherwise start a swarm of their own behind the others.
-    if (roster->is_newcomer && !roster->keys->bits[0] && swarm_round > round + 1)
+    // Under a key without bits, one group may be a little ahead of another. Newcomers to an old swarm, though, must not
+    // start a swarm of their own behind it.
+    if (roster->is_newcomer && !roster->keys->bits[0] &&
+        swarm_round > round + (search_coming_count(search) ? ROUNDS_APART_MAX : 1))
         return true;
-    if (search_coming_count(search) > 0)
-        return search->has_waited_in_vain && swarm_round > round + 1;
-    bool has_seen_group = search->is_key_closed;
-    for (size_t i = 0; i < roster->entries.count; i++)
-        has_seen_group |= roster->entries.items[i].state == ROSTER_GROUPED;
-    return has_seen_group || roster_is_complete(roster) ||
-           (search->has_waited_in_vain && (roster->is_newcomer || swarm_round > round + 1));
+    int64_t now_ns = world_now_ns(world_of(search));
+    search->passed_ns = search->passed_ns ? search->passed_ns : now_ns;
+    bool has_outwaited = now_ns - MAX(search->passed_ns, search->last_arrival_ns) >= search_wait_ns(search) ||
+                         (search->has_waited_in_vain && swarm_round > round + 1);
+    return has_outwaited || (search_coming_count(search) == 0 && (has_had_group(search) || roster_is_complete(roster) ||
+                                                                  (search->has_waited_in_vain && roster->is_newcomer)));
 }
 
 static void catch_up_if_behind(struct search *search, uint64_t swarm_round)
@@ -250,6 +265,13 @@ static void catch_up_if_behind(struct search *search, uint64_t swarm_round)
     mark_reached(MARK_ROUND_CAUGHT_UP);
     leader_disband(search, NULL);
     withdraw(search);
+    // The next keys wait for this one's peers, or to hear that it has none for them. And its bits may be out of use.
+    if (roster_is_kept(&matchmaker->roster) && !has_had_group(search)) {
+        roster_advance_alone(&matchmaker->roster);
+        matchmaker->keys->round++;
+    }
+    if (matchmaker->keys->round == swarm_round)
+        presence_list_self(&matchmaker->presence);
     matchmaker_set_round(matchmaker, swarm_round);
     enter_current_key(search);
 }
@@ -270,6 +292,10 @@ static void on_polled(void *context, const struct dht_value *values, size_t coun
         search->is_key_closed |= presence_read(&search->matchmaker->presence, &values[POLL_PRESENCE]);
         search->has_read_presence = true;
     }
+    for (size_t key = POLL_SOURCES; key < count; key++)
+        for (size_t i = 0; i < values[key].entries.count; i++)
+            if (span_equal(dht_value_at(&values[key], i).value, span_of_text(MSGPACK_TRUE)))
+                search->last_arrival_ns = world_now_ns(world_of(search));
     if (count > POLL_ROUNDS)
         catch_up_if_behind(search, key_manager_swarm_round(&values[POLL_ROUNDS]));
     search->poll_timer = world_after(world_of(search), search->poll_pause_ns, on_poll_due, search_retain(search));
@@ -289,11 +315,35 @@ static size_t poll_key_count(const struct search *search)
     if (!roster->is_newcomer && !roster->expects_gap && !roster->has_lost && search->poll_count < PLAIN_POLLS)
         return POLL_PRESENCE;
     // All peers would read the one rounds key, so only those do that have a reason to think that they are late.
-    bool may_be_late = search->has_waited_in_vain || search->is_key_closed || roster_is_complete(roster) ||
+    bool may_be_late = search->has_waited_in_vain || has_had_group(search) || roster_is_complete(roster) ||
                        (roster->is_newcomer && !roster->keys->bits[0]);
-    for (size_t i = 0; i < roster->entries.count; i++)
-        may_be_late |= roster->entries.items[i].state == ROSTER_GROUPED;
-    return may_be_late ? POLL_KEY_COUNT : POLL_ROUNDS;
+    bool has_waited_long = search->wait_ends_ns - world_now_ns(world_of(search)) < search_wait_ns(search) / 2;
+    return has_waited_long || search->has_waited_in_vain ? POLL_KEYS_MAX : may_be_late ? POLL_SOURCES : POLL_ROUNDS;
+}
+
+// A source that is still searching will send its peers here after a wait of its own, and would just miss this one's.
+// Returns how many keys it has added.
+static size_t add_source_keys(const struct search *search, struct dht_id *keys, size_t most)
+{
+    const struct matchmaker *matchmaker = search->matchmaker;
+    char bits[GROUP_BITS_MAX + 1];
+    size_t count = 0;
+    for (unsigned source = 0; count < most && matchmaker->keys->round > 0 && matchmaker->keys->bits[0] &&
+                              roster_is_kept(&matchmaker->roster) &&
+                              roster_next_missing_source(&matchmaker->roster, &source, bits);) {
+        struct buffer key = {0};
+        key_manager_write_key(matchmaker->keys, matchmaker->keys->round - 1, bits, &key);
+        keys[count++] = dht_id_of_text(buffer_text(&key));
+        buffer_free(&key);
+    }
+    return count;
+}
+
+static void proceed_later(void *context, enum failure failure)
+{
+    if (!failure)
+        search_proceed(context);
+    search_release(context);
 }
 
 static void on_poll_due(void *context, enum failure failure)
@@ -301,15 +351,27 @@ static void on_poll_due(void *context, enum failure failure)
     struct search *search = context;
     search->is_polling = !failure && !search->is_over && search->state != FOLLOWING;
     if (search->is_polling) {
-        struct dht_id keys[POLL_KEY_COUNT] = {dht_id_of_text(buffer_text(&search->key))};
+        struct dht_id keys[POLL_KEYS_MAX] = {dht_id_of_text(buffer_text(&search->key))};
         size_t count = poll_key_count(search);
         if (count > POLL_PRESENCE)
             presence_keys(&search->matchmaker->presence, &keys[POLL_PRESENCE]);
         if (count > POLL_ROUNDS)
             keys[POLL_ROUNDS] = key_manager_rounds_key(search->matchmaker->keys);
+        if (count > POLL_SOURCES)
+            count = POLL_SOURCES + add_source_keys(search, &keys[POLL_SOURCES], count - POLL_SOURCES);
         dht_get(search->context->dht, keys, count, true, on_polled, search_retain(search));
     }
     search_release(search);
+}
+
+void search_poll_afresh(struct search *search)
+{
+    search->poll_pause_ns = FIRST_POLL_PAUSE_NS;
+    if (!world_is_pending(world_of(search), search->poll_timer))
+        return;
+    // The cancelled timer's callback ends the polling, and search_proceed begins it anew.
+    world_cancel(world_of(search), search->poll_timer);
+    world_after(world_of(search), 0, proceed_later, search_retain(search));
 }
 
 void matchmaker_cancel(struct matchmaker *matchmaker)
@@ -336,6 +398,10 @@ static bool wait_again(struct search *search)
     // Leaders that start early must know of a peer that they cannot see among the declarations.
     if (!search->has_waited_in_vain && search->only_follows)
         presence_list_self(&matchmaker->presence);
+    // The last leader's record may be lost or expired, and the missing peers stuck in that round.
+    const struct key_manager *keys = matchmaker->keys;
+    if (search->context->options.tags_rounds && keys->round > 0 && !keys->has_sat_out)
+        key_manager_publish_round(keys, keys->round - 1);
     search->has_waited_in_vain = true;
     leader_disband(search, NULL);
     search_begin_wait(search, search_wait_ns(search));
@@ -386,6 +452,7 @@ void matchmaker_search(struct matchmaker *matchmaker, struct span gather, struct
 void matchmaker_end_round(struct matchmaker *matchmaker, const struct group *group)
 {
     matchmaker->keys->round++;
+    matchmaker->keys->has_sat_out = false;
     roster_drop_lost(&matchmaker->roster, group);
 }
 
@@ -399,9 +466,11 @@ void matchmaker_set_round(struct matchmaker *matchmaker, uint64_t round)
     presence_list_self(&matchmaker->presence);
 }
 
-static void on_roster_changed(void *owner)
+static void on_roster_changed(void *owner, bool is_on_its_way)
 {
     struct search *search = ((struct matchmaker *)owner)->search;
+    if (search && is_on_its_way)
+        search->last_arrival_ns = world_now_ns(world_of(search));
     if (search)
         search_proceed(search);
 }

@@ -12,6 +12,8 @@
 // A vacancy is read by peers that search at about the same time, and a closed key by one that is late for it.
 #define VACANCY_LIFETIME_S 60.0
 #define CLOSED_LIFETIME_S 600.0
+// A probe's answer besides those of enum roster_state. It is sent on the wire: do not renumber.
+#define ANSWER_ON_ITS_WAY 100
 #define MSGPACK_TRUE "\xc3"
 #define MSGPACK_CLOSED                                                                                                 \
     "\xa6"                                                                                                             \
@@ -79,10 +81,14 @@ static void store_waiting(void *context, enum failure failure)
     buffer_free(&value);
 }
 
+static void unlist_self(struct presence *presence);
+
 void presence_list_self(struct presence *presence)
 {
     if (!roster_is_kept(presence->roster))
         return;
+    if (presence->is_listed && strcmp(presence->listed_bits, keys_of(presence)->bits) != 0)
+        unlist_self(presence);
     presence->is_listed = true;
     memcpy(presence->listed_bits, keys_of(presence)->bits, sizeof presence->listed_bits);
     store_waiting(presence, FAILURE_NONE);
@@ -105,6 +111,21 @@ static void store_gap(const struct presence *presence, const char *bits, struct 
 void presence_close_key(const struct presence *presence)
 {
     store_gap(presence, keys_of(presence)->bits, span_of_text(MSGPACK_CLOSED), CLOSED_LIFETIME_S);
+}
+
+void presence_pass_on(const struct presence *presence, const Pb__Roster *roster)
+{
+    struct buffer subkey = {0}, packed = {0}, value = {0};
+    pack_own_subkey(presence->context, &subkey);
+    proto_append(&packed, &roster->base);
+    pack_binary(&value, buffer_span(&packed));
+    averaging_store(presence->context,
+                    (struct dht_record){gaps_key(presence, keys_of(presence)->bits), buffer_span(&subkey),
+                                        buffer_span(&value),
+                                        world_unix_time_s(presence->context->world) + CLOSED_LIFETIME_S});
+    buffer_free(&subkey);
+    buffer_free(&packed);
+    buffer_free(&value);
 }
 
 // It is done as the next search begins, and not as the step ends, since hours of training may lie between the two.
@@ -148,7 +169,7 @@ void presence_keys(const struct presence *presence, struct dht_id keys[PRESENCE_
     keys[1] = gaps_key(presence, keys_of(presence)->bits);
 }
 
-// A peer of an earlier round counts only while it searches, which is when it catches up.
+// Under a key without bits, a peer of an earlier round counts while it searches, since it is about to catch up.
 static void take_waiting(struct presence *presence, struct dht_record record)
 {
     struct peer_id peer;
@@ -160,14 +181,29 @@ static void take_waiting(struct presence *presence, struct dht_record record)
     for (size_t i = 0; is_valid && i < COUNT_OF(fields); i++)
         is_valid = unpack_number(&value.data.via.array.ptr[i], &fields[i]);
     double round = (double)presence->roster->round;
-    if (is_valid &&
-        (presence->context->options.tags_rounds ? fields[0] == round || (fields[0] < round && fields[1] != 0)
-                                                : fields[1] != 0)) {
+    bool is_searching = is_valid && fields[1] != 0 && !keys_of(presence)->bits[0];
+    if (is_valid && (presence->context->options.tags_rounds ? fields[0] == round || (fields[0] < round && is_searching)
+                                                            : is_searching)) {
         struct roster_entry *entry = roster_add(presence->roster, &peer);
         if (entry)
             entry->is_client = fields[2] != 0;
     }
     msgpack_unpacked_destroy(&value);
+}
+
+static void take_passed_on(struct presence *presence, struct span bytes)
+{
+    struct arena arena = {0};
+    msgpack_unpacked value;
+    if (!unpack_value(&value, bytes))
+        return;
+    const Pb__Roster *roster = value.data.type == MSGPACK_OBJECT_BIN
+                                   ? proto_unpack(&pb__roster__descriptor, unpack_span(&value.data), &arena)
+                                   : NULL;
+    roster_merge(presence->roster, roster);
+    presence->roster->is_left_behind |= roster != NULL;
+    msgpack_unpacked_destroy(&value);
+    arena_free(&arena);
 }
 
 bool presence_read(struct presence *presence, const struct dht_value values[PRESENCE_KEYS])
@@ -178,6 +214,7 @@ bool presence_read(struct presence *presence, const struct dht_value values[PRES
     for (size_t i = 0; i < values[1].entries.count; i++) {
         struct span subkey = dht_value_at(&values[1], i).subkey;
         msgpack_unpacked source;
+        take_passed_on(presence, dht_value_at(&values[1], i).value);
         is_closed |= span_equal(subkey, span_of_text(MSGPACK_CLOSED));
         if (!unpack_value(&source, subkey))
             continue;
@@ -188,7 +225,7 @@ bool presence_read(struct presence *presence, const struct dht_value values[PRES
     return is_closed;
 }
 
-static enum roster_state own_state_at(const struct presence *presence, uint64_t round, struct span bits)
+static uint8_t own_state_at(const struct presence *presence, uint64_t round, struct span bits)
 {
     const struct roster *roster = presence->roster;
     bool has_same_bits = span_equal(bits, span_of_text(keys_of(presence)->bits));
@@ -196,8 +233,11 @@ static enum roster_state own_state_at(const struct presence *presence, uint64_t 
         return has_same_bits ? ROSTER_COMING : ROSTER_ABSENT;
     if (roster->round == round + 1 && roster->previous.count && span_equal(bits, span_of_text(roster->previous_bits)))
         return ROSTER_GROUPED;
-    bool is_on_its_way = roster->round < round && presence->is_searching;
-    return (roster->round == round && has_same_bits) || is_on_its_way ? ROSTER_COMING : ROSTER_ABSENT;
+    if (roster->round < round && round - roster->round <= ROUNDS_APART_MAX)
+        return presence->is_searching ? ANSWER_ON_ITS_WAY : ROSTER_COMING;
+    if (roster->round < round && presence->is_searching && has_same_bits)
+        return ROSTER_COMING; // it is about to catch up
+    return roster->round == round && has_same_bits ? ROSTER_COMING : ROSTER_ABSENT;
 }
 
 static void handle_probe(void *context, const struct request *request)
@@ -205,17 +245,13 @@ static void handle_probe(void *context, const struct request *request)
     struct presence *presence = context;
     struct arena arena = {0};
     const Pb__RosterProbe *probe = proto_unpack_payload(&pb__roster_probe__descriptor, request->message, &arena);
-    uint8_t state = probe ? (uint8_t)own_state_at(presence, probe->round, proto_span(probe->bits)) : ROSTER_ABSENT;
+    uint8_t state = probe ? own_state_at(presence, probe->round, proto_span(probe->bits)) : ROSTER_ABSENT;
     world_reply(presence->context->world, request->id, payload_copy_of(span_of(&state, 1)));
     arena_free(&arena);
 }
 
-static void take_answer(struct roster *roster, struct roster_entry *entry, enum failure failure,
-                        const struct payload *reply)
+static void take_answer(struct roster *roster, struct roster_entry *entry, enum failure failure, uint8_t state)
 {
-    uint8_t state = ROSTER_DEAD;
-    if (reply && reply->size == 1)
-        payload_read(reply, 0, &state, 1);
     // A client can be reached only over a connection of its own making, so its silence proves nothing.
     if (entry->is_client && (failure == FAILURE_UNREACHABLE || failure == FAILURE_TIMEOUT))
         return;
@@ -240,8 +276,11 @@ static void on_probed(void *context, struct outcome outcome, struct payload *rep
     entry->is_probing = false;
     if (entry->is_present)
         return;
-    take_answer(presence->roster, entry, outcome.failure, reply);
-    presence->changed(presence->owner);
+    uint8_t state = ROSTER_DEAD;
+    if (reply && reply->size == 1)
+        payload_read(reply, 0, &state, 1);
+    take_answer(presence->roster, entry, outcome.failure, state == ANSWER_ON_ITS_WAY ? ROSTER_COMING : state);
+    presence->changed(presence->owner, state == ANSWER_ON_ITS_WAY);
 }
 
 void presence_probe_absent(struct presence *presence)
@@ -268,7 +307,8 @@ void presence_probe_absent(struct presence *presence)
     }
 }
 
-void presence_init(struct presence *presence, struct roster *roster, void (*changed)(void *owner), void *owner)
+void presence_init(struct presence *presence, struct roster *roster, void (*changed)(void *owner, bool is_on_its_way),
+                   void *owner)
 {
     const struct averaging_context *context = roster->keys->context;
     *presence = (struct presence){roster, context, .changed = changed, .owner = owner};

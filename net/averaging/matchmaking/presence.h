@@ -5,6 +5,7 @@
 // PREFIX.0bBITS.waiting  a peer    [round, searching, client]  a peer on nobody's list; renewed until it has a group
 // KEY.gaps               a source  true                        the first survivor of a key that sends KEY nobody
 // KEY.gaps               "closed"  true                        a leader that formed a group without all that might come
+// KEY.gaps               a leader  a Roster                    a leader that left expected peers for another group
 //
 // A leader also probes each expected peer that has not asked to join, after every poll. A peer that refuses the
 // connection, or does not answer within request_timeout_ns, is dead.
@@ -24,12 +25,14 @@ struct presence {
     double listed_until_s;
     handle renewal_timer;
     unsigned generation; // of the roster's searches; answers to older probes are ignored
-    void (*changed)(void *owner);
+    void (*changed)(void *owner, bool is_on_its_way);
     void *owner;
 };
 
-// It answers probes from now on. `changed` comes when a probe's answer has changed the roster.
-void presence_init(struct presence *presence, struct roster *roster, void (*changed)(void *owner), void *owner);
+// It answers probes from now on. `changed` comes after each probe's answer, and tells whether that peer is still
+// searching in an earlier round.
+void presence_init(struct presence *presence, struct roster *roster, void (*changed)(void *owner, bool is_on_its_way),
+                   void *owner);
 void presence_retire(struct presence *presence);
 
 void presence_begin_search(struct presence *presence);
@@ -38,6 +41,7 @@ void presence_end_search(struct presence *presence, bool has_group);
 void presence_list_self(struct presence *presence);
 // Tells peers that come to the current key later that its round is over.
 void presence_close_key(const struct presence *presence);
+void presence_pass_on(const struct presence *presence, const Pb__Roster *roster);
 
 void presence_keys(const struct presence *presence, struct dht_id keys[PRESENCE_KEYS]);
 // Adds what the DHT has under those keys to the roster. True if the current key is closed.

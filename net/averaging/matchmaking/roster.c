@@ -86,7 +86,7 @@ static void clear(struct roster *roster, uint64_t round)
     roster->round = round;
     roster->entries.count = 0;
     memset(roster->sources, 0, sizeof roster->sources);
-    roster->has_lost = roster->has_overflowed = roster->reports_vacancies = false;
+    roster->has_lost = roster->has_overflowed = roster->is_left_behind = roster->reports_vacancies = false;
     struct roster_entry *self = roster_add(roster, self_of(roster));
     if (self)
         *self =
@@ -212,23 +212,19 @@ size_t roster_coming_count(const struct roster *roster)
     return count;
 }
 
+// Where the group size is no power of two, the draws leave some keys empty, but the initial bits may have used them.
+static unsigned source_count(const struct roster *roster)
+{
+    size_t digits = digit_bits(roster);
+    return digits && roster->round <= divide_up(strlen(roster->keys->bits), digits) ? 1U << digits : draw_count(roster);
+}
+
 size_t roster_missing_source_count(const struct roster *roster)
 {
     size_t count = 0;
-    for (unsigned source = 0; source < draw_count(roster); source++)
+    for (unsigned source = 0; source < source_count(roster); source++)
         count += !roster->sources[source];
     return count;
-}
-
-// Where the group size is no power of two, the first rounds may have sources that later ones lack.
-static bool may_have_further_sources(const struct roster *roster)
-{
-    size_t digits = digit_bits(roster);
-    bool is_early = digits && roster->round <= divide_up(strlen(roster->keys->bits), digits);
-    for (unsigned source = draw_count(roster); is_early && source < 1U << digits; source++)
-        if (!roster->sources[source])
-            return true;
-    return false;
 }
 
 bool roster_is_complete(const struct roster *roster)
@@ -238,7 +234,7 @@ bool roster_is_complete(const struct roster *roster)
         return false;
     if (!options->tags_rounds || !options->target_group_size)
         return roster->has_lost;
-    return roster_missing_source_count(roster) == 0 && !may_have_further_sources(roster);
+    return roster->is_left_behind || roster_missing_source_count(roster) == 0;
 }
 
 // The same order of draws for all keys of a round keeps the sizes even, and another in each round mixes the peers.
@@ -299,6 +295,17 @@ void roster_advance(struct roster *roster, const struct group *group, const Pb__
     }
 }
 
+void roster_advance_alone(struct roster *roster)
+{
+    struct arena arena = {0};
+    struct group_member self = {*self_of(roster), .info.is_known = true};
+    const struct group group = {.members = &self, .count = 1};
+    clear(roster, roster->round);
+    roster_advance(roster, &group, roster_write(roster, &arena));
+    roster_drop_lost(roster, &group);
+    arena_free(&arena);
+}
+
 void roster_drop_lost(struct roster *roster, const struct group *group)
 {
     size_t first_survivor = group->count;
@@ -315,6 +322,21 @@ void roster_drop_lost(struct roster *roster, const struct group *group)
                 roster->previous.items[j].state = ROSTER_DEAD;
     }
     roster->reports_vacancies = first_survivor == group->own && roster->previous.count > 0;
+}
+
+bool roster_next_missing_source(const struct roster *roster, unsigned *source, char bits[GROUP_BITS_MAX + 1])
+{
+    size_t length = strlen(roster->keys->bits), digits = digit_bits(roster);
+    while (*source < source_count(roster) && roster->sources[*source])
+        ++*source;
+    if (*source >= source_count(roster))
+        return false;
+    for (size_t i = 0; i < digits; i++)
+        bits[i] = (char)('0' + (*source >> (digits - 1 - i) & 1));
+    memcpy(bits + digits, roster->keys->bits, length - digits);
+    bits[length] = '\0';
+    ++*source;
+    return true;
 }
 
 unsigned roster_previous_source(const struct roster *roster)

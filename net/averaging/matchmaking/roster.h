@@ -17,6 +17,9 @@
 // A key with more peers than this has no roster.
 #define ROSTER_MAX 256
 
+// Peers that are further apart in their rounds no longer expect each other.
+#define ROUNDS_APART_MAX 4
+
 // These values are sent on the wire: do not renumber.
 enum roster_state {
     ROSTER_COMING,
@@ -41,8 +44,9 @@ struct roster {
     ARRAY(struct roster_entry) entries;
     bool sources[ROSTER_MAX]; // those whose lists it has
     bool has_lost, has_overflowed;
-    bool is_newcomer; // this peer had no group in the round before, or one that passed no roster on
-    bool expects_gap; // the last group was short or lost a member, so the next may be short too
+    bool is_left_behind; // by a leader that has split this key, and has passed on all that it knew
+    bool is_newcomer;    // this peer had no group in the round before, or one that passed no roster on
+    bool expects_gap;    // the last group was short or lost a member, so the next may be short too
 
     // The roster under which this peer last found a group.
     ARRAY(struct roster_entry) previous;
@@ -70,14 +74,19 @@ Pb__Roster *roster_write(const struct roster *roster, struct arena *arena);
 
 // The expected peers that are not present.
 size_t roster_coming_count(const struct roster *roster);
+// In the first rounds this includes keys that only the initial bits can have filled.
 size_t roster_missing_source_count(const struct roster *roster);
 bool roster_is_complete(const struct roster *roster);
 
 // Moves this peer's bits on to its next key, and makes this the roster of that. `formed` is the leader's, or NULL.
 void roster_advance(struct roster *roster, const struct group *group, const Pb__Roster *formed);
+// The same for a peer that nobody has come to: it passes through its key as a group of one.
+void roster_advance_alone(struct roster *roster);
 // Takes the members that the step has lost off the roster.
 void roster_drop_lost(struct roster *roster, const struct group *group);
 
+// Gives the bits of the next source from `*source` on whose list is missing, and moves past it. False if there is none.
+bool roster_next_missing_source(const struct roster *roster, unsigned *source, char bits[GROUP_BITS_MAX + 1]);
 // The number of this peer's previous key among the sources of the next keys.
 unsigned roster_previous_source(const struct roster *roster);
 // Gives the bits of one next key of this peer's previous key, and whether it gets nobody from there. False past the

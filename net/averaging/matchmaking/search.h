@@ -24,7 +24,8 @@ struct matchmaker {
 struct candidate_leader {
     struct peer_id peer;
     double expiration_s;
-    bool asked; // or it has withdrawn
+    bool asked;             // or it has withdrawn
+    bool may_be_free_later; // it has refused because it followed another, which may yet dismiss it
 };
 
 // One search for a group.
@@ -44,10 +45,14 @@ struct search {
     bool has_waited_in_vain; // under this key
     bool is_key_closed;      // a group has formed under it without this peer
 
+    int64_t passed_ns; // when it first saw that other keys have had their groups of this round, or 0
+    // When a follower last came, or a peer was last seen on its way here.
+    int64_t last_arrival_ns;
+
     // These belong to leader.c.
     struct list join_requests; // of followers, and of peers that wait for an answer
     size_t followers, extensions;
-    int64_t last_arrival_ns;
+    bool has_probed_when_full;
     handle keepalive_timer;
 
     enum {
@@ -88,6 +93,8 @@ void search_proceed(struct search *search);
 void search_end(struct search *search, struct group *group, const Pb__Roster *roster);
 // Adds an entry to the search's log, unless it is there already.
 PRINTF_LIKE(2) void search_log(struct search *search, const char *format, ...);
+// Polls soon, and often at first, because the peers under the key have changed.
+void search_poll_afresh(struct search *search);
 // How long one wait for a full group lasts.
 int64_t search_wait_ns(const struct search *search);
 void search_begin_wait(struct search *search, int64_t wait_ns);
