@@ -31,8 +31,12 @@ bool peer_watch_is_silent(struct peer_watch *watch, struct world *world, const s
         distance(stats.delivered_bytes, watch->sample.delivered_bytes) >= BULK_BYTES;
     if (watch->has_sample && has_moved)
         watch->heard_ns = now_ns;
-    if (!watch->has_sample || has_moved)
+    if (!watch->has_sample || has_moved) {
         watch->sample = stats;
+        watch->queued_until_ns = MAX(watch->queued_until_ns, now_ns + stats.round_trip_ns);
+    }
     watch->has_sample = true;
-    return now_ns - watch->heard_ns - ROUND_TRIPS_OF_GRACE * stats.round_trip_ns >= timeout_ns;
+    // A queue that has just drained no longer shows in the round trip, though its last messages are still on their way.
+    return now_ns > watch->queued_until_ns + timeout_ns / 2 &&
+           now_ns - watch->heard_ns - ROUND_TRIPS_OF_GRACE * stats.round_trip_ns >= timeout_ns;
 }

@@ -18,6 +18,7 @@ enum link_evidence {
 
 struct peer_watch {
     int64_t heard_ns, checked_ns;
+    int64_t queued_until_ns; // what was behind the bytes that last moved may arrive as late as this
     struct link_stats sample;
     bool has_sample;
 };

@@ -117,15 +117,15 @@ static double any_size(struct generator *generator, double least, double most)
 }
 
 // Every key gets at least two peers, and groups of two need an even number, or some peer would have no group at all.
+// A grid's keys get one peer more than a group at most: the initial bits are there to spread the peers.
 static void draw_grid(struct generator *generator)
 {
-    unsigned size = put_count(generator, "group_size", 2, 5), bits = 0;
+    unsigned size = put_count(generator, "group_size", 2, 5);
     bool is_tagged = chance(generator, 0.7);
-    unsigned peers = !is_tagged  ? between(generator, 2, size)
-                     : size == 2 ? 2U << between(generator, 0, 2)
-                                 : between(generator, 2, 12);
-    while (is_tagged && peers >= 4U << bits && chance(generator, 0.7))
-        bits++;
+    unsigned bits = is_tagged ? between(generator, 0, 2) : 0;
+    unsigned most = !is_tagged ? size : bits == 0 ? 12 : (size + (size > 2)) * MIN(size, 1U << bits);
+    unsigned peers = between(generator, 2U << bits, MAX(MIN(most, 14), 2U << bits));
+    peers -= size == 2 ? peers % 2 : 0;
     buffer_print(generator->text, "num_peers = %u\ngroup_bits = %u\ntag_rounds = %s\n", peers, bits,
                  is_tagged ? "true" : "false");
     generator->peers = peers;
