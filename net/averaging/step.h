@@ -6,8 +6,8 @@
 // reducing  the all-reduce has ended, if not atomic    reports
 //           it has staged the result, or a complaint   votes (agreement/agreement.h)
 //           the verdict is to commit                   applies the staged result, and reports
-//           the verdict is to abort                    starts another attempt among the survivors, or fails if it is
-//           none there is no verdict                        fails, with must_download
+//           the verdict is to abort                    starts another attempt if it is among the survivors
+//           there is no verdict                        fails, with must_download
 #pragma once
 
 #include "net/averaging/agreement/agreement.h"

@@ -83,6 +83,16 @@ struct outcomes {
     size_t full, partial, without_verdict;
 };
 
+// One fault leaves no majority of a pair, or where a leader has told only some of its followers to begin.
+static bool have_others_majority(unsigned count, unsigned victim, unsigned member)
+{
+    size_t joined = 0;
+    for (unsigned peer = 0; peer < count; peer++)
+        joined += peer != victim && test_peers[peer].report.member_count && test_peers[peer].gathered[member] != '-' &&
+                  strlen(test_peers[peer].gathered) > member;
+    return 2 * joined > test_peers[member].report.member_count;
+}
+
 static void check_one_result(unsigned count, unsigned victim, enum fault fault, const char *when, struct outcomes *seen)
 {
     const struct test_peer *first = NULL;
@@ -92,8 +102,8 @@ static void check_one_result(unsigned count, unsigned victim, enum fault fault, 
             continue;
         if (each->report.status == STEP_FAILED) {
             cr_assert(is_untouched(peer), "%s: peer %u failed, and has changed", when, peer);
-            // Two that are left are a majority of three. Only a pair can lose its quorum to one fault.
-            cr_assert(peer == victim || count == 2 || !each->report.member_count, "%s: %s", when, each->cause);
+            cr_assert(peer == victim || !each->report.member_count || !have_others_majority(count, victim, peer),
+                      "%s: %s", when, each->cause);
             seen->without_verdict += strstr(each->cause, "verdict") != NULL;
             continue;
         }

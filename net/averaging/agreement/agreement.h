@@ -7,11 +7,13 @@
 // earlier ones. A quorum is more than half of the members, or exactly half with the leader.
 //
 // message    direction              meaning
-// VOTE       member to coordinator  whether it has staged the whole result, whom it has dropped, and what it has
-// accepted ROLL_CALL  coordinator to member  something is wrong: vote now, however far you are PROPOSE    coordinator
-// to member  accept this verdict ACCEPTED   member to coordinator  it has; if these two are a quorum, the member has
-// also decided DECIDED    coordinator to member  a quorum has accepted it a query    anybody to anybody     answered by
-// DECIDED, UNDECIDED with its view, UNKNOWN, or a refusal if it has left empty      either way             a keepalive
+// VOTE       member to coordinator  whether it has staged the result, whom it has dropped, what it has accepted
+// ROLL_CALL  coordinator to member  something is wrong: vote now, however far you are
+// PROPOSE    coordinator to member  accept this verdict
+// ACCEPTED   member to coordinator  it has; if these two are a quorum, the member has also decided
+// DECIDED    coordinator to member  a quorum has accepted it
+// a query    anybody to anybody     answered by DECIDED, UNDECIDED with its view, UNKNOWN, or a refusal if it has left
+// empty      either way             a keepalive
 //
 // coordinator  event                                         action
 // collecting   all members have staged                       proposes commit
