@@ -1,4 +1,4 @@
-"""The benchmark cases and their targets, except for those in transfer.py. Each function runs one round."""
+"""The benchmark cases and their targets, except those of fault_tolerance.py and transfer.py. Each runs one round."""
 
 import statistics
 import sys
@@ -173,25 +173,32 @@ def averaging(run: Runner) -> list[Row]:
     together = run.apiary(command, repeats=3)
     apart = run.apiary(command, run.latest["params"]["num_peers"] + 1, 3)  # the DHT's root peer takes one more rank
     stock = Baseline("hivemind", 1e3 * run.stock("hivemind", module="averaging_peers")[key], 8)
+    what = "`averaging_16peers`, `atomic` unset"
     return [
-        Row("`averaging_16peers`, one process, all-reduce", "ms", together[key] * 1e3, lower_is_better=True),
-        Row("`averaging_16peers`, a process for each peer, all-reduce", "ms", apart[key] * 1e3, [stock], True),
-        memory_row("`averaging_16peers`, one process", "MiB", together["peak_rss_bytes"] * 2**-20, 600),
+        Row(f"{what}, one process, all-reduce", "ms", together[key] * 1e3, lower_is_better=True),
+        Row(f"{what}, a process for each peer, all-reduce", "ms", apart[key] * 1e3, [stock], True),
+        memory_row(f"{what}, one process", "MiB", together["peak_rss_bytes"] * 2**-20, 600),
     ]
 
 
 def gloo(run: Runner) -> list[Row]:
-    """Compares with Gloo's all-reduce. Only the first row does the same work as Gloo, so only it has a target."""
+    """Compares with Gloo's all-reduce. Only the first row does the same work as Gloo, so only it has a target.
+
+    Plain Gloo promises nothing after a loss, so our steps are not atomic either. The release's never are.
+    """
     command = "real --preset averaging_16peers --num_peers 4 --num_parameters 2373888 --num_rounds 50 --spawn_dtime 0"
     ours_s = {
-        (codec, ranks): run.apiary(f"{command} --security none --compression {codec}", ranks)["allreduce_p50_s"]
+        (codec, ranks): run.apiary(
+            f"{command} --security none --compression {codec}", ranks, new_flags="--atomic false"
+        )["allreduce_p50_s"]
         for ranks in (1, 4)
         for codec in ("float16", "none")
     }
     theirs_ms = 1e3 * run.stock("gloo", "gloo", "averaging_peers")["allreduce_p50_s"]
     return [
         Row(
-            f"all-reduce of 4 {'processes' if ranks > 1 else 'peers in one process'}, unencrypted, codec {codec}",
+            f"all-reduce of 4 {'processes' if ranks > 1 else 'peers in one process'}, unencrypted, codec {codec}, "
+            "`atomic = false`",
             "ms",
             time_s * 1e3,
             [Baseline("Gloo, 4 processes, float32", theirs_ms, 1 if (codec, ranks) == ("none", 4) else None)],
@@ -215,7 +222,7 @@ def library(run: Runner) -> list[Row]:
     )
     stock = run.time_averaging_steps("hivemind", [*script, "hivemind", size, "3"])[key]
     what, against = (
-        "a step of 2 on 100 million values",
+        "a step of 2 on 100 million values, `atomic` unset",
         [Baseline("hivemind", stock, 8), Baseline("from C", from_c.ours, 0.91)],
     )
     return [
@@ -229,9 +236,9 @@ def sim_averaging(run: Runner) -> list[Row]:
     one = Baseline("one connection", run.run_once(run.ours, f"{command} 1")[key], 8)
     auto = run.apiary(f"{command} auto")[key]
     large = run.apiary("sim --preset averaging_1024peers --num_parameters 1e8")
-    what = "sim, 1,024 peers x 100 million values"
+    what = "sim, 1,024 peers x 100 million values, `atomic` unset"
     return [
-        Row("sim `averaging_4continents`, all-reduce", "s", auto, [one], lower_is_better=True),
+        Row("sim `averaging_4continents`, `atomic` unset, all-reduce", "s", auto, [one], lower_is_better=True),
         Row(what, "s of wall time", large["wall_time_s"], [Baseline("a minute", 60, 1)], lower_is_better=True),
         memory_row(what, "GiB", large["peak_rss_bytes"] * (1 / GIB), 2),
     ]

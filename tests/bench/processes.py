@@ -23,12 +23,12 @@ def busy_time_s() -> float:
     return (user + nice + system) / os.sysconf("SC_CLK_TCK")
 
 
-def wait_while_working(process: subprocess.Popen[str], stdin: str) -> tuple[str, str]:
+def wait_while_working(process: subprocess.Popen[str], stdin: str, may_idle: bool) -> tuple[str, str]:
     for poll in range(LIMIT_S // POLL_PERIOD_S):
         busy_before_s = busy_time_s()
         with contextlib.suppress(subprocess.TimeoutExpired):
             return process.communicate(None if poll else stdin, POLL_PERIOD_S)
-        if busy_time_s() - busy_before_s < 0.1 * POLL_PERIOD_S:
+        if not may_idle and busy_time_s() - busy_before_s < 0.1 * POLL_PERIOD_S:
             break
     raise RunError(f"{process.args!r} hangs")
 
@@ -38,10 +38,12 @@ def output_of(
     stdin: str = "",
     environment: dict[str, str] | None = None,
     on_start: Callable[[int], None] | None = None,
+    may_idle: bool = False,
 ) -> str:
     """Runs the command and returns its output.
 
-    Any process that it leaves behind is killed. `on_start` is called with its process id.
+    Any process that it leaves behind is killed. `on_start` is called with its process id. An idle machine counts as a
+    hang, unless the command `may_idle`; it must then have deadlines of its own.
     """
     pipe = subprocess.PIPE
     with (
@@ -58,7 +60,7 @@ def output_of(
         try:
             if on_start:
                 on_start(process.pid)
-            output, errors = wait_while_working(process, stdin)
+            output, errors = wait_while_working(process, stdin, may_idle)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -26,6 +26,7 @@ UNITS = {
     "_s": "s",
     "_rate": "fraction",
     "_share": "fraction",
+    "_steps": "count",
     "_per_recv": "s",
     "latency_test": "s",
 }
@@ -70,8 +71,10 @@ class Runner:
                 runs.append(measure(build))
         return PairedMetrics(medians(ours), medians(release) if release else skipped_metrics())
 
-    def apiary(self, command: str, ranks: int = 1, repeats: int = 1) -> PairedMetrics:
-        return self.paired(lambda build: self.run_once(build, command, ranks), repeats)
+    def apiary(self, command: str, ranks: int = 1, repeats: int = 1, new_flags: str = "") -> PairedMetrics:
+        """Runs the command on both builds. The release does not get `new_flags`, which it does not know."""
+        ours = f"{command} {new_flags}"
+        return self.paired(lambda build: self.run_once(build, ours if build is self.ours else command, ranks), repeats)
 
     def run_once(
         self, build: Build, command: str, ranks: int = 1, on_start: Callable[[int], None] | None = None

@@ -1,4 +1,4 @@
-"""Runs the comparisons of docs/accuracy.md, and writes their tables and plot."""
+"""Runs the comparisons of docs/accuracy.md, and writes their tables and plot. Also runs checks on shaped links."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ from validate.plot import write_plot
 from validate.programs import Runner
 from validate.published import compare_published, fit_profile
 from validate.section import Point, Section
+from validate.slow_links import check_slow_links
 from validate.tables import TableError
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,29 +30,33 @@ COMPARISONS: dict[str, Callable[[Runner, argparse.Namespace], Section]] = {
     "published": lambda runner, options: compare_published(runner, options.data),
     "consensus": lambda runner, options: compare_consensus(runner, options.data, options.rounds),
 }
+# These do not involve the simulator, so their tables are only printed.
+CHECKS: dict[str, Callable[[], Section]] = {"slow_links": check_slow_links}
+NAMES = [*COMPARISONS, *CHECKS]
 
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "./run validate",
-        description="Compares the simulator with real and with published runs. Exits with 1 if a target is missed.",
+        description="Compares the simulator with real and with published runs, and checks averaging on slow links. "
+        "Exits with 1 if a target is missed.",
         epilog="Example: ./run validate local published --data ~/tables",
     )
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(COMPARISONS)}; default: all that can run")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; default: all that can run")
     parser.add_argument("--data", type=Path, help="the folder with the published tables that docs/accuracy.md names")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each case (3)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each case of a comparison (3)")
     parser.add_argument("--output", type=Path, default=ROOT / "build/validation", help="a folder (build/validation)")
     parser.add_argument("--write_docs", action="store_true", help="put the folder's tables and plot into docs/")
     parser.add_argument("--fit", action="store_true", help="only fit the constants of hivemind-t4, and print them")
     options = parser.parse_args()
-    if set(options.names) - set(COMPARISONS) or options.rounds < 1:
-        parser.error(f"the comparisons are {', '.join(COMPARISONS)}, and there is at least one round")
+    if set(options.names) - set(NAMES) or options.rounds < 1:
+        parser.error(f"the names are {', '.join(NAMES)}, and there is at least one round")
     if not options.names and not options.data and not options.fit:
         print(f"Without --data, these are skipped: {', '.join(NEEDS)}.", file=sys.stderr)
     options.names = (
         ["published"]
         if options.fit
-        else options.names or [name for name in COMPARISONS if options.data or name not in NEEDS]
+        else options.names or [name for name in NAMES if options.data or name not in NEEDS]
     )
     for name in options.names:
         for table in NEEDS.get(name, ()):
@@ -97,11 +102,15 @@ def main() -> int:
         return 0
     missed = False
     for name in options.names:
-        section = COMPARISONS[name](runner, options)
-        (options.output / f"{name}.json").write_text(json.dumps(asdict(section)))
+        if name in CHECKS:
+            section = CHECKS[name]()
+        else:
+            section = COMPARISONS[name](runner, options)
+            (options.output / f"{name}.json").write_text(json.dumps(asdict(section)))
         print(f"## {name}\n\n{section.markdown()}\n", flush=True)
         missed |= section.missed
-    write_report(options.output, options.write_docs)
+    if options.write_docs or set(options.names) & set(COMPARISONS):
+        write_report(options.output, options.write_docs)
     return int(missed)
 
 

@@ -8,6 +8,7 @@ the sum of their delays. TCP is CUBIC, Linux's default, whatever this machine's 
 """
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -36,6 +37,7 @@ class Host:
     uplink_bits_per_s: float | None = None  # of Ethernet frames; None for no limit
     downlink_bits_per_s: float | None = None
     delay_s: float = 0  # added to every packet that the host sends
+    queue_s: float = QUEUE_S  # how long a packet may wait at a limited link before it is dropped
 
 
 def output_of(command: Sequence[str], timeout_s: float = 60) -> str:
@@ -75,10 +77,10 @@ def has_netem() -> bool:
     return succeeds("tc qdisc add dev lo root netem delay 0") and succeeds("tc qdisc del dev lo root")
 
 
-def token_bucket(bits_per_s: float) -> str:
+def token_bucket(bits_per_s: float, queue_s: float) -> str:
     """Returns tc's arguments for a rate limit. The burst is 2 ms, which a busy machine's timers can keep up with."""
     burst_bytes = max(bits_per_s / 8 * 0.002, 2 * FRAME_BYTES)
-    return f"tbf rate {bits_per_s:.0f}bit burst {burst_bytes:.0f} latency {QUEUE_S * 1e3:.0f}ms"
+    return f"tbf rate {bits_per_s:.0f}bit burst {burst_bytes:.0f} latency {queue_s * 1e3:.0f}ms"
 
 
 class Network(contextlib.ExitStack):
@@ -121,6 +123,12 @@ class Network(contextlib.ExitStack):
             line += [":"] * (index > 0) + ["-n", "1", *self.command_prefix(index), *command]
             line += ["--rendezvous", f"{self.address(0)}:{RENDEZVOUS_PORT}"]
         return output_of(line, timeout_s)
+
+    def downlink_queues_bytes(self) -> list[int]:
+        """Returns how much waits at the router for each host."""
+        queues = json.loads(output_of(["tc", "-json", "-statistics", "qdisc", "show"]))
+        backlogs = {queue["dev"]: queue["backlog"] for queue in queues}
+        return [backlogs[f"down{index}"] for index in range(len(self.hosts))]
 
     def run(self, index: int | None, *commands: str) -> None:
         for command in commands:
@@ -182,9 +190,10 @@ class Network(contextlib.ExitStack):
 
     def shape(self, index: int, host: Host) -> None:
         if host.uplink_bits_per_s:
-            self.run(index, f"tc qdisc add dev out root handle 1: {token_bucket(host.uplink_bits_per_s)}")
+            self.run(index, f"tc qdisc add dev out root handle 1: {token_bucket(host.uplink_bits_per_s, host.queue_s)}")
         if host.downlink_bits_per_s:
-            self.run(None, f"tc qdisc add dev down{index} root {token_bucket(host.downlink_bits_per_s)}")
+            bucket = token_bucket(host.downlink_bits_per_s, host.queue_s)
+            self.run(None, f"tc qdisc add dev down{index} root {bucket}")
         if host.delay_s and self.delayer == "netem":
             self.delay_at_router(index, host.delay_s)
 
