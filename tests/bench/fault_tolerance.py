@@ -1,8 +1,11 @@
 """The benchmark cases for all-or-nothing steps: how fast they recover, and what they cost. Each runs one round."""
 
+import itertools
 import json
+import re
 import statistics
 import sys
+import tempfile
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +21,8 @@ LOOPBACK = (
     f"real --preset averaging_16peers --num_peers 4 --num_parameters {VALUE_COUNT} --spawn_dtime 0 "
     "--security none --compression none"
 )
-CONTINENTS = "averaging_4continents"
+CONTINENTS = Path(__file__).parents[2] / "scenarios/averaging_4continents.toml"
+MODELS = {"560 million values": "", "10,000 values": "--num_parameters 1e4 --num_rounds 20"}
 LEADER, FOLLOWER = 0, 3  # the leader is also the peer that started the swarm
 BETWEEN_STEPS, WITHIN_A_STEP = [0.0], [0.3, 0.7]  # shares of a healthy step
 # A row has the worst of its moments.
@@ -96,9 +100,19 @@ def with_and_without_agreement(run: Runner, command: str, ranks: int = 1, repeat
     return medians(unset), medians(plain)
 
 
-def longest_round_trip_ms(preset: str) -> float:
-    scenario = tomllib.loads((Path(__file__).parents[2] / "scenarios" / f"{preset}.toml").read_text())
-    return max(float(link["rtt"].removesuffix(" ms")) for link in scenario["links"])
+def longest_round_trip_ms() -> float:
+    return max(float(link["rtt"].removesuffix(" ms")) for link in tomllib.loads(CONTINENTS.read_text())["links"])
+
+
+def between_continents(run: Runner, peer_count: int, flags: str) -> tuple[Metrics, Metrics]:
+    """Simulates one group, spread evenly. The preset has one host on each continent, and no flag changes that."""
+    scenario, host_count = re.subn("count = 1\n", f"count = {peer_count // 4}\n", CONTINENTS.read_text(), count=4)
+    assert host_count == 4
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, CONTINENTS.name)
+        path.write_text(scenario)
+        command = f"sim --scenario {path} --num_peers {peer_count} --target_group_size {peer_count} {flags}"
+        return with_and_without_agreement(run, command)
 
 
 def agreement_row(what: str, unset_ms: float, plain_ms: float, limit: Baseline) -> Row:
@@ -111,19 +125,13 @@ def agreement(run: Runner) -> list[Row]:
     both = with_and_without_agreement(run, f"{LOOPBACK} --num_rounds 20", 4, SHORT_REPEATS)
     unset_ms, plain_ms = (1e3 * metrics["step_p50_s"] for metrics in both)
     rows = [agreement_row(WHAT, unset_ms, plain_ms, Baseline("15% above `atomic = false`", 1.15 * plain_ms, 1))]
-    small = "--num_parameters 1e4 --num_rounds 20"
-    for what, flags in {
-        "4 peers x 560 million values": "",
-        "4 peers x 10,000 values": small,
-        "8 peers x 560 million values": "--num_peers 8 --target_group_size 8",
-        "8 peers x 10,000 values": f"--num_peers 8 --target_group_size 8 {small}",
-        "16 peers x 10,000 values": f"--num_peers 16 --target_group_size 16 {small}",
-    }.items():
-        both = with_and_without_agreement(run, f"sim --preset {CONTINENTS} {flags}")
+    for peer_count, (model, flags) in itertools.product((4, 8, 16), MODELS.items()):
+        both = between_continents(run, peer_count, flags)
         unset_ms, plain_ms = (1e3 * metrics["mean_step_time_s"] for metrics in both)
-        limit_ms = plain_ms + 2 * longest_round_trip_ms(CONTINENTS)
+        limit_ms = plain_ms + 2 * longest_round_trip_ms()
         limit = Baseline("two round trips above `atomic = false`", limit_ms, 1)
-        rows.append(agreement_row(f"sim `{CONTINENTS}`, {what}", unset_ms, plain_ms, limit))
+        what = f"sim `{CONTINENTS.stem}`, {peer_count} peers x {model}"
+        rows.append(agreement_row(what, unset_ms, plain_ms, limit))
     return rows
 
 

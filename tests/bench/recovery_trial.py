@@ -136,7 +136,9 @@ class Swarm:
         self.diverged_steps += has_diverged
         return all(accepted) and all(right) and not has_diverged
 
-    def time_to_good_step_s(self, harm: Harm | None = None, head_start_s: float = 0, checks_bits: bool = False) -> float:
+    def time_to_good_step_s(
+        self, harm: Harm | None = None, head_start_s: float = 0, checks_bits: bool = False
+    ) -> float:
         """Steps until a step is good, as a user would, and returns the time of all attempts."""
         time_s = 0.0
         for attempt in range(ATTEMPTS_MAX):
@@ -167,6 +169,7 @@ def run_trial(swarm: Swarm, harm_signal: signal.Signals, victim: int, moment: fl
 def main() -> None:
     name, value_count, signal_name, victim, moment = sys.argv[1:]
     if name == "torchft":
+        os.environ["RUST_LOG"] = "ERROR"  # it would log every step
         importlib.import_module(name)  # once for all processes, since it takes seconds
     try:
         metrics = run_trial(Swarm(name, int(value_count)), signal.Signals[signal_name], int(victim), float(moment))

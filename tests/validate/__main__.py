@@ -54,9 +54,7 @@ def read_options() -> argparse.Namespace:
     if not options.names and not options.data and not options.fit:
         print(f"Without --data, these are skipped: {', '.join(NEEDS)}.", file=sys.stderr)
     options.names = (
-        ["published"]
-        if options.fit
-        else options.names or [name for name in NAMES if options.data or name not in NEEDS]
+        ["published"] if options.fit else options.names or [name for name in NAMES if options.data or name not in NEEDS]
     )
     for name in options.names:
         for table in NEEDS.get(name, ()):
