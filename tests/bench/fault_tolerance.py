@@ -6,9 +6,10 @@ import re
 import statistics
 import sys
 import tempfile
-import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import tomllib
 
 from bench.builds import Build
 from bench.processes import RunError, output_of

@@ -47,7 +47,7 @@ class Lighthouse:
     """torchft's coordinator. It has a process of its own, which is never harmed, since the run would end with it."""
 
     def __init__(self) -> None:
-        from torchft.coordination import LighthouseServer
+        from torchft.coordination import LighthouseServer  # type: ignore
 
         self.server = LighthouseServer("127.0.0.1:0", 2, JOIN_TIMEOUT_MS, QUORUM_TICK_MS, HEARTBEAT_TIMEOUT_MS)
         self.address = f"http://127.0.0.1:{self.server.address().rpartition(':')[2]}"
@@ -60,7 +60,7 @@ class TorchftPeer:
 
     def __init__(self, values: Any, addresses: list[str]) -> None:
         import torch
-        import torchft
+        import torchft  # type: ignore
 
         class Gloo(torchft.ProcessGroupGloo):  # type: ignore[misc]
             def _create_pg(self, *arguments: Any) -> Any:

@@ -10,9 +10,8 @@ import sys
 import time
 from typing import Any
 
-import numpy as np
-
 import apiary
+import numpy as np
 
 
 def values_of(rank: int, step: int, count: int) -> Any:
