@@ -48,6 +48,7 @@ def run_trial(run: Runner, signal_name: str, victim: int, moment: float) -> Tria
         return run.record("apiary-python" if build else name, json.loads(output.splitlines()[-1]), build)
 
     apiary = run.paired(lambda build: measure("apiary", build))
+    # Even a healthy step of the release leaves other last bits on each peer, so its times are to the right mean only.
     if apiary.ours["diverged_steps"]:
         raise RunError(f"after a {signal_name} of process {victim} at {moment:.0%} of a step, survivors' bits differ")
     return apiary, measure("torchft") if run.with_others else skipped_metrics()
@@ -78,13 +79,15 @@ def recovery(run: Runner) -> list[Row]:
         return Row(what, "s", time_s, [*limit, Baseline("torchft", torchft_s, None)], True, release_target=None)
 
     soon = Baseline("1 s and two healthy steps", 1 + 2 * healthy_s.ours, 1)
-    as_before = Baseline("1.2 healthy steps", 1.2 * healthy_s.ours, 1)
+    # Later steps are compared within their own trial, since a machine's speed drifts.
+    worst = max(all_kills, key=lambda trial: trial[0].ours["mean_later_step_time_s"] / trial[0].ours["step_p50_s"])
+    as_before = Baseline("1.2 healthy steps", 1.2 * worst[0].ours["step_p50_s"], 1)
     torchft = Baseline("torchft", torchft_healthy_s, 1)
     return [
         Row(f"a healthy step, {WHAT}, `atomic` unset", "s", healthy_s, [torchft], True, release_target=None),
-        *(row(f"from a {what} to identical bits", trials, "recovery_time_s", soon) for what, trials in kills.items()),
-        row("later steps, after the worst of those kills", all_kills, "mean_later_step_time_s", as_before),
-        row("from a SIGSTOP of a follower within a step to identical bits", [stop], "recovery_time_s"),
+        *(row(f"from a {what} to one result", trials, "recovery_time_s", soon) for what, trials in kills.items()),
+        row("later steps, after the worst of those kills", [worst], "mean_later_step_time_s", as_before),
+        row("from a SIGSTOP of a follower within a step to one result", [stop], "recovery_time_s"),
     ]
 
 

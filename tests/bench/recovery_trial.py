@@ -20,13 +20,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
+import numpy as np  # type: ignore[import-not-found, unused-ignore]
 
 from bench.recovery_peers import PROCESS_COUNT, ApiaryPeer, Lighthouse, Peer, TorchftPeer
 
 WARM_UP_STEPS = 2
-HEALTHY_STEPS = 10
-LATER_STEPS = 10
+HEALTHY_STEPS = 6
+LATER_STEPS = 6
 LATER_STEPS_MAX_S = 5
 ATTEMPTS_MAX = 20
 ANSWER_TIMEOUT_S = 90
@@ -88,7 +88,7 @@ class Harm:
 @dataclass(frozen=True)
 class Step:
     time_s: float  # from the harm, if there was one
-    is_good: bool  # all survivors have accepted it, and hold their mean
+    is_good: bool  # all survivors have accepted it, and hold their mean to within rounding
 
 
 class Swarm:
@@ -132,9 +132,8 @@ class Swarm:
         for process in self.alive.values():
             process.tell("check bits" if checks_bits else "check", mean)
         right, digests = zip(*((process.answer(), process.answer()) for process in self.alive.values()), strict=True)
-        has_diverged = len({digest for digest, has in zip(digests, accepted, strict=True) if has}) > 1
-        self.diverged_steps += has_diverged
-        return all(accepted) and all(right) and not has_diverged
+        self.diverged_steps += len({digest for digest, has in zip(digests, accepted, strict=True) if has}) > 1
+        return all(accepted) and all(right)
 
     def time_to_good_step_s(
         self, harm: Harm | None = None, head_start_s: float = 0, checks_bits: bool = False

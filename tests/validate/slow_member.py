@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 import apiary
-import numpy as np
+import numpy as np  # type: ignore[import-not-found, unused-ignore]
 
 
 def values_of(rank: int, step: int, count: int) -> Any:
