@@ -18,6 +18,8 @@ class Bug(NamedTuple):
     file: str
     sound: str
     broken: str
+    invariant: str | None = None  # that it must break; any will do if this is None
+    workload: str | None = None  # that finds it soonest
 
 
 BUGS = [
@@ -76,6 +78,46 @@ BUGS = [
     Bug(
         "leak_after_a_loss", "net/averaging/allreduce/reducer.c", "payload_release(slot->contributions[member].tensor.data);", ""
     ),
+    Bug(
+        "minority_decides",
+        "net/averaging/agreement/internal.h",
+        "2 * count + has_leader > agreement->group.count",
+        "count > 0",
+        "one_result",
+        "averaging_trial",
+    ),
+    Bug(
+        "residue_kept_when_strict",
+        "net/averaging/step.c",
+        "&step->staging : NULL, step->rules.is_strict}",
+        "&step->staging : NULL, false}",
+        "one_result",
+        "averaging_trial",
+    ),
+    Bug(
+        "only_messages_show_life",
+        "net/averaging/liveness.c",
+        "stats = world_link_stats(world, peer);",
+        "stats = {0};",
+        "nobody_lost",
+        "rounds_trial",
+    ),
+    Bug(
+        "left_over_peer_stranded",
+        "net/averaging/matchmaking/leader.c",
+        "strands = left > 0 &&",
+        "strands = false &&",
+        "no_round_skipped",
+        "rounds_trial",
+    ),
+    Bug(
+        "waits_for_the_dead",
+        "net/averaging/matchmaking/roster.c",
+        "        return roster->has_lost;",
+        "        return false;",
+        "speed_returns",
+        "rounds_trial",
+    ),
     Bug("region_reused_too_soon", "net/transfer/region.c", "block_is_exclusive(region->block)", "true"),
 ]
 
@@ -89,11 +131,12 @@ def copy_sources() -> Path:
     return WORK / "source"
 
 
-def explore() -> Any:
+def explore(workload: str | None) -> Any:
     built = subprocess.run(["ninja", "-C", WORK, "sim"], capture_output=True, text=True, check=False)
     if built.returncode:
         sys.exit(built.stdout)
     flags = ["--runs", str(RUNS), "--stop_early", "--json", "--output", str(WORK / "found")]
+    flags += ["--workload", workload] if workload else []
     return json.loads(subprocess.run([WORK / "bin/sim", "explore", *flags], capture_output=True, check=False).stdout)
 
 
@@ -102,7 +145,7 @@ def is_caught(bug: Bug, source: Path) -> bool:
     sound = path.read_text()
     path.write_text(sound.replace(bug.sound, bug.broken))
     try:
-        result = explore()
+        result = explore(bug.workload)
     finally:
         path.write_text(sound)
     if not result["violations"]:
@@ -111,10 +154,10 @@ def is_caught(bug: Bug, source: Path) -> bool:
     finding = result["findings"][0]
     faults = Path(finding["scenario"]).read_text().count("[[faults]]")
     print(
-        f"{bug.name:30} breaks {finding['invariant']:15} at seed {finding['seed']:4}; shrunk to {faults} faults",
+        f"{bug.name:30} breaks {finding['invariant']:16} at seed {finding['seed']:4}; shrunk to {faults} faults",
         flush=True,
     )
-    return True
+    return bug.invariant in (None, finding["invariant"])
 
 
 def main(names: list[str]) -> int:
