@@ -47,7 +47,8 @@ typedef enum apiary_status {
     APIARY_PENDING,
     // It has succeeded.
     APIARY_DONE,
-    // An averaging step lost a member. Each value is either untouched or a mean over some of the members.
+    // An averaging step lost a member. If it was atomic (apiary_step_describe), the tensors hold the mean of exactly
+    // the members that were not lost. If not, each value is either untouched or a mean over some of the members.
     APIARY_PARTIAL,
     // It has failed, and nothing has changed.
     APIARY_FAILED,
@@ -149,6 +150,17 @@ typedef struct apiary_tensor {
     size_t rank;
 } apiary_tensor;
 
+// Whether steps are all or nothing: members stage the result, agree whether to apply it, and after a loss try again
+// without the lost.
+typedef enum apiary_atomic {
+    // Whenever every member can. Survivors that are too few for a verdict go on among themselves, and are told so.
+    APIARY_ATOMIC_AUTO,
+    // Always, with the same bits under every codec. The peer joins only groups that can do that.
+    APIARY_ATOMIC_TRUE,
+    // Never, as in hivemind. This needs no memory for staging.
+    APIARY_ATOMIC_FALSE,
+} apiary_atomic;
+
 // Where hivemind's DecentralizedAverager has the same option, the meaning and the default are hivemind's.
 typedef struct apiary_averager_options {
     size_t size;
@@ -156,7 +168,8 @@ typedef struct apiary_averager_options {
     size_t target_group_size, min_group_size;
     const char *initial_group_bits;
     // The codecs for averaging and for state downloads: "none", "float16", "meanstd_16bit", "uniform_8bit",
-    // "quantile_8bit" or "blockwise_8bit".
+    // "quantile_8bit" or "blockwise_8bit". Under an 8-bit `compression`, tensors of up to 16,384 values travel
+    // uncompressed, unless compression_threshold is set.
     const char *compression, *state_compression;
     size_t part_size_bytes;
     size_t connections_per_peer; // by default, as many as make it faster
@@ -173,6 +186,18 @@ typedef struct apiary_averager_options {
     // own GPU work on the tensors must be finished, as after cudaDeviceSynchronize, before a step, a download and
     // apiary_unlock.
     const char *device;
+    apiary_atomic atomic;
+    bool owns_no_parts; // hivemind's bandwidth of 0: contribute values, and leave the reducing to the others
+    bool keeps_values;  // hivemind's averaging_alpha of 0: contribute values, and take nothing of the mean
+    // After this long in an all-reduce, the group goes on without its slowest member. By default it waits for as long
+    // as data moves.
+    double allreduce_timeout_s;
+    // hivemind's SizeAdaptiveCompression: tensors of fewer values than the threshold get small_compression, by default
+    // "none", and the others `compression`.
+    size_t compression_threshold;
+    const char *small_compression;
+    // hivemind's PerTensorCompression: one codec for each tensor, in place of `compression` and the two fields above.
+    const char *const *tensor_compressions;
 } apiary_averager_options;
 
 typedef struct apiary_step_options {
@@ -187,7 +212,32 @@ typedef struct apiary_member {
     const char *id;
     apiary_bytes gather;
     const char *loss; // why the member was lost during the step, or NULL
+    // How many rounds older its state is than the newest member's. It is 0 unless a member has set tags_rounds or
+    // APIARY_ATOMIC_TRUE.
+    uint64_t rounds_behind;
+    bool is_stale; // its state was so old that it had the weight 0, and only received the mean
 } apiary_member;
+
+// What a step promises of its result. Each includes the one before it.
+typedef enum apiary_guarantee {
+    // The step failed, or was not atomic. After a loss, survivors may hold different values, and name different losses.
+    APIARY_GUARANTEE_NONE,
+    // All survivors were told the same, and hold the mean of exactly the members that were not lost. Each keeps its own
+    // rounding residue from a lossy codec, or its own share of the way under an averaging_alpha.
+    APIARY_GUARANTEE_ATOMIC,
+    // All survivors hold the same bits.
+    APIARY_GUARANTEE_SAME_BITS,
+} apiary_guarantee;
+
+typedef struct apiary_step_info {
+    size_t size;
+    apiary_guarantee guarantee;
+    // Other members may hold a result that this peer lacks, so call apiary_download before the next step. A step that
+    // is APIARY_PARTIAL says so when its survivors were too few for a verdict.
+    bool must_download;
+    size_t retries;               // how many all-reduces were abandoned after a loss
+    const apiary_member *slowest; // a member that held the group up, or NULL; it lives as long as the task
+} apiary_step_info;
 
 // Creates an averager over `count` tensors, which must not overlap. Returns NULL on failure.
 apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager_options *options,
@@ -200,7 +250,9 @@ void apiary_averager_close(apiary_averager *averager);
 
 // Finds a group, and replaces the tensors with its weighted mean. `options` may be NULL.
 apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_step_options *options);
-// Replaces the tensors and the round with another peer's, all or nothing (hivemind's load_state_from_peers).
+// Replaces the tensors and the round with another peer's, all or nothing (hivemind's load_state_from_peers). After a
+// step that said must_download, it takes only a newer state. If nobody has one, it fails with the message that this
+// peer goes on from its last committed state, which is safe to do.
 apiary_task *apiary_download(apiary_averager *averager);
 // Locks the tensors so that you can write them: from the end of this task until apiary_unlock, no other peer's download
 // reads them.
@@ -209,6 +261,9 @@ void apiary_unlock(apiary_averager *averager);
 // Asks the running step or download to end soon. Wait for its task to know that it has.
 void apiary_cancel(apiary_averager *averager);
 
+// Fills in `info` for an ended step, also a failed one, and with zeros for any other task. Set info->size to sizeof
+// *info first.
+void apiary_step_describe(const apiary_task *step, apiary_step_info *info);
 // Returns a member of an ended step's group, or NULL if `index` is past the last.
 const apiary_member *apiary_member_at(const apiary_task *step, size_t index);
 // Returns how many steps have found a group. After a download, the count continues from the other peer's.

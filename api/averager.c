@@ -25,7 +25,8 @@ struct creation {
     apiary_averager *averager;
     struct averager_options options;
     ARRAY(struct tensor) tensors;
-    struct device *device; // NULL for the host
+    enum codec *tensor_codecs; // NULL unless the options choose by tensor
+    struct device *device;     // NULL for the host
     struct error error;
 };
 
@@ -48,6 +49,7 @@ static void create(void *context)
     apiary_averager *averager = creation->averager;
     if (!may_create(averager->peer, &creation->options, &creation->error))
         return;
+    creation->options.tensor_codecs = creation->tensor_codecs;
     creation->options.on_device = creation->device != NULL;
     if (creation->device) {
         workers_take_device(averager->peer->self.loop->workers, creation->device);
@@ -87,11 +89,14 @@ apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager
     if (options_read(&given, sizeof given, options, &creation.error) &&
         averager_options_translate(&creation.options, &given, &creation.error) &&
         read_tensors(&creation, tensors, count) &&
+        tensor_codecs_translate(&creation.tensor_codecs, &creation.options.codec, &given, creation.tensors.items, count,
+                                &creation.error) &&
         peer_gpu_choose(&peer->gpu, given.device, tensors, count, &creation.device, &creation.error))
         peer_run(peer, create, &creation);
     for (size_t i = 0; i < creation.tensors.count; i++)
         payload_release(creation.tensors.items[i].data);
     free(creation.tensors.items);
+    free(creation.tensor_codecs);
     if (creation.averager->inner)
         return creation.averager;
     free(creation.averager);
@@ -153,11 +158,19 @@ static void on_stepped(void *context, const struct step_report *report)
 {
     static const apiary_status STATUSES[] = {
         [STEP_FULL] = APIARY_DONE, [STEP_PARTIAL] = APIARY_PARTIAL, [STEP_FAILED] = APIARY_FAILED};
+    static const apiary_guarantee GUARANTEES[] = {[GUARANTEE_NONE] = APIARY_GUARANTEE_NONE,
+                                                  [GUARANTEE_ATOMIC] = APIARY_GUARANTEE_ATOMIC,
+                                                  [GUARANTEE_SAME_BITS] = APIARY_GUARANTEE_SAME_BITS};
     apiary_task *task = ((apiary_averager *)context)->running;
     for (const struct group_member *each = report->members; each < report->members + report->member_count; each++)
         *ARRAY_APPEND(task->members) = (apiary_member){
             arena_print(&task->arena, "%s", peer_id_to_text(&each->peer).text), task_keep(task, each->user_data),
-            each->loss ? arena_print(&task->arena, "%s", each->loss) : NULL};
+            each->loss ? arena_print(&task->arena, "%s", each->loss) : NULL, each->rounds_behind, each->is_stale};
+    task->step =
+        (apiary_step_info){.guarantee = GUARANTEES[report->guarantee],
+                           .must_download = report->must_download,
+                           .retries = report->retries,
+                           .slowest = report->slowest ? &task->members.items[report->slowest - report->members] : NULL};
     end_running(context, STATUSES[report->status], report->cause);
 }
 
@@ -174,7 +187,7 @@ static bool check_step(double weight, const apiary_step_options *options, struct
     if (!(weight >= 0 && isfinite(weight)))
         return FAIL(error, "the weight is negative or not finite");
     if (!(options->timeout_s >= 0))
-        return FAIL(error, "the timeout is negative");
+        return FAIL(error, "the timeout is negative or not a number");
     if (options->gather.size == 0)
         return true;
     if (options->gather.size > GATHER_MAX_BYTES || !unpack_value(&value, span_of_bytes(options->gather)))

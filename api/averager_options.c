@@ -35,6 +35,31 @@ static bool check_name(const char *name, const char *given, struct error *error)
            FAIL(error, "%s must be a text of 1 to %d bytes, without dots", name, PREFIX_MAX_BYTES);
 }
 
+static bool read_atomic(apiary_atomic given, enum atomic_setting *atomic, struct error *error)
+{
+    static const enum atomic_setting SETTINGS[] = {
+        [APIARY_ATOMIC_AUTO] = ATOMIC_AUTO, [APIARY_ATOMIC_TRUE] = ATOMIC_REQUIRED, [APIARY_ATOMIC_FALSE] = ATOMIC_OFF};
+    if ((size_t)given >= COUNT_OF(SETTINGS))
+        return FAIL(error, "atomic must be a value of apiary_atomic, and is %d", (int)given);
+    *atomic = SETTINGS[given];
+    return true;
+}
+
+static bool check_contradictions(const apiary_averager_options *given, struct error *error)
+{
+    if (given->owns_no_parts && given->bandwidth != 0)
+        return FAIL(error, "owns_no_parts stands for the bandwidth 0, so state no other");
+    if (given->owns_no_parts && given->auxiliary)
+        return FAIL(error, "an auxiliary peer only reduces, so it must own parts and cannot have the bandwidth 0");
+    if (given->keeps_values && given->averaging_alpha != 0)
+        return FAIL(error, "keeps_values stands for the averaging_alpha 0, so state no other");
+    if (given->small_compression && !given->compression_threshold)
+        return FAIL(error, "small_compression needs a compression_threshold");
+    if (given->tensor_compressions && (given->compression || given->compression_threshold))
+        return FAIL(error, "tensor_compressions takes the place of compression and compression_threshold");
+    return true;
+}
+
 bool averager_options_translate(struct averager_options *options, const apiary_averager_options *given,
                                 struct error *error)
 {
@@ -46,9 +71,9 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
     options->initial_group_bits = given->initial_group_bits ? given->initial_group_bits : "";
     options->tags_rounds = given->tags_rounds;
     options->mode = given->auxiliary ? MODE_AUX : MODE_NODE;
-    options->bandwidth = given->bandwidth > 0 ? given->bandwidth : NAN;
+    options->bandwidth = given->bandwidth > 0 || given->owns_no_parts ? given->bandwidth : NAN;
     options->part_bytes = given->part_size_bytes ? given->part_size_bytes : options->part_bytes;
-    options->alpha = given->averaging_alpha > 0 ? (float)given->averaging_alpha : options->alpha;
+    options->alpha = given->averaging_alpha > 0 || given->keeps_values ? (float)given->averaging_alpha : options->alpha;
     options->connections = (unsigned)given->connections_per_peer;
     options->shares_state = !given->withholds_state;
     return check_name("prefix", options->prefix, error) && check_name("class_name", options->class_name, error) &&
@@ -64,7 +89,32 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
            check_range("averaging_alpha", given->averaging_alpha, 1e-9, 2, error) &&
            read_time("min_matchmaking_time", given->min_matchmaking_time_s, &options->matchmaking_ns, error) &&
            read_time("request_timeout", given->request_timeout_s, &options->request_timeout_ns, error) &&
-           read_time("silence_timeout", given->silence_timeout_s, &options->silence_ns, error);
+           read_time("silence_timeout", given->silence_timeout_s, &options->silence_ns, error) &&
+           read_time("allreduce_timeout", given->allreduce_timeout_s, &options->allreduce_timeout_ns, error) &&
+           read_atomic(given->atomic, &options->atomic, error) && check_contradictions(given, error);
+}
+
+bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const apiary_averager_options *given,
+                             const struct tensor *tensors, size_t count, struct error *error)
+{
+    enum codec small, large = *main_codec;
+    if (!given->tensor_compressions && !given->compression_threshold)
+        return true;
+    if (!read_codec("small_compression", given->small_compression, &small, error))
+        return false;
+    *codecs = NEW_ARRAY(enum codec, count);
+    size_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!given->tensor_compressions)
+            (*codecs)[i] = tensor_count(&tensors[i]) < given->compression_threshold ? small : large;
+        else if (!given->tensor_compressions[i])
+            return FAIL(error, "tensor %zu: tensor_compressions has no codec for it", i);
+        else if (!read_codec("compression", given->tensor_compressions[i], &(*codecs)[i], error))
+            return FAIL_WITHIN(error, "tensor %zu", i);
+        largest = tensor_count(&tensors[i]) > tensor_count(&tensors[largest]) ? i : largest;
+    }
+    *main_codec = (*codecs)[largest];
+    return true;
 }
 
 bool tensor_translate(struct tensor *tensor, const apiary_tensor *given, struct error *error)

@@ -7,5 +7,9 @@
 // `options` borrows the caller's strings.
 bool averager_options_translate(struct averager_options *options, const apiary_averager_options *given,
                                 struct error *error);
+// Where the options choose codecs by tensor or by size, allocates *codecs, which the caller frees even after a failure,
+// and sets *main_codec to that of the largest tensor, by which messages name the choice.
+bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const apiary_averager_options *given,
+                             const struct tensor *tensors, size_t count, struct error *error);
 // After success, tensor->data borrows the caller's memory, and the caller of this function releases it.
 bool tensor_translate(struct tensor *tensor, const apiary_tensor *given, struct error *error);

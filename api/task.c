@@ -76,6 +76,13 @@ const apiary_member *apiary_member_at(const apiary_task *step, size_t index)
     return has_ended(step) && index < step->members.count ? &step->members.items[index] : NULL;
 }
 
+void apiary_step_describe(const apiary_task *step, apiary_step_info *info)
+{
+    apiary_step_info ours = has_ended(step) ? step->step : (apiary_step_info){0};
+    ours.size = MIN(info->size, sizeof ours);
+    memcpy(info, &ours, ours.size);
+}
+
 void apiary_release(apiary_task *task)
 {
     if (!task)

@@ -19,6 +19,7 @@ struct apiary_task {
     const char *message;
     ARRAY(apiary_entry) entries;
     ARRAY(apiary_member) members;
+    apiary_step_info step;
     struct arena arena;
 };
 

@@ -46,6 +46,7 @@ averager = apiary.DecentralizedAverager(
     min_group_size=options.min_workers,
     min_matchmaking_time=0.3,  # for one machine; over the internet, take seconds
     compression="float16",
+    atomic=True,  # all workers get the same bits, also when one dies within a step
 )
 is_late = bool(options.initial_peers) and averager.load_state_from_peers() is not None
 rounds = averager.round
@@ -61,6 +62,8 @@ while rounds < options.rounds:
         group = {"": rounds} if options.alone else averager.step(gather=rounds, timeout=60, only_follow=is_late)
     except apiary.AveragingError as error:
         print(error, file=sys.stderr)
+        if error.must_download:  # the others may have finished this round without this worker
+            averager.load_state_from_peers()
         group = {"": rounds}
     rounds, is_late = max(group.values()) + 1, False
     loss = torch.nn.functional.mse_loss(model(held_out_inputs), held_out_targets).item()

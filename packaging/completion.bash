@@ -17,7 +17,8 @@ _apiary() {
     --io_threads | --io-threads) choices='auto' ;;
     --backend) choices='sim real' ;;
     --status) choices='ok failed interrupted' ;;
-    --compression) choices='none float16 meanstd_16bit uniform_8bit quantile_8bit blockwise_8bit' ;;
+    --atomic) choices='auto true false' ;;
+    --compression | --small[_-]compression) choices='none float16 meanstd_16bit uniform_8bit quantile_8bit blockwise_8bit' ;;
     *)
         local name=${program##*/} help
         help=$("$program" "${topic[@]}" --help 2>/dev/null)

@@ -10,11 +10,16 @@
 #include "net/wire/pack.h"
 
 #include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+// Under an 8-bit codec the library leaves smaller tensors uncompressed, unless it is given a codec for each.
+#define DEFAULT_8BIT_THRESHOLD 16385
 
 static const char USAGE[] =
     "Averages the float32, float16 and bfloat16 tensors of a safetensors file with those of other peers, and writes "
@@ -25,10 +30,10 @@ static const char USAGE[] =
     "\n";
 
 struct average_command {
-    const char *tensors, *out, *prefix, *initial_group_bits, *connections_per_peer;
-    uint64_t target_group_size, min_group_size, num_rounds;
-    double weight, bandwidth, min_matchmaking_time_s, timeout_s;
-    int compression;
+    const char *tensors, *out, *prefix, *initial_group_bits, *connections_per_peer, *tensor_compression;
+    uint64_t target_group_size, min_group_size, num_rounds, compression_threshold;
+    double weight, bandwidth, min_matchmaking_time_s, timeout_s, silence_timeout_s, allreduce_timeout_s;
+    int compression, small_compression, atomic;
     bool allow_partial;
 
     struct library_peer library_peer;
@@ -52,9 +57,21 @@ static const struct field FIELDS[] = {
      .most = 1e7, .help = "how long to wait for more"},
     {QUANTITY_FIELD("timeout", C, timeout_s, UNIT_SECONDS), .fallback = "10 min", .least = 1e-3,
      .help = "for finding a group"},
+    {QUANTITY_FIELD("silence_timeout", C, silence_timeout_s, UNIT_SECONDS), .fallback = "10 s", .least = 1e-3,
+     .most = 1e7, .help = "drop a member when no data has moved for this long"},
+    {QUANTITY_FIELD("allreduce_timeout", C, allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3, .most = 1e7,
+     .help = "after this long, go on without the slowest member"},
+    {TYPED_FIELD("atomic", FIELD_CHOICE, C, atomic), .choices = ATOMIC_NAMES, .fallback = "auto",
+     .help = "all or nothing: auto if all members can, true to insist on the same bits, or false"},
     {TYPED_FIELD("compression", FIELD_CHOICE, C, compression), .choices = CODEC_NAMES, .fallback = "none"},
+    {COUNT_FIELD("compression_threshold", C, compression_threshold), .least = 1,
+     .help = "tensors of fewer values get --small_compression"},
+    {TYPED_FIELD("small_compression", FIELD_CHOICE, C, small_compression), .choices = CODEC_NAMES, .fallback = "none"},
+    {TYPED_FIELD("tensor_compression", FIELD_TEXT, C, tensor_compression),
+     .help = "codecs by name, as in '*.running_var=none,head.*=float16'; the first match counts"},
     {TYPED_FIELD("connections_per_peer", FIELD_TEXT, C, connections_per_peer), .fallback = "auto"},
-    {QUANTITY_FIELD("bandwidth", C, bandwidth, UNIT_NUMBER), .least = 1e-9, .help = "in any unit that all peers use"},
+    {QUANTITY_FIELD("bandwidth", C, bandwidth, UNIT_NUMBER),
+     .help = "in any unit that all peers use; 0 leaves the reducing to the others"},
     {COUNT_FIELD("num_rounds", C, num_rounds), .fallback = "1", .least = 1,
      .help = "for more peers than one group holds"},
     {TYPED_FIELD("initial_group_bits", FIELD_TEXT, C, initial_group_bits), .help = "where on the grid to start"},
@@ -82,8 +99,66 @@ static bool check_files(const struct average_command *command, struct error *err
     return is_writable;
 }
 
+static const char *codec_name(struct average_command *command, int codec)
+{
+    return arena_text(&command->model.arena, text_choice_at(CODEC_NAMES, codec));
+}
+
+// Applies one PATTERN=CODEC to those of the named tensors that have no codec yet.
+static bool apply_rule(char *rule, const char **names, const char **codecs, size_t count, struct error *error)
+{
+    char *equals = strrchr(rule, '=');
+    int choice;
+    if (!equals)
+        return FAIL(error, "\"%s\" is not PATTERN=CODEC", rule);
+    *equals = '\0';
+    const char *pattern = text_trim(rule), *codec = text_trim(equals + 1);
+    bool has_match = false;
+    for (size_t i = 0; i < count; i++) {
+        bool matches = fnmatch(pattern, names[i], 0) == 0;
+        codecs[i] = matches && !codecs[i] ? codec : codecs[i];
+        has_match |= matches;
+    }
+    return text_choose(CODEC_NAMES, codec, &choice, error) &&
+           (has_match || FAIL(error, "no averaged tensor has a name like \"%s\"", pattern));
+}
+
+// Replaces the options' choice of codecs with a list, in which tensors that no rule names keep the codec that they had.
+static bool choose_codecs_by_name(struct average_command *command, apiary_averager_options *options,
+                                  struct error *error)
+{
+    struct model_file *model = &command->model;
+    const char **names = ARENA_ARRAY(&model->arena, const char *, model->file.tensors.count);
+    const char **codecs = ARENA_ARRAY(&model->arena, const char *, model->file.tensors.count);
+    size_t *sizes = ARENA_ARRAY(&model->arena, size_t, model->file.tensors.count), count = 0;
+    for (size_t i = 0; i < model->file.tensors.count; i++) {
+        const struct named_tensor *each = &model->file.tensors.items[i];
+        names[count] = each->name;
+        sizes[count] = tensor_count(&each->tensor);
+        count += each->tensor.dtype <= DTYPE_BFLOAT16 && sizes[count] > 0;
+    }
+    for (char *rest = arena_print(&model->arena, "%s", command->tensor_compression); rest;)
+        if (!apply_rule(strsep(&rest, ","), names, codecs, count, error))
+            return FAIL_WITHIN(error, "--tensor_compression");
+    size_t threshold = options->compression_threshold;
+    if (!threshold && command->compression > CODEC_FLOAT16)
+        threshold = DEFAULT_8BIT_THRESHOLD;
+    for (size_t i = 0; i < count; i++)
+        if (!codecs[i])
+            codecs[i] = codec_name(command, sizes[i] < threshold ? command->small_compression : command->compression);
+    options->tensor_compressions = codecs;
+    options->compression = options->small_compression = NULL;
+    options->compression_threshold = 0;
+    return true;
+}
+
 static bool create_averager(struct average_command *command, struct error *error)
 {
+    static const apiary_atomic SETTINGS[] = {
+        [ATOMIC_AUTO] = APIARY_ATOMIC_AUTO, [ATOMIC_REQUIRED] = APIARY_ATOMIC_TRUE, [ATOMIC_OFF] = APIARY_ATOMIC_FALSE};
+    bool has_threshold = command->compression_threshold != UNSET_COUNT;
+    if (!has_threshold && command->small_compression != CODEC_NONE)
+        return FAIL(error, "--small_compression needs --compression_threshold");
     unsigned connections;
     if (!averager_parse_connections(command->connections_per_peer, &connections, error))
         return FAIL_WITHIN(error, "--connections_per_peer");
@@ -94,13 +169,21 @@ static bool create_averager(struct average_command *command, struct error *error
         .target_group_size = command->target_group_size == UNSET_COUNT ? 0 : command->target_group_size,
         .min_group_size = command->min_group_size,
         .initial_group_bits = command->initial_group_bits,
-        .compression = arena_text(&command->model.arena, text_choice_at(CODEC_NAMES, command->compression)),
+        .compression = codec_name(command, command->compression),
         .connections_per_peer = connections,
         .bandwidth = isnan(command->bandwidth) ? 0 : command->bandwidth,
         .min_matchmaking_time_s = command->min_matchmaking_time_s,
         .withholds_state = true,
         .tags_rounds = command->num_rounds > 1,
+        .silence_timeout_s = command->silence_timeout_s,
+        .atomic = SETTINGS[command->atomic],
+        .owns_no_parts = command->bandwidth == 0,
+        .allreduce_timeout_s = isnan(command->allreduce_timeout_s) ? 0 : command->allreduce_timeout_s,
+        .compression_threshold = has_threshold ? command->compression_threshold : 0,
+        .small_compression = has_threshold ? codec_name(command, command->small_compression) : NULL,
     };
+    if (command->tensor_compression && !choose_codecs_by_name(command, &options, error))
+        return false;
     command->averager = apiary_averager_create(command->library_peer.peer, &options, command->model.tensors.items,
                                                command->model.tensors.count, &cause);
     return command->averager || FAIL(error, "%s", cause.message);
@@ -119,6 +202,35 @@ static bool names_agree(const struct average_command *command, size_t *member_co
         }
     }
     return true;
+}
+
+static void log_step_info(const struct average_command *command, apiary_status status)
+{
+    static const char *const GUARANTEES[] = {
+        [APIARY_GUARANTEE_NONE] = "not atomic: after a loss, members may hold different values",
+        [APIARY_GUARANTEE_ATOMIC] =
+            "atomic: all survivors hold the mean of exactly themselves, each with its own rounding",
+        [APIARY_GUARANTEE_SAME_BITS] = "atomic: all survivors hold the mean of exactly themselves, with the same bits"};
+    apiary_step_info info = {sizeof info};
+    apiary_step_describe(command->library_peer.task, &info);
+    if (status == APIARY_DONE || status == APIARY_PARTIAL)
+        log_info("the step was %s", GUARANTEES[info.guarantee]);
+    if (info.retries)
+        log_info("it abandoned %zu %s after a loss", info.retries, info.retries == 1 ? "attempt" : "attempts");
+    if (info.slowest)
+        log_info("the slowest member, %s, held the group up", info.slowest->id);
+    const char *own_id = library_peer_describe(&command->library_peer).id;
+    const apiary_member *member;
+    for (size_t i = 0; (member = apiary_member_at(command->library_peer.task, i)); i++) {
+        const char *name = strcmp(member->id, own_id) == 0 ? "this peer" : member->id;
+        if (member->is_stale)
+            log_warning("the state of %s was %" PRIu64 " rounds old, so it had the weight 0", name,
+                        member->rounds_behind);
+        else if (member->rounds_behind)
+            log_info("the state of %s was a round old, and still counted", name);
+    }
+    if (info.must_download)
+        log_warning("other members may have a result that this peer lacks: copy their file, or average again");
 }
 
 static bool take_step(struct average_command *command)
@@ -143,6 +255,7 @@ static bool take_step(struct average_command *command)
         log_warning("the average is partial: %s", cause);
     else
         log_error("the average is partial, and only --allow_partial writes that: %s", cause);
+    log_step_info(command, status);
     return status == APIARY_DONE || (status == APIARY_PARTIAL && command->allow_partial);
 }
 
@@ -169,6 +282,18 @@ static int average(struct average_command *command)
     return EXIT_DONE;
 }
 
+// --atomic has three values, and can also be written as a switch.
+static bool read_flag(struct average_command *command, struct arguments *arguments, struct error *error)
+{
+    bool is_on = strcmp(arguments->name, "atomic") == 0;
+    if ((is_on || strcmp(arguments->name, "no_atomic") == 0) && !arguments_has_value(arguments)) {
+        command->atomic = is_on ? ATOMIC_REQUIRED : ATOMIC_OFF;
+        return true;
+    }
+    return is_peer_flag(arguments) ? peer_flags_read(&command->library_peer.flags, arguments, error)
+                                   : field_flag_read(FIELDS, command, arguments, PEER_FLAGS, error);
+}
+
 static int parse_and_run(struct average_command *command, struct arguments arguments)
 {
     struct error error;
@@ -181,8 +306,7 @@ static int parse_and_run(struct average_command *command, struct arguments argum
             printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
-        valid = is_peer_flag(&arguments) ? peer_flags_read(&command->library_peer.flags, &arguments, &error)
-                                         : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
+        valid = read_flag(command, &arguments, &error);
     }
     return valid ? average(command) : log_exit(EXIT_BAD_INPUT, &error);
 }

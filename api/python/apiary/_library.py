@@ -4,6 +4,11 @@ import ctypes
 import enum
 import os
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from numbers import Real
+from typing import Any
+
+# The library reads a time of 0 as its default, so this stands for no time at all.
+INSTANT_S = 1e-9
 
 
 class ApiaryError(RuntimeError):
@@ -16,6 +21,18 @@ class Status(enum.IntEnum):
     PARTIAL = 2
     FAILED = 3
     INVALID = 4
+
+
+class Atomic(enum.IntEnum):
+    AUTO = 0
+    TRUE = 1
+    FALSE = 2
+
+
+class Guarantee(enum.IntEnum):
+    NONE = 0
+    ATOMIC = 1
+    SAME_BITS = 2
 
 
 class Bytes(ctypes.Structure):
@@ -41,14 +58,28 @@ class Sized(ctypes.Structure):
 
     def __init__(self, **fields: object) -> None:
         super().__init__(ctypes.sizeof(self))
+        kinds = {field[0]: field[1] for field in self._fields_}
         for name, value in fields.items():
-            if isinstance(value, int | float) and value < 0:
-                raise ValueError(f"{name.removesuffix('_s')} must not be negative")
-            try:
-                if value is not None:
-                    setattr(self, name, c_text(value) if isinstance(value, str) else value)
-            except TypeError as error:
-                raise TypeError(f"{name.removesuffix('_s')} cannot be {value!r}") from error
+            if value is not None:
+                self._set(name, kinds[name], value)
+
+    def _set(self, name: str, kind: type, value: Any) -> None:
+        """ctypes alone would take an int for a text's address, False for 0, any text for True, and wrap large ints."""
+        argument = name.removesuffix("_s")
+        if (
+            (kind is c_char_p and not isinstance(value, str | bytes))
+            or (kind in (c_size_t, c_double) and isinstance(value, bool))
+            or (kind is c_bool and isinstance(value, str))
+        ):
+            raise TypeError(f"{argument} cannot be {value!r}")
+        if isinstance(value, Real) and value < 0:
+            raise ValueError(f"{argument} must not be negative")
+        try:
+            setattr(self, name, c_text(value) if isinstance(value, str) else value)
+        except TypeError as error:
+            raise TypeError(f"{argument} cannot be {value!r}") from error
+        if kind is c_size_t and getattr(self, name) != value:
+            raise ValueError(f"{argument} is too large")
 
 
 class PeerOptions(Sized):
@@ -118,6 +149,13 @@ class AveragerOptions(Sized):
         ("requires_grad", c_bool),
         ("class_name", c_char_p),
         ("device", c_char_p),
+        ("atomic", c_int),
+        ("owns_no_parts", c_bool),
+        ("keeps_values", c_bool),
+        ("allreduce_timeout_s", c_double),
+        ("compression_threshold", c_size_t),
+        ("small_compression", c_char_p),
+        ("tensor_compressions", POINTER(c_char_p)),
     ]
 
 
@@ -126,7 +164,17 @@ class StepOptions(Sized):
 
 
 class Member(ctypes.Structure):
-    _fields_ = [("id", c_char_p), ("gather", Bytes), ("loss", c_char_p)]
+    _fields_ = [("id", c_char_p), ("gather", Bytes), ("loss", c_char_p), ("rounds_behind", c_uint64), ("is_stale", c_bool)]
+
+
+class StepInfo(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("guarantee", c_int),
+        ("must_download", c_bool),
+        ("retries", c_size_t),
+        ("slowest", POINTER(Member)),
+    ]
 
 
 # Each function's result type and argument types.
@@ -149,6 +197,7 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "lock": (c_void_p, [c_void_p]),
     "unlock": (None, [c_void_p]),
     "cancel": (None, [c_void_p]),
+    "step_describe": (None, [c_void_p, POINTER(StepInfo)]),
     "member_at": (POINTER(Member), [c_void_p, c_size_t]),
     "round": (c_uint64, [c_void_p]),
 }
@@ -167,6 +216,18 @@ def c_text(value: str) -> bytes:
     if "\0" in value:
         raise ValueError(f"{value!r} holds a NUL character")
     return value.encode()
+
+
+def is_zero(value: object) -> bool:
+    """False is not 0 here, so that it reaches Sized, which refuses it as a number."""
+    return value == 0 and value is not False
+
+
+def refuse_zeros(**arguments: object) -> None:
+    """For arguments where 0 cannot work, and the library would silently put its default in the place."""
+    for name, value in arguments.items():
+        if is_zero(value):
+            raise ValueError(f"{name} must be more than 0; leave it out for the default")
 
 
 def version() -> str:

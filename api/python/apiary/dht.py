@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 from apiary._handles import Handle, Task
-from apiary._library import ApiaryError, Bytes, Error, PeerInfo, PeerOptions, Status, c_text, library, text
+from apiary._library import INSTANT_S, ApiaryError, Bytes, Error, PeerInfo, PeerOptions, Status, c_text, is_zero, library, refuse_zeros, text
 from apiary._packing import pack, unpack
 
 logger = logging.getLogger("apiary")
@@ -29,6 +29,17 @@ def get_dht_time() -> float:
 
 def _address_list(addresses: Addresses) -> str:
     return addresses if isinstance(addresses, str) else " ".join(map(str, addresses or ()))
+
+
+def _path(name: str, path: object) -> str | bytes | None:
+    """An empty list of allowed peers, say, must not pass for no restriction."""
+    if path is None:
+        return None
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"{name} is the path of a file or None, and not {path!r}")
+    if not os.fspath(path):
+        raise ValueError(f"{name} is empty; pass None for no file")
+    return os.fspath(path)
 
 
 def _key(key: str) -> bytes:
@@ -73,17 +84,18 @@ class DHT:
         check_start(start)
         if security not in ("noise", "none"):
             raise ValueError(f"security is 'noise' or 'none', and not {security!r}")
+        refuse_zeros(wait_timeout=wait_timeout, max_queued_bytes=max_queued_bytes)
         options = PeerOptions(
             initial_peers=_address_list(initial_peers),
             host_maddrs=_address_list(host_maddrs),
             announce_maddrs=_address_list(announce_maddrs),
-            identity_path=identity_path and os.fspath(identity_path),
+            identity_path=_path("identity_path", identity_path),
             client_mode=client_mode,
             allow_plaintext=security == "none",
             signs_records=sign_records,
-            join_timeout_s=join_timeout,
+            join_timeout_s=INSTANT_S if is_zero(join_timeout) else join_timeout,
             wait_timeout_s=wait_timeout,
-            allow_peers=allow_peers and os.fspath(allow_peers),
+            allow_peers=_path("allow_peers", allow_peers),
             max_queued_bytes=max_queued_bytes,
             io_threads=_io_threads(io_threads),
         )
