@@ -52,16 +52,91 @@ static void stop_two(void)
 
 TestSuite(library, .init = start_two, .fini = stop_two);
 
-static apiary_averager *averager_of(unsigned peer, float value)
+static apiary_averager *averager_with(unsigned peer, float value, apiary_averager_options options)
 {
     for (size_t i = 0; i < COUNT; i++)
         values[peer][i] = value;
-    apiary_averager_options options = {sizeof options, "test", 2};
+    options.size = options.size ? options.size : sizeof options;
+    options.prefix = "test";
+    options.target_group_size = 2;
     apiary_error error;
     apiary_averager *averager = apiary_averager_create(
         peers[peer], &options, &(apiary_tensor){values[peer], (int64_t[]){3, COUNT / 3}, 2}, 1, &error);
     cr_assert(averager, "%s", error.message);
     return averager;
+}
+
+static apiary_averager *averager_of(unsigned peer, float value)
+{
+    return averager_with(peer, value, (apiary_averager_options){0});
+}
+
+// Averages 1 with 5 under the same options on both peers, and describes the step.
+static apiary_step_info step_with(apiary_averager_options options, apiary_status status, const char *words)
+{
+    apiary_averager *first = averager_with(0, 1, options), *second = averager_with(1, 5, options);
+    apiary_task *step = apiary_step(first, 1, NULL);
+    finish(apiary_step(second, 1, NULL), status, words);
+    apiary_step_info info = {sizeof info};
+    apiary_step_describe(expect_end(step, status, words), &info);
+    apiary_release(step);
+    apiary_averager_close(first);
+    apiary_averager_close(second);
+    return info;
+}
+
+Test(library, a_step_says_which_guarantee_it_got)
+{
+    static const apiary_guarantee EXPECTED[] = {[APIARY_ATOMIC_AUTO] = APIARY_GUARANTEE_ATOMIC,
+                                                [APIARY_ATOMIC_TRUE] = APIARY_GUARANTEE_SAME_BITS,
+                                                [APIARY_ATOMIC_FALSE] = APIARY_GUARANTEE_NONE};
+    for (size_t i = 0; i < COUNT_OF(EXPECTED); i++) {
+        apiary_averager_options options = {.compression = "float16", .atomic = (apiary_atomic)i};
+        apiary_step_info info = step_with(options, APIARY_DONE, "");
+        cr_expect(info.guarantee == EXPECTED[i] && info.retries == 0 && !info.must_download, "atomic = %zu", i);
+        cr_expect(values[0][0] == 3 && values[1][COUNT - 1] == 3);
+    }
+}
+
+Test(library, a_running_step_is_described_by_zeros_and_only_as_far_as_the_struct_goes)
+{
+    apiary_task *step = apiary_step(averager_of(0, 1), 1, NULL);
+    apiary_step_info info = {offsetof(apiary_step_info, retries), APIARY_GUARANTEE_ATOMIC, true, 99};
+    apiary_step_describe(step, &info);
+    cr_expect(info.guarantee == APIARY_GUARANTEE_NONE && !info.must_download && info.retries == 99);
+    apiary_release(step);
+}
+
+Test(library, averager_options_behind_the_end_of_an_older_struct_are_not_read)
+{
+    apiary_averager_options options = {offsetof(apiary_averager_options, atomic)};
+    memset((char *)&options + options.size, 0xff, sizeof options - options.size);
+    cr_expect_eq(step_with(options, APIARY_DONE, "").guarantee, APIARY_GUARANTEE_SAME_BITS);
+}
+
+// Only an uncompressed step gives the same bits unasked, so the guarantee shows which codec was chosen.
+Test(library, codecs_are_chosen_by_size_and_by_tensor)
+{
+    const struct {
+        apiary_averager_options options;
+        bool is_compressed;
+    } cases[] = {
+        {{.compression = "float16", .compression_threshold = COUNT}, true},
+        {{.compression = "float16", .compression_threshold = COUNT + 1}, false},
+        {{.small_compression = "float16", .compression_threshold = COUNT + 1}, true},
+        {{.tensor_compressions = (const char *[]){"float16"}}, true},
+        {{.tensor_compressions = (const char *[]){"none"}}, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        cr_expect_eq(step_with(cases[i].options, APIARY_DONE, "").guarantee,
+                     cases[i].is_compressed ? APIARY_GUARANTEE_ATOMIC : APIARY_GUARANTEE_SAME_BITS, "case %zu", i);
+}
+
+Test(library, a_peer_can_own_no_parts_or_keep_its_values)
+{
+    step_with((apiary_averager_options){.owns_no_parts = true}, APIARY_FAILED, "no member can reduce");
+    step_with((apiary_averager_options){.keeps_values = true}, APIARY_DONE, "");
+    cr_expect(values[0][0] == 1 && values[1][COUNT - 1] == 5);
 }
 
 Test(library, io_threads_are_set_checked_and_automatic_for_older_programs)
@@ -188,6 +263,18 @@ Test(library, wrong_arguments_are_named)
     expect_no_averager((apiary_averager_options){size, "test"}, good, "already");
     expect_no_averager((apiary_averager_options){size, "a", 2, 3}, good, "min_group_size");
     expect_no_averager((apiary_averager_options){size, "a", .compression = "float17"}, good, "float16");
+    expect_no_averager((apiary_averager_options){size, "a", .atomic = 3}, good, "atomic");
+    expect_no_averager((apiary_averager_options){size, "a", .allreduce_timeout_s = -1}, good, "allreduce_timeout");
+    expect_no_averager((apiary_averager_options){size, "a", .bandwidth = 1, .owns_no_parts = true}, good, "no other");
+    expect_no_averager((apiary_averager_options){size, "a", .auxiliary = true, .owns_no_parts = true}, good,
+                       "auxiliary");
+    expect_no_averager((apiary_averager_options){size, "a", .averaging_alpha = 1, .keeps_values = true}, good,
+                       "no other");
+    expect_no_averager((apiary_averager_options){size, "a", .small_compression = "none"}, good, "threshold");
+    const char *codecs[] = {"none", NULL};
+    expect_no_averager((apiary_averager_options){size, "a", .tensor_compressions = codecs}, good, "tensor 1");
+    expect_no_averager((apiary_averager_options){size, "a", .compression = "none", .tensor_compressions = codecs}, good,
+                       "takes the place");
     expect_no_averager((apiary_averager_options){size, "a"}, (apiary_tensor){values[1] + 9}, "share memory");
     expect_no_averager((apiary_averager_options){size, "a"}, (apiary_tensor){NULL}, "tensor 1");
     apiary_error error;

@@ -9,6 +9,7 @@ import numpy
 import pytest
 import torch
 from hivemind.moe.server.layers import name_to_block
+from members import group_of, mean_of, within_a_step
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
 from versions import RELEASE, TODAY, both_directions, either_version, needs_release
@@ -77,7 +78,7 @@ class Peer:
     """A DHT peer with one averager, of either version."""
 
     def __init__(self, version, dht, seed, **options):
-        self.dht, self.random = dht, numpy.random.default_rng(seed)
+        self.version, self.dht, self.random = version, dht, numpy.random.default_rng(seed)
         self.tensors = [numpy.array(self.random.uniform(-1, 1, shape), numpy.float32) for shape in SHAPES]
         self.averager = version.package.DecentralizedAverager(self.tensors, dht, prefix="mixed", **options)
 
@@ -115,6 +116,8 @@ def step_together(peers, weights):
     ]
     results = [step.result(2 * TIMEOUT_S) for step in steps]
     assert [(result.status, result.lost) for result in results] == [("full", {})] * len(peers)
+    if len({peer.version for peer in peers}) > 1:
+        assert not any(result.atomic for peer, result in zip(peers, results, strict=True) if peer.version is TODAY)
     return results
 
 
@@ -213,6 +216,75 @@ def test_state_and_round_are_downloaded_from_the_other_version(make_peer, donor_
     assert state[0]["round"] == downloader.averager.round == 1
     assert_array_equal(downloader.values(), donor.values().astype("float16" if codec == "float16" else "float32"))
     expect_weighted_mean([donor, downloader])
+
+
+@either_version("leader")
+def test_a_peer_that_insists_on_atomic_steps_stays_out_and_costs_the_others_nothing(make_peer, leader):
+    peers = [make_peer(version, target_group_size=2) for version in (leader, RELEASE)]
+    strict = make_peer(TODAY, target_group_size=2, atomic=True)
+    before = strict.values()
+    for _ in range(2):
+        step = strict.averager.step(timeout=TIMEOUT_S, wait=False)
+        time.sleep(0.1)  # so that the others find it in the DHT
+        started = time.monotonic()
+        expect_weighted_mean(peers)
+        assert time.monotonic() - started < TIMEOUT_S / 4, "they waited out a matchmaking time"
+        assert not step.done()
+        step.cancel()
+    assert_array_equal(strict.values(), before)
+
+
+@both_directions("leader", "other")
+def test_a_member_is_killed_in_a_mixed_group(tmp_path, leader, other):
+    with group_of([leader, other, other], tmp_path) as members:
+        *survivors, victim = members
+        with within_a_step(members):
+            victim.process.kill()
+        reports = [member.answer() for member in survivors]
+    for version, member, report in zip((leader, other), survivors, reports, strict=True):
+        assert (report["status"], list(report["lost"])) == ("partial", [victim.id])
+        assert version is RELEASE or not report["atomic"]
+        errors = [numpy.abs(member.values() - mean_of(some)) for some in ([member], survivors, members)]
+        assert numpy.min(errors, axis=0).max() < 1e-6 and (errors[1] < 1e-6).mean() > 0.3
+
+
+def causes_of(peers, values, weights=(1, 1, 1)):
+    """Runs a step in which each peer holds one value throughout. Returns what each was told; "" for a full step."""
+    for peer, value in zip(peers, values, strict=True):
+        for tensor in peer.tensors:
+            tensor[...] = value
+    steps = [peer.averager.step(weight=weights[i], timeout=TIMEOUT_S, wait=False) for i, peer in enumerate(peers)]
+    causes = []
+    for peer, step in zip(peers, steps, strict=True):
+        try:
+            causes.append("; ".join(step.result(2 * TIMEOUT_S).lost.values()))
+        except peer.version.package.AveragingError as error:
+            causes.append(str(error))
+    return causes
+
+
+@pytest.mark.parametrize(
+    ("weights", "words"), [((0, 0), "all members have the weight 0"), ((1, 1e38), "1e30 or more")], ids=["0", "1e38"]
+)
+def test_weights_that_give_no_mean_are_named_beside_the_release(make_peer, weights, words):
+    peers = [make_peer(version, target_group_size=2) for version in (TODAY, RELEASE)]
+    assert words in causes_of(peers, [1, 3], weights)[0]
+    assert set(numpy.unique(peers[0].values())) <= ({1, 3} if any(weights) else {1})  # 3 is the mean under 1e38
+
+
+@pytest.mark.parametrize("odd", [{"compression": "float16"}, {"part_size_bytes": 100_000}], ids=str)
+@both_directions("leader", "other")
+def test_other_parts_are_named_beside_the_release(make_peer, leader, other, odd):
+    peers = [make_peer(leader, target_group_size=2), make_peer(other, target_group_size=2, **odd)]
+    assert "compression and part_size_bytes" in causes_of(peers, [1, 3])[other is TODAY]
+
+
+@pytest.mark.parametrize("values", [(3e5, 1, 1), (1, 1, 3e5), (6e4, 6e4, -6e4), (-6e4, 6e4, 6e4)], ids=str)
+def test_large_float16_values_are_right_or_named_beside_the_release(make_peer, values):
+    peers = [make_peer(version, target_group_size=3, compression="float16") for version in (TODAY, TODAY, RELEASE)]
+    for peer, cause in zip(peers[:2], causes_of(peers, values), strict=False):
+        is_right = numpy.allclose(peer.values(), numpy.mean(values), rtol=3e-3)
+        assert "float16" in cause or (is_right and not cause), (cause, numpy.unique(peer.values()))
 
 
 @both_directions("first", "second")

@@ -3,6 +3,7 @@
 #include "tests/support/shell.h"
 
 #include <math.h>
+#include <stdio.h>
 
 TestSuite(live_average, .init = shell_enter, .fini = shell_leave);
 
@@ -59,6 +60,53 @@ Test(live_average, two_files_become_their_weighted_mean_in_their_own_types)
         }
         tensor_file_free(&mean);
     }
+}
+
+// Runs both peers with the same flags, and expects them to log `words`.
+static void expect_both_to_log(const char *flags, const char *statuses, const char *words)
+{
+    char command[1024];
+    snprintf(command, sizeof command, "set -f; rm -f ready; both='%s'\n" PAIR("$both", "$both"), flags);
+    struct shell_result result = shell(command);
+    cr_expect_str_eq(result.output, statuses, "%s: %s", flags, result.errors);
+    expect_contains(result.errors, words);
+}
+
+Test(live_average, the_log_says_which_guarantee_a_step_got)
+{
+    write_model("a", false, "b_float", 20000);
+    write_model("b", true, "b_float", 20000);
+    expect_both_to_log("--silence_timeout 20s --allreduce_timeout 1min", "0 0\n", "the same bits");
+    expect_both_to_log("--compression float16", "0 0\n", "its own rounding");
+    expect_both_to_log("--atomic true --compression float16", "0 0\n", "the same bits");
+    expect_both_to_log("--atomic --compression float16", "0 0\n", "the same bits");
+    expect_both_to_log("--atomic false", "0 0\n", "not atomic");
+    expect_both_to_log("--no_atomic", "0 0\n", "not atomic");
+}
+
+// Only an uncompressed step gives the same bits unasked, so the log shows whether any tensor was compressed.
+Test(live_average, codecs_are_chosen_by_size_and_by_name)
+{
+    write_model("a", false, "b_float", 20000);
+    write_model("b", true, "b_float", 20000);
+    expect_both_to_log("--compression float16 --compression_threshold 20001", "0 0\n", "the same bits");
+    expect_both_to_log("--small_compression float16 --compression_threshold 4", "0 0\n", "its own rounding");
+    expect_both_to_log("--tensor_compression c_*=float16", "0 0\n", "its own rounding");
+    expect_both_to_log("--tensor_compression [abc]_*=none,*=float16", "0 0\n", "the same bits");
+    expect_both_to_log("--compression uniform_8bit --tensor_compression b_float=none", "0 0\n", "the same bits");
+    expect_refusal(2, "real average --tensors a --out x --tensor_compression d_steps=none", "no averaged tensor");
+    expect_refusal(2, "real average --tensors a --out x --tensor_compression b_float=half", "not one of");
+    expect_refusal(2, "real average --tensors a --out x --tensor_compression b_float", "PATTERN=CODEC");
+    expect_refusal(2, "real average --tensors a --out x --small_compression float16", "--compression_threshold");
+}
+
+Test(live_average, a_step_that_can_have_no_mean_names_the_cause)
+{
+    write_model("a", false, "b_float", 10);
+    write_model("b", true, "b_float", 10);
+    expect_both_to_log("--weight 0", "1 1\n", "all members have the weight 0");
+    expect_both_to_log("--bandwidth 0", "1 1\n", "no member can reduce");
+    expect_refusal(2, "real average --tensors a --out x --weight 1e38", "--weight");
 }
 
 Test(live_average, peers_with_other_shapes_or_names_are_told_so_and_write_nothing)

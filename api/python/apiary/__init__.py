@@ -3,7 +3,16 @@
 from apiary._library import ApiaryError
 from apiary._library import version as _version
 from apiary.averager import AveragingError, DecentralizedAverager, StepControl, StepResult
-from apiary.compression import BlockwiseQuantization, Float16Compression, NoCompression, PerTensorCompression, Quantile8BitQuantization, ScaledFloat16Compression, SizeAdaptiveCompression, Uniform8BitQuantization
+from apiary.compression import (
+    BlockwiseQuantization,
+    Float16Compression,
+    NoCompression,
+    PerTensorCompression,
+    Quantile8BitQuantization,
+    ScaledFloat16Compression,
+    SizeAdaptiveCompression,
+    Uniform8BitQuantization,
+)
 from apiary.dht import DHT, ValueWithExpiration, get_dht_time
 
 __version__ = _version()

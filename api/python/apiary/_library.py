@@ -164,7 +164,13 @@ class StepOptions(Sized):
 
 
 class Member(ctypes.Structure):
-    _fields_ = [("id", c_char_p), ("gather", Bytes), ("loss", c_char_p), ("rounds_behind", c_uint64), ("is_stale", c_bool)]
+    _fields_ = [
+        ("id", c_char_p),
+        ("gather", Bytes),
+        ("loss", c_char_p),
+        ("rounds_behind", c_uint64),
+        ("is_stale", c_bool),
+    ]
 
 
 class StepInfo(Sized):

@@ -8,7 +8,21 @@ from ctypes import c_char_p
 from typing import Any, Literal, overload
 
 from apiary._handles import Handle, Task
-from apiary._library import INSTANT_S, ApiaryError, Atomic, AveragerOptions, Bytes, Error, Status, StepOptions, Tensor, c_text, is_zero, library, refuse_zeros
+from apiary._library import (
+    INSTANT_S,
+    ApiaryError,
+    Atomic,
+    AveragerOptions,
+    Bytes,
+    Error,
+    Status,
+    StepOptions,
+    Tensor,
+    c_text,
+    is_zero,
+    library,
+    refuse_zeros,
+)
 from apiary._packing import pack
 from apiary._tensors import address_of, borrow, device_of, wait_for
 from apiary.compression import Codec, Compression, CompressionBase, codec_of, codecs_of, is_adaptive
@@ -58,8 +72,8 @@ class DecentralizedAverager:
     """Averages the caller's own float32 tensors, which it keeps alive and never copies. The options are hivemind's.
 
     `atomic` makes steps all or nothing. With None they are whenever every member can. True also gives the same bits
-    under every codec, and joins only groups that can. False needs no staging memory, and survivors of a loss may differ.
-    After `allreduce_timeout` the group goes on without its slowest member.
+    under every codec, and joins only groups that can. False needs no staging memory, and survivors of a loss may
+    differ. After `allreduce_timeout` the group goes on without its slowest member.
     """
 
     def __init__(
@@ -150,7 +164,7 @@ class DecentralizedAverager:
         return int(self._handle.call(library.apiary_round))
 
     def _warn_of_last_step(self) -> None:
-        """Logs an ended step's warnings once, at whichever call comes first, since its result may never be asked for."""
+        """Logs an ended step's warnings at whichever call comes first, since its result may never be asked for."""
         with self._handle.lock:
             task = self._unreported_step
             if task is None or task.wait(0) == Status.PENDING:
@@ -219,7 +233,9 @@ class DecentralizedAverager:
         """
         timeout_s = INSTANT_S if is_zero(timeout) else timeout
         options = StepOptions(gather=Bytes.of(pack(gather)), only_follows=only_follow, timeout_s=timeout_s)
-        task = self._unreported_step = self._begin(library.apiary_step, 1.0 if weight is None else float(weight), options)
+        task = self._unreported_step = self._begin(
+            library.apiary_step, 1.0 if weight is None else float(weight), options
+        )
         if not wait:
             return StepControl(self, task)
         self._await(task)

@@ -9,7 +9,20 @@ from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 from apiary._handles import Handle, Task
-from apiary._library import INSTANT_S, ApiaryError, Bytes, Error, PeerInfo, PeerOptions, Status, c_text, is_zero, library, refuse_zeros, text
+from apiary._library import (
+    INSTANT_S,
+    ApiaryError,
+    Bytes,
+    Error,
+    PeerInfo,
+    PeerOptions,
+    Status,
+    c_text,
+    is_zero,
+    library,
+    refuse_zeros,
+    text,
+)
 from apiary._packing import pack, unpack
 
 logger = logging.getLogger("apiary")
