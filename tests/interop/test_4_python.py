@@ -421,7 +421,7 @@ def test_arguments_that_could_pass_for_a_default_are_refused(dhts):
         ("target_group_size", 2**64, "too large"),
         ("initial_group_bits", 0, "cannot be 0"),
         ("initial_group_bits", 10, "cannot be 10"),
-        ("tag_rounds", "false", "cannot be 'false'"),
+        ("auxiliary", "false", "cannot be 'false'"),
         ("atomic", "false", "None, True or False"),
         ("compression", False, "a codec's name"),
         ("compression", "", "not one of"),
@@ -485,8 +485,10 @@ def test_causes_are_named_beside_a_stock_peer(beside_stock):
     cause, ours = step(1, 3, (0, 0), plain, **plain)
     assert "all members have the weight 0" in cause and (ours == 1).all()
     assert "1e30 or more" in step(1, 3, (1, 1e38), plain, **plain)[0]
-    assert "compression and part_size_bytes" in step(1, 3, (1, 1), half, **plain)[0]
-    assert "compression and part_size_bytes" in step(1, 3, (1, 1), plain, part_size_bytes=2000)[0]
+    # A stock reducer reports only that it had an error, so this peer owns all parts and sees the cause itself.
+    sends_only = {"bandwidth": 0}
+    assert "compression and part_size_bytes" in step(1, 3, (1, 1), half | sends_only, **plain)[0]
+    assert "compression and part_size_bytes" in step(1, 3, (1, 1), plain | sends_only, part_size_bytes=2000)[0]
     for values in (1, 3e5), (3e5, 1), (6e4, -6e4), (-6e4, 6e4):
         cause, ours = step(*values, (2, 1), half, compression="float16", **plain)
         is_right = numpy.allclose(ours, numpy.average(values, weights=(2, 1)), rtol=3e-3)

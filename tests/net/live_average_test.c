@@ -3,7 +3,6 @@
 #include "tests/support/shell.h"
 
 #include <math.h>
-#include <stdio.h>
 
 TestSuite(live_average, .init = shell_enter, .fini = shell_leave);
 
@@ -65,9 +64,7 @@ Test(live_average, two_files_become_their_weighted_mean_in_their_own_types)
 // Runs both peers with the same flags, and expects them to log `words`.
 static void expect_both_to_log(const char *flags, const char *statuses, const char *words)
 {
-    char command[1024];
-    snprintf(command, sizeof command, "set -f; rm -f ready; both='%s'\n" PAIR("$both", "$both"), flags);
-    struct shell_result result = shell(command);
+    struct shell_result result = shell("set -f; rm -f ready; both='%s'\n" PAIR("$both", "$both"), flags);
     cr_expect_str_eq(result.output, statuses, "%s: %s", flags, result.errors);
     expect_contains(result.errors, words);
 }
