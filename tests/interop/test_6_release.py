@@ -1,6 +1,7 @@
 """Compatibility with the release, on the wire and in stored files: the DHT, averaging, state download and experts."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import time
@@ -116,8 +117,9 @@ def step_together(peers, weights):
     ]
     results = [step.result(2 * TIMEOUT_S) for step in steps]
     assert [(result.status, result.lost) for result in results] == [("full", {})] * len(peers)
-    if len({peer.version for peer in peers}) > 1:
-        assert not any(result.atomic for peer, result in zip(peers, results, strict=True) if peer.version is TODAY)
+    released = {peer.dht.peer_id for peer in peers if peer.version is RELEASE}
+    for peer, result in zip(peers, results, strict=True):
+        assert peer.version is RELEASE or result.atomic == released.isdisjoint(result)
     return results
 
 
@@ -273,18 +275,22 @@ def test_weights_that_give_no_mean_are_named_beside_the_release(make_peer, weigh
 
 
 @pytest.mark.parametrize("odd", [{"compression": "float16"}, {"part_size_bytes": 100_000}], ids=str)
-@both_directions("leader", "other")
-def test_other_parts_are_named_beside_the_release(make_peer, leader, other, odd):
-    peers = [make_peer(leader, target_group_size=2), make_peer(other, target_group_size=2, **odd)]
-    assert "compression and part_size_bytes" in causes_of(peers, [1, 3])[other is TODAY]
+def test_other_parts_are_named_beside_the_release(make_peer, odd):
+    # A released reducer resets the stream without a reason, so today's peer owns all parts and sees the cause itself.
+    peers = [make_peer(TODAY, target_group_size=2), make_peer(RELEASE, client_mode=True, target_group_size=2, **odd)]
+    assert "compression and part_size_bytes" in causes_of(peers, [1, 3])[0]
 
 
 @pytest.mark.parametrize("values", [(3e5, 1, 1), (1, 1, 3e5), (6e4, 6e4, -6e4), (-6e4, 6e4, 6e4)], ids=str)
 def test_large_float16_values_are_right_or_named_beside_the_release(make_peer, values):
     peers = [make_peer(version, target_group_size=3, compression="float16") for version in (TODAY, TODAY, RELEASE)]
-    for peer, cause in zip(peers[:2], causes_of(peers, values), strict=False):
-        is_right = numpy.allclose(peer.values(), numpy.mean(values), rtol=3e-3)
-        assert "float16" in cause or (is_right and not cause), (cause, numpy.unique(peer.values()))
+    causes = causes_of(peers, values)[:2]
+    assert not any(causes) or "float16" in str(causes)
+    for peer, cause in zip(peers, causes, strict=False):
+        counts = (1, 2, 3) if cause else (3,)
+        means = [numpy.mean(some) for count in counts for some in itertools.combinations(values, count)]
+        for value in numpy.unique(peer.values()):
+            assert numpy.isclose(value, means, rtol=3e-3).any(), cause
 
 
 @both_directions("first", "second")
