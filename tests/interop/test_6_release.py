@@ -220,10 +220,15 @@ def test_state_and_round_are_downloaded_from_the_other_version(make_peer, donor_
     expect_weighted_mean([donor, downloader])
 
 
-@either_version("leader")
-def test_a_peer_that_insists_on_atomic_steps_stays_out_and_costs_the_others_nothing(make_peer, leader):
-    peers = [make_peer(version, target_group_size=2) for version in (leader, RELEASE)]
-    strict = make_peer(TODAY, target_group_size=2, atomic=True)
+@pytest.mark.parametrize("place", [0, 2], ids=["it would lead", "it would follow"])
+def test_a_peer_that_insists_on_atomic_steps_stays_out_and_costs_the_others_nothing(make_peer, place):
+    peers = [
+        make_peer(TODAY, target_group_size=2, atomic=True)
+        if index == place
+        else make_peer(RELEASE, target_group_size=2)
+        for index in range(3)
+    ]
+    strict = peers.pop(place)
     before = strict.values()
     for _ in range(2):
         step = strict.averager.step(timeout=TIMEOUT_S, wait=False)
