@@ -14,6 +14,7 @@
 struct attempt {
     struct group *group;
     size_t *ends;
+    const char *reason_to_leave;    // or NULL
     struct allreduce_status status; // once it has ended
     bool is_started, is_staged;
 };
@@ -161,6 +162,10 @@ static const char NO_WEIGHT[] = "all members have the weight 0, so there is no m
 static void conclude_without_agreement(struct step *step)
 {
     const struct attempt *attempt = step->attempt;
+    if (attempt->reason_to_leave) {
+        conclude(step, STEP_FAILED, attempt->reason_to_leave);
+        return;
+    }
     bool has_loss = false;
     for (const struct group_member *each = attempt->group->members;
          each < attempt->group->members + attempt->group->count; each++) {
@@ -217,8 +222,12 @@ static void start_allreduce(struct step *step)
     static const struct allreduce_events EVENTS = {on_allreduce_changed, on_allreduce_done};
     struct attempt *attempt = step->reducing = step->attempt;
     bool counts = step->context->options.mode != MODE_AUX && !step->group->members[step->group->own].is_stale;
-    struct allreduce_plan plan = {attempt->group, attempt->ends, counts ? step->request.weight : 0,
-                                  step->rules.is_atomic ? &step->staging : NULL, step->rules.is_strict};
+    struct allreduce_plan plan = {attempt->group,
+                                  attempt->ends,
+                                  counts ? step->request.weight : 0,
+                                  step->rules.is_atomic ? &step->staging : NULL,
+                                  step->rules.is_strict,
+                                  attempt->reason_to_leave != NULL};
     attempt->is_started = true;
     staging_clear(&step->staging);
     allreduce_start(step->services->allreduce, &plan, &EVENTS, step);
@@ -282,8 +291,11 @@ static void start_attempt(struct step *step)
     struct attempt *attempt = step->attempt = NEW(struct attempt);
     attempt->group = group_of_survivors(step->group, step->report.retries);
     attempt->ends = NEW_ARRAY(size_t, attempt->group->count);
-    const char *obstacle = step_divide_work(attempt->group, &step->context->tensors, attempt->ends);
-    if (obstacle)
+    bool leaves;
+    const char *obstacle = step_divide_work(attempt->group, &step->context->tensors, attempt->ends, &leaves);
+    if (leaves && !step->rules.is_atomic)
+        attempt->reason_to_leave = obstacle;
+    else if (obstacle)
         conclude(step, STEP_FAILED, obstacle);
     else if (step->rules.is_atomic)
         agreement_start(

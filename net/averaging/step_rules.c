@@ -1,11 +1,10 @@
 #include "net/averaging/step_rules.h"
 
 #include "base/text.h"
-#include "net/averaging/allreduce/shares.h"
+#include "net/averaging/bandwidths.h"
 #include "net/marks.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 // On a tie, the leader's layout wins.
 static const struct member_info *commonest_layout(const struct group *group)
@@ -88,20 +87,26 @@ bool step_has_weight(const struct group *group)
     return false;
 }
 
-const char *step_divide_work(const struct group *group, const struct tensor_set *tensors, size_t *ends)
+const char *step_divide_work(const struct group *group, const struct tensor_set *tensors, size_t *ends, bool *leaves)
 {
-    double *bandwidths = NEW_ARRAY(double, group->count);
-    bool meets_stock = false, has_reducer = false;
-    for (size_t i = 0; i < group->count; i++) {
-        bandwidths[i] = group->members[i].bandwidth;
-        meets_stock |= !group->members[i].is_apiary;
-        has_reducer |= bandwidths[i] != 0;
-    }
-    bool agrees =
-        shares_divide(tensors->parts.items, tensors->parts.count, bandwidths, group->count, meets_stock, ends);
-    free(bandwidths);
-    return !has_reducer ? "no member can reduce: all are clients or have the bandwidth 0"
-           : !agrees ? "this peer has left the group: with these bandwidths, a stock member's shares depend on where "
-                       "its solver stops; state none, or closer ones"
-                     : NULL;
+    bool has_reducer = false;
+    for (size_t i = 0; i < group->count; i++)
+        has_reducer |= group->members[i].bandwidth != 0;
+    *leaves = false;
+    if (!has_reducer)
+        return "no member can reduce: all are clients or have the bandwidth 0";
+    enum division division = bandwidths_divide(group, tensors, ends);
+    if (division == DIVISION_AGREED)
+        return NULL;
+    *leaves = true;
+    size_t own = group->own;
+    bool may_own_parts = division == DIVISION_UNCERTAIN ? group->members[own].mode != MODE_CLIENT
+                                                        : ends[own] > (own ? ends[own - 1] : 0);
+    for (size_t i = 0; i < group->count; i++)
+        ends[i] = may_own_parts && i >= own ? tensors->parts.count : 0;
+    return division == DIVISION_UNCERTAIN
+               ? "this peer has left the group to its stock members: with these bandwidths, their shares depend on "
+                 "their solver's rounding; state none, or other ones"
+               : "this peer has left the group: with these bandwidths, a member of Apiary 0.1 cannot follow the stock "
+                 "members' solver; state none, or closer ones";
 }

@@ -22,4 +22,5 @@ struct step_rules step_rules_of(struct group *group, const struct averager_optio
 // False if it is known that the members that are not lost all have the weight 0.
 bool step_has_weight(const struct group *group);
 // Shares out the parts. Returns NULL, or the reason why the members cannot agree on that.
-const char *step_divide_work(const struct group *group, const struct tensor_set *tensors, size_t *ends);
+// With `leaves`, the others go on, and `ends` is for an all-reduce that this peer leaves (allreduce_plan).
+const char *step_divide_work(const struct group *group, const struct tensor_set *tensors, size_t *ends, bool *leaves);

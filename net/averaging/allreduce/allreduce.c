@@ -59,6 +59,7 @@ void allreduce_cancel(struct allreduce_service *service)
     static const char CAUSE[] = "this peer gave up";
     struct allreduce *allreduce = service->running;
     for (size_t member = 0; allreduce && member < allreduce->group->count; member++) {
+        world_cancel(service->context->world, allreduce->members[member].farewell);
         if (allreduce->members[member].sender)
             sender_drop_reducer(allreduce->members[member].sender, CAUSE);
         if (allreduce->reducer && member != allreduce->group->own)
@@ -85,9 +86,14 @@ void allreduce_start(struct allreduce_service *service, const struct allreduce_p
         size_t member = (group->own + step) % group->count;
         if (plan->ends[member] > first_part_of(allreduce, member))
             allreduce->members[member].sender = sender_start(allreduce, member);
+        else if (plan->is_leaving && group->members[member].mode != MODE_CLIENT)
+            allreduce->members[member].farewell = farewell_send(allreduce, member);
     }
     if (plan->ends[group->own] > first_part_of(allreduce, group->own))
         allreduce->reducer = reducer_start(allreduce);
+    for (size_t member = 0; plan->is_leaving && allreduce->reducer && member < group->count; member++)
+        if (member != group->own && group->members[member].is_apiary)
+            reducer_drop_sender(allreduce->reducer, member, "it has left the group");
     routing_route_early_streams(service);
     allreduce_release(allreduce);
 }

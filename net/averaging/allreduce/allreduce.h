@@ -11,6 +11,7 @@
 // AVERAGED_PART       reducer to sender  the answer to the stream's oldest unanswered part
 // BAD_GROUP_ID        reducer to sender  the reducer is not in that group, or owns nothing in it
 // CANCELLED           reducer to sender  the reducer has dropped this sender
+// CANCELLED           sender to reducer  as a first message: go on without this sender
 // an empty message    either way         a sign of life, between Apiary peers only
 //
 // a part's state  it ends when
@@ -40,6 +41,9 @@ struct allreduce_plan {
     double weight;
     struct staging *staging; // NULL unless the step is atomic
     bool encodes_means;      // reducers answer all with the same encoded mean, also under a lossy codec
+    // This peer does not know the shares. It sends no values, tells the others so (farewell.c), and reduces among the
+    // stock senders whatever they send: the k-th part of each is the same one. `ends` gives it all parts, or none.
+    bool is_leaving;
 };
 
 struct allreduce_status {

@@ -6,6 +6,10 @@
 #include "net/averaging/liveness.h"
 #include "net/averaging/messages.h"
 
+// A stock member sends no keepalives, so it gets a multiple of silence_ns.
+#define STOCK_REDUCER_FACTOR 6
+#define STOCK_STREAM_FACTOR 3
+
 struct allreduce_service {
     struct averaging_context *context;
     struct allreduce *running; // or NULL
@@ -17,6 +21,7 @@ struct allreduce_service {
 // What this peer knows of one other member's progress.
 struct member_progress {
     struct sender *sender; // NULL if that member owns no part
+    handle farewell;
     struct peer_watch watch;
     int64_t delay_ns; // for how long this peer has waited for that member alone
 };
@@ -74,6 +79,9 @@ void monitor_hear(struct allreduce *allreduce, size_t member);
 // That member has ended a wait in which nobody else was awaited since `since_ns`.
 void monitor_blame(struct allreduce *allreduce, size_t member, int64_t since_ns);
 size_t monitor_slowest(const struct allreduce *allreduce);
+
+// farewell.c. Returns the stream, which the all-reduce waits for.
+handle farewell_send(struct allreduce *allreduce, size_t member);
 
 // sender.c
 struct sender *sender_start(struct allreduce *allreduce, size_t member);

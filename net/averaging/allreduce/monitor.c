@@ -4,9 +4,6 @@
 
 #include <stdlib.h>
 
-// A stock member sends no keepalives, so it gets a multiple of silence_ns.
-#define STOCK_REDUCER_FACTOR 6
-#define STOCK_STREAM_FACTOR 3
 // Nothing excuses a missing stream for longer than this multiple.
 #define MISSING_STREAM_FACTOR_MAX 12
 // A member is named as the slowest if it alone was awaited for this long, and for a third of the all-reduce.

@@ -13,6 +13,7 @@ struct slot {
     struct job job;
     struct reducer *reducer;
     struct contribution *contributions; // by member; NULL until the first comes
+    struct part stand_in;               // if this peer is leaving: a part without values, of the size that came first
     size_t awaited;
     int64_t delivered_ns; // when the latest came
     uint32_t missing;     // 1 + the index of a member that is left out of the mean, or 0
@@ -59,6 +60,8 @@ static size_t part_index_of(const struct slot *slot)
 
 static const struct part *part_of(const struct slot *slot)
 {
+    if (slot->reducer->allreduce->plan.is_leaving)
+        return &slot->stand_in;
     return &slot->reducer->allreduce->context->tensors.parts.items[part_index_of(slot)];
 }
 
@@ -124,6 +127,8 @@ static void reduce(struct job *job, struct device_queue *queue)
     slot->is_mean = slot->is_mean && part_reduce_to_mean(part, queue, slot->contributions, allreduce->group->count);
     if (!slot->is_mean)
         part_reduce_to_deltas(part, queue, slot->contributions, allreduce->group->count);
+    if (allreduce->plan.is_leaving)
+        return;
     struct contribution *own = &slot->contributions[allreduce->group->own];
     struct part_answer answer = {own->tensor, slot->is_mean};
     // The mean's own check has passed. A difference of finite values can still overflow.
@@ -155,7 +160,7 @@ static void on_reduced(struct job *job, enum failure failure)
     for (size_t member = 0; member < member_count(reducer); member++) {
         const struct contribution *each = &slot->contributions[member];
         total_weight += each->tensor.data ? each->weight : 0;
-        if (each->is_own)
+        if (member == allreduce->group->own)
             continue;
         if (each->is_bad || failure) {
             struct error cause;
@@ -189,7 +194,7 @@ static void count_arrival(struct slot *slot)
     struct allreduce *allreduce = slot->reducer->allreduce;
     const struct part *part = part_of(slot);
     *contribution_to(slot, allreduce->group->own) =
-        (struct contribution){.weight = allreduce->plan.weight, .is_own = true};
+        (struct contribution){.weight = allreduce->plan.weight, .is_own = !allreduce->plan.is_leaving};
     slot->state = SLOT_REDUCING;
     slot->is_mean = answers_with_mean(slot);
     double own = (double)part->count, all = own * (double)allreduce->group->count;
@@ -255,7 +260,10 @@ static const char *take_part(struct incoming_stream *incoming, const Pb__Averagi
     struct slot *slot = &reducer->slots[index];
     if (sender->is_dropped || slot->state != SLOT_OPEN || has_delivered(slot, incoming->member))
         return "it sent a part that was not due";
-    if (tensor_count(&tensor) != part_of(slot)->count) {
+    size_t count = tensor_count(&tensor);
+    if (reducer->allreduce->plan.is_leaving && !slot->contributions && count <= STREAM_MESSAGE_MAX_BYTES)
+        slot->stand_in = (struct part){count, {.size = count * sizeof(float)}};
+    if (count != part_of(slot)->count) {
         describe_bad_tensor(cause, part_of(slot), &tensor);
         return cause->message;
     }
@@ -358,7 +366,7 @@ struct reducer *reducer_start(struct allreduce *allreduce)
     *reducer = (struct reducer){allreduce, NEW_ARRAY(struct slot, count), count, count,
                                 NEW_ARRAY(struct sender_state, allreduce->group->count)};
     list_init(&reducer->streams);
-    reducer->gives_means = takes_mean(&allreduce->context->options);
+    reducer->gives_means = takes_mean(&allreduce->context->options) && !allreduce->plan.is_leaving;
     allreduce->pending++;
     for (size_t i = 0; i < count; i++) {
         reducer->slots[i] = (struct slot){.reducer = reducer, .awaited = allreduce->group->count};

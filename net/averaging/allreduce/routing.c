@@ -41,6 +41,9 @@ static void route_by(struct incoming_stream *incoming, const Pb__AveragingData *
     } else if (!is_running || !allreduce->reducer || incoming->member == allreduce->group->count) {
         mark_reached(MARK_WRONG_GROUP);
         refuse(incoming, CODE_BAD_GROUP_ID);
+    } else if (fields->code == CODE_CANCELLED || (allreduce->plan.is_leaving && fields->is_apiary)) {
+        refuse(incoming, CODE_CANCELLED);
+        reducer_drop_sender(allreduce->reducer, incoming->member, "it has left the group");
     } else if (fields->code != CODE_PART_FOR_AVERAGING ||
                !reducer_accepts_stream(allreduce->reducer, incoming->member)) {
         refuse(incoming, CODE_CANCELLED);

@@ -3,8 +3,18 @@
 #include <math.h>
 #include <stdlib.h>
 
-// How far hivemind's solver stops from the exact optimum, as a share of the whole, with room to spare.
+// How far Apiary 0.1 takes hivemind's solver to stop from the exact optimum, as a share of the whole.
 #define SOLVER_ERROR 1e-7
+
+double shares_round(double score)
+{
+    return round(score * 1e9) / 1e9;
+}
+
+size_t shares_border(size_t sum, size_t total)
+{
+    return sum == total ? total : (size_t)((double)sum / (double)total * (double)total);
+}
 
 // A member moves its whole vector once, and its share n - 2 times more. These scores make all finish together. Members
 // too slow for any share are set to 0, and then it is false.
@@ -20,7 +30,7 @@ static bool equalize_times(double *rates, size_t count, double *scores)
         scores[i] = rates[i] > 0 ? (((double)count - 2 + sharing) / sum * rates[i] - 1) / ((double)count - 2) : 0;
         holds &= scores[i] >= 0;
         rates[i] = scores[i] < 0 ? 0 : rates[i];
-        scores[i] = round(scores[i] * 1e9) / 1e9;
+        scores[i] = shares_round(scores[i]);
     }
     return holds;
 }
@@ -69,9 +79,7 @@ void shares_assign(const struct part *parts, size_t part_count, const size_t *sh
         total += (int64_t)shares[i];
     for (size_t i = 0; i < count; i++) {
         sum += (int64_t)shares[i];
-        pivots[i] = sum == total ? total
-                    : sum == 0   ? 0
-                                 : (int64_t)((double)sum / (double)total * (double)total) + slack;
+        pivots[i] = (int64_t)shares_border((size_t)sum, (size_t)total) + (sum == total || sum == 0 ? 0 : slack);
         ends[i] = 0;
     }
     for (size_t part = 0, cursor = 0; part < part_count; part++) {

@@ -1,6 +1,7 @@
-// hivemind uses SciPy's "interior-point" method: the homogeneous algorithm of Andersen and Andersen, "The MOSEK interior
-// point optimizer for linear programming" (2000), with Mehrotra's corrector. This file follows the same iteration, in
-// the paper's notation, on the standard form that SciPy's presolve leaves. For n members, of which m have a bandwidth:
+// hivemind uses SciPy's "interior-point" method: the homogeneous algorithm of Andersen and Andersen, "The MOSEK
+// interior point optimizer for linear programming" (2000), with Mehrotra's corrector. This file follows the same
+// iteration, in the paper's notation, on the standard form that SciPy's presolve leaves. For n members, of which m have
+// a bandwidth:
 //
 //   minimize t, with all variables at least 0, subject to
 //   (n - 2) / b[i] * w[i] - t + slack = -1 / b[i]    the m time rows
@@ -28,7 +29,7 @@
 #define VIOLATION_MAX 1e-4
 // A stock member's rounding depends on its BLAS. To see what that may change, further runs disturb the normal equations
 // by more than rounding does, and move the tolerance. The margin is a multiple of the farthest that they land.
-#define NOISY_RUNS 6
+#define NOISY_RUNS 8
 #define NOISE 2e-15
 #define TOLERANCE_NOISE 0.02
 #define MARGIN_FACTOR 30
@@ -144,18 +145,18 @@ static void solve_normal_equations(const struct solver *solver, double *values)
 }
 
 // Solves -u / D + A'v = f and A u = g. On entry, `u` holds f and `v` holds g.
-static void solve_augmented(const struct solver *solver, double *u, double *v)
+static void solve_augmented(struct solver *solver, double *u, double *v)
 {
     double *columns = solver->scratch, *rows = columns + solver->columns;
     for (size_t j = 0; j < solver->columns; j++)
         columns[j] = solver->d[j] * u[j];
     multiply(solver, columns, rows);
     for (size_t i = 0; i < solver->rows; i++)
-        v[i] += rows[i];
+        v[i] += rows[i] + noise_of(solver, rows[i]);
     solve_normal_equations(solver, v);
     multiply_transposed(solver, v, columns);
     for (size_t j = 0; j < solver->columns; j++)
-        u[j] = solver->d[j] * (columns[j] - u[j]);
+        u[j] = solver->d[j] * (columns[j] - u[j] + noise_of(solver, columns[j]));
 }
 
 // Newton's step towards the point of the central path at gamma * mu. It corrects for the second-order error of the
@@ -174,8 +175,9 @@ static void find_step(struct solver *solver, double gamma)
         step->y[i] = eta * solver->primal_residual[i];
     solve_augmented(solver, step->x, step->y);
     double product = target - at->tau * at->kappa - step->tau * step->kappa;
-    step->tau = (eta * solver->gap_residual + product / at->tau + step->x[columns - 1] - dot(solver->b, step->y, rows)) /
-                (at->kappa / at->tau - solver->p[columns - 1] + dot(solver->b, solver->q, rows));
+    step->tau =
+        (eta * solver->gap_residual + product / at->tau + step->x[columns - 1] - dot(solver->b, step->y, rows)) /
+        (at->kappa / at->tau - solver->p[columns - 1] + dot(solver->b, solver->q, rows));
     step->kappa = (product - at->kappa * step->tau) / at->tau;
     for (size_t i = 0; i < rows; i++)
         step->y[i] += solver->q[i] * step->tau;
@@ -275,10 +277,25 @@ static void solver_init(struct solver *solver, const double *bandwidths, size_t 
     for (size_t i = 0; i < count; i++)
         m += bandwidths[i] > 0;
     *solver = (struct solver){.members = m, .rows = 2 * m + 1, .columns = 3 * m + 2};
-    double **vectors[] = {&solver->slopes, &solver->b, &solver->c, &solver->at.x, &solver->at.y, &solver->at.z,
-                          &solver->step.x, &solver->step.y, &solver->step.z, &solver->primal_residual,
-                          &solver->dual_residual, &solver->d, &solver->bound_pivots, &solver->time_pivots,
-                          &solver->multipliers, &solver->border, &solver->solved_border, &solver->p, &solver->q,
+    double **vectors[] = {&solver->slopes,
+                          &solver->b,
+                          &solver->c,
+                          &solver->at.x,
+                          &solver->at.y,
+                          &solver->at.z,
+                          &solver->step.x,
+                          &solver->step.y,
+                          &solver->step.z,
+                          &solver->primal_residual,
+                          &solver->dual_residual,
+                          &solver->d,
+                          &solver->bound_pivots,
+                          &solver->time_pivots,
+                          &solver->multipliers,
+                          &solver->border,
+                          &solver->solved_border,
+                          &solver->p,
+                          &solver->q,
                           &solver->complementarity};
     for (size_t i = 0; i < COUNT_OF(vectors); i++)
         *vectors[i] = ARENA_ARRAY(&solver->arena, double, solver->columns);
@@ -301,7 +318,9 @@ double stock_solver_predict(const double *bandwidths, size_t count, double *scor
     double spread = 0;
     for (unsigned pass = 0; pass <= NOISY_RUNS && isfinite(spread); pass++) {
         solver.noise = pass ? NOISE : 0;
-        bool is_solved = run(&solver, TOLERANCE * (pass == 0 ? 1 : pass % 2 ? 1 + TOLERANCE_NOISE : 1 - TOLERANCE_NOISE));
+        bool is_solved = run(&solver, TOLERANCE * (pass == 0  ? 1
+                                                   : pass % 2 ? 1 + TOLERANCE_NOISE
+                                                              : 1 - TOLERANCE_NOISE));
         const double *w = solver.at.x + solver.rows;
         for (size_t i = 0; i < count; i++) {
             double score = bandwidths[i] > 0 ? *w++ / solver.at.tau : 0;

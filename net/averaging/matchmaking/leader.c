@@ -1,4 +1,5 @@
 // The side of matchmaking that leads: it answers JoinRequests, and decides when and with whom the group forms.
+#include "net/averaging/bandwidths.h"
 #include "net/averaging/matchmaking/search.h"
 #include "net/marks.h"
 #include "net/wire/proto.h"
@@ -267,6 +268,8 @@ static void form_group(struct search *search, size_t size)
             add_member(&begin, search, request, &arena);
     begin.address_hints = ARENA_ARRAY(&arena, ProtobufCBinaryData, begin.n_address_hints = size);
     struct group *group = group_read(&begin, &context->world->self, &context->world->self);
+    if (group)
+        bandwidths_settle(group, &context->tensors, begin.gathered, &arena);
     for (size_t i = 0; group && i < group->count; i++)
         begin.address_hints[i] =
             proto_bytes(arena_copy(&arena, world_address_hint(context->world, &group->members[i].peer)));
