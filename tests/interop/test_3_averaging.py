@@ -7,6 +7,7 @@ import hivemind.compression as codecs
 import pytest
 import torch
 from hivemind.averaging import DecentralizedAverager
+from versions import RELEASE, needs_release
 
 SHAPES = [(300, 1001), (), (7,), (1500, 900)]
 OPTIONS = {"prefix": "mixed", "target_group_size": 4, "min_matchmaking_time": 30, "start": True}
@@ -25,7 +26,7 @@ def values_of(averager):
 
 @pytest.fixture
 def make_averager(swarm):
-    """Returns a function that starts a stock or an Apiary averager. All of them join one swarm."""
+    """Returns a function that starts a stock, an Apiary or a released averager. All of them join one swarm."""
     root = swarm.stock().get_visible_maddrs()
     started = []
 
@@ -35,9 +36,10 @@ def make_averager(swarm):
             options |= {"compression": STOCK_CODECS[codec], "client_mode": client_mode}
             started.append(DecentralizedAverager(tensors_of(peer), dht, **OPTIONS | options))
         else:
-            started.append(apiary.DHT(root, client_mode=client_mode))
+            package = RELEASE.package if kind == "release" else apiary
+            started.append(package.DHT(root, client_mode=client_mode))
             options |= {"compression": codec}
-            started.append(apiary.DecentralizedAverager(tensors_of(peer), started[-1], **OPTIONS | options))
+            started.append(package.DecentralizedAverager(tensors_of(peer), started[-1], **OPTIONS | options))
         return started[-1]
 
     yield averager
@@ -80,14 +82,64 @@ def test_stated_bandwidths(make_averager):
     )
 
 
-def test_apiary_leaves_a_group_whose_shares_depend_on_stocks_solver(make_averager):
-    pair = {"target_group_size": 2}
-    ours = make_averager("apiary", 0, bandwidth=100, **pair)
-    steps = step_together([ours, make_averager("stock", 1, bandwidth=10, **pair)])
-    with pytest.raises(apiary.AveragingError, match="solver"):
-        steps[0].result(60)
-    steps[1].cancel()
-    assert values_of(ours)[0] == tensors_of(0)[0][0, 0]
+def step_with_bandwidths(make_averager, members):
+    """Starts a step for each (kind, bandwidth) or (kind, bandwidth, "auxiliary"). Returns averagers, weights and steps.
+
+    The first one leads, since its search ends first.
+    """
+    averagers = []
+    for peer, (kind, bandwidth, *mode) in enumerate(members):
+        options = {"target_group_size": len(members), "min_matchmaking_time": 30 if peer else 15}
+        averagers.append(make_averager(kind, peer, bandwidth=bandwidth, auxiliary=bool(mode), **options))
+    weights = [0 if member[2:] else peer + 1 for peer, member in enumerate(members)]
+    steps = [each.step(weight=weight, timeout=60, wait=False) for each, weight in zip(averagers, weights, strict=True)]
+    return averagers, weights, steps
+
+
+def mean_of(weights):
+    values = [torch.cat([tensor.flatten() for tensor in tensors_of(peer)]) for peer in range(len(weights))]
+    return sum(weight * each for weight, each in zip(weights, values, strict=True)) / sum(weights)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("stock", 100), ("apiary", 100)],
+        [("apiary", 100), ("stock", 100), ("stock", 1000, "auxiliary")],
+        [("stock", 1000), ("apiary", 500), ("apiary", 10)],
+        [("apiary", 1e-7), ("stock", 1e12), ("stock", 1e9)],  # Its solver fails on these, so the leader replaces them.
+        pytest.param([("apiary", 1000), ("stock", 500), ("release", 10)], marks=needs_release),
+    ],
+    ids=str,
+)
+def test_a_step_is_full_where_the_bandwidths_have_no_single_best_shares(make_averager, members):
+    averagers, weights, steps = step_with_bandwidths(make_averager, members)
+    for step in steps:
+        assert len(step.result(10)) == len(members)
+    for averager, weight in zip(averagers, weights, strict=True):
+        assert not weight or (values_of(averager) - mean_of(weights)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("stock", 1e-7), ("stock", 1e12), ("apiary", 1e9), ("apiary", 1e9)],
+        [("stock", 1e-7, "auxiliary"), ("apiary", 1e12), ("apiary", 1e9, "auxiliary")],
+    ],
+    ids=str,
+)
+def test_apiary_leaves_at_no_cost_to_stock_members_where_it_cannot_know_their_shares(make_averager, members):
+    averagers, weights, steps = step_with_bandwidths(make_averager, members)
+    stock_weights = [weight * (member[0] == "stock") for member, weight in zip(members, weights, strict=True)]
+    for peer, step in enumerate(steps):
+        if members[peer][0] == "stock":
+            step.result(10)
+            values = values_of(averagers[peer])
+            assert (values - mean_of(stock_weights)).abs().max() < 1e-5 if weights[peer] else values.isfinite().all()
+        else:
+            with pytest.raises(apiary.AveragingError, match="solver"):
+                step.result(10)
+            assert torch.equal(values_of(averagers[peer]), mean_of([0] * peer + [1]))
 
 
 @pytest.mark.parametrize(("donor", "downloader"), [("stock", "apiary"), ("apiary", "stock")])

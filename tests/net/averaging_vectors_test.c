@@ -1,6 +1,8 @@
 // Shares, keys and whole all-reduces, against what stock hivemind computes and sends.
 #include "base/text.h"
 #include "net/averaging/allreduce/allreduce.h"
+#include "net/averaging/allreduce/stock_shares.h"
+#include "net/averaging/allreduce/stock_solver.h"
 #include "net/averaging/matchmaking/keys.h"
 #include "net/averaging/messages.h"
 #include "tests/support/testbed.h"
@@ -42,6 +44,54 @@ Test(averaging_vectors, shares_are_stocks_or_known_not_to_be)
         solved += agrees && !is_equal;
     }
     cr_assert_geq(solved, 6);
+}
+
+Test(averaging_vectors, stocks_solver_is_followed_also_where_it_has_many_optima)
+{
+    json_t *vector;
+    size_t i, degenerate = 0;
+    json_array_foreach (at(vectors_load("load_balancing"), "balance"), i, vector) {
+        double bandwidths[MEMBERS_MAX], scores[MEMBERS_MAX], expected[MEMBERS_MAX];
+        size_t count = read_numbers(at(vector, "bandwidths"), bandwidths), ends[MEMBERS_MAX], sum = 0;
+        if (number_at(vector, "min_size") != 0)
+            continue;
+        // With parts of one element, the ends are the shares. Larger vectors get parts that no share divides.
+        size_t total = (size_t)number_at(vector, "vector_size"), size = total > 1000 ? 997 : 1;
+        size_t part_count = divide_up(total, size);
+        struct part *parts = NEW_ARRAY(struct part, part_count);
+        for (size_t part = 0; part < part_count; part++)
+            parts[part].count = MIN(size, total - part * size);
+        cr_assert(stock_shares_divide(parts, part_count, bandwidths, count, ends), "case %zu", i);
+        free(parts);
+        read_numbers(at(vector, "shares"), expected);
+        for (size_t member = 0; member < count; member++) {
+            sum += (size_t)expected[member];
+            cr_expect_eq(ends[member], sum == total ? part_count : (sum + size / 2) / size, "case %zu", i);
+        }
+        if (count <= 2 || strcmp(text_at(vector, "kind"), "lp_degenerate") != 0)
+            continue;
+        degenerate++;
+        read_numbers(at(vector, "lp_scores"), expected);
+        cr_expect_lt(stock_solver_predict(bandwidths, count, scores), 1e-6, "case %zu", i);
+        for (size_t member = 0; member < count; member++)
+            cr_expect_float_eq(scores[member], expected[member], 1e-9, "case %zu", i);
+    }
+    cr_assert_geq(degenerate, 2);
+}
+
+Test(averaging_vectors, a_part_that_the_solvers_rounding_may_give_to_either_member_is_not_guessed)
+{
+    // Stock's scores give the first member 500,834,000 of a billion elements, give or take 500.
+    const double bandwidths[] = {1000, 500, 10}, failing[] = {1e-7, 1e12, 1e9};
+    size_t ends[3], doubts = 0;
+    for (size_t first = 500833000; first <= 500834000; first++) {
+        struct part parts[] = {{first}, {1000}, {1000000000 - 1000 - first}};
+        bool is_certain = stock_shares_divide(parts, 3, bandwidths, 3, ends);
+        cr_assert(!is_certain || ends[0] == (doubts ? 1 : 2), "%zu", first);
+        doubts += !is_certain;
+    }
+    cr_assert(doubts > 0 && doubts < 500, "%zu", doubts);
+    cr_assert_not(stock_shares_divide(&(struct part){1000}, 1, failing, 3, ends));
 }
 
 static size_t read_shapes(const json_t *shapes, struct tensor *tensors)

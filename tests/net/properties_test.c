@@ -3,6 +3,7 @@
 #include "base/handles.h"
 #include "base/scheduler.h"
 #include "net/averaging/allreduce/shares.h"
+#include "net/averaging/bandwidths.h"
 #include "net/dht/messages.h"
 #include "net/dht/routing.h"
 #include "net/dht/storage.h"
@@ -209,6 +210,36 @@ Test(properties, every_part_has_one_reducer_and_a_client_has_none)
         HOLDS(shares_divide(parts, part_count, bandwidths, count, false, ends) && ends[count - 1] == part_count);
         for (size_t i = 0, first = 0; i < count; first = ends[i++])
             HOLDS(ends[i] >= first && (bandwidths[i] != 0 || ends[i] == first));
+    }
+}
+
+Test(properties, a_leader_announces_bandwidths_on_which_stock_and_released_members_agree)
+{
+    for (int seed = 0; seed < SEEDS; seed++) {
+        struct random random = {(uint64_t)seed};
+        struct group_member members[MEMBERS_MAX];
+        struct group group = {.members = members, .count = 3 + random_below(&random, MEMBERS_MAX - 2)};
+        struct part parts[PARTS_MAX] = {0};
+        struct tensor_set tensors = {.parts = {.items = parts, .count = 1 + random_below(&random, PARTS_MAX)}};
+        for (size_t i = 0; i < tensors.parts.count; i++)
+            parts[i].count = seed % 2 ? 1 + random_below(&random, 4) : 131072;
+        double stated[MEMBERS_MAX];
+        for (size_t i = 0; i < group.count; i++) {
+            uint64_t kind = random_below(&random, 5), digits = random_below(&random, seed % 3 ? 3 : 20);
+            stated[i] = i && kind == 0 ? 0 : kind == 1 ? NAN : pow(10, (double)digits - (seed % 3 ? 0 : 7));
+            // The second member is a stock one, and the others are of the release or of today.
+            members[i] = (struct group_member){.bandwidth = stated[i], .is_apiary = i != 1};
+            members[i].info.is_known = i == 0 || (i > 1 && seed % 4 == 0);
+        }
+        size_t ends[MEMBERS_MAX];
+        ProtobufCBinaryData gathered[MEMBERS_MAX] = {0};
+        bool was_agreed = bandwidths_divide(&group, &tensors, ends) == DIVISION_AGREED;
+        bandwidths_settle(&group, &tensors, gathered, &group.arena);
+        HOLDS(bandwidths_divide(&group, &tensors, ends) == DIVISION_AGREED);
+        HOLDS(ends[group.count - 1] == tensors.parts.count && was_agreed == !gathered[0].data);
+        for (size_t i = 0, first = 0; i < group.count; first = ends[i++])
+            HOLDS(stated[i] != 0 || ends[i] == first);
+        arena_free(&group.arena);
     }
 }
 

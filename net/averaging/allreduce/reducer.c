@@ -338,11 +338,12 @@ enum sender_wait reducer_wait_for(const struct reducer *reducer, size_t member)
         return WAIT_FOR_STREAM;
     if (!owes_parts)
         return WAIT_FOR_END;
-    // A stock sender goes on until it runs out of credit, and then waits for this peer.
+    // A stock sender goes on until it runs out of credit or of parts, and then waits for this peer.
     if (!reducer->allreduce->group->members[member].is_apiary)
         LIST_EACH (incoming, &reducer->streams, struct incoming_stream, link)
-            if (incoming->member == member && !incoming->holds_answers &&
-                incoming->unanswered_bytes >= STREAM_CREDIT_BYTES)
+            if (incoming->member == member &&
+                (incoming->has_ended ||
+                 (!incoming->holds_answers && incoming->unanswered_bytes >= STREAM_CREDIT_BYTES)))
                 return WAIT_FOR_END;
     return WAIT_FOR_PARTS;
 }

@@ -34,6 +34,10 @@
 #define TOLERANCE_NOISE 0.02
 #define MARGIN_FACTOR 30
 #define MARGIN_MIN 1e-13
+// Where the last pivot shrinks to this share of its diagonal element, SciPy may turn to other ways of solving the
+// equations. Those end elsewhere within the tolerance.
+#define SINGULAR_PIVOT 1e-15
+#define SINGULAR_MARGIN (3 * TOLERANCE)
 
 struct point {
     double *x, *y, *z, tau, kappa;
@@ -49,6 +53,7 @@ struct solver {
     double *d, *bound_pivots, *time_pivots, *multipliers, *border, *solved_border, sum_pivot;
     double *p, *q, *complementarity, *scratch;
     double noise;
+    bool was_singular;
     struct random random;
     struct arena arena;
 };
@@ -110,7 +115,7 @@ static void factorize(struct solver *solver)
     double *d = solver->d, *d_w = d + solver->rows;
     for (size_t j = 0; j < solver->columns; j++)
         d[j] = solver->at.x[j] / solver->at.z[j];
-    double constant = d_w[m], corner = d[2 * m];
+    double constant = d_w[m], corner = d[2 * m], whole_corner = corner;
     for (size_t i = 0; i < m; i++) {
         double slope = solver->slopes[i], slack = d[m + i] + noise_of(solver, d_w[i] + d[m + i]);
         solver->bound_pivots[i] = d_w[i] + slack;
@@ -121,9 +126,11 @@ static void factorize(struct solver *solver)
         constant = diagonal * solver->multipliers[i];
         solver->border[i] = solver->solved_border[i] = -slope * rest;
         corner += rest + noise_of(solver, d_w[i]);
+        whole_corner += d_w[i];
     }
     solve_time_rows(solver, solver->solved_border);
     solver->sum_pivot = corner - dot(solver->border, solver->solved_border, m);
+    solver->was_singular |= solver->noise == 0 && solver->sum_pivot < SINGULAR_PIVOT * whole_corner;
 }
 
 static void solve_normal_equations(const struct solver *solver, double *values)
@@ -329,5 +336,5 @@ double stock_solver_predict(const double *bandwidths, size_t count, double *scor
         }
     }
     arena_free(&solver.arena);
-    return MARGIN_FACTOR * spread + MARGIN_MIN;
+    return MARGIN_FACTOR * spread + (solver.was_singular ? SINGULAR_MARGIN : MARGIN_MIN);
 }
