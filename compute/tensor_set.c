@@ -8,10 +8,6 @@
 // A payload is checked for NaNs in pieces of this many values.
 #define PIECE_VALUES 32768
 
-// A tensor of up to this many values is a bias, a norm's scale or a running statistic. It adds little to the traffic,
-// and 256 levels can turn a small variance negative.
-#define SMALL_TENSOR_VALUES 16384
-
 size_t part_capacity(enum codec codec, size_t part_bytes)
 {
     return MAX(part_bytes / (codec == CODEC_NONE ? 4 : codec <= CODEC_FLOAT16 ? 2 : 1), 1);

@@ -4,6 +4,10 @@
 
 #include "compute/parts.h"
 
+// A tensor of up to this many values is a bias, a norm's scale or a running statistic. It adds little to the traffic,
+// and 256 levels can turn a small variance negative.
+#define SMALL_TENSOR_VALUES 16384
+
 struct tensor_set {
     struct tensor *tensors;
     size_t tensor_count;

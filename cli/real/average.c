@@ -18,9 +18,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-// Under an 8-bit codec the library leaves smaller tensors uncompressed, unless it is given a codec for each.
-#define DEFAULT_8BIT_THRESHOLD 16385
-
 static const char USAGE[] =
     "Averages the float32, float16 and bfloat16 tensors of a safetensors file with those of other peers, and writes "
     "the\n"
@@ -135,14 +132,14 @@ static bool choose_codecs_by_name(struct average_command *command, apiary_averag
         const struct named_tensor *each = &model->file.tensors.items[i];
         names[count] = each->name;
         sizes[count] = tensor_count(&each->tensor);
-        count += each->tensor.dtype <= DTYPE_BFLOAT16 && sizes[count] > 0;
+        count += model_file_averages(&each->tensor);
     }
     for (char *rest = arena_print(&model->arena, "%s", command->tensor_compression); rest;)
         if (!apply_rule(strsep(&rest, ","), names, codecs, count, error))
             return FAIL_WITHIN(error, "--tensor_compression");
     size_t threshold = options->compression_threshold;
     if (!threshold && command->compression > CODEC_FLOAT16)
-        threshold = DEFAULT_8BIT_THRESHOLD;
+        threshold = SMALL_TENSOR_VALUES + 1;
     for (size_t i = 0; i < count; i++)
         if (!codecs[i])
             codecs[i] = codec_name(command, sizes[i] < threshold ? command->small_compression : command->compression);

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static bool is_averaged(const struct tensor *tensor)
+bool model_file_averages(const struct tensor *tensor)
 {
     return tensor->dtype <= DTYPE_BFLOAT16 && tensor_count(tensor) > 0;
 }
@@ -41,7 +41,7 @@ bool model_file_read(struct model_file *model, const char *path, struct error *e
         const struct named_tensor *each = &model->file.tensors.items[i];
         if (each->tensor.dtype == DTYPE_FLOAT64)
             valid = FAIL(error, "it is float64, which averaging would round to float32");
-        else if (is_averaged(&each->tensor))
+        else if (model_file_averages(&each->tensor))
             valid = add_tensor(model, &each->tensor, error);
         if (!valid)
             error_prefix(error, "%s: %s", path, each->name);
@@ -67,7 +67,7 @@ bool model_file_write(struct model_file *model, const char *path, struct error *
     struct payload **values = model->values.items;
     for (size_t i = 0; i < model->file.tensors.count; i++) {
         struct tensor *tensor = &model->file.tensors.items[i].tensor;
-        if (!is_averaged(tensor))
+        if (!model_file_averages(tensor))
             continue;
         uint8_t *bytes = NULL;
         payload_release(tensor->data);

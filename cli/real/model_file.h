@@ -14,6 +14,8 @@ struct model_file {
     struct arena arena;
 };
 
+// Whether a tensor of the file is among those to average.
+bool model_file_averages(const struct tensor *tensor);
 // Call model_file_free after a failure too.
 bool model_file_read(struct model_file *model, const char *path, struct error *error);
 // Writes the current values, converted back to their original types. The other tensors and the metadata are unchanged.

@@ -108,6 +108,7 @@ static void on_downloaded(void *owner, const struct download_result *result)
         }
         averager->may_be_behind = false;
         donor_note_step(averager->donor);
+        tensor_unlock_write(&averager->lock);
     }
     averager->download = NULL;
     averager->downloaded(averager->callback_context, result->error);

@@ -64,6 +64,7 @@ struct member_info {
     uint64_t layout_hash, part_bytes;
     enum codec codec;
     bool is_uncompressed, takes_whole_mean;
+    int64_t silence_ns;
 };
 
 struct group_member {

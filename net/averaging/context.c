@@ -1,5 +1,6 @@
 #include "net/averaging/context.h"
 
+#include "net/averaging/liveness.h"
 #include "net/wire/pack.h"
 
 static const char *handler_name(struct averaging_context *context, const char *method)
@@ -12,6 +13,7 @@ void averaging_context_init(struct averaging_context *context, struct dht *dht, 
 {
     *context = (struct averaging_context){dht, dht_world(dht), *options,
                                           .random = world_random(dht_world(dht), options->prefix)};
+    context->check_period_ns = options->silence_ns / CHECKS_PER_TIMEOUT;
     context->options.prefix = arena_print(&context->arena, "%s", options->prefix);
     context->options.tensor_codecs = NULL; // the caller's array does not last, and the parts have their codecs
     context->join_handler = handler_name(context, "rpc_join_group");

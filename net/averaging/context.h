@@ -11,6 +11,8 @@ struct averaging_context {
     struct averager_options options;
     struct tensor_set tensors;
     struct random random;
+    // How often members are watched, which also paces the keepalives. It suits the group's shortest silence_ns.
+    int64_t check_period_ns;
     // The protocol names of hivemind's rpc_join_group, rpc_aggregate_part and rpc_download_state under this prefix,
     // and of Apiary's own handlers.
     const char *join_handler, *reduce_handler, *download_handler;

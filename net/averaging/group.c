@@ -1,5 +1,6 @@
 #include "net/averaging/group.h"
 
+#include "base/hash.h"
 #include "net/wire/pack.h"
 #include "net/wire/proto.h"
 
@@ -9,6 +10,8 @@
 #include <stdlib.h>
 
 #define GROUP_ID_MAX_BYTES 256
+// Ratios of bandwidths must stay finite.
+#define BANDWIDTH_MIN 1e-30
 
 void gather_write(struct buffer *gather, const struct averager_options *options, struct span user_data)
 {
@@ -37,10 +40,20 @@ static bool gather_read(struct group_member *member, struct span gather, struct 
     if (valid) {
         member->mode = (enum averager_mode)items[1].via.u64;
         member->bandwidth = member->mode == MODE_CLIENT ? 0 : member->bandwidth;
+        if (member->bandwidth > 0)
+            member->bandwidth = fmax(member->bandwidth, BANDWIDTH_MIN);
         member->user_data = arena_copy(arena, unpack_span(&items[2]));
     }
     msgpack_unpacked_destroy(&list);
     return valid;
+}
+
+bool gather_is_valid(struct span gather)
+{
+    struct arena arena = {0};
+    bool is = gather_read(&(struct group_member){0}, gather, &arena);
+    arena_free(&arena);
+    return is;
 }
 
 void member_info_write(Pb__MemberInfo *fields, const struct member_info *info)
@@ -57,6 +70,7 @@ void member_info_write(Pb__MemberInfo *fields, const struct member_info *info)
     fields->part_bytes = info->part_bytes;
     fields->is_uncompressed = info->is_uncompressed;
     fields->takes_whole_mean = info->takes_whole_mean;
+    fields->silence_ns = info->silence_ns;
 }
 
 struct member_info member_info_read(const Pb__MemberInfo *fields)
@@ -73,7 +87,8 @@ struct member_info member_info_read(const Pb__MemberInfo *fields)
                                 .part_bytes = fields->part_bytes,
                                 .codec = (enum codec)fields->codec,
                                 .is_uncompressed = fields->is_uncompressed,
-                                .takes_whole_mean = fields->takes_whole_mean};
+                                .takes_whole_mean = fields->takes_whole_mean,
+                                .silence_ns = fields->silence_ns};
 }
 
 static void set_leader(struct group *group, const struct peer_id *leader)
@@ -117,10 +132,6 @@ struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_i
 struct group *group_of_survivors(const struct group *group, unsigned attempt)
 {
     struct group *survivors = NEW(struct group);
-    uint8_t *id = ARENA_ARRAY(&survivors->arena, uint8_t, group->id.size + sizeof attempt);
-    memcpy(id, group->id.data, group->id.size);
-    write_big_endian(id + group->id.size, sizeof attempt, attempt);
-    survivors->id = span_of(id, group->id.size + (attempt ? sizeof attempt : 0));
     survivors->members = ARENA_ARRAY(&survivors->arena, struct group_member, group->count);
     for (size_t i = 0; i < group->count; i++) {
         survivors->own = i == group->own ? survivors->count : survivors->own;
@@ -130,7 +141,21 @@ struct group *group_of_survivors(const struct group *group, unsigned attempt)
         survivors->members[survivors->count++].bytes_sent = 0;
     }
     set_leader(survivors, &group->members[group->leader].peer);
+    size_t suffix_bytes = ATTEMPT_NUMBER_BYTES + sizeof(uint64_t);
+    uint8_t *id = ARENA_ARRAY(&survivors->arena, uint8_t, group->id.size + suffix_bytes);
+    memcpy(id, group->id.data, group->id.size);
+    write_big_endian(id + group->id.size, ATTEMPT_NUMBER_BYTES, attempt);
+    write_big_endian(id + group->id.size + ATTEMPT_NUMBER_BYTES, sizeof(uint64_t), group_digest(survivors));
+    survivors->id = span_of(id, group->id.size + (attempt ? suffix_bytes : 0));
     return survivors;
+}
+
+uint64_t group_digest(const struct group *group)
+{
+    uint64_t digest = 0;
+    for (size_t i = 0; i < group->count; i++)
+        digest = hash_bytes(digest, peer_id_span(&group->members[i].peer));
+    return digest;
 }
 
 size_t group_survivor_count(const struct group *group)

@@ -8,6 +8,7 @@
 #define LOSS_MAX_BYTES 320
 // Rounds and revisions from other peers are ignored above this.
 #define ROUND_MAX ((uint64_t)1 << 53)
+#define ATTEMPT_NUMBER_BYTES 4
 
 struct group {
     struct span id;
@@ -20,14 +21,17 @@ struct group {
 
 // Writes what a member tells its group through the leader: the msgpack list [bandwidth, mode, user data].
 void gather_write(struct buffer *gather, const struct averager_options *options, struct span user_data);
+bool gather_is_valid(struct span gather);
 void member_info_write(Pb__MemberInfo *fields, const struct member_info *info);
 // Gives all zeros for NULL, and for fields that are out of range.
 struct member_info member_info_read(const Pb__MemberInfo *fields);
 // Reads BEGIN_ALLREDUCE. NULL unless its lists are well formed and name this peer exactly once.
 struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_id *self, const struct peer_id *leader);
 // A new group of the members that have not been lost, among which this peer must be. Its id is the group's, followed
-// by the attempt's number unless that is 0. It refers to the group's memory.
+// after the first attempt by that attempt's number and its group_digest. It refers to the group's memory.
 struct group *group_of_survivors(const struct group *group, unsigned attempt);
+// Of the members' ids, in order. Survivors without a quorum may run an attempt of the same number with other members.
+uint64_t group_digest(const struct group *group);
 size_t group_survivor_count(const struct group *group);
 // Marks a member as lost, unless it is already.
 PRINTF_LIKE(3) void group_lose(struct group *group, size_t member, const char *format, ...);

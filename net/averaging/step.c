@@ -76,6 +76,22 @@ static void describe_losses(struct step *step)
                      step->cause.size ? "; " : "");
 }
 
+static void advance_revision(struct step *step)
+{
+    struct key_manager *keys = step->services->keys;
+    const struct group *group = step->group;
+    bool is_whole = step->report.status == STEP_FULL || step->report.guarantee != GUARANTEE_NONE || step->lacks_quorum;
+    // An old state that only some of the mean has reached is still old.
+    if (!is_whole && (step->rules.is_atomic || group->members[group->own].is_stale))
+        return;
+    uint64_t newest = MAX(keys->revision, step->rules.least_revision);
+    for (size_t i = 0; i < group->count; i++)
+        if (!group->members[i].loss && group->members[i].mode != MODE_AUX)
+            newest = MAX(newest, group->members[i].info.revision);
+    // A result without a quorum keeps its revision, so that the state of those who had one counts as newer.
+    keys->revision = MIN(newest + !step->lacks_quorum, ROUND_MAX - 1);
+}
+
 static void finish(struct step *step)
 {
     const struct step_services *services = step->services;
@@ -103,9 +119,8 @@ static void finish(struct step *step)
     report->allreduce_ns = step->group ? now_ns - step->formed_ns : 0;
     report->members = step->group ? step->group->members : NULL;
     report->member_count = step->group ? step->group->count : 0;
-    // A result without a quorum keeps its revision, so that the state of those who had one counts as newer.
     if (report->status != STEP_FAILED)
-        services->keys->revision = MAX(services->keys->revision, step->rules.newest_revision) + !step->lacks_quorum;
+        advance_revision(step);
     if (step->group)
         matchmaker_end_round(services->matchmaker, step->group);
     if (step->has_lock)
@@ -269,12 +284,13 @@ static bool can_go_on(struct step *step)
     if (group->members[group->own].loss || step->is_cancelled) {
         step->report.must_download = survivors - !group->members[group->own].loss >= 2;
         conclude(step, STEP_FAILED, NULL);
+    } else if (!step_has_weight(group)) {
+        conclude(step, STEP_FAILED, step->attempt ? "no member with a weight and a recent state is left" : NO_WEIGHT);
     } else if (survivors == 1 && step->attempt && !step->rules.is_strict) {
         conclude_with_result(step); // its values are the mean of the one member that is left
     } else if (survivors < (step->rules.is_strict ? least : 2)) {
+        step->report.must_download = survivors > 2; // the others may be content with fewer
         conclude(step, STEP_FAILED, "too few members are left to average");
-    } else if (!step_has_weight(group)) {
-        conclude(step, STEP_FAILED, NO_WEIGHT);
     } else if (step->report.retries > group->count + SPARE_ATTEMPTS) {
         conclude(step, STEP_FAILED, "the members' connections keep breaking");
     }
@@ -354,6 +370,7 @@ static void on_found(void *owner, struct group *group, const char *failure)
     step->formed_ns = world_now_ns(step->context->world);
     if (group) {
         step->rules = step_rules_of(group, &step->context->options, services->keys->round);
+        step->context->check_period_ns = step->rules.check_period_ns;
         if (step->rules.is_atomic)
             staging_init(&step->staging, step->context);
     }
@@ -390,7 +407,8 @@ static struct member_info own_info(const struct step *step)
                                 .part_bytes = options->part_bytes,
                                 .codec = options->codec,
                                 .is_uncompressed = tensor_set_is_uncompressed(&step->context->tensors),
-                                .takes_whole_mean = options->alpha == 1};
+                                .takes_whole_mean = options->alpha == 1,
+                                .silence_ns = options->silence_ns};
 }
 
 static void on_checked(struct job *job, enum failure failure)

@@ -2,9 +2,13 @@
 
 #include "base/text.h"
 #include "net/averaging/bandwidths.h"
+#include "net/averaging/liveness.h"
 #include "net/marks.h"
 
 #include <inttypes.h>
+
+// Another member's shorter timeout must not keep this peer busy with keepalives.
+#define FOLLOWED_SILENCE_MIN_NS (100 * NS_PER_MS)
 
 // On a tie, the leader's layout wins.
 static const struct member_info *commonest_layout(const struct group *group)
@@ -59,7 +63,9 @@ struct step_rules step_rules_of(struct group *group, const struct averager_optio
     if (are_known)
         exclude_other_layouts(group);
     struct step_rules rules = {.is_atomic = are_known,
-                               .newest_revision = !are_known && options->tags_rounds ? round : 0};
+                               .least_revision = !are_known && options->tags_rounds ? round : 0};
+    uint64_t newest_revision = rules.least_revision;
+    int64_t silence_ns = options->silence_ns;
     for (size_t i = 0; i < group->count; i++) {
         const struct member_info *info = &group->members[i].info;
         if (group->members[i].loss)
@@ -67,15 +73,18 @@ struct step_rules step_rules_of(struct group *group, const struct averager_optio
         rules.is_atomic &= info->atomic != ATOMIC_OFF;
         rules.is_strict |= info->atomic == ATOMIC_REQUIRED;
         if (group->members[i].mode != MODE_AUX)
-            rules.newest_revision = MAX(rules.newest_revision, info->revision);
+            newest_revision = MAX(newest_revision, info->revision);
+        if (info->is_known)
+            silence_ns = MIN(silence_ns, MAX(info->silence_ns, FOLLOWED_SILENCE_MIN_NS));
         guards_revision |= info->guards_revision;
         is_uncompressed &= info->is_uncompressed;
         takes_whole_mean &= info->takes_whole_mean;
     }
+    rules.check_period_ns = silence_ns / CHECKS_PER_TIMEOUT;
     rules.is_strict &= rules.is_atomic;
     rules.gives_same_bits = takes_whole_mean && (rules.is_strict || is_uncompressed);
     if (guards_revision)
-        mark_old_states(group, rules.newest_revision);
+        mark_old_states(group, newest_revision);
     return rules;
 }
 

@@ -13,7 +13,8 @@ struct step_rules {
     bool is_atomic;
     bool is_strict; // a member insists on it: no result without a quorum, and the same bits under every codec
     bool gives_same_bits;
-    uint64_t newest_revision;
+    uint64_t least_revision; // what the states of members that state none count as
+    int64_t check_period_ns; // see struct averaging_context
 };
 
 // It also marks the members that are behind, and as lost those whose parts are cut differently from most members'.

@@ -68,7 +68,7 @@ BUGS = [
         "{tensor, fields->weight}",
         "{tensor, fields->weight * (index == 1 ? 2 : 1)}",
     ),
-    Bug("lost_member_kept_secret", "net/averaging/allreduce/reducer.c", "incoming->is_apiary ? slot->missing : 0", "0"),
+    Bug("lost_member_kept_secret", "net/averaging/allreduce/reducer.c", "? slot->missing : 0;", "? 0 : 0;"),
     Bug(
         "followers_told_another_group",
         "net/averaging/matchmaking/leader.c",

@@ -174,6 +174,79 @@ Test(agreement_at_scale, a_fault_at_any_message_gives_5_peers_one_result_or_none
     try_every_message(5);
 }
 
+static void step_under_leader_0(void)
+{
+    start_step(0, 1);
+    testbed_run_for(1);
+    start_step(1, 1);
+    start_step(2, 1);
+}
+
+// The followers remember the verdict of the step before, which the leader's new averager knows nothing of.
+Test(agreement, an_earlier_verdict_never_decides_the_step_of_a_recreated_leader)
+{
+    struct outcomes seen = {0};
+    bool is_running = true;
+    for (uint64_t message = 1; is_running; message++) {
+        open_group(3, ATOMIC_REQUIRED, CODEC_FLOAT16);
+        step_under_leader_0();
+        AWAIT(pending_count == 0);
+        testbed_run_for(1);
+        averagers_recreate(0);
+        for (unsigned peer = 0; peer < 3; peer++)
+            memcpy(test_peers[peer].values, first_values[peer], sizeof first_values[peer]);
+        step_under_leader_0();
+        is_running = run_to_message(message);
+        set_fault(KILL, 1, true);
+        AWAIT(pending_count == 0);
+        check_one_result(3, 0, KILL, "after a new averager", &seen);
+        averagers_close();
+    }
+    cr_expect(seen.full > 0 && seen.partial > 0);
+}
+
+Test(agreement, an_old_state_that_is_left_alone_is_no_result_and_stays_old)
+{
+    for (unsigned first = 0; first < 2; first++) {
+        averagers_open(&SIM_BACKEND, 2, SLOW_LINKS);
+        test_options.tags_rounds = true;
+        averagers_add_all(2, MIB);
+        for (unsigned round = 0; round < 3; round++) {
+            start_steps(2);
+            AWAIT(pending_count == 0);
+        }
+        averagers_recreate(1);
+        start_step(first, 1);
+        testbed_run_for(1);
+        start_step(!first, 1);
+        await_allreduce(1);
+        testbed_stop(0);
+        AWAIT(pending_count == 0);
+        expect_all(1, STEP_FAILED, 1);
+        expect_contains(test_peers[1].cause, "no member with a weight and a recent state is left");
+        cr_expect_eq(averager_status(test_peers[1].averager).revision, 0);
+        averagers_close();
+    }
+}
+
+Test(agreement, members_with_different_silence_timeouts_all_wait_for_a_slow_one)
+{
+    for (unsigned i = 0; i < 2 * 3; i++) {
+        averagers_open(&SIM_BACKEND, 3, "hosts = [{count = 1, uplink = '500 kbit/s'}]");
+        test_options.atomic = i % 2 ? ATOMIC_OFF : ATOMIC_AUTO;
+        test_options.part_bytes = 2 * MIB;
+        for (unsigned peer = 0; peer < 3; peer++) {
+            test_options.silence_ns = (peer == i / 2 ? 2 : 600) * NS_PER_S;
+            averagers_add(peer, 3 * MIB / 2);
+        }
+        start_steps(3);
+        AWAIT(pending_count == 0);
+        for (unsigned peer = 0; peer < 3; peer++)
+            expect_all(peer, STEP_FULL, 1);
+        averagers_close();
+    }
+}
+
 Test(agreement, insisting_gives_the_same_bits_under_every_codec_and_unset_keeps_the_residue)
 {
     for (enum codec codec = 0; codec < CODEC_COUNT; codec++) {

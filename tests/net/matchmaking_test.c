@@ -1,4 +1,5 @@
 // Who a leader waits for, and for how long.
+#include "net/averaging/messages.h"
 #include "tests/support/averagers.h"
 
 static double slowest_step_s(unsigned first, unsigned end)
@@ -32,7 +33,8 @@ Test(matchmaking, survivors_do_not_wait_for_the_dead_and_take_in_a_newcomer)
     for (unsigned i = 0; i < 4; i++) {
         averagers_open(&SIM_BACKEND, 4, "");
         test_options.tags_rounds = i & 1;
-        averagers_add_all(5, 100);
+        averagers_add_all(5, 100); // the last never steps
+        testbed_run_for(1);
         slowest_step_s(0, 4);
         testbed_stop(3);
         testbed_stop(2);
@@ -110,6 +112,57 @@ Test(matchmaking, a_full_grid_has_the_exact_mean_after_two_rounds_and_a_death_co
     slowest_step_s(0, 16);
     for (int round = 0; round < 4; round++)
         cr_expect_lt(slowest_step_s(0, 16), 1);
+    averagers_close();
+}
+
+Test(matchmaking, a_target_beyond_any_roster_works_under_long_keys)
+{
+    averagers_open(&SIM_BACKEND, 2, "");
+    test_options.target_group_size = GROUP_MEMBERS_MAX;
+    test_options.initial_group_bits = "000000000000";
+    averagers_add_all(2, 100);
+    start_steps(2);
+    AWAIT(pending_count == 0);
+    expect_all(1, STEP_FULL, 0.5);
+    averagers_close();
+}
+
+static handle stalled_stream;
+
+static void keep_stalling(void *world, enum failure failure)
+{
+    if (failure)
+        return;
+    averaging_show_life(world, stalled_stream);
+    world_after(world, NS_PER_S / 2, keep_stalling, world);
+}
+
+static void on_stalled_closed(void *context, struct outcome outcome)
+{
+    (void)context;
+    (void)outcome;
+}
+
+static void stall(void *world, const struct request *request)
+{
+    static const struct stream_events EVENTS = {.closed = on_stalled_closed};
+    stalled_stream = request->id;
+    world_accept(world, request->id, &(struct stream_reader){&EVENTS, NULL, MIB, NEVER_NS});
+    keep_stalling(world, FAILURE_NONE);
+}
+
+Test(matchmaking, a_leader_that_sends_only_keepalives_cannot_outlast_the_timeout)
+{
+    averagers_open(&SIM_BACKEND, 2, "");
+    averagers_add_all(2, 100);
+    world_serve(testbed.peers[0], "test::DecentralizedAverager.rpc_join_group", HANDLER_STREAM, stall,
+                testbed.peers[0]);
+    start_step(0, 1);
+    testbed_run_for(1);
+    start_step(1, 1);
+    testbed_run_for(30);
+    cr_expect(pending_count == 0 && stalled_stream != 0);
+    expect_contains(test_peers[1].cause, "it fell silent");
     averagers_close();
 }
 

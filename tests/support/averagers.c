@@ -28,6 +28,19 @@ void averagers_open(const struct run_backend *backend, unsigned peer_count, cons
     testbed_open(backend, TEST_PEERS_MAX, tables, NULL);
 }
 
+static void create_averager(unsigned peer)
+{
+    struct test_peer *test_peer = &test_peers[peer];
+    size_t count = test_peer->count;
+    uint8_t *bytes;
+    struct tensor tensor = {DTYPE_FLOAT32, 1, {(uint32_t)count}, payload_allocate(count * sizeof(float), &bytes)};
+    test_peer->values = (float *)(void *)bytes;
+    for (size_t i = 0; i < count; i++)
+        test_peer->values[i] = (float)peer;
+    test_peer->averager = averager_create(test_peer->dht, &test_options, &tensor, 1);
+    payload_release(tensor.data);
+}
+
 void averagers_add(unsigned peer, size_t count)
 {
     struct test_peer *test_peer = &test_peers[peer];
@@ -36,13 +49,19 @@ void averagers_add(unsigned peer, size_t count)
     pending_count++;
     dht_join(test_peer->dht, peer ? testbed_introduce(peer, 0) : NULL, peer > 0, on_joined, NULL);
     AWAIT(pending_count == 0);
-    uint8_t *bytes;
-    struct tensor tensor = {DTYPE_FLOAT32, 1, {(uint32_t)count}, payload_allocate(count * sizeof(float), &bytes)};
-    test_peer->values = (float *)(void *)bytes;
-    for (size_t i = 0; i < count; i++)
-        test_peer->values[i] = (float)peer;
-    test_peer->averager = averager_create(test_peer->dht, &test_options, &tensor, 1);
-    payload_release(tensor.data);
+    create_averager(peer);
+}
+
+static void retire(void *averager)
+{
+    averager_retire(averager);
+}
+
+void averagers_recreate(unsigned peer)
+{
+    test_peers[peer].retired = test_peers[peer].averager;
+    averager_lock(test_peers[peer].retired, retire, test_peers[peer].retired);
+    create_averager(peer);
 }
 
 void averagers_add_all(unsigned peer_count, size_t count)
@@ -56,6 +75,7 @@ void averagers_close(void)
     testbed_close();
     for (struct test_peer *each = test_peers; each < test_peers + TEST_PEERS_MAX; each++) {
         averager_free(each->averager);
+        averager_free(each->retired);
         if (each->dht)
             dht_free(each->dht);
         *each = (struct test_peer){0};

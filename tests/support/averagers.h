@@ -10,7 +10,7 @@
 
 extern struct test_peer {
     struct dht *dht;
-    struct averager *averager;
+    struct averager *averager, *retired;
     float *values;
     size_t count;
     bool is_stepping;
@@ -30,6 +30,8 @@ extern int64_t step_timeout_ns;
 void averagers_open(const struct run_backend *backend, unsigned peer_count, const char *tables);
 void averagers_add(unsigned peer, size_t count);
 void averagers_add_all(unsigned peer_count, size_t count);
+// Retires its averager, and gives it a new one.
+void averagers_recreate(unsigned peer);
 void averagers_close(void);
 void averagers_count_done(void);
 

@@ -56,6 +56,7 @@ static Pb__AgreementMessage message_about(const struct agreement *agreement, enu
     message.kind = kind;
     message.group_id = proto_bytes(agreement->group_id);
     message.attempt = agreement->attempt;
+    message.members_digest = agreement->members_digest;
     message.view = agreement->view;
     return message;
 }
@@ -196,8 +197,7 @@ static void decide_alone(struct agreement *agreement)
     agreement_decide(agreement, verdict_write(&verdict, agreement->group.count, &agreement->arena));
 }
 
-// A verdict from another peer must be well formed, and may commit only what this peer has staged.
-static bool is_acceptable(struct agreement *agreement, struct span bytes)
+bool agreement_is_acceptable(struct agreement *agreement, struct span bytes)
 {
     struct arena arena = {0};
     struct verdict verdict;
@@ -235,9 +235,9 @@ static void on_coordinator_message(void *context, struct payload *payload)
     if (kind == MESSAGE_ROLL_CALL) {
         agreement->has_called_roll = true;
         send_vote(agreement);
-    } else if (kind == MESSAGE_PROPOSE && is_acceptable(agreement, proto_span(message->verdict))) {
+    } else if (kind == MESSAGE_PROPOSE && agreement_is_acceptable(agreement, proto_span(message->verdict))) {
         take_proposal(agreement, proto_span(message->verdict));
-    } else if (kind == MESSAGE_DECIDED && is_acceptable(agreement, proto_span(message->verdict))) {
+    } else if (kind == MESSAGE_DECIDED && agreement_is_acceptable(agreement, proto_span(message->verdict))) {
         agreement_decide(agreement, proto_span(message->verdict));
     } else {
         world_cancel(agreement->world, agreement->stream);
@@ -315,7 +315,7 @@ static void reconsider(struct agreement *agreement)
 static void take_answer(struct member_state *member, const Pb__AgreementMessage *answer)
 {
     struct agreement *agreement = member->agreement;
-    if (answer && answer->kind == MESSAGE_DECIDED && is_acceptable(agreement, proto_span(answer->verdict))) {
+    if (answer && answer->kind == MESSAGE_DECIDED && agreement_is_acceptable(agreement, proto_span(answer->verdict))) {
         mark_reached(MARK_VERDICT_ASKED);
         agreement_decide(agreement, proto_span(answer->verdict));
     } else if (answer && answer->kind == MESSAGE_UNDECIDED) {
@@ -423,7 +423,7 @@ static void tick(void *context, enum failure failure)
     else
         watch_members(agreement);
     if (!failure && (!agreement->is_over || agreement->stream || has_voters(agreement)))
-        world_after(agreement->world, silence_ns_of(agreement) / CHECKS_PER_TIMEOUT, tick, agreement);
+        world_after(agreement->world, agreement->service->context->check_period_ns, tick, agreement);
     else
         release(agreement);
 }
@@ -481,8 +481,9 @@ void agreement_start(struct agreement_service *service, const struct agreement_p
                                     owner,          .attempt = plan->attempt, .is_strict = plan->is_strict,
                                     .references = 1};
     agreement->group_id = arena_copy(&agreement->arena, plan->group_id);
+    agreement->members_digest = group_digest(plan->members);
     copy_members(agreement, plan->members);
-    world_after(agreement->world, silence_ns_of(agreement) / CHECKS_PER_TIMEOUT, tick, retain(agreement));
+    world_after(agreement->world, agreement->service->context->check_period_ns, tick, retain(agreement));
     service_route_voters(service);
     enter_view(agreement);
 }

@@ -24,6 +24,7 @@ enum agreement_message {
 struct past_verdict {
     struct buffer group_id, verdict;
     unsigned attempt;
+    uint64_t members_digest;
     bool is_decided; // false if this peer left without a verdict
 };
 
@@ -68,6 +69,7 @@ struct agreement {
     struct arena arena;
     struct span group_id;
     unsigned attempt;
+    uint64_t members_digest;
     struct group group; // a copy, with ids, modes and bandwidths
     bool is_strict;
     struct member_state *members;
@@ -102,6 +104,8 @@ static inline bool is_quorum(const struct agreement *agreement, size_t count, bo
 void agreement_send(struct world *world, handle stream, const Pb__AgreementMessage *message);
 // The message lives in the arena.
 Pb__AgreementMessage *agreement_own_vote(struct agreement *agreement, struct arena *arena);
+// A verdict from another peer must be well formed, and may commit only what this peer has staged.
+bool agreement_is_acceptable(struct agreement *agreement, struct span bytes);
 void agreement_accept(struct agreement *agreement, struct span verdict);
 void agreement_decide(struct agreement *agreement, struct span verdict);
 void agreement_next_view(struct agreement *agreement);

@@ -16,6 +16,7 @@ void service_remember(struct agreement *agreement)
     buffer_append(&past->group_id, agreement->group_id);
     buffer_append(&past->verdict, agreement->verdict);
     past->attempt = agreement->attempt;
+    past->members_digest = agreement->members_digest;
     past->is_decided = agreement->has_verdict;
 }
 
@@ -35,6 +36,16 @@ static struct agreement *find_current(const struct agreement_service *service, c
     return current && span_equal(current->group_id, proto_span(asked->group_id)) && asked->attempt >= current->attempt
                ? current
                : NULL;
+}
+
+// Whether this peer has left that attempt without a verdict, or runs another attempt of that number.
+static bool is_out_of(const struct agreement_service *service, const Pb__AgreementMessage *asked)
+{
+    const struct past_verdict *past = find_past(service, asked);
+    const struct agreement *current = find_current(service, asked);
+    if (past)
+        return !past->is_decided || past->members_digest != asked->members_digest;
+    return current && current->attempt == asked->attempt && current->members_digest != asked->members_digest;
 }
 
 static Pb__AgreementMessage message_of_past(const struct past_verdict *past)
@@ -58,7 +69,7 @@ static void handle_query(void *context, const struct request *request)
     answer.view = current && current->attempt == asked->attempt ? current->view : 0;
     if (past)
         answer = message_of_past(past);
-    if (!asked || (past && !past->is_decided))
+    if (!asked || is_out_of(service, asked))
         world_refuse(service->context->world, request->id, "it has left the step");
     else
         world_reply(service->context->world, request->id, proto_pack(&answer.base));
@@ -94,10 +105,9 @@ static void take_vote(struct voter *voter, const struct payload *message)
     struct agreement *agreement = voter->agreement;
     struct member_state *member = &agreement->members[voter->member];
     struct arena arena = {0};
-    struct verdict accepted;
     const Pb__AgreementMessage *vote = proto_unpack_payload(&pb__agreement_message__descriptor, message, &arena);
     if (vote && vote->kind == MESSAGE_VOTE && vote_is_valid(vote, agreement->group.count) &&
-        verdict_read(&accepted, proto_span(vote->verdict), agreement->group.count, &arena)) {
+        agreement_is_acceptable(agreement, proto_span(vote->verdict))) {
         arena_free(&member->vote_arena);
         member->vote_arena = arena;
         agreement->ballots[voter->member].vote = vote;
@@ -141,13 +151,13 @@ static void route(struct voter *voter)
     const struct past_verdict *past = vote ? find_past(voter->service, vote) : NULL;
     struct agreement *current = vote && !past ? find_current(voter->service, vote) : NULL;
     size_t member = current ? group_find(&current->group, &voter->peer) : 0;
-    if (past && past->is_decided) {
+    if (!vote || is_out_of(voter->service, vote) || (!past && (!current || member == current->group.count))) {
+        voter_detach(voter);
+    } else if (past) {
         Pb__AgreementMessage answer = message_of_past(past);
         agreement_send(world_of(voter), voter->stream, &answer);
         world_finish(world_of(voter), voter->stream);
         unhook(voter);
-    } else if (!current || member == current->group.count) {
-        voter_detach(voter);
     } else if (vote->attempt == current->attempt) {
         if (vote->view >= current->view && vote->view < current->view_count &&
             current->coordinators[vote->view] == current->group.own && !current->members[member].voter)

@@ -159,8 +159,8 @@ static timer_fn tick;
 
 static void schedule_tick(struct allreduce *allreduce)
 {
-    int64_t delay_ns = MIN(allreduce->context->options.silence_ns / CHECKS_PER_TIMEOUT,
-                           allreduce->overdue_ns - world_now_ns(world_of(allreduce)));
+    int64_t delay_ns =
+        MIN(allreduce->context->check_period_ns, allreduce->overdue_ns - world_now_ns(world_of(allreduce)));
     allreduce->ticker = world_after(world_of(allreduce), delay_ns, tick, allreduce);
 }
 
@@ -190,7 +190,7 @@ void monitor_start(struct allreduce *allreduce)
 {
     int64_t timeout_ns = allreduce->context->options.allreduce_timeout_ns;
     allreduce->started_ns = allreduce->progress_ns = world_now_ns(world_of(allreduce));
-    allreduce->overdue_ns = timeout_ns ? allreduce->started_ns + timeout_ns : NEVER_NS;
+    allreduce->overdue_ns = timeout_ns ? allreduce->started_ns + MIN(timeout_ns, INT64_MAX / 4) : NEVER_NS;
     for (size_t member = 0; member < allreduce->group->count; member++)
         monitor_hear(allreduce, member);
     schedule_tick(allreduce);

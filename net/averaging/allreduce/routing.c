@@ -20,14 +20,21 @@ static void refuse(struct incoming_stream *incoming, enum averaging_code code)
     world_finish(world_of(incoming), incoming->stream);
 }
 
-// An attempt's id is its group's, followed by a number. Attempts only go forward, and their ids sort in that order.
+static uint64_t attempt_of(struct span id, struct span group_id)
+{
+    return id.size < group_id.size + ATTEMPT_NUMBER_BYTES
+               ? 0
+               : read_big_endian(id.data + group_id.size, ATTEMPT_NUMBER_BYTES);
+}
+
+// An attempt's id begins with its group's, and attempts only go forward.
 static bool is_still_to_come(const struct allreduce_service *service, struct span id)
 {
-    struct span group = service->group_id, running = service->running ? service->running->group->id : (struct span){0};
+    struct span group = service->group_id;
     if (service->outlook != OUTLOOK_CERTAIN)
         return service->outlook == OUTLOOK_POSSIBLE;
     return id.size >= group.size && memcmp(id.data, group.data, group.size) == 0 &&
-           (id.size != running.size ? id.size > running.size : memcmp(id.data, running.data, id.size) > 0);
+           (!service->running || attempt_of(id, group) > attempt_of(service->running->group->id, group));
 }
 
 static void route_by(struct incoming_stream *incoming, const Pb__AveragingData *fields)
@@ -153,7 +160,7 @@ static void tick(void *context, enum failure failure)
         else
             world_cancel(world_of(incoming), incoming->stream);
     }
-    incoming->ticker = world_after(world_of(incoming), silence_ns / CHECKS_PER_TIMEOUT, tick, incoming);
+    incoming->ticker = world_after(world_of(incoming), service->context->check_period_ns, tick, incoming);
 }
 
 void routing_handle_stream(void *context, const struct request *request)
@@ -164,6 +171,6 @@ void routing_handle_stream(void *context, const struct request *request)
     struct incoming_stream *incoming = NEW(struct incoming_stream);
     *incoming = (struct incoming_stream){service, .stream = request->id, .peer = *request->from};
     peer_watch_reset(&incoming->watch, world);
-    incoming->ticker = world_after(world, service->context->options.silence_ns / CHECKS_PER_TIMEOUT, tick, incoming);
+    incoming->ticker = world_after(world, service->context->check_period_ns, tick, incoming);
     world_accept(world, request->id, &(struct stream_reader){&EVENTS, incoming, 1, NEVER_NS});
 }

@@ -108,6 +108,15 @@ void sender_drop_reducer(struct sender *sender, const char *cause)
     cancel_streams(sender);
 }
 
+// A stock or released reducer does not say why it refuses a part, and has not told its group how it cuts its tensors.
+static void drop_refusing_reducer(struct sender *sender, const char *cause)
+{
+    struct error hinted;
+    error_set(&hinted, "%s (if it still runs, check that all members have the same compression and part_size_bytes)",
+              cause);
+    sender_drop_reducer(sender, reducer_of(sender)->info.is_known || sender->answered ? cause : hinted.message);
+}
+
 static struct payload *write_message(struct outgoing_stream *outgoing, const struct tensor *tensor)
 {
     const struct sender *sender = outgoing->sender;
@@ -385,7 +394,7 @@ static void on_message(void *context, struct payload *message)
                outgoing->answered < outgoing->parts.count) {
         take_answer(outgoing, fields, tensor, message->size);
     } else {
-        sender_drop_reducer(sender, fields ? averaging_code_text(fields->code) : "it sent a malformed message");
+        drop_refusing_reducer(sender, fields ? averaging_code_text(fields->code) : "it sent a malformed message");
         payload_release(tensor.data);
     }
     arena_free(&arena);
@@ -449,7 +458,7 @@ static void on_closed(void *context, struct outcome outcome)
         (outcome.failure == FAILURE_UNREACHABLE || outcome.failure == FAILURE_REFUSED))
         move_to_first_connection(outgoing);
     else if (!sender->is_lost && (outgoing->answered < outgoing->parts.count || !outgoing->is_finished))
-        sender_drop_reducer(sender, outcome.failure ? outcome.detail : "it ended before it had answered all parts");
+        drop_refusing_reducer(sender, outcome.failure ? outcome.detail : "it ended before it had answered all parts");
     allreduce_release(sender->allreduce);
 }
 

@@ -61,7 +61,9 @@ static void on_leader_message(void *context, struct payload *message)
     struct search *search = context;
     if (search->is_over)
         return;
-    peer_watch_reset(&search->leader_watch, world_of(search));
+    // A sound leader begins or disbands within its followers' timeouts, give or take the clocks' difference.
+    if (world_now_ns(world_of(search)) < MAX(search->deadline_ns, search->wait_ends_ns) + to_ns(DHT_CLOCK_TOLERANCE_S))
+        peer_watch_reset(&search->leader_watch, world_of(search));
     if (message->size == 0)
         return;
     struct arena arena = {0};

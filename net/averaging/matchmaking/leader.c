@@ -106,7 +106,7 @@ static enum averaging_code check_request(const struct join_request *request)
     if (!search)
         return CODE_NOT_LOOKING_FOR_GROUP;
     if (!fields || fields->schema_hash.len == 0 || !isfinite(fields->expiration) ||
-        fields->gather.len > GATHER_MAX_BYTES)
+        fields->gather.len > GATHER_MAX_BYTES || !gather_is_valid(proto_span(fields->gather)))
         return CODE_PROTOCOL_VIOLATION;
     struct span schema = proto_span(fields->true_schema_hash.len ? fields->true_schema_hash : fields->schema_hash);
     if (!span_equal(schema, span_of(matchmaker->schema, sizeof matchmaker->schema)))
@@ -253,7 +253,9 @@ static void form_group(struct search *search, size_t size)
         give_up_on_unanswered(&matchmaker->roster);
     leave_behind(search, size - 1, &left);
     uint8_t id[GROUP_ID_BYTES];
-    random_bytes(&context->random, id, sizeof id);
+    // An averager that is created anew draws the same numbers again, and members remember verdicts by this id.
+    write_big_endian(id, sizeof(int64_t), (uint64_t)world_now_ns(context->world));
+    random_bytes(&context->random, id + sizeof(int64_t), sizeof id - sizeof(int64_t));
     Pb__MessageFromLeader begin = PB__MESSAGE_FROM_LEADER__INIT;
     begin.code = CODE_BEGIN_ALLREDUCE;
     begin.group_id = proto_bytes(span_of(id, sizeof id));

@@ -233,6 +233,9 @@ static uint8_t own_state_at(const struct presence *presence, uint64_t round, str
         return has_same_bits ? ROSTER_COMING : ROSTER_ABSENT;
     if (roster->round == round + 1 && roster->previous.count && span_equal(bits, span_of_text(roster->previous_bits)))
         return ROSTER_GROUPED;
+    // It has missed a round already and may never step. If it does, it lists itself, and catches up.
+    if (roster->round < round && roster->is_newcomer && !presence->is_searching && !bits.size)
+        return ROSTER_ABSENT;
     if (roster->round < round && round - roster->round <= ROUNDS_APART_MAX)
         return presence->is_searching ? ANSWER_ON_ITS_WAY : ROSTER_COMING;
     if (roster->round < round && presence->is_searching && has_same_bits)

@@ -268,8 +268,10 @@ static const struct roster_entry *keep_as_previous(struct roster *roster, const 
         own = is_usable && peer_id_equal(&entry->peer, self_of(roster)) ? i : own;
     }
     roster->previous.count *= is_usable && own != SIZE_MAX;
+    if (roster->previous.count == 0)
+        return NULL;
     assign_draws(roster);
-    return roster->previous.count ? &roster->previous.items[own] : NULL;
+    return &roster->previous.items[own];
 }
 
 void roster_advance(struct roster *roster, const struct group *group, const Pb__Roster *formed)

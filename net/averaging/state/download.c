@@ -137,7 +137,8 @@ static void try_next(struct download *download);
 static void on_adopted(struct job *job, enum failure failure)
 {
     struct download *download = CONTAINER_OF(job, struct download, adoption);
-    tensor_unlock_write(download->lock);
+    if (failure || !download->is_adopted)
+        tensor_unlock_write(download->lock);
     if (failure || !download->is_sound) {
         error_set(&download->error, "%s",
                   failure ? outcome_of(failure).detail : "its state is malformed, or not finite");

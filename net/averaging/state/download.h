@@ -23,7 +23,8 @@ struct download_result {
     uint64_t revision; // a released donor sends none, and its round stands in
 };
 
-// The download is freed when this returns.
+// After success the owner holds the write lock, so that nobody is given the new tensors under the old revision. The
+// download is freed when this returns.
 typedef void download_done_fn(void *owner, const struct download_result *result);
 
 // A donor whose revision is below `least_revision` is passed over.
