@@ -88,9 +88,9 @@ BUGS = [
     ),
     Bug(
         "residue_kept_when_strict",
-        "net/averaging/step.c",
-        "&step->staging : NULL, step->rules.is_strict}",
-        "&step->staging : NULL, false}",
+        "net/averaging/allreduce/reducer.c",
+        "return allreduce->plan.encodes_means ||",
+        "return false ||",
         "one_result",
         "averaging_trial",
     ),
