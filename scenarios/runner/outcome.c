@@ -2,12 +2,31 @@
 
 #include "scenarios/runner/run.h"
 
+#include <stdio.h>
+
 static bool is_common(const struct metric_spec *metric)
 {
     const struct metric_spec *common = COMMON_METRICS;
     while (common->name && common != metric)
         common++;
     return common == metric;
+}
+
+// A quantile or a mean of no durations is reported as 0, which would meet every upper bound.
+static bool is_of_no_samples(const struct run *run, const char *metric)
+{
+    static const char *const AFFIXES[][2] = {{"", "p50_s"}, {"", "p99_s"}, {"", "max_s"}, {"mean_", "time_s"}};
+    const char *name;
+    json_t *samples;
+    json_object_foreach (run->samples, name, samples) {
+        for (size_t i = 0; json_array_size(samples) == 0 && i < COUNT_OF(AFFIXES); i++) {
+            char derived[96];
+            snprintf(derived, sizeof derived, "%s%.*s%s", AFFIXES[i][0], (int)strlen(name) - 1, name, AFFIXES[i][1]);
+            if (strcmp(derived, metric) == 0)
+                return true;
+        }
+    }
+    return false;
 }
 
 static void check_expectations(struct run *run)
@@ -19,7 +38,7 @@ static void check_expectations(struct run *run)
         double value = json_number_value(measured);
         if (!measured && is_common(expected->metric))
             run_warn(run, "this world does not measure %s, so it was not checked", expected->name);
-        else if (!measured)
+        else if (!measured || is_of_no_samples(run, expected->name))
             buffer_print(&misses, "%sexpected %s %s, but the run has no such figure", misses.size ? "\n" : "",
                          expected->name, expected->text);
         else if (!(value < expected->bound   ? expected->below

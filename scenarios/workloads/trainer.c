@@ -186,6 +186,11 @@ static void on_forward(void *context, const float *outputs, const char *error)
         loss += difference * difference / (double)count;
         gradient[i] = (float)(2 * difference / (double)count);
     }
+    // The statistics take a NaN for a loss that has yet to be measured.
+    if (!isfinite(loss)) {
+        trainer->events->done(trainer->context, "its loss is a NaN or an infinity; try a lower learning rate");
+        return;
+    }
     if (trainer->steps_left > 0) {
         mixture_backward(trainer->mixture, gradient, trainer->params->balancing_weight, on_backward, trainer);
         return;

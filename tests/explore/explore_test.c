@@ -16,7 +16,8 @@ Test(explore, its_seeds_draw_every_workload_and_shards_divide_them)
     cr_assert(number_at(results, "0.runs") == 60 && number_at(results, "1.runs") == 60);
     const char *name;
     json_t *runs;
-    json_object_foreach (json_object_get(json_array_get(results, 0), "workloads"), name, runs)
+    cr_assert_gt(json_object_size(at(results, "0.workloads")), 1);
+    json_object_foreach (at(results, "0.workloads"), name, runs)
         cr_expect_gt(json_number_value(runs) + number_at(results, arena_print(&test_arena, "1.workloads.%s", name)), 0,
                      "%s", name);
     cr_assert_gt(number_at(results, "0.rare_branches.dht: records go to a newcomer"), 0);
@@ -24,9 +25,17 @@ Test(explore, its_seeds_draw_every_workload_and_shards_divide_them)
 
 Test(explore, a_printed_scenario_replays_as_its_seed_ran)
 {
-    shell_output("branches() { sim explore --json \"$@\" | grep -o '\"rare_branches\".*'; }\n"
-                 "sim explore --seed 7 --workload dht_trial --print >7.toml\n"
-                 "diff <(branches --seed 7 --runs 1 --workload dht_trial) <(branches --scenario 7.toml)");
+    shell_output("sim explore --seed 7 --workload dht_trial --print >7.toml");
+    const json_t *seeded = at(shell_json("sim explore --json --seed 7 --runs 1 --workload dht_trial"), "rare_branches");
+    double reached = 0;
+    const char *name;
+    json_t *count;
+    json_object_foreach ((json_t *)seeded, name, count)
+        reached += json_number_value(count);
+    cr_assert_gt(reached, 0);
+    cr_assert(json_equal(seeded, at(shell_json("sim explore --json --scenario 7.toml"), "rare_branches")));
+    cr_assert_not(json_equal(
+        seeded, at(shell_json("sim explore --json --seed 8 --runs 1 --workload dht_trial"), "rare_branches")));
 }
 
 Test(explore, a_fault_that_never_heals_is_a_violation_with_its_command)

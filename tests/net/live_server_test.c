@@ -21,9 +21,9 @@ Test(live_server, it_saves_on_sigterm_prunes_and_resumes_with_the_same_experts)
         "serve first $flags --update_period 20ms; echo [; train first --num_steps 300; kill $server; wait $server\n"
         "serve second $flags; echo ,; train second --num_steps 1; kill $server; wait $server; echo ]");
     cr_assert_lt(number_at(runs, "0.final_loss"), number_at(runs, "0.initial_loss") / 2);
-    cr_assert_eq(
-        shell("diff <(grep -o 'expert\\.[0-9]' first.log | sort) <(grep -o 'expert\\.[0-9]' second.log | sort)").status,
-        0);
+    // grep fails if it finds nothing, so two empty lists cannot pass.
+    cr_assert_str_eq(shell_output("grep -o 'expert\\.[0-9]' first.log | sort"),
+                     shell_output("grep -o 'expert\\.[0-9]' second.log | sort"));
     // The second trainer's gate is new, but the experts have learnt.
     cr_assert_lt(number_at(runs, "1.initial_loss"), number_at(runs, "0.initial_loss") * 0.8);
     cr_assert_str_eq(shell_output("for folder in a/saved/*; do ls $folder | wc -l; done"), "2\n2\n2\n");

@@ -19,7 +19,8 @@ Test(manual, every_link_has_its_file_and_heading_and_the_readme_lists_every_page
 {
     cr_assert_str_eq(
         shell_output(
-            "cd " SOURCE_DIR "; for page in README.md docs/*.md; do\n"
+            "cd " SOURCE_DIR "; grep -qP '\\]\\(docs/' README.md || echo 'no link is found'\n"
+            "for page in README.md docs/*.md; do\n"
             "  [[ $page == README.md ]] || grep -qF \"($page)\" README.md || echo \"$page is not listed\"\n"
             "  grep -oP '\\]\\(\\K(?!https?:)[^)]+' $page | while IFS=# read -r file heading; do\n"
             "    target=$(dirname $page)/${file:-$(basename $page)}\n"
