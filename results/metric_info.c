@@ -18,6 +18,7 @@ int metric_direction(const char *name)
         {"*fail*", -1},
         {"partial_*", -1},
         {"retried_*", -1},
+        {"diverged_*", -1},
         {"*_per_s", 1},
         {"*_success_rate", 1},
         {"*flops", 1},

@@ -11,6 +11,7 @@
 // Measured with averaging_1024peers.
 #define BYTES_PER_PEER 100e3
 #define BYTES_PER_PART 700.0
+#define STAGED_BYTES_PER_PART 250.0
 
 #define P struct averaging_params
 static const struct field PARAMS[] = {
@@ -33,7 +34,7 @@ static const struct field PARAMS[] = {
     {QUANTITY_FIELD("silence_timeout", P, silence_timeout_s, UNIT_SECONDS), .fallback = "10 s", .least = 0.01,
      .most = 86400},
     {QUANTITY_FIELD("allreduce_timeout", P, allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3},
-    {TYPED_FIELD("atomic", FIELD_CHOICE, P, atomic), .choices = ATOMIC_NAMES, .fallback = "auto"},
+    {TYPED_FIELD("atomic", FIELD_TEXT, P, atomic)},
     {QUANTITY_FIELD("spawn_dtime", P, spawn_dtime_s, UNIT_SECONDS), .fallback = "0.1 s"},
     {TYPED_FIELD("compression", FIELD_CHOICE, P, compression), .choices = CODEC_NAMES, .fallback = "float16"},
     {QUANTITY_FIELD("compute_time", P, compute_time_s, UNIT_SECONDS), .fallback = "0 s"},
@@ -51,6 +52,7 @@ static const struct metric_spec METRICS[] = {
     {"failed_steps_no_group", UNIT_COUNT},
     {"failed_steps_all_lost", UNIT_COUNT},
     {"retried_steps", UNIT_COUNT},
+    {"diverged_steps", UNIT_COUNT},
     {"total_time_s", UNIT_SECONDS, true},
     {"mean_step_time_s", UNIT_SECONDS, true},
     {"mean_matchmaking_time_s", UNIT_SECONDS, true},
@@ -101,6 +103,11 @@ static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key
     *faulty_key = "initial_group_bits";
     if (!is_auto(params->initial_group_bits) && !group_bits_check(params->initial_group_bits, error))
         return false;
+    *faulty_key = "atomic";
+    if (!text_choose(ATOMIC_NAMES, params->atomic ? params->atomic : "auto", &params->atomicity, error))
+        return false;
+    // Runs are compared by their recorded parameters, so each setting has one spelling.
+    params->atomic = params->atomicity == ATOMIC_AUTO ? NULL : params->atomicity == ATOMIC_OFF ? "false" : "true";
     *faulty_key = "connections_per_peer";
     return averager_parse_connections(params->connections_per_peer, &params->connections, error);
 }
@@ -109,11 +116,13 @@ static struct requirements requirements(const void *untyped)
 {
     const struct averaging_params *params = untyped;
     double values = (double)params->num_peers * (double)model_value_count(params);
-    double parts =
-        values / (double)part_capacity((enum codec)params->compression, averager_default_options("").part_bytes);
+    size_t part_bytes = averager_default_options("").part_bytes;
+    double parts = values / (double)part_capacity((enum codec)params->compression, part_bytes);
+    // An atomic step keeps the encoded answers for all parts until its verdict.
+    double staged_parts = params->atomicity == ATOMIC_OFF ? 0 : parts;
     return (struct requirements){
-        .state_bytes = BYTES_PER_PEER * (double)params->num_peers + BYTES_PER_PART * parts,
-        .tensor_bytes = 1.25 * sizeof(float) * values,
+        .state_bytes = BYTES_PER_PEER * (double)params->num_peers + BYTES_PER_PART * parts + STAGED_BYTES_PER_PART * staged_parts,
+        .tensor_bytes = 1.25 * sizeof(float) * values + staged_parts * (double)part_bytes,
         .moved_bytes = 2 * sizeof(float) * values * (double)params->num_rounds,
         .to_shorten = "--num_rounds 1 shortens it",
     };

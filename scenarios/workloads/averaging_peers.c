@@ -20,8 +20,9 @@ struct worker {
     double computing_s;
     bool is_joining;          // the join phase waits for it
     bool is_awaited;          // the run waits for it
+    bool is_lingering; // searches without a group have used up its turns; it goes on only while others are awaited
     bool is_working, is_busy; // is_busy while the averager steps or downloads
-    bool has_computed;
+    bool is_downloading, has_computed;
     bool is_out_of_sync; // it does not know when the others will average next
 };
 
@@ -31,11 +32,12 @@ struct swarm {
     struct worker *workers; // one for each peer, including the root
     struct model model;
     struct averaging_stats stats;
-    uint32_t started, joining, awaited, finished; // counted on rank 0 only
+    uint32_t started, joining, awaited, lingering, finished; // counted on rank 0 only
     uint64_t round_limit;
     uint64_t rounds_begun; // the highest count that any process reported at its deadline
     double longest_compute_s;
     double max_error;
+    bool is_ending; // no peer is awaited any more
     bool is_settled;
     struct task admission, deadline;
 };
@@ -63,6 +65,14 @@ static void set_awaited(struct worker *worker, bool is_awaited)
     run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "awaited", is_awaited));
 }
 
+static void set_lingering(struct worker *worker, bool is_lingering)
+{
+    if (is_lingering == worker->is_lingering)
+        return;
+    worker->is_lingering = is_lingering;
+    run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "lingers", is_lingering));
+}
+
 static void stop_working(struct worker *worker)
 {
     struct swarm *swarm = worker->swarm;
@@ -71,6 +81,7 @@ static void stop_working(struct worker *worker)
         swarm->stats.working_s += to_seconds(run_now_ns(swarm->run) - worker->working_since_ns);
     worker->is_working = false;
     set_awaited(worker, false);
+    set_lingering(worker, false);
 }
 
 static void finish_work(struct worker *worker)
@@ -79,9 +90,12 @@ static void finish_work(struct worker *worker)
     run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "finished", true));
 }
 
-static uint64_t rounds_behind(const struct worker *worker)
+// The others may still need this peer for their rounds, however often it has searched in vain.
+static void linger(struct worker *worker)
 {
-    return MAX(worker->turns, averager_round(worker->averager));
+    set_lingering(worker, true);
+    set_awaited(worker, false);
+    run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "finished", true));
 }
 
 static void report_values_until(struct worker *worker, uint64_t end_round)
@@ -132,6 +146,8 @@ static void on_stepped(void *context, const struct step_report *report)
         run_fail(swarm->run, "on peer %u, %s", peer_number(worker), error.message);
         return;
     }
+    outcomes_add(&swarm->stats.outcomes, &swarm->run->peers[peer_number(worker)].world->self, report,
+                 outcome_needs_digest(report) ? model_digest(&swarm->model, worker->averager) : 0);
     if (report->member_count)
         report_values_until(worker, averager_round(worker->averager) - 1);
     worker->values = after;
@@ -146,25 +162,35 @@ static void on_stepped(void *context, const struct step_report *report)
         proceed(worker);
 }
 
-// A peer that is out of sync waits for a leader for as long as a whole round of the others may take.
+// How much earlier than the last of the others this peer may begin its search. For a peer that is out of sync, that is
+// a whole round of theirs.
+static double head_start_s(const struct worker *worker)
+{
+    const struct swarm *swarm = worker->swarm;
+    const struct averaging_params *params = swarm->params;
+    if (worker->is_out_of_sync)
+        return swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
+    double later_peers = worker->turns ? 0 : (double)(params->num_peers - 1 - peer_number(worker));
+    return swarm->longest_compute_s - compute_time_of(swarm, peer_number(worker)) + later_peers * params->spawn_dtime_s;
+}
+
 static void step(struct worker *worker)
 {
     const struct swarm *swarm = worker->swarm;
     const struct averaging_params *params = swarm->params;
-    double resync_s = swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
     struct buffer value_sample = {0};
+    worker->values.turn = (uint32_t)worker->turns;
     pack_binary(&value_sample, span_of(&worker->values, sizeof worker->values));
     worker->is_busy = true;
     worker->has_computed = false;
     averager_step(worker->averager, &(struct step_request){.weight = 1,
                                                            .user_data = buffer_span(&value_sample),
-                                                           .timeout_ns = to_ns(params->round_timeout_s +
-                                                                               (worker->is_out_of_sync ? resync_s : 0)),
+                                                           .timeout_ns = to_ns(params->round_timeout_s + head_start_s(worker)),
                                                            .only_follows = worker->is_out_of_sync,
                                                            .done = on_stepped,
                                                            .context = worker});
     buffer_free(&value_sample);
-    if (params->overlap && rounds_behind(worker) + 1 < swarm->round_limit)
+    if (params->overlap && averager_round(worker->averager) + 1 < swarm->round_limit)
         compute(worker);
 }
 
@@ -173,9 +199,13 @@ static void proceed(struct worker *worker)
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker) || worker->is_busy || task_is_scheduled(&worker->pause))
         return;
-    if (rounds_behind(worker) >= swarm->round_limit) {
+    if (averager_round(worker->averager) >= swarm->round_limit || swarm->is_ending)
         finish_work(worker);
-    } else if (!worker->has_computed && !worker->is_out_of_sync) {
+    else if (worker->turns >= swarm->round_limit && !worker->is_lingering)
+        linger(worker);
+    if (!is_up(worker) || !worker->is_working)
+        return;
+    if (!worker->has_computed && !worker->is_out_of_sync) {
         compute(worker);
     } else if (random_fraction(&worker->random) >= swarm->params->sit_out_probability) {
         step(worker);
@@ -212,14 +242,14 @@ static void on_downloaded(void *context, const char *error)
     run_advance(swarm->run, 0);
     worker->values = model_sample(&swarm->model, peer_number(worker), worker->averager);
     worker->reported_rounds = MAX(worker->reported_rounds, averager_round(worker->averager));
-    worker->is_busy = false;
+    worker->is_busy = worker->is_downloading = false;
     worker->is_out_of_sync = !error;
     proceed(worker);
 }
 
 static void download(struct worker *worker)
 {
-    worker->is_busy = true;
+    worker->is_busy = worker->is_downloading = true;
     worker->busy_since_ns = run_now_ns(worker->swarm->run);
     averager_download(worker->averager, on_downloaded, worker);
 }
@@ -256,7 +286,7 @@ static bool start_averager(struct worker *worker)
     options.request_timeout_ns = to_ns(params->request_timeout_s);
     options.silence_ns = to_ns(params->silence_timeout_s);
     options.allreduce_timeout_ns = isnan(params->allreduce_timeout_s) ? 0 : to_ns(params->allreduce_timeout_s);
-    options.atomic = (enum atomic_setting)params->atomic;
+    options.atomic = (enum atomic_setting)params->atomicity;
     worker->averager = model_start_averager(&worker->swarm->model, peer_number(worker), worker->dht, &options);
     if (worker->averager)
         worker->values = model_sample(&worker->swarm->model, peer_number(worker), worker->averager);
@@ -353,19 +383,33 @@ static void admit(struct task *task)
                     "steps");
 }
 
+// A lingering peer that is in a group ends its step first, so that the step is counted.
+static void dismiss_lingering(struct swarm *swarm)
+{
+    swarm->is_ending = true;
+    for (struct worker *each = swarm->workers; each < swarm->workers + swarm->params->num_peers; each++)
+        if (each->is_lingering && !averager_status(each->averager).is_reducing)
+            finish_work(each);
+}
+
 // A peer that is temporarily down keeps the run going only while no other peer has finished.
 static void on_worker_ended(struct swarm *swarm, const json_t *message)
 {
     swarm->finished += json_object_get(message, "finished") != NULL;
-    if (swarm->awaited == 0 && swarm->run->phase == PHASE_AVERAGE &&
-        (swarm->finished || json_is_true(json_object_get(message, "lost_for_good"))))
+    if (swarm->awaited > 0 || swarm->run->phase != PHASE_AVERAGE ||
+        !(swarm->finished || json_is_true(json_object_get(message, "lost_for_good"))))
+        return;
+    if (swarm->lingering == 0)
         run_finish(swarm->run);
+    else if (!swarm->is_ending)
+        run_send_to_all(swarm->run, json_pack("{s:b}", "dismiss", true));
 }
 
 void averaging_on_message(void *state, const json_t *message)
 {
     struct swarm *swarm = state;
     const json_t *awaited = json_object_get(message, "awaited"), *begun = json_object_get(message, "rounds_begun");
+    const json_t *lingers = json_object_get(message, "lingers");
     uint32_t peer;
     if (message_get_peer(swarm->run, message, "join", &peer)) {
         swarm->workers[peer].is_joining = true;
@@ -378,6 +422,10 @@ void averaging_on_message(void *state, const json_t *message)
         start_all_working(swarm);
     } else if (awaited) {
         swarm->awaited = json_is_true(awaited) ? swarm->awaited + 1 : swarm->awaited - 1;
+    } else if (lingers) {
+        swarm->lingering = json_is_true(lingers) ? swarm->lingering + 1 : swarm->lingering - 1;
+    } else if (json_object_get(message, "dismiss")) {
+        dismiss_lingering(swarm);
     } else if (begun) {
         swarm->rounds_begun = MAX(swarm->rounds_begun, (uint64_t)json_integer_value(begun));
         swarm->round_limit = MAX(swarm->round_limit, swarm->rounds_begun);
@@ -456,11 +504,14 @@ static void settle(struct swarm *swarm)
         if (!worker->averager || !run_peer_is_alive(swarm->run, peer))
             continue;
         report_values_until(worker, swarm->stats.spreads.count);
-        idle[peer] = worker->is_busy ? NULL : worker->averager;
+        bool is_written = worker->is_downloading || averager_status(worker->averager).is_reducing;
+        idle[peer] = is_written ? NULL : worker->averager;
     }
     if (swarm->run->status != RUN_INTERRUPTED)
         swarm->max_error = model_max_error(&swarm->model, idle, swarm->params->num_peers);
     free(idle);
+    if (isinf(swarm->max_error))
+        run_fail(swarm->run, "a peer's tensors end with a NaN or an infinity");
 }
 
 void averaging_merge(void *state, struct stats_merge *merge)

@@ -139,6 +139,7 @@ void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
     merge_max(merge, &stats->total_s);
     merge_samples(merge, &stats->steps_s);
     merge_samples(merge, &stats->allreduces_s);
+    outcomes_merge(&stats->outcomes, merge);
     merge_spreads(stats, merge);
 }
 
@@ -181,6 +182,7 @@ void stats_report(struct averaging_stats *stats)
     run_set_metric(run, "failed_steps_no_group", (double)stats->without_group);
     run_set_metric(run, "failed_steps_all_lost", (double)stats->all_lost);
     run_set_metric(run, "retried_steps", (double)stats->retried);
+    run_set_metric(run, "diverged_steps", (double)outcomes_count_diverged(&stats->outcomes));
     run_set_metric(run, "total_time_s", stats->total_s);
     run_set_metric(run, "mean_step_time_s", ratio_of(stats->step_s, steps));
     run_set_metric(run, "mean_matchmaking_time_s", ratio_of(stats->matchmaking_s, steps));
@@ -204,6 +206,7 @@ void stats_free(struct averaging_stats *stats)
 {
     samples_free(&stats->steps_s);
     samples_free(&stats->allreduces_s);
+    outcomes_free(&stats->outcomes);
     free(stats->region_bytes);
     free(stats->spreads.items);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "results/timeline.h"
+#include "scenarios/workloads/averaging_outcomes.h"
 #include "scenarios/workloads/averaging_values.h"
 
 // The mean and the sum of squared deviations, over all peers, of each sampled value after one round.
@@ -18,6 +19,7 @@ struct averaging_stats {
     double compute_s, working_s; // working_s is all the time from a peer's start to its end
     double total_s;              // until the last step, on the clock of the process that took it
     struct samples steps_s, allreduces_s;
+    struct outcomes outcomes;
     uint64_t *region_bytes;       // bytes sent, indexed by source region, then by destination
     ARRAY(struct spread) spreads; // by round
 };

@@ -14,6 +14,27 @@
 // In a larger group, a value after a partial step is only checked to lie within the range of the members' values.
 #define SUBSET_MEMBERS_MAX 12
 #define GPU_ALIGNMENT_BYTES 256
+#define DIGESTED_PARTS_MAX 256
+#define DIGESTED_VALUES_MAX 64
+// An 8-bit codec gives all values in a tail one level, and so errs there by as much as the values differ. A few values
+// in a hundred lie that far out, so more than half of a sample do in fewer than one of 10^9 steps. A shadow's probes
+// are encoded by themselves, and are too few to have tails.
+#define TAIL_TOLERANCE 4
+#define TAIL_VALUES_MAX (SAMPLED_INDICES / 2)
+#define TAIL_PROBES_MAX (SAMPLED_INDICES / 4)
+// An error above these is not mainly a codec's rounding.
+#define ROUNDING_32BIT_MAX 1e-5
+#define ROUNDING_16BIT_MAX 0.01
+#define ROUNDING_8BIT_MAX 1.5
+// The largest rounding error over the largest normal variate of the same mean square, as measured with real bytes.
+#define ROUNDING_TAIL 1.75
+#define ROUNDING_PROBES_MIN 64
+#define ROUNDING_VALUES_MIN 1e4
+
+static bool is_8bit(enum codec codec)
+{
+    return codec > CODEC_FLOAT16;
+}
 
 size_t model_value_count(const struct averaging_params *params)
 {
@@ -58,7 +79,6 @@ void model_init(struct model *model, struct run *run)
                             .peer_count = params->num_peers,
                             .is_layered = params->num_parameters == UNSET_COUNT,
                             .shadow = run->env->shadow_payloads,
-                            .codec = (enum codec)params->compression,
                             .queue = run->env->gpu ? device_queue_open(run->env->gpu) : NULL,
                             .run = run};
     for (size_t layer = 0; model->is_layered && layer < params->num_layers; layer++)
@@ -142,7 +162,17 @@ static void set_first_values(const struct model *model, uint32_t peer, const str
     payload_release(for_gpu);
 }
 
-struct averager *model_start_averager(const struct model *model, uint32_t peer, struct dht *dht,
+static const struct part *sampled_part(const struct model *model, const struct averager *averager, size_t index)
+{
+    size_t count;
+    const struct part *part = averager_parts(averager, &count);
+    part += index * count / SAMPLED_INDICES;
+    while (!isnan(constant_of(model, part->tensor)))
+        part++;
+    return part;
+}
+
+struct averager *model_start_averager(struct model *model, uint32_t peer, struct dht *dht,
                                       const struct averager_options *options)
 {
     struct tensor *tensors = duplicate(model->tensors.items, model->tensors.count * sizeof *tensors);
@@ -157,6 +187,8 @@ struct averager *model_start_averager(const struct model *model, uint32_t peer, 
     const struct part *parts = averager ? averager_parts(averager, &count) : NULL;
     for (size_t i = 0; i < count; i++)
         set_first_values(model, peer, &parts[i]);
+    for (size_t i = 0; averager && i < SAMPLED_INDICES; i++)
+        model->sampled_codecs[i] = sampled_part(model, averager, i)->codec;
     return averager;
 }
 
@@ -189,16 +221,26 @@ static const float *read_values(const struct model *model, const struct part *pa
 struct value_sample model_sample(const struct model *model, uint32_t peer, const struct averager *averager)
 {
     struct value_sample value_sample = {peer};
-    size_t count;
-    const struct part *parts = averager_parts(averager, &count);
     for (size_t i = 0; i < SAMPLED_INDICES; i++) {
-        const struct part *part = &parts[i * count / SAMPLED_INDICES];
-        while (!isnan(constant_of(model, part->tensor)))
-            part++;
+        const struct part *part = sampled_part(model, averager, i);
         float copy;
-        value_sample.values[i] = *read_values(model, part, i % MIN(part_value_count(part), SHADOW_PROBES), 1, &copy);
+        value_sample.values[i] = *read_values(model, part, i % part_value_count(part), 1, &copy);
     }
     return value_sample;
+}
+
+uint64_t model_digest(const struct model *model, const struct averager *averager)
+{
+    size_t count;
+    const struct part *parts = averager_parts(averager, &count);
+    uint64_t digest = 0;
+    for (size_t i = 0, digested = MIN(count, DIGESTED_PARTS_MAX); i < digested; i++) {
+        const struct part *part = &parts[i * count / digested];
+        float copy[DIGESTED_VALUES_MAX];
+        size_t values = MIN(part_value_count(part), DIGESTED_VALUES_MAX);
+        digest = hash_bytes(digest, span_of(read_values(model, part, 0, values, copy), values * sizeof(float)));
+    }
+    return digest;
 }
 
 static void mean_of_first_values(const struct model *model, size_t tensor, size_t first, double *mean, size_t count)
@@ -214,29 +256,77 @@ static void mean_of_first_values(const struct model *model, size_t tensor, size_
         mean[i] /= (double)model->peer_count;
 }
 
+// The distances of the values from the mean of all peers' initial values.
+struct distances {
+    double largest, squares;
+    double count; // of those in `squares`, which leaves out constant tensors
+};
+
+static void add_distances(struct distances *distances, const float *values, const double *means, size_t count,
+                          bool is_random)
+{
+    double largest = distances->largest, squares = 0;
+    for (size_t i = 0; i < count; i++) {
+        double distance = fabs(values[i] - means[i]);
+        largest = MAX(distance, largest);
+        squares += distance * distance;
+    }
+    // A NaN is lost in a maximum, but not in a sum.
+    distances->largest = isfinite(squares) ? largest : INFINITY;
+    distances->squares += is_random ? squares : 0;
+    distances->count += is_random ? (double)count : 0;
+}
+
+// What averaging has left of the peers' differences is normally distributed, so its mean square among the probes tells
+// its largest size among all values. Rounding grows with a value's size, so it has a longer tail, and takes more probes
+// to tell. It cannot be told under a codec that adapts to the values, which the probes are too few to stand for.
+static double estimate_for_shadows(const struct model *model, const struct part *parts, size_t count,
+                                   struct distances distances)
+{
+    double values = 0;
+    size_t probes = 0;
+    enum codec coarsest = CODEC_NONE;
+    for (const struct part *part = parts; part < parts + count; part++) {
+        values += (double)part->count;
+        probes += part->first == 0 && isnan(constant_of(model, part->tensor)) ? SHADOW_PROBES : 0;
+        coarsest = MAX(coarsest, part->codec);
+    }
+    double estimate = sqrt(2 * exact_log(values + 1) * ratio_of(distances.squares, distances.count));
+    double rounding = coarsest == CODEC_NONE ? ROUNDING_32BIT_MAX
+                      : is_8bit(coarsest)    ? ROUNDING_8BIT_MAX
+                                             : ROUNDING_16BIT_MAX;
+    if (fmax(estimate, distances.largest) > rounding)
+        return fmax(estimate, distances.largest);
+    bool rounds_alike = coarsest == CODEC_NONE || coarsest == CODEC_FLOAT16;
+    return rounds_alike && probes >= ROUNDING_PROBES_MIN && values >= ROUNDING_VALUES_MIN ? ROUNDING_TAIL * estimate
+                                                                                          : NAN;
+}
+
 double model_max_error(const struct model *model, const struct averager *const *averagers, size_t count)
 {
     size_t part_count = 0, any = 0;
     while (any < count && !averagers[any])
         any++;
-    const struct part *parts = any < count ? averager_parts(averagers[any], &part_count) : NULL;
-    double largest = parts ? 0 : NAN, mean[PIECE_VALUES];
+    if (any == count)
+        return NAN;
+    const struct part *parts = averager_parts(averagers[any], &part_count);
+    struct distances distances = {0};
+    double mean[PIECE_VALUES];
     for (size_t index = 0; index < part_count; index++) {
         for (size_t offset = 0; offset < part_value_count(&parts[index]); offset += PIECE_VALUES) {
             size_t piece = MIN(part_value_count(&parts[index]) - offset, PIECE_VALUES);
             mean_of_first_values(model, parts[index].tensor, first_value_of(&parts[index]) + offset, mean, piece);
             for (size_t peer = any; peer < count; peer++) {
+                if (!averagers[peer])
+                    continue;
                 float copy[PIECE_VALUES];
-                const float *values =
-                    averagers[peer]
-                        ? read_values(model, &averager_parts(averagers[peer], &part_count)[index], offset, piece, copy)
-                        : NULL;
-                for (size_t i = 0; values && i < piece; i++)
-                    largest = MAX(fabs(values[i] - mean[i]), largest);
+                const struct part *part = &averager_parts(averagers[peer], &part_count)[index];
+                add_distances(&distances, read_values(model, part, offset, piece, copy), mean, piece,
+                              isnan(constant_of(model, part->tensor)));
             }
         }
     }
-    return largest;
+    return model->shadow ? estimate_for_shadows(model, parts, part_count, distances) : distances.largest;
 }
 
 bool value_sample_read(struct value_sample *value_sample, struct span user_data)
@@ -251,20 +341,54 @@ bool value_sample_read(struct value_sample *value_sample, struct span user_data)
     return valid;
 }
 
-// The tolerances assume standard normal values. In the tails, the 8-bit codecs err by as much as the values differ.
-static double tolerance_of(enum codec codec)
+// The members whose values may be in a step's result.
+struct contributors {
+    struct value_sample *samples;
+    size_t count;
+    double scale; // the root mean square of all members' sampled values
+};
+
+static bool read_contributors(struct contributors *contributors, const struct step_report *report, bool with_lost,
+                              struct error *error)
 {
-    return codec == CODEC_NONE ? 1e-5 : codec <= CODEC_FLOAT16 ? 1e-2 : 4;
+    *contributors = (struct contributors){NEW_ARRAY(struct value_sample, report->member_count)};
+    double squares = 0;
+    for (size_t i = 0; i < report->member_count; i++) {
+        struct value_sample *sample = &contributors->samples[contributors->count];
+        if (!value_sample_read(sample, report->members[i].user_data))
+            return FAIL(error, "the data that member %zu gathered did not arrive as they were sent", i);
+        for (size_t index = 0; index < SAMPLED_INDICES; index++)
+            squares += (double)sample->values[index] * sample->values[index];
+        contributors->count += !report->members[i].is_stale && (with_lost || !report->members[i].loss);
+    }
+    contributors->scale = sqrt(ratio_of(squares, (double)report->member_count * SAMPLED_INDICES));
+    return true;
 }
 
-static bool is_a_mean(const struct value_sample *members, size_t count, size_t sample_index, double value, bool of_all,
+// Lossy codecs round to a share of the values' size, which shrinks as the peers agree. Under an 8-bit codec, this holds
+// only outside the tails.
+static double tolerance_of(enum codec codec, const struct contributors *contributors, size_t index)
+{
+    if (codec == CODEC_NONE)
+        return 1e-5;
+    if (is_8bit(codec))
+        return 1e-3 + 0.08 * contributors->scale;
+    double largest = 0;
+    for (size_t i = 0; i < contributors->count; i++)
+        largest = fmax(largest, fabsf(contributors->samples[i].values[index]));
+    return 1e-5 + 8e-3 * contributors->scale + 2e-3 * largest;
+}
+
+static bool is_a_mean(const struct contributors *contributors, size_t index, double value, bool of_all,
                       double tolerance)
 {
+    const struct value_sample *members = contributors->samples;
+    size_t count = contributors->count;
     double sum = 0, least = INFINITY, most = -INFINITY;
     for (size_t i = 0; i < count; i++) {
-        sum += members[i].values[sample_index];
-        least = MIN(least, members[i].values[sample_index]);
-        most = MAX(most, members[i].values[sample_index]);
+        sum += members[i].values[index];
+        least = MIN(least, members[i].values[index]);
+        most = MAX(most, members[i].values[index]);
     }
     if (of_all)
         return fabs(value - sum / (double)count) <= tolerance;
@@ -273,7 +397,7 @@ static bool is_a_mean(const struct value_sample *members, size_t count, size_t s
     for (unsigned subset = 1; subset < 1U << count; subset++) {
         sum = 0;
         for (size_t i = 0; i < count; i++)
-            sum += subset >> i & 1 ? members[i].values[sample_index] : 0;
+            sum += subset >> i & 1 ? members[i].values[index] : 0;
         if (fabs(value - sum / __builtin_popcount(subset)) <= tolerance)
             return true;
     }
@@ -283,25 +407,24 @@ static bool is_a_mean(const struct value_sample *members, size_t count, size_t s
 bool model_check_step(const struct model *model, const struct value_sample *before, const struct value_sample *after,
                       const struct step_report *report, struct error *error)
 {
-    struct value_sample *members = NEW_ARRAY(struct value_sample, report->member_count);
-    bool holds = true;
-    size_t count = 0;
-    for (size_t i = 0; holds && i < report->member_count; i++) {
-        holds = value_sample_read(&members[count], report->members[i].user_data) ||
-                FAIL(error, "the data that member %zu gathered did not arrive as they were sent", i);
-        count += !report->members[i].is_stale; // a stale member has the weight 0
-    }
+    static const char *const STATUSES[] = {[STEP_FULL] = "full", [STEP_PARTIAL] = "partial", [STEP_FAILED] = "failed"};
+    bool is_exact = report->status == STEP_FULL || report->guarantee != GUARANTEE_NONE;
+    struct contributors contributors;
+    bool holds = read_contributors(&contributors, report, !is_exact, error);
+    bool has_mean = report->status != STEP_FAILED && contributors.count > 0;
+    size_t in_tails = 0, in_tails_max = model->shadow ? TAIL_PROBES_MAX : TAIL_VALUES_MAX;
     for (size_t i = 0; holds && i < SAMPLED_INDICES; i++) {
-        bool is_full = report->status == STEP_FULL;
-        holds = (!is_full && after->values[i] == before->values[i]) ||
-                (report->status != STEP_FAILED &&
-                 is_a_mean(members, count, i, after->values[i], is_full, tolerance_of(model->codec))) ||
-                FAIL(error, "a %s step turned %.7g into %.7g, which is no mean of %s its %zu members",
-                     is_full                          ? "full"
-                     : report->status == STEP_PARTIAL ? "partial"
-                                                      : "failed",
-                     before->values[i], after->values[i], is_full ? "all" : "some of", report->member_count);
+        enum codec codec = model->sampled_codecs[i];
+        float value = after->values[i];
+        if ((!(is_exact && has_mean) && value == before->values[i]) ||
+            (has_mean && is_a_mean(&contributors, i, value, is_exact, tolerance_of(codec, &contributors, i))))
+            continue;
+        holds = (has_mean && is_8bit(codec) && ++in_tails <= in_tails_max &&
+                 is_a_mean(&contributors, i, value, is_exact, TAIL_TOLERANCE)) ||
+                FAIL(error, "a %s step turned %.7g into %.7g, which is %s the %zu members that count in it",
+                     STATUSES[report->status], before->values[i], value,
+                     is_exact ? "not the mean of" : "no mean of some of", contributors.count);
     }
-    free(members);
+    free(contributors.samples);
     return holds;
 }

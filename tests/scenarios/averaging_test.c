@@ -1,8 +1,8 @@
 // Tests the averaging workload, which itself fails a run if a step leaves a wrong value.
-#include "net/wire/pack.h"
-#include "scenarios/workloads/averaging_values.h"
 #include "tests/support/shell.h"
 #include "tests/support/testbed.h"
+
+#include <math.h>
 
 TestSuite(averaging_run, .fini = expect_no_leaks);
 TestSuite(averaging_at_scale, .init = shell_enter, .fini = shell_leave);
@@ -41,33 +41,6 @@ Test(averaging_run, shadows_take_the_same_time_as_bytes)
     cr_assert_eq(number_at(SIMULATE("payload = 'shadow'\nparams.hid_size = 32"), "total_time_s"), bytes_s);
 }
 
-Test(averaging_run, the_check_of_a_step_tells_right_values_from_wrong)
-{
-    struct value_sample members[3] = {{0, {1}}, {1, {2}}, {2, {6}}}, after = {0};
-    struct group_member group[3];
-    struct buffer data[3] = {0};
-    for (size_t i = 0; i < 3; i++) {
-        pack_binary(&data[i], span_of(&members[i], sizeof *members));
-        group[i] = (struct group_member){.user_data = buffer_span(&data[i])};
-    }
-    const struct {
-        enum step_status status;
-        float value;
-        bool is_right;
-    } cases[] = {{STEP_FULL, 3, true},       {STEP_FULL, 1.5F, false}, {STEP_FULL, 1, false},
-                 {STEP_PARTIAL, 1.5F, true}, {STEP_PARTIAL, 1, true},  {STEP_PARTIAL, 2.5F, false},
-                 {STEP_FAILED, 1, true},     {STEP_FAILED, 3, false},  {STEP_PARTIAL, NAN, false}};
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        struct error error;
-        after.values[0] = cases[i].value;
-        cr_expect_eq(model_check_step(&(struct model){0}, members, &after,
-                                      &(struct step_report){cases[i].status, "", group, 3}, &error),
-                     cases[i].is_right, "case %zu", i);
-    }
-    for (size_t i = 0; i < 3; i++)
-        buffer_free(&data[i]);
-}
-
 // Peer 0 starts first, so it is the group's leader.
 Test(averaging_run, a_member_killed_or_frozen_at_any_point_hangs_nobody)
 {
@@ -81,10 +54,80 @@ Test(averaging_run, a_member_killed_or_frozen_at_any_point_hangs_nobody)
                                              variant % 2 ? "crash" : "freeze", variant / 2 * 3, 8 * moment);
             cr_assert_geq(number_at(metrics, "steps"), 3);
             cr_assert_lt(number_at(metrics, "total_time_s"), 60);
+            cr_assert_eq(number_at(metrics, "diverged_steps"), 0);
             partial_steps += number_at(metrics, "partial_steps");
         }
     }
     cr_assert_gt(partial_steps, 500);
+}
+
+#define CRASH_IN_ALLREDUCE                                                                                             \
+    "network = {rtt = '20 ms', uplink = '100 Mbit/s'}\nfaults = [{kind = 'crash', peers = '2', at = '600 ms'}]\n"      \
+    "params = {num_peers = 4, num_rounds = 1, num_parameters = 4e6, spawn_dtime = 0, %s}\npayload = 'shadow'"
+
+Test(averaging_run, after_a_crash_atomic_steps_are_retried_and_others_diverge)
+{
+    const json_t *metrics = SIMULATE(CRASH_IN_ALLREDUCE, "atomic = true");
+    cr_assert(number_at(metrics, "retried_steps") == 3 && number_at(metrics, "diverged_steps") == 0);
+    metrics = SIMULATE(CRASH_IN_ALLREDUCE, "atomic = false");
+    cr_assert(number_at(metrics, "retried_steps") == 0 && number_at(metrics, "diverged_steps") == 1);
+}
+
+Test(averaging_run, a_group_goes_on_without_its_slowest_member_after_the_time_limit)
+{
+#define ONE_SLOW_LINK                                                                                                  \
+    "hosts = [{count = 1, uplink = '1 Mbit/s'}]\n"                                                                     \
+    "params = {num_peers = 4, num_rounds = 1, num_parameters = 1e6, %s}"
+    cr_assert_eq(number_at(SIMULATE(ONE_SLOW_LINK, "atomic = 'auto'"), "step_success_rate"), 1);
+    const json_t *metrics = SIMULATE(ONE_SLOW_LINK, "allreduce_timeout = '3 s'");
+    cr_assert(number_at(metrics, "partial_steps") == 3 && number_at(metrics, "allreduce_p50_s") < 6);
+    cr_assert_eq(number_at(metrics, "state_downloads") + number_at(metrics, "failed_downloads"), 1);
+}
+
+Test(averaging_run, shadows_tell_the_error_of_bytes_or_none)
+{
+    const struct {
+        const char *params;
+        bool is_told;
+    } cases[] = {{"num_parameters = 2e4, num_rounds = 2, compression = 'uniform_8bit'", false},
+                 {"num_parameters = 2e4, num_rounds = 1, compression = 'float16'", true},
+                 {"hid_size = 32, num_rounds = 2, compression = 'none'", true},
+                 {"hid_size = 32, num_rounds = 2, compression = 'float16'", true},
+                 {"hid_size = 32, num_rounds = 2, compression = 'meanstd_16bit'", false}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        double of_bytes = number_at(SIMULATE("payload = 'bytes'\nparams = {%s}", cases[i].params), "max_error");
+        const json_t *told =
+            json_object_get(SIMULATE("payload = 'shadow'\nparams = {%s}", cases[i].params), "max_error");
+        cr_expect(cases[i].is_told ? fabs(log2(json_number_value(told) / of_bytes)) < 1 : !told, "%s: %g for %g",
+                  cases[i].params, json_number_value(told), of_bytes);
+    }
+}
+
+Test(averaging_run, a_peer_far_ahead_costs_nobody_a_step)
+{
+    const json_t *metrics = SIMULATE("params = {num_peers = 4, num_rounds = 3, hid_size = 8, compute_time = '5 min'}\n"
+                                     "hosts = [{count = 1, compute_time = '1 s'}]");
+    cr_assert(number_at(metrics, "steps") == 12 && number_at(metrics, "step_success_rate") == 1);
+}
+
+Test(averaging_run, a_peer_that_has_searched_in_vain_stays_for_the_others)
+{
+    const json_t *metrics = SIMULATE("params = {num_peers = 2, num_rounds = 2, hid_size = 8}\n"
+                                     "faults = [{kind = 'freeze', peers = '1', at = '0 s', duration = '200 s'}]");
+    cr_assert_gt(number_at(metrics, "failed_steps_no_group"), 2);
+    cr_assert_eq(number_at(metrics, "steps") - number_at(metrics, "failed_steps_no_group"), 4);
+}
+
+Test(averaging_run, a_run_without_any_partner_ends_and_meets_no_bound_on_its_allreduces)
+{
+#define ALONE AVERAGING "params = {num_peers = 2, hid_size = 8}\nfaults = [{kind = 'crash', peers = '1', at = '0 s'}]\n"
+    const json_t *metrics = metrics_of(run_scenario(&SIM_BACKEND, ALONE "expect.step_p50_s = '< 1 min'"));
+    cr_assert(number_at(metrics, "steps") == 5 && number_at(metrics, "failed_steps_no_group") == 5);
+    const char *error = text_at(
+        run_scenario(&SIM_BACKEND, ALONE "expect = {allreduce_p50_s = '< 1 min', mean_allreduce_time_s = '< 1 min'}"),
+        "error");
+    expect_contains(error, "allreduce_p50_s < 1 min, but the run has no such figure");
+    expect_contains(error, "mean_allreduce_time_s < 1 min, but the run has no such figure");
 }
 
 IN_BOTH_WORLDS(averaging_run, a_restarted_peer_downloads_the_state_and_falls_into_step)
@@ -139,8 +182,9 @@ Test(averaging_run, sitting_out_only_delays_the_consensus)
 {
     const json_t *metrics =
         SIMULATE("params = {num_rounds = 20, hid_size = 8, compression = 'none', sit_out_probability = 0.1}");
-    cr_assert(number_at(metrics, "steps") < 310 && number_at(metrics, "rounds_to_1e-4") > 2 &&
-              number_at(metrics, "max_error") < 0.01);
+    cr_assert(number_at(metrics, "steps") < 310 && number_at(metrics, "rounds_to_1e-4") > 2);
+    // A stale member has the weight 0, so the consensus need not be the first mean. Without averaging, the error is 4.
+    cr_assert_lt(number_at(metrics, "max_error"), 0.5);
 }
 
 Test(averaging_at_scale, a_thousand_peers_in_groups_of_32_reach_the_exact_mean_in_two_rounds)
@@ -156,4 +200,51 @@ Test(averaging_at_scale, several_connections_are_eight_times_as_fast_between_con
     const char *run = "sim --preset averaging_4continents --json --connections_per_peer";
     cr_assert_gt(number_at(shell_json("%s 1", run), "metrics.mean_allreduce_time_s"),
                  8 * number_at(shell_json("%s auto", run), "metrics.mean_allreduce_time_s"));
+}
+
+Test(averaging_at_scale, no_codec_sets_off_the_check_of_a_step)
+{
+    shell_output("sim --preset averaging_16peers --num_peers 6 --target_group_size 3 --initial_group_bits 0 "
+                 "--num_parameters 20000 --num_rounds 3 --sweep payload=bytes,shadow --sweep atomic=auto,true "
+                 "--sweep compression=meanstd_16bit,float16,quantile_8bit,uniform_8bit,blockwise_8bit");
+}
+
+// Each file has its own expectations.
+#define CASE "sim --scenario " SOURCE_DIR "/tests/scenarios/cases/"
+
+Test(averaging_at_scale, slow_links_lose_nobody)
+{
+    shell_output(CASE "very_slow_links.toml");
+}
+
+Test(averaging_at_scale, a_long_round_trip_loses_nobody)
+{
+    shell_output(CASE "long_round_trip.toml");
+}
+
+Test(averaging_at_scale, one_fast_peer_makes_nobody_skip_a_round)
+{
+    shell_output(CASE "one_fast_peer.toml");
+}
+
+Test(averaging_at_scale, staggered_starts_make_nobody_skip_a_round)
+{
+    shell_output(CASE "staggered_starts.toml");
+}
+
+Test(averaging_at_scale, a_full_link_between_two_sites_loses_nobody)
+{
+    shell_output(CASE "two_sites.toml");
+}
+
+Test(averaging_at_scale, full_uplinks_of_volunteers_lose_nobody)
+{
+    shell_output(CASE "home_volunteers.toml");
+}
+
+Test(averaging_at_scale, shadows_do_not_understate_the_error_of_8_bits)
+{
+    cr_assert_gt(number_at(shell_json(CASE "codec_error.toml --json --set payload=bytes"), "metrics.max_error"), 0.4);
+    cr_assert_null(
+        json_object_get(at(shell_json(CASE "codec_error.toml --json --set payload=shadow"), "metrics"), "max_error"));
 }

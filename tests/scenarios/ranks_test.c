@@ -48,6 +48,7 @@ Test(ranks, peers_of_all_ranks_reach_the_exact_mean)
     const json_t *run = shell_json(LAUNCHER "launch 3 " AVERAGING " --num_rounds 2");
     cr_assert(number_at(run, "metrics.steps") == 32 && number_at(run, "metrics.step_success_rate") == 1);
     cr_assert(number_at(run, "metrics.max_error") < 1e-5 && number_at(run, "metrics.rounds_to_1e-9") == 2);
+    cr_assert_eq(number_at(run, "metrics.diverged_steps"), 0);
     run = shell_json(LAUNCHER "launch 4 " AVERAGING " --num_peers 4 --duration 300ms --compute_time 20ms");
     cr_assert(number_at(run, "metrics.steps") >= 4 && number_at(run, "metrics.step_success_rate") == 1);
 }
@@ -124,6 +125,7 @@ Test(ranks, merged_shards_are_the_whole_sweep)
                        "export SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_MAX=3 SLURM_ARRAY_TASK_COUNT=3\n"
                        "for id in 2 3; do SLURM_ARRAY_TASK_ID=$id " SWEEP " --db $id.db; done\n"
                        "results merge 0.db 2.db 3.db --db merged.db");
+    cr_assert_str_eq(shell_output(ROWS "whole.db | grep -cE '^[12],[0-9a-f]{8}'"), "8\n");
     cr_assert_str_eq(shell_output(ROWS "merged.db"), shell_output(ROWS "whole.db"));
 }
 
