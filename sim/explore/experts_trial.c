@@ -164,9 +164,9 @@ static bool is_close(const struct tensor *got, const struct tensor *expected)
     payload_read(expected->data, 0, b, got->data->size);
     for (size_t i = 0; i < tensor_count(got); i++) {
         largest = MAX(largest, fabsf(b[i]));
-        error = fabsf(a[i] - b[i]) <= error ? error : fabsf(a[i] - b[i]);
+        error = isnan(a[i] - b[i]) ? INFINITY : fmaxf(error, fabsf(a[i] - b[i]));
     }
-    return error <= TOLERANCE * largest;
+    return isfinite(error) && error <= TOLERANCE * largest;
 }
 
 static void check_reply(struct trial_request *request, const struct tensor_list *outputs)

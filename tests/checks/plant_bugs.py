@@ -112,9 +112,9 @@ BUGS = [
     ),
     Bug(
         "waits_for_the_dead",
-        "net/averaging/matchmaking/roster.c",
-        "        return roster->has_lost;",
-        "        return false;",
+        "net/averaging/matchmaking/leader.c",
+        "!is_full && present >= least &&",
+        "!is_full && (!roster->has_lost || roster->keys->bits[0]) && present >= least &&",
         "speed_returns",
         "rounds_trial",
     ),
