@@ -18,8 +18,8 @@ struct worker {
     uint64_t turns, reported_rounds; // a turn is a step, or a round that the peer skipped
     int64_t working_since_ns, busy_since_ns;
     double computing_s;
-    bool is_joining;          // the join phase waits for it
-    bool is_awaited;          // the run waits for it
+    bool is_joining;   // the join phase waits for it
+    bool is_awaited;   // the run waits for it
     bool is_lingering; // searches without a group have used up its turns; it goes on only while others are awaited
     bool is_working, is_busy; // is_busy while the averager steps or downloads
     bool is_downloading, has_computed;
@@ -171,7 +171,8 @@ static double head_start_s(const struct worker *worker)
     if (worker->is_out_of_sync)
         return swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
     double later_peers = worker->turns ? 0 : (double)(params->num_peers - 1 - peer_number(worker));
-    return swarm->longest_compute_s - compute_time_of(swarm, peer_number(worker)) + later_peers * params->spawn_dtime_s;
+    return swarm->longest_compute_s - compute_time_of(swarm, peer_number(worker)) + 2 * params->compute_jitter_s +
+           later_peers * params->spawn_dtime_s;
 }
 
 static void step(struct worker *worker)
@@ -183,12 +184,13 @@ static void step(struct worker *worker)
     pack_binary(&value_sample, span_of(&worker->values, sizeof worker->values));
     worker->is_busy = true;
     worker->has_computed = false;
-    averager_step(worker->averager, &(struct step_request){.weight = 1,
-                                                           .user_data = buffer_span(&value_sample),
-                                                           .timeout_ns = to_ns(params->round_timeout_s + head_start_s(worker)),
-                                                           .only_follows = worker->is_out_of_sync,
-                                                           .done = on_stepped,
-                                                           .context = worker});
+    averager_step(worker->averager,
+                  &(struct step_request){.weight = 1,
+                                         .user_data = buffer_span(&value_sample),
+                                         .timeout_ns = to_ns(params->round_timeout_s + head_start_s(worker)),
+                                         .only_follows = worker->is_out_of_sync,
+                                         .done = on_stepped,
+                                         .context = worker});
     buffer_free(&value_sample);
     if (params->overlap && averager_round(worker->averager) + 1 < swarm->round_limit)
         compute(worker);

@@ -341,7 +341,7 @@ def test_adaptive_compression_cuts_the_same_parts_as_a_stock_peer(beside_stock):
         result = beside_stock(ours, theirs, stock_options=stock_options, compression=own, part_size_bytes=3001)
         assert (result.status, result.atomic) == ("full", False)
         for mean, limit, *tensors in zip(means, limits, ours, theirs, strict=True):
-            error = max((tensor - mean).abs().max() for tensor in tensors)
+            error = (torch.stack(tensors) - mean).abs().max()
             assert error < limit and (limit == 1e-6 or error > limit / 50), "another codec was used"
 
 
@@ -357,8 +357,8 @@ def test_a_batch_norms_running_var_survives_an_8_bit_codec(dhts):
         assert [result.status for result in step_all(averagers)] == ["full"] * 2
         for averager in averagers:
             averager.shutdown()
-        variance_error = max((variance / means[0] - 1).abs().max() for variance, _ in tensors)
-        return variance_error, max((weight - means[1]).abs().max() for _, weight in tensors)
+        variance_error = (torch.stack([variance for variance, _ in tensors]) / means[0] - 1).abs().max()
+        return variance_error, (torch.stack([weight for _, weight in tensors]) - means[1]).abs().max()
 
     by_size = apiary.SizeAdaptiveCompression(513, "none", "uniform_8bit")
     for compression in "uniform_8bit", "quantile_8bit", "blockwise_8bit", by_size, {1: "uniform_8bit", 0: "none"}:
@@ -535,7 +535,7 @@ def test_four_workers_train_with_one_late_and_one_killed(tmp_path):
     assert first_of_late["round"] > 3 and alone["round"] == 30
     assert all(end["round"] == 30 and end["held_out_loss"] < alone["held_out_loss"] for end in ends)
     weights = [torch.load(tmp_path / f"{shard}.pt") for shard in (0, 2, 3)]
-    assert max((weights[0][name] - other[name]).abs().max() for name in weights[0] for other in weights) < 1e-3
+    assert all((weights[0][name] - other[name]).abs().max() < 1e-3 for name in weights[0] for other in weights)
 
 
 def test_io_threads_is_a_count_or_auto():

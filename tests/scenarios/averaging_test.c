@@ -184,7 +184,7 @@ Test(averaging_run, sitting_out_only_delays_the_consensus)
         SIMULATE("params = {num_rounds = 20, hid_size = 8, compression = 'none', sit_out_probability = 0.1}");
     cr_assert(number_at(metrics, "steps") < 310 && number_at(metrics, "rounds_to_1e-4") > 2);
     // A stale member has the weight 0, so the consensus need not be the first mean. Without averaging, the error is 4.
-    cr_assert_lt(number_at(metrics, "max_error"), 0.5);
+    cr_assert_lt(number_at(metrics, "max_error"), 0.1);
 }
 
 Test(averaging_at_scale, a_thousand_peers_in_groups_of_32_reach_the_exact_mean_in_two_rounds)
@@ -225,6 +225,20 @@ Test(averaging_at_scale, a_long_round_trip_loses_nobody)
 Test(averaging_at_scale, one_fast_peer_makes_nobody_skip_a_round)
 {
     shell_output(CASE "one_fast_peer.toml");
+}
+
+Test(averaging_at_scale, a_grid_skips_no_round_however_far_apart_its_peers_are)
+{
+    static const char *const TABLES[] = {
+        "hosts = [{count = 5, compute_time = '1 s'}]\nparams = {compute_time = '30 s', ",
+        "hosts = [{count = 12, compute_time = '1 s'}]\nparams = {compute_time = '3 min', ",
+        "params = {compute_time = '30 s', compute_jitter = '14 s', ",
+        "params = {spawn_dtime = '5 s', ",
+    };
+    for (size_t i = 0; i < COUNT_OF(TABLES); i++) {
+        const json_t *metrics = SIMULATE("%snum_rounds = 6, num_parameters = 1000}", TABLES[i]);
+        cr_expect(number_at(metrics, "steps") == 96 && number_at(metrics, "mean_group_size") == 4, "case %zu", i);
+    }
 }
 
 Test(averaging_at_scale, staggered_starts_make_nobody_skip_a_round)

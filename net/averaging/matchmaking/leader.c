@@ -9,7 +9,8 @@
 
 #define GROUP_ID_BYTES 20
 #define GATHER_MAX_BYTES (64 * KIB)
-// A wait is extended for each follower at most, and this often for peers that are on their way.
+// Where no timeout bounds a wait, it is extended for each follower at most, and this often for peers on their way.
+#define UNLIMITED_NS (INT64_MAX / 4)
 #define SPARE_EXTENSIONS 4
 #define KEEPALIVE_MIN_NS NS_PER_MS
 
@@ -323,7 +324,9 @@ static void end_wait(struct search *search)
     size_t target = search->context->options.target_group_size, expected = expected_count(search);
     int64_t now_ns = world_now_ns(world_of(search)), wanted_ns = search->last_arrival_ns + search_wait_ns(search);
     int64_t allowed_ns = MIN(search->deadline_ns, followers_deadline_ns(search));
-    bool is_cut_short = target && wanted_ns > now_ns && search->extensions < target + SPARE_EXTENSIONS;
+    bool is_cut_short = target && wanted_ns > now_ns;
+    if (allowed_ns - now_ns > UNLIMITED_NS && search->extensions >= target + SPARE_EXTENSIONS)
+        is_cut_short = false;
     if (is_cut_short && allowed_ns > now_ns) {
         mark_reached(MARK_WAIT_EXTENDED);
         search->extensions++;

@@ -20,8 +20,8 @@ enum {
     POLL_DECLARATIONS,
     POLL_PRESENCE,
     POLL_ROUNDS = POLL_PRESENCE + PRESENCE_KEYS,
-    POLL_SOURCES, // the declarations under a few of the roster's missing sources
-    POLL_KEYS_MAX = POLL_SOURCES + 4
+    POLL_SOURCES, // for a few of the roster's missing sources, their declarations and their waiting key
+    POLL_KEYS_MAX = POLL_SOURCES + 2 * 4
 };
 
 struct search *search_retain(struct search *search)
@@ -143,7 +143,7 @@ static struct candidate_leader *best_candidate(const struct search *search)
     double now_s = world_unix_time_s(world_of(search));
     for (size_t i = 0; i < search->candidates.count; i++) {
         struct candidate_leader *each = &search->candidates.items[i];
-        if (!each->asked && each->expiration_s > now_s &&
+        if (!each->asked && each->expiration_s > now_s && !leader_has_follower(search, &each->peer) &&
             (!best || search_precedes(each->expiration_s, &each->peer, best->expiration_s, &best->peer)))
             best = each;
     }
@@ -251,7 +251,7 @@ static bool is_round_over(struct search *search, uint64_t swarm_round)
     int64_t now_ns = world_now_ns(world_of(search));
     search->passed_ns = search->passed_ns ? search->passed_ns : now_ns;
     bool has_outwaited = now_ns - MAX(search->passed_ns, search->last_arrival_ns) >= search_wait_ns(search) ||
-                         (search->has_waited_in_vain && swarm_round > round + 1);
+                         (search->has_waited_in_vain && swarm_round > round + 1 && !search->last_arrival_ns);
     return has_outwaited || (search_coming_count(search) == 0 && (has_had_group(search) || roster_is_complete(roster) ||
                                                                   (search->has_waited_in_vain && roster->is_newcomer)));
 }
@@ -276,6 +276,14 @@ static void catch_up_if_behind(struct search *search, uint64_t swarm_round)
     enter_current_key(search);
 }
 
+static bool shows_search(const struct dht_value *declarations)
+{
+    for (size_t i = 0; i < declarations->entries.count; i++)
+        if (span_equal(dht_value_at(declarations, i).value, span_of_text(MSGPACK_TRUE)))
+            return true;
+    return false;
+}
+
 static timer_fn on_poll_due;
 
 static void on_polled(void *context, const struct dht_value *values, size_t count)
@@ -292,17 +300,16 @@ static void on_polled(void *context, const struct dht_value *values, size_t coun
         search->is_key_closed |= presence_read(&search->matchmaker->presence, &values[POLL_PRESENCE]);
         search->has_read_presence = true;
     }
-    for (size_t key = POLL_SOURCES; key < count; key++)
-        for (size_t i = 0; i < values[key].entries.count; i++)
-            if (span_equal(dht_value_at(&values[key], i).value, span_of_text(MSGPACK_TRUE)))
-                search->last_arrival_ns = world_now_ns(world_of(search));
+    for (size_t key = POLL_SOURCES; key < count; key += 2)
+        if (shows_search(&values[key]) || presence_shows_round(&values[key + 1], search->matchmaker->keys->round - 1))
+            search->last_arrival_ns = world_now_ns(world_of(search));
     if (count > POLL_ROUNDS)
         catch_up_if_behind(search, key_manager_swarm_round(&values[POLL_ROUNDS]));
     search->poll_timer = world_after(world_of(search), search->poll_pause_ns, on_poll_due, search_retain(search));
     search->poll_pause_ns = MIN(2 * search->poll_pause_ns,
                                 MAX(search->context->options.matchmaking_ns / POLLS_PER_WAIT_MIN, FIRST_POLL_PAUSE_NS));
     search_proceed(search);
-    if (!search->is_over && search->state == SEARCHING && (search->poll_count > 1 || search->has_read_presence))
+    if (!search->is_over && search->state != FOLLOWING && (search->poll_count > 1 || search->has_read_presence))
         presence_probe_absent(&search->matchmaker->presence);
     search_release(search);
 }
@@ -334,6 +341,7 @@ static size_t add_source_keys(const struct search *search, struct dht_id *keys, 
         struct buffer key = {0};
         key_manager_write_key(matchmaker->keys, matchmaker->keys->round - 1, bits, &key);
         keys[count++] = dht_id_of_text(buffer_text(&key));
+        keys[count++] = presence_waiting_key(&matchmaker->presence, bits);
         buffer_free(&key);
     }
     return count;
@@ -454,6 +462,7 @@ void matchmaker_end_round(struct matchmaker *matchmaker, const struct group *gro
     matchmaker->keys->round++;
     matchmaker->keys->has_sat_out = false;
     roster_drop_lost(&matchmaker->roster, group);
+    presence_end_round(&matchmaker->presence);
 }
 
 void matchmaker_set_round(struct matchmaker *matchmaker, uint64_t round)

@@ -23,7 +23,7 @@
 // 1. With tagged rounds, a leader whose full group would leave one peer alone waits for it, and splits the key evenly.
 // 2. See roster.h.
 // 3. Towards a target size, a wait goes on until matchmaking_ns after the latest follower has come, or an expected
-//    peer was seen searching in the round before. All members' timeouts bound that.
+//    peer was seen on its way (presence.h). All members' timeouts bound that.
 //
 // deadline                      length
 // one wait for a full group     matchmaking_ns (hivemind's min_matchmaking_time), and at least 12 round trips

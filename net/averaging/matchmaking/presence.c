@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #define WAITING_LIFETIME_S 30.0
+#define WAITING_FIELDS 3
 #define RENEWALS_PER_LIFETIME 2
 // A vacancy is read by peers that search at about the same time, and a closed key by one that is late for it.
 #define VACANCY_LIFETIME_S 60.0
@@ -30,7 +31,7 @@ static const struct key_manager *keys_of(const struct presence *presence)
     return presence->roster->keys;
 }
 
-static struct dht_id waiting_key(const struct presence *presence, const char *bits)
+struct dht_id presence_waiting_key(const struct presence *presence, const char *bits)
 {
     struct buffer name = {0};
     buffer_print(&name, "0b%s.waiting", bits);
@@ -59,7 +60,7 @@ static void store_waiting(void *context, enum failure failure)
     struct buffer subkey = {0}, value = {0};
     msgpack_packer packer = pack_into(&value);
     if (presence->is_listed) {
-        msgpack_pack_array(&packer, 3);
+        msgpack_pack_array(&packer, WAITING_FIELDS);
         msgpack_pack_uint64(&packer, presence->roster->round);
         msgpack_pack_uint8(&packer, presence->is_listed_as_searching = presence->is_searching);
         msgpack_pack_uint8(&packer, presence->context->options.mode == MODE_CLIENT);
@@ -71,7 +72,7 @@ static void store_waiting(void *context, enum failure failure)
     presence->listed_until_s =
         fmax(world_unix_time_s(world) + WAITING_LIFETIME_S, nextafter(presence->listed_until_s, INFINITY));
     averaging_store(presence->context,
-                    (struct dht_record){waiting_key(presence, presence->listed_bits), buffer_span(&subkey),
+                    (struct dht_record){presence_waiting_key(presence, presence->listed_bits), buffer_span(&subkey),
                                         buffer_span(&value), presence->listed_until_s});
     world_cancel(world, presence->renewal_timer);
     if (presence->is_listed)
@@ -144,8 +145,23 @@ static void report_vacancies(struct presence *presence)
     buffer_free(&source);
 }
 
+static void on_idle(void *context, enum failure failure)
+{
+    struct presence *presence = context;
+    if (!failure && !presence->is_listed)
+        presence_list_self(presence);
+}
+
+void presence_end_round(struct presence *presence)
+{
+    const struct averaging_context *context = presence->context;
+    if (context->options.tags_rounds && keys_of(presence)->bits[0])
+        presence->idle_timer = world_after(context->world, context->options.matchmaking_ns / 4, on_idle, presence);
+}
+
 void presence_begin_search(struct presence *presence)
 {
+    world_cancel(presence->context->world, presence->idle_timer);
     presence->is_searching = true;
     presence->generation++;
     roster_begin_search(presence->roster);
@@ -165,30 +181,45 @@ void presence_end_search(struct presence *presence, bool has_group)
 
 void presence_keys(const struct presence *presence, struct dht_id keys[PRESENCE_KEYS])
 {
-    keys[0] = waiting_key(presence, keys_of(presence)->bits);
+    keys[0] = presence_waiting_key(presence, keys_of(presence)->bits);
     keys[1] = gaps_key(presence, keys_of(presence)->bits);
+}
+
+static bool read_waiting(struct span bytes, double fields[WAITING_FIELDS])
+{
+    msgpack_unpacked value;
+    if (!unpack_value(&value, bytes))
+        return false;
+    bool is_valid = value.data.type == MSGPACK_OBJECT_ARRAY && value.data.via.array.size == WAITING_FIELDS;
+    for (size_t i = 0; is_valid && i < WAITING_FIELDS; i++)
+        is_valid = unpack_number(&value.data.via.array.ptr[i], &fields[i]);
+    msgpack_unpacked_destroy(&value);
+    return is_valid;
 }
 
 // Under a key without bits, a peer of an earlier round counts while it searches, since it is about to catch up.
 static void take_waiting(struct presence *presence, struct dht_record record)
 {
     struct peer_id peer;
-    msgpack_unpacked value;
-    if (!read_peer_subkey(record.subkey, &peer) || !unpack_value(&value, record.value))
+    double fields[WAITING_FIELDS], round = (double)presence->roster->round;
+    if (!read_peer_subkey(record.subkey, &peer) || !read_waiting(record.value, fields))
         return;
-    double fields[3];
-    bool is_valid = value.data.type == MSGPACK_OBJECT_ARRAY && value.data.via.array.size == COUNT_OF(fields);
-    for (size_t i = 0; is_valid && i < COUNT_OF(fields); i++)
-        is_valid = unpack_number(&value.data.via.array.ptr[i], &fields[i]);
-    double round = (double)presence->roster->round;
-    bool is_searching = is_valid && fields[1] != 0 && !keys_of(presence)->bits[0];
-    if (is_valid && (presence->context->options.tags_rounds ? fields[0] == round || (fields[0] < round && is_searching)
-                                                            : is_searching)) {
-        struct roster_entry *entry = roster_add(presence->roster, &peer);
-        if (entry)
-            entry->is_client = fields[2] != 0;
-    }
-    msgpack_unpacked_destroy(&value);
+    bool is_searching = fields[1] != 0 && !keys_of(presence)->bits[0];
+    bool is_expected = presence->context->options.tags_rounds
+                           ? fields[0] == round || (fields[0] < round && is_searching)
+                           : is_searching;
+    struct roster_entry *entry = is_expected ? roster_add(presence->roster, &peer) : NULL;
+    if (entry)
+        entry->is_client = fields[2] != 0;
+}
+
+bool presence_shows_round(const struct dht_value *waiting, uint64_t round)
+{
+    double fields[WAITING_FIELDS];
+    for (size_t i = 0; i < waiting->entries.count; i++)
+        if (read_waiting(dht_value_at(waiting, i).value, fields) && fields[0] == (double)round)
+            return true;
+    return false;
 }
 
 static void take_passed_on(struct presence *presence, struct span bytes)
@@ -240,7 +271,10 @@ static uint8_t own_state_at(const struct presence *presence, uint64_t round, str
         return presence->is_searching ? ANSWER_ON_ITS_WAY : ROSTER_COMING;
     if (roster->round < round && presence->is_searching && has_same_bits)
         return ROSTER_COMING; // it is about to catch up
-    return roster->round == round && has_same_bits ? ROSTER_COMING : ROSTER_ABSENT;
+    if (roster->round != round || !has_same_bits)
+        return ROSTER_ABSENT;
+    // In a grid, a group that forms without this peer leaves it, or a peer of a later round, without partners.
+    return bits.size && !presence->is_searching ? ANSWER_ON_ITS_WAY : ROSTER_COMING;
 }
 
 static void handle_probe(void *context, const struct request *request)
@@ -323,5 +357,6 @@ void presence_init(struct presence *presence, struct roster *roster, void (*chan
 void presence_retire(struct presence *presence)
 {
     world_serve(presence->context->world, presence->context->probe_handler, HANDLER_CALL, NULL, NULL);
+    world_cancel(presence->context->world, presence->idle_timer);
     unlist_self(presence);
 }

@@ -2,8 +2,8 @@
 // groups are full needs none of this after its first round.
 //
 // DHT key                subkey    value                       written by
-// PREFIX.0bBITS.waiting  a peer    [round, searching, client]  a peer on nobody's list; renewed until it has a group
-// KEY.gaps               a source  true                        the first survivor of a key that sends KEY nobody
+// PREFIX.0bBITS.waiting  a peer    [round, searching, client]  a new peer, or an idle one of a grid, until it has a
+// group KEY.gaps               a source  true                        the first survivor of a key that sends KEY nobody
 // KEY.gaps               "closed"  true                        a leader that formed a group without all that might come
 // KEY.gaps               a leader  a Roster                    a leader that left expected peers for another group
 //
@@ -23,14 +23,14 @@ struct presence {
     bool is_listed, is_listed_as_searching; // under the waiting key
     char listed_bits[GROUP_BITS_MAX + 1];
     double listed_until_s;
-    handle renewal_timer;
+    handle renewal_timer, idle_timer;
     unsigned generation; // of the roster's searches; answers to older probes are ignored
     void (*changed)(void *owner, bool is_on_its_way);
     void *owner;
 };
 
-// It answers probes from now on. `changed` comes after each probe's answer, and tells whether that peer is still
-// searching in an earlier round.
+// It answers probes from now on. `changed` comes after each probe's answer, and tells whether that peer is worth
+// more waiting: it searches in an earlier round, or belongs to this key of a grid and still computes.
 void presence_init(struct presence *presence, struct roster *roster, void (*changed)(void *owner, bool is_on_its_way),
                    void *owner);
 void presence_retire(struct presence *presence);
@@ -47,3 +47,8 @@ void presence_keys(const struct presence *presence, struct dht_id keys[PRESENCE_
 // Adds what the DHT has under those keys to the roster. True if the current key is closed.
 bool presence_read(struct presence *presence, const struct dht_value values[PRESENCE_KEYS]);
 void presence_probe_absent(struct presence *presence);
+// A peer of a grid that does not search again soon lists itself, so that its next group knows whom it waits for.
+void presence_end_round(struct presence *presence);
+struct dht_id presence_waiting_key(const struct presence *presence, const char *bits);
+// Whether a waiting key lists a peer for that round.
+bool presence_shows_round(const struct dht_value *waiting, uint64_t round);
