@@ -86,3 +86,17 @@ void halves_to_floats(float *values, const uint8_t *halves, size_t count)
     for (; i < count; i++)
         values[i] = from_half((uint16_t)(halves[2 * i] | halves[2 * i + 1] << 8));
 }
+
+void bfloats_from_floats(uint8_t *bfloats, const float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        // Rounding could turn a NaN into an infinity or a zero, and so could cutting it short.
+        if ((bits & 0x7fffffff) > 0x7f800000)
+            bits |= bits & 0x007f0000 ? 0 : 0x00400000;
+        else
+            bits += 0x7fff + (bits >> 16 & 1);
+        memcpy(bfloats + 2 * i, &(uint16_t){(uint16_t)(bits >> 16)}, 2);
+    }
+}

@@ -1,19 +1,35 @@
 #include "compute/tensor.h"
 
 #include "base/memory.h"
+#include "base/rope.h"
 #include "compute/half.h"
 
 #include <stdio.h>
 
 #define COUNT_MAX ((size_t)1 << 48)
+#define PIECE_VALUES 2048
 
 static const struct {
     const char *name;
     size_t bytes;
 } DTYPES[DTYPE_COUNT] = {
-    [DTYPE_FLOAT32] = {"float32", 4}, [DTYPE_FLOAT16] = {"float16", 2}, [DTYPE_BFLOAT16] = {"bfloat16", 2},
-    [DTYPE_FLOAT64] = {"float64", 8}, [DTYPE_INT32] = {"int32", 4},     [DTYPE_INT64] = {"int64", 8},
-    [DTYPE_BOOL] = {"bool", 1},       [DTYPE_INT8] = {"int8", 1},       [DTYPE_UINT8] = {"uint8", 1},
+    [DTYPE_FLOAT32] = {"float32", 4},
+    [DTYPE_FLOAT16] = {"float16", 2},
+    [DTYPE_BFLOAT16] = {"bfloat16", 2},
+    [DTYPE_FLOAT64] = {"float64", 8},
+    [DTYPE_INT32] = {"int32", 4},
+    [DTYPE_INT64] = {"int64", 8},
+    [DTYPE_BOOL] = {"bool", 1},
+    [DTYPE_INT8] = {"int8", 1},
+    [DTYPE_UINT8] = {"uint8", 1},
+    [DTYPE_INT16] = {"int16", 2},
+    [DTYPE_UINT16] = {"uint16", 2},
+    [DTYPE_UINT32] = {"uint32", 4},
+    [DTYPE_UINT64] = {"uint64", 8},
+    [DTYPE_COMPLEX64] = {"complex64", 8},
+    [DTYPE_COMPLEX128] = {"complex128", 16},
+    [DTYPE_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1},
+    [DTYPE_FLOAT8_E5M2] = {"float8_e5m2", 1},
 };
 
 const char *dtype_name(enum dtype dtype)
@@ -53,7 +69,9 @@ size_t tensor_bytes(const struct tensor *tensor)
     size_t count = tensor_count(tensor);
     if (count == SIZE_MAX)
         return SIZE_MAX;
-    return tensor->codec ? codec_bytes(tensor->codec, count, row_length(tensor)) : count * dtype_bytes(tensor->dtype);
+    if (tensor->codec)
+        return codec_bytes(tensor->codec, count, row_length(tensor));
+    return count * (tensor->is_wide ? sizeof(float) : dtype_bytes(tensor->dtype));
 }
 
 struct short_text tensor_describe(const struct tensor *tensor)
@@ -101,8 +119,12 @@ static void convert(float *values, const uint8_t *bytes, enum dtype dtype, size_
 
 struct payload *tensor_decode(const struct tensor *tensor, struct error *error)
 {
-    if (tensor->dtype == DTYPE_FLOAT32 && !tensor->codec)
+    if ((tensor->dtype == DTYPE_FLOAT32 || tensor->is_wide) && !tensor->codec)
         return payload_retain(tensor->data);
+    if (tensor->dtype > DTYPE_UINT8) {
+        error_set(error, "a tensor of %s cannot be converted to float32", dtype_name(tensor->dtype));
+        return NULL;
+    }
     size_t count = tensor_count(tensor);
     struct block *block = block_try_allocate(count * sizeof(float));
     if (!block) {
@@ -140,6 +162,72 @@ bool tensor_encode(struct tensor *tensor, enum codec codec)
     tensor->data = payload_of_block(block, size);
     tensor->codec = codec;
     return true;
+}
+
+static void convert_back(uint8_t *bytes, const float *values, enum dtype dtype, size_t count)
+{
+    if (dtype == DTYPE_FLOAT16)
+        halves_from_floats(bytes, values, count);
+    else if (dtype == DTYPE_BFLOAT16)
+        bfloats_from_floats(bytes, values, count);
+    else
+        for (size_t i = 0; i < count; i++)
+            memcpy(bytes + i * sizeof(double), &(double){values[i]}, sizeof(double));
+}
+
+// Returns the float32 values as elements of a floating-point type, or NULL if there is no memory.
+static struct payload *elements_of(struct payload *floats, enum dtype dtype)
+{
+    if (dtype == DTYPE_FLOAT32)
+        return payload_retain(floats);
+    size_t count = floats->size / sizeof(float), element_bytes = dtype_bytes(dtype);
+    struct block *block = block_try_allocate(count * element_bytes);
+    if (!block)
+        return NULL;
+    struct rope rest = {0};
+    rope_append_payload(&rest, floats);
+    float piece[PIECE_VALUES];
+    for (size_t done = 0; done < count; done += PIECE_VALUES) {
+        size_t size = rope_peek(&rest, piece, sizeof piece);
+        rope_drop(&rest, size);
+        convert_back(block->data + done * element_bytes, piece, dtype, size / sizeof(float));
+    }
+    rope_clear(&rest);
+    return payload_of_block(block, count * element_bytes);
+}
+
+// Takes over `elements`. Returns false if it is NULL.
+static bool set_plain(struct tensor *tensor, struct payload *elements)
+{
+    if (!elements)
+        return false;
+    payload_release(tensor->data);
+    tensor->data = elements;
+    tensor->codec = CODEC_NONE;
+    tensor->is_wide = false;
+    return true;
+}
+
+bool tensor_encode_as(struct tensor *tensor, enum dtype dtype, enum codec codec)
+{
+    bool stays_plain = !codec || (dtype == DTYPE_BFLOAT16 && (codec == CODEC_FLOAT16 || codec == CODEC_MEANSTD_16BIT));
+    if (!(stays_plain ? set_plain(tensor, elements_of(tensor->data, dtype)) : tensor_encode(tensor, codec)))
+        return false;
+    tensor->dtype = dtype;
+    return true;
+}
+
+bool tensor_to_plain(struct tensor *tensor, struct error *error)
+{
+    if (tensor->dtype == DTYPE_FLOAT16 && tensor->codec == CODEC_FLOAT16)
+        tensor->codec = CODEC_NONE; // the bytes are the same
+    if (!tensor->codec && !tensor->is_wide)
+        return true;
+    struct payload *floats = tensor_decode(tensor, error);
+    bool is_plain = floats && (set_plain(tensor, elements_of(floats, tensor->dtype)) ||
+                               FAIL(error, "there is no memory to decode %s", tensor_describe(tensor).text));
+    payload_release(floats);
+    return is_plain;
 }
 
 size_t tensor_list_bytes(const struct tensor_list *list)

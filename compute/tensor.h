@@ -9,6 +9,7 @@
 #define TENSOR_MAX_RANK 8
 #define TENSOR_LIST_MAX 4
 
+// The order matters: only the types up to DTYPE_FLOAT64 can be averaged and compressed.
 enum dtype {
     DTYPE_FLOAT32,
     DTYPE_FLOAT16,
@@ -19,6 +20,15 @@ enum dtype {
     DTYPE_BOOL,
     DTYPE_INT8,
     DTYPE_UINT8,
+    // The rest are opaque: they are carried as bytes, and never converted.
+    DTYPE_INT16,
+    DTYPE_UINT16,
+    DTYPE_UINT32,
+    DTYPE_UINT64,
+    DTYPE_COMPLEX64,
+    DTYPE_COMPLEX128,
+    DTYPE_FLOAT8_E4M3FN,
+    DTYPE_FLOAT8_E5M2,
     DTYPE_COUNT,
 };
 
@@ -28,6 +38,7 @@ struct tensor {
     uint32_t shape[TENSOR_MAX_RANK];
     struct payload *data; // little-endian and row-major; one reference belongs to whoever owns the tensor
     enum codec codec;     // of `data`; the type and shape are those of what it decodes to
+    bool is_wide;         // an uncompressed bfloat16 tensor whose `data` is float32, as hivemind sends it by default
 };
 
 // Owns its tensors' data. Zero-initialize it for an empty list.
@@ -51,11 +62,17 @@ bool tensors_have_same_shape(const struct tensor *a, const struct tensor *b);
 
 // These look inside payloads, so they belong in jobs.
 
-// Returns the elements as float32, whatever their type and codec. Returns NULL, with the cause, if they are malformed
-// or do not fit.
+// Returns the elements as float32, whatever their codec. Returns NULL, with the cause, if they are malformed, do not
+// fit, or are of an opaque type.
 struct payload *tensor_decode(const struct tensor *tensor, struct error *error);
 // Replaces the uncompressed float32 data by its encoding. Returns false if there is no memory.
 bool tensor_encode(struct tensor *tensor, enum codec codec);
+// Like tensor_encode, but the receiver gets a tensor of `dtype`, which is DTYPE_FLOAT64 or before it. bfloat16 stays
+// uncompressed under the two 16-bit codecs, since hivemind cannot read it there. A failure changes nothing.
+bool tensor_encode_as(struct tensor *tensor, enum dtype dtype, enum codec codec);
+// Replaces compressed or wide data by elements of the tensor's own type, dtype_bytes each. Other data is not touched.
+// Returns false, with the cause and the tensor unchanged, if the data is malformed or there is no memory.
+bool tensor_to_plain(struct tensor *tensor, struct error *error);
 
 size_t tensor_list_bytes(const struct tensor_list *list);
 void tensor_list_clear(struct tensor_list *list);

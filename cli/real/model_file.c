@@ -52,16 +52,6 @@ bool model_file_read(struct model_file *model, const char *path, struct error *e
     return valid && (model->tensors.count || FAIL(error, "%s has no float32, float16 or bfloat16 values", path));
 }
 
-// Rounds to nearest, ties to even. The values must be finite and within the range of bfloat16.
-static void bfloats_from_floats(uint8_t *bfloats, const float *values, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        uint32_t bits;
-        memcpy(&bits, values + i, sizeof bits);
-        memcpy(bfloats + 2 * i, &(uint16_t){(uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16)}, 2);
-    }
-}
-
 bool model_file_write(struct model_file *model, const char *path, struct error *error)
 {
     struct payload **values = model->values.items;

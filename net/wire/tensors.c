@@ -59,7 +59,17 @@ bool tensor_reader_finish(struct tensor_reader *reader, struct error *error)
                            tensor_bytes(tensor), reader->elements.size);
 }
 
-static bool begin_tensor(struct tensor_reader *reader, const Pb__Tensor *fields, struct error *error)
+// No field says how wide bfloat16 is, but the first chunk tells: all chunks but the last have its size, so together
+// they have room for 4 bytes a value only if that is the width.
+static bool is_wide(const struct tensor *tensor, size_t first_chunk_bytes, int32_t chunks)
+{
+    size_t count = tensor_count(tensor);
+    return tensor->dtype == DTYPE_BFLOAT16 && !tensor->codec && count > 0 && count != SIZE_MAX &&
+           first_chunk_bytes >= divide_up(count * sizeof(float), (size_t)MAX(chunks, 1));
+}
+
+static bool begin_tensor(struct tensor_reader *reader, const Pb__Tensor *fields, size_t first_chunk_bytes,
+                         struct error *error)
 {
     struct tensor tensor = {.rank = (unsigned)fields->n_size};
     if (!tensor_reader_finish(reader, error))
@@ -78,6 +88,7 @@ static bool begin_tensor(struct tensor_reader *reader, const Pb__Tensor *fields,
     tensor.codec = (enum codec)fields->compression;
     for (unsigned axis = 0; axis < tensor.rank; axis++)
         tensor.shape[axis] = fields->size[axis];
+    tensor.is_wide = is_wide(&tensor, first_chunk_bytes, fields->chunks);
     if (tensor_bytes(&tensor) > reader->limit_bytes - tensor_list_bytes(&reader->list))
         return FAIL(error, "a %s tensor is over the limit of %s", tensor_describe(&tensor).text,
                     unit_format(UNIT_BYTES, (double)reader->limit_bytes).text);
@@ -106,7 +117,7 @@ bool tensor_reader_add(struct tensor_reader *reader, const struct payload *tenso
                                    ? proto_unpack(&pb__tensor__descriptor, buffer_span(&description), &arena)
                                    : NULL;
     bool added = (fields || FAIL(error, "a tensor message is malformed")) &&
-                 (fields->dtype.len == 0 || begin_tensor(reader, fields, error)) &&
+                 (fields->dtype.len == 0 || begin_tensor(reader, fields, elements ? elements->size : 0, error)) &&
                  add_elements(reader, elements, error);
     arena_free(&arena);
     buffer_free(&description);

@@ -11,6 +11,7 @@ size_t tensor_write_chunk(struct rope *message, uint32_t field, const struct ten
                           size_t chunk_bytes);
 
 // Reassembles tensors from messages and chunks. Initialize it with {.limit_bytes = ...}.
+// It takes bfloat16 at 2 or 4 bytes a value. The first chunk settles `is_wide`, and the limit counts the bytes sent.
 struct tensor_reader {
     size_t limit_bytes;      // for all tensors together, checked against their declared shapes
     struct tensor_list list; // the last one has no data while it is incomplete

@@ -21,6 +21,11 @@ static void decode(const struct tensor *tensor)
     struct payload *decoded = tensor_decode(tensor, &error);
     REQUIRE(!decoded || decoded->size == tensor_count(tensor) * sizeof(float));
     payload_release(decoded);
+    struct tensor plain = *tensor;
+    payload_retain(plain.data);
+    REQUIRE(!tensor_to_plain(&plain, &error) || plain.data->size == tensor_count(tensor) * dtype_bytes(tensor->dtype));
+    REQUIRE(plain.data->size == tensor_bytes(&plain));
+    payload_release(plain.data);
 }
 
 static void read_message(struct span input, size_t slice_bytes)
@@ -76,6 +81,8 @@ static void write_codec_seeds(void)
     for (int codec = 0; codec < CODEC_COUNT; codec++) {
         struct tensor_list list = {{tensor_matrix(2, 2, payload_copy_of(span_of(VALUES, 4 * sizeof(float))))}, 1};
         REQUIRE(tensor_encode(list.items, (enum codec)codec));
+        list.items[0].dtype = codec % 2 ? DTYPE_FLOAT32 : DTYPE_BFLOAT16;
+        list.items[0].is_wide = codec == CODEC_NONE;
         struct payload *message = moe_write("e.0", &list);
         struct rope seed = {0};
         rope_append_payload(&seed, message);
