@@ -82,6 +82,12 @@ struct tensor_list expert_schema(const struct expert_spec *spec, size_t samples)
     return schema_for(spec, (uint32_t)samples, TRANSFORMER_POSITIONS);
 }
 
+// bfloat16 may stand for float32, except in a shadow, whose elements cannot be converted.
+static bool takes_dtype(const struct expert_spec *spec, enum dtype given, enum dtype expected)
+{
+    return given == expected || (given == DTYPE_BFLOAT16 && expected == DTYPE_FLOAT32 && !spec->shadow);
+}
+
 bool expert_accepts(const struct expert_spec *spec, enum direction direction, const struct tensor_list *inputs,
                     bool complete, struct error *error)
 {
@@ -97,7 +103,7 @@ bool expert_accepts(const struct expert_spec *spec, enum direction direction, co
                     direction == FORWARD ? "forward" : "backward", (int)name.size, name.data, expected.count,
                     expected.count == 1 ? "" : "s", inputs->count);
     for (size_t i = 0; i < inputs->count; i++)
-        if (inputs->items[i].dtype != expected.items[i].dtype ||
+        if (!takes_dtype(spec, inputs->items[i].dtype, expected.items[i].dtype) ||
             !tensors_have_same_shape(&inputs->items[i], &expected.items[i]))
             return FAIL(error, "tensor %zu is %s, and this expert takes %s there", i,
                         tensor_describe(&inputs->items[i]).text, tensor_describe(&expected.items[i]).text);

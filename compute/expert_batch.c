@@ -180,17 +180,21 @@ static struct tensor zeros_like(struct tensor tensor, bool shadow)
     return tensor;
 }
 
-// Fills in the task's outputs. It takes over `result`, which is uncompressed and has the shape of the first input.
+// Fills in the task's outputs. It takes over `result`, which is float32 and has the shape of the first input. The
+// answer has that input's type.
 static void answer(const struct batch *batch, struct expert_task *task, struct payload *result)
 {
     const struct expert_spec *spec = &batch->expert->spec;
     struct tensor *output = &task->outputs.items[task->outputs.count++];
     *output = task->inputs.items[0];
     output->data = result;
+    output->dtype = DTYPE_FLOAT32;
     output->codec = CODEC_NONE;
+    output->is_wide = false;
     if (batch->direction == BACKWARD && class_of(spec)->mask != MASK_NONE)
         task->outputs.items[task->outputs.count++] = zeros_like(task->inputs.items[1], spec->shadow);
-    if (!spec->shadow && batch->direction == BACKWARD && !tensor_encode(output, spec->input_codec)) {
+    enum codec codec = batch->direction == BACKWARD ? spec->input_codec : CODEC_NONE;
+    if (!spec->shadow && !tensor_encode_as(output, task->inputs.items[0].dtype, codec)) {
         task->fault = "the host has no memory for the output";
         tensor_list_clear(&task->outputs);
     }
@@ -208,7 +212,8 @@ static struct payload *result_of(const struct batch *batch, const struct entry *
 static void pass_through(struct batch *batch, struct expert_task *task)
 {
     const struct tensor *last = &task->inputs.items[task->inputs.count - 1];
-    struct payload *result = last->codec ? decode(batch, task, task->inputs.count - 1) : payload_retain(last->data);
+    bool is_float32 = last->dtype == DTYPE_FLOAT32 && !last->codec;
+    struct payload *result = is_float32 ? payload_retain(last->data) : decode(batch, task, task->inputs.count - 1);
     if (result)
         answer(batch, task, result);
 }

@@ -64,9 +64,10 @@ handle expert_call(struct world *world, const struct expert_call *call)
     pending->done = call->done;
     pending->context = call->context;
     // Count the uncompressed size too, since the reply may come uncompressed and must also fit into a unary message.
+    // hivemind answers bfloat16 at 4 bytes a value.
     size_t plain_bytes = 0;
-    for (size_t i = 0; i < call->inputs->count; i++)
-        plain_bytes += tensor_count(&call->inputs->items[i]) * dtype_bytes(call->inputs->items[i].dtype);
+    for (const struct tensor *input = call->inputs->items; input < call->inputs->items + call->inputs->count; input++)
+        plain_bytes += tensor_count(input) * dtype_bytes(input->dtype == DTYPE_BFLOAT16 ? DTYPE_FLOAT32 : input->dtype);
     if (MAX(plain_bytes, tensor_list_bytes(call->inputs)) <= MOE_UNARY_MAX_BYTES)
         return world_call(world, &(struct call){.to = call->server,
                                                 .name = call->direction == FORWARD ? MOE_FORWARD : MOE_BACKWARD,

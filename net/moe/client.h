@@ -12,7 +12,7 @@
 #include "net/wire/tensors.h"
 #include "net/world.h"
 
-// `outputs` is borrowed, and NULL after a failure.
+// `outputs` is borrowed, and NULL after a failure. They may be compressed or wide; see tensor_to_plain.
 typedef void expert_reply_fn(void *context, struct outcome outcome, const struct tensor_list *outputs);
 
 struct expert_call {

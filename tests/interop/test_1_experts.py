@@ -87,6 +87,23 @@ def test_unary_and_streamed_training_and_its_checkpoint_match_pytorch(serve, swa
     assert_close(load_file(max((tmp_path / "saved/expert.0").iterdir())), module.state_dict())
 
 
+@pytest.mark.parametrize(("kind", "codec"), [("ffn", "NONE"), ("nop", "NONE"), ("ffn", "UNIFORM_8BIT")])
+def test_bfloat16_of_either_width_is_answered_in_bfloat16(serve, monkeypatch, kind, codec):
+    expert, module = serve("--compression", codec, "--optimizer", "none", kind=kind)
+    for is_wide in True, False:
+        monkeypatch.setattr("hivemind.compression.base.USE_LEGACY_BFLOAT16", is_wide)
+        for rows in 3, 8192:  # At 2 bytes a value, the second batch is exactly one chunk.
+            inputs, gradient = torch.randn(2, rows, HIDDEN).bfloat16()
+            got = expert(inputs), input_gradient(expert, inputs, gradient)
+            expected = module(inputs.float()), input_gradient(module, inputs.float(), gradient.float())
+            for ours, theirs in zip(got, expected, strict=True):
+                assert ours.dtype == torch.bfloat16
+                if codec == "NONE":
+                    torch.testing.assert_close(ours.float(), theirs, atol=2e-5, rtol=2**-8)
+                else:
+                    assert (ours - theirs).std() < 0.08
+
+
 def test_a_transformer_matches_hiveminds_except_for_its_random_dropout(serve):
     expert, module = serve("--optimizer", "none", kind="transformer", hidden=32)
     inputs, gradient = torch.randn(2, 1, 128, 32).expand(2, 200, 128, 32)
