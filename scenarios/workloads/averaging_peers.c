@@ -7,6 +7,8 @@
 
 #define PREFIX "benchmark"
 #define JOINS_AT_A_TIME 32
+// In a grid, fast peers get ahead of slow ones until they meet them in a group.
+#define ROUNDS_AHEAD_MAX 4
 
 struct worker {
     struct swarm *swarm;
@@ -171,8 +173,9 @@ static double head_start_s(const struct worker *worker)
     if (worker->is_out_of_sync)
         return swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
     double later_peers = worker->turns ? 0 : (double)(params->num_peers - 1 - peer_number(worker));
-    return swarm->longest_compute_s - compute_time_of(swarm, peer_number(worker)) + 2 * params->compute_jitter_s +
-           later_peers * params->spawn_dtime_s;
+    double gain_s =
+        swarm->longest_compute_s - compute_time_of(swarm, peer_number(worker)) + 2 * params->compute_jitter_s;
+    return gain_s * (double)MIN(worker->turns + 1, ROUNDS_AHEAD_MAX) + later_peers * params->spawn_dtime_s;
 }
 
 static void step(struct worker *worker)
