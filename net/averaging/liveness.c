@@ -22,8 +22,8 @@ bool peer_watch_is_silent(struct peer_watch *watch, struct world *world, const s
     if (now_ns - watch->checked_ns > timeout_ns / 2)
         peer_watch_reset(watch, world);
     watch->checked_ns = now_ns;
-    // Until a keepalive is overdue, the connections need not be asked.
-    if (!watch->has_sample && now_ns - watch->heard_ns <= timeout_ns / CHECKS_PER_TIMEOUT * CHECKS_PER_KEEPALIVE)
+    // While messages keep coming, the connections need not be asked.
+    if (!watch->has_sample && now_ns - watch->heard_ns <= timeout_ns / CHECKS_PER_TIMEOUT / 2)
         return false;
     struct link_stats stats = world_link_stats(world, peer);
     bool has_moved =
@@ -31,12 +31,14 @@ bool peer_watch_is_silent(struct peer_watch *watch, struct world *world, const s
         distance(stats.delivered_bytes, watch->sample.delivered_bytes) >= BULK_BYTES;
     if (watch->has_sample && has_moved)
         watch->heard_ns = now_ns;
-    if (!watch->has_sample || has_moved) {
+    if (!watch->has_sample || has_moved)
         watch->sample = stats;
+    watch->sample.round_trip_ns = MAX(watch->sample.round_trip_ns, stats.round_trip_ns);
+    // Its next keepalive is sent within this time, and meets the queues as they are then.
+    if (now_ns - watch->heard_ns <= timeout_ns / 2)
         watch->queued_until_ns = MAX(watch->queued_until_ns, now_ns + stats.round_trip_ns);
-    }
     watch->has_sample = true;
     // A queue that has just drained no longer shows in the round trip, though its last messages are still on their way.
     return now_ns > watch->queued_until_ns + timeout_ns / 2 &&
-           now_ns - watch->heard_ns - ROUND_TRIPS_OF_GRACE * stats.round_trip_ns >= timeout_ns;
+           now_ns - watch->heard_ns - ROUND_TRIPS_OF_GRACE * watch->sample.round_trip_ns >= timeout_ns;
 }

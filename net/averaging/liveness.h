@@ -18,8 +18,8 @@ enum link_evidence {
 
 struct peer_watch {
     int64_t heard_ns, checked_ns;
-    int64_t queued_until_ns; // what was behind the bytes that last moved may arrive as late as this
-    struct link_stats sample;
+    int64_t queued_until_ns;  // what was behind the bytes that last moved may arrive as late as this
+    struct link_stats sample; // the bytes when they last moved, and the longest round trip since then
     bool has_sample;
 };
 

@@ -3,6 +3,9 @@
 #include "net/wire/fields.h"
 #include "net/wire/proto.h"
 
+#include <stdlib.h>
+
+#define ABANDONED_NS (60 * NS_PER_S)
 #define FIELD_TENSOR 4
 
 const char *averaging_code_text(uint32_t code)
@@ -32,6 +35,26 @@ void averaging_show_life(struct world *world, handle stream)
     struct payload *empty = payload_copy_of((struct span){0});
     if (world_send(world, stream, empty) == SEND_FULL)
         payload_release(empty);
+}
+
+struct abandoned_stream {
+    struct world *world;
+    handle stream;
+};
+
+static void cancel_abandoned(void *context, enum failure failure)
+{
+    (void)failure;
+    struct abandoned_stream *abandoned = context;
+    world_cancel(abandoned->world, abandoned->stream);
+    free(abandoned);
+}
+
+void averaging_cancel_later(struct world *world, handle stream)
+{
+    struct abandoned_stream *abandoned = NEW(struct abandoned_stream);
+    *abandoned = (struct abandoned_stream){world, stream};
+    world_after(world, ABANDONED_NS, cancel_abandoned, abandoned);
 }
 
 // Fields go in the order of their numbers, as stock peers write them.

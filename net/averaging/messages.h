@@ -38,6 +38,8 @@ const char *averaging_code_text(uint32_t code);
 
 // Sends a sign of life. Stock peers take one for a malformed message, so send it only to an Apiary peer.
 void averaging_show_life(struct world *world, handle stream);
+// For a stream that nobody waits for any more, and that a frozen peer would never close.
+void averaging_cancel_later(struct world *world, handle stream);
 // `tensor` may be NULL.
 struct payload *averaging_write_data(const Pb__AveragingData *fields, const struct tensor *tensor);
 // The fields live in the arena. The tensor is the caller's, and has no data if the message has none. NULL if malformed.

@@ -184,6 +184,9 @@ static bool probe(struct trial *trial, unsigned round)
     const struct history *history = history_of(trial);
     const struct batch *batch = &history->batch;
     bool is_slow = batch->slowest_step_ns > SLOWDOWN_MAX * history->healthy_step_ns + SLOWDOWN_SLACK_NS;
+    // A pair cannot take in a third, so a grid of pairs stays uneven once a fault has made it so.
+    if (trial->params->group_size == 2 && trial->params->group_bits > 0)
+        return false;
     if (round > 0 && !is_slow && !batch->fault.message[0])
         return false;
     if (round == PROBE_BATCHES && batch->fault.message[0])

@@ -525,6 +525,8 @@ void sender_free(struct sender *sender)
         outgoing->sender = NULL;
         if (outgoing->is_closed)
             stream_free(outgoing);
+        else
+            averaging_cancel_later(context_of(sender)->world, outgoing->stream);
     }
     payload_release(sender->encoded.data);
     payload_release(sender->refused);

@@ -30,11 +30,13 @@ static void begin_with(struct search *search, const Pb__MessageFromLeader *begin
     for (size_t i = 0; group && i < MIN(group->count, begin->n_address_hints); i++)
         if (i != group->own)
             world_learn_address(world_of(search), &group->members[i].peer, proto_span(begin->address_hints[i]));
-    search->stream = group ? 0 : search->stream; // the leader will close it, so search_end must not
-    if (group)
-        search_end(search, group, begin->roster);
-    else
+    if (!group) {
         search_log(search, "%s began a malformed group", peer_id_to_text(&search->leader).text);
+        return;
+    }
+    averaging_cancel_later(world_of(search), search->stream); // the leader will close it, so search_end must not
+    search->stream = 0;
+    search_end(search, group, begin->roster);
 }
 
 static void take_refusal(struct search *search, const Pb__MessageFromLeader *answer)
