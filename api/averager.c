@@ -210,16 +210,16 @@ apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_
     return task;
 }
 
-static void on_downloaded(void *context, const char *error)
+static void on_downloaded(void *context, const struct download_report *report)
 {
-    end_running(context, error ? APIARY_FAILED : APIARY_DONE, error);
+    end_running(context, report->error ? APIARY_FAILED : APIARY_DONE, report->error);
 }
 
 static void begin_download(void *context)
 {
     struct averager_call *call = context;
     if (begin_running(call))
-        averager_download(call->averager->inner, on_downloaded, call->averager);
+        averager_download(call->averager->inner, &(struct download_request){on_downloaded, call->averager});
 }
 
 apiary_task *apiary_download(apiary_averager *averager)

@@ -85,6 +85,24 @@ struct payload *payload_part(const struct payload *payload, size_t offset, size_
     return part;
 }
 
+struct payload *payload_join(struct payload *const *payloads, size_t count)
+{
+    size_t slice_count = 0, size = 0;
+    for (size_t i = 0; i < count; i++) {
+        slice_count += payloads[i]->slice_count;
+        size += payloads[i]->size;
+    }
+    struct payload *joined = payload_with_slices(slice_count, size);
+    struct slice *next = joined->slices;
+    for (size_t i = 0; i < count; i++) {
+        for (uint32_t j = 0; j < payloads[i]->slice_count; j++) {
+            block_retain(payloads[i]->slices[j].block);
+            *next++ = payloads[i]->slices[j];
+        }
+    }
+    return joined;
+}
+
 void payload_release(struct payload *payload)
 {
     if (!payload || atomic_fetch_sub_explicit(&payload->references, 1, memory_order_acq_rel) != 1)

@@ -28,6 +28,8 @@ struct payload *payload_of_block(struct block *block, size_t size);
 struct payload *payload_of_slice(struct slice slice);
 // Returns a new payload that shares a range of this one's bytes. The range must lie within the payload.
 struct payload *payload_part(const struct payload *payload, size_t offset, size_t size);
+// Returns a new payload that shares the bytes of several, in order.
+struct payload *payload_join(struct payload *const *payloads, size_t count);
 void payload_release(struct payload *payload);
 
 // Copies out a range that lies within the payload. A shadow reads as zeros.

@@ -87,62 +87,64 @@ static const struct part *first_part_of(const struct tensor_set *set, size_t ind
     return &set->parts.items[set->first_parts[index]];
 }
 
-static size_t part_count_of(const struct tensor_set *set, size_t index)
+size_t tensor_set_part_values(const struct tensor_set *set, size_t index)
 {
-    return set->first_parts[index + 1] - set->first_parts[index];
+    return first_part_of(set, index)->count;
 }
 
-// A shadow payload carries one set of probes, so those of the tensor's first part stand for all of its parts.
-struct tensor tensor_set_copy(const struct tensor_set *set, size_t index, struct device_queue *queue, enum codec codec)
+// A run of a tensor's values as one part. It is not for shadows.
+static struct part range_of(const struct tensor_set *set, size_t index, size_t first, size_t count)
+{
+    struct part range = *first_part_of(set, index);
+    range.count = count;
+    range.bytes.offset += first * sizeof(float);
+    range.bytes.size = count * sizeof(float);
+    return range;
+}
+
+// A shadow payload carries one set of probes: those of the part in which it begins.
+struct payload *tensor_set_read(const struct tensor_set *set, size_t index, size_t first, size_t count,
+                                struct device_queue *queue)
 {
     const struct part *parts = first_part_of(set, index);
-    struct tensor copy = set->tensors[index];
-    if (parts->shadow) {
-        copy.codec = codec;
-        copy.data = payload_of_block(block_shadow(tensor_bytes(&copy), part_values(parts)), tensor_bytes(&copy));
-        return copy;
-    }
+    size_t bytes = count * sizeof(float);
+    if (parts->shadow)
+        return payload_of_block(block_shadow(bytes, part_values(&parts[first / MAX(parts->count, 1)])), bytes);
     struct error ignored; // the peer's next step reports a lost device
-    struct block *block = block_try_allocate(tensor_bytes(&copy));
-    if (!block || !parts_read(parts, part_count_of(set, index), queue, block->data, &ignored)) {
-        block_release(block);
-        return (struct tensor){0};
-    }
-    copy.data = payload_of_block(block, tensor_bytes(&copy));
-    tensor_encode(&copy, codec); // if there is no memory for that, the copy stays uncompressed
-    return copy;
+    struct part range = range_of(set, index, first, count);
+    struct block *block = block_try_allocate(bytes);
+    if (block && parts_read(&range, 1, queue, block->data, &ignored))
+        return payload_of_block(block, bytes);
+    block_release(block);
+    return NULL;
 }
 
-bool tensor_set_decode(const struct tensor_set *set, size_t index, struct tensor *received)
+bool tensor_set_accepts(const struct tensor_set *set, size_t index, const struct payload *values)
 {
-    struct error ignored;
-    bool shadow = first_part_of(set, index)->shadow;
-    const float *probes = shadow ? payload_probes(received->data) : NULL;
-    struct payload *decoded = probes   ? payload_copy_of(span_of(probes, PROBE_BYTES))
-                              : shadow ? NULL
-                                       : tensor_decode(received, &ignored);
-    if (!decoded)
-        return false;
-    payload_release(received->data);
-    received->data = decoded;
+    if (first_part_of(set, index)->shadow)
+        return values->size == 0 ||
+               (payload_probes(values) && floats_are_finite(payload_probes(values), SHADOW_PROBES));
     float piece[PIECE_VALUES];
     bool is_finite = true;
-    for (size_t offset = 0; offset < decoded->size; offset += sizeof piece) {
-        payload_read(decoded, offset, piece, MIN(decoded->size - offset, sizeof piece));
-        is_finite &= floats_are_finite(piece, MIN(decoded->size - offset, sizeof piece) / sizeof *piece);
+    for (size_t offset = 0; offset < values->size; offset += sizeof piece) {
+        payload_read(values, offset, piece, MIN(values->size - offset, sizeof piece));
+        is_finite &= floats_are_finite(piece, MIN(values->size - offset, sizeof piece) / sizeof *piece);
     }
     return is_finite;
 }
 
-bool tensor_set_write(const struct tensor_set *set, size_t index, struct device_queue *queue,
-                      const struct tensor *decoded, struct error *error)
+bool tensor_set_write(const struct tensor_set *set, size_t index, size_t first, const struct payload *values,
+                      struct device_queue *queue, struct error *error)
 {
     const struct part *parts = first_part_of(set, index);
-    size_t count = part_count_of(set, index);
-    // Every part of a shadow takes the same probes.
-    size_t parts_per_write = parts->shadow ? 1 : count;
-    for (size_t first = 0; first < count; first += parts_per_write)
-        if (!parts_write(parts + first, parts_per_write, queue, decoded->data, error))
-            return false;
+    size_t count = values->size / sizeof(float);
+    if (count == 0)
+        return true;
+    if (!parts->shadow) {
+        struct part range = range_of(set, index, first, count);
+        return parts_write(&range, 1, queue, values, error);
+    }
+    for (size_t i = divide_up(first, parts->count); i < divide_up(first + count, parts->count); i++)
+        memcpy(part_values(&parts[i]), payload_probes(values), PROBE_BYTES);
     return true;
 }

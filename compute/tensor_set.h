@@ -37,13 +37,16 @@ uint64_t tensor_set_layout_hash(const struct tensor_set *set);
 bool tensor_set_is_uncompressed(const struct tensor_set *set);
 // The size of all tensors as float32, also where they are shadows.
 size_t tensor_set_bytes(const struct tensor_set *set);
+// How many values that tensor's parts have, but for its last.
+size_t tensor_set_part_values(const struct tensor_set *set, size_t index);
 
 // The rest look inside payloads, so they belong in jobs.
 
-// Gives an encoded copy of one tensor in the host's memory. It has no data if memory ran out or the device failed.
-struct tensor tensor_set_copy(const struct tensor_set *set, size_t index, struct device_queue *queue, enum codec codec);
-// Decodes a received tensor in place, ready for tensor_set_write. False if it is malformed or not finite.
-bool tensor_set_decode(const struct tensor_set *set, size_t index, struct tensor *received);
-// Overwrites one tensor with what tensor_set_decode has made. False if the device failed.
-bool tensor_set_write(const struct tensor_set *set, size_t index, struct device_queue *queue,
-                      const struct tensor *decoded, struct error *error);
+// Gives a copy of a run of one tensor's values, in the host's memory. NULL if memory ran out or the device failed.
+struct payload *tensor_set_read(const struct tensor_set *set, size_t index, size_t first, size_t count,
+                                struct device_queue *queue);
+// Whether received float32 values may be written into that tensor, which they may if they are finite.
+bool tensor_set_accepts(const struct tensor_set *set, size_t index, const struct payload *values);
+// Overwrites a run of one tensor's values with accepted ones. False if the device failed.
+bool tensor_set_write(const struct tensor_set *set, size_t index, size_t first, const struct payload *values,
+                      struct device_queue *queue, struct error *error);

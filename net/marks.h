@@ -44,6 +44,12 @@
     X(GROUP_SPLIT, "averaging: a leader leaves followers behind for a peer that would be alone")                       \
     X(STALE_MEMBER, "averaging: a member with an old state gets the weight 0")                                         \
     X(NEXT_DONOR, "averaging: a download turns to another donor")                                                      \
+    X(SNAPSHOT_WAITS, "averaging: a joiner waits until a donor has room for another snapshot")                         \
+    X(FELLOW_SERVES, "averaging: a joiner gives a piece to another before it has all")                                 \
+    X(PIECE_REUSED, "averaging: a joiner already holds a piece")                                                       \
+    X(PIECE_DUPLICATED, "averaging: an overdue piece is asked of a second source")                                     \
+    X(CATCH_UP_PASS, "averaging: a download goes on to a newer revision")                                              \
+    X(CANNOT_KEEP_UP, "averaging: a joiner's link cannot keep up with the swarm")                                      \
     X(FETCH_TOO_LATE, "transfer: a fetch comes after the release")                                                     \
     X(FETCH_BROKEN, "transfer: a fetch ends while its tensor is on the way")                                           \
     X(POOL_WAITS, "transfer: a claim waits for room in its pool")

@@ -14,14 +14,20 @@ struct averager {
     struct key_manager keys;
     struct tensor_lock lock;
     struct step_services services;
-    struct donor *donor;
+    struct donor donor;
     bool may_be_behind; // its last step said must_download
 
     struct step *step;         // NULL unless one is running
     struct download *download; // likewise
     void (*stepped)(void *context, const struct step_report *report);
-    void (*downloaded)(void *context, const char *error);
+    void (*downloaded)(void *context, const struct download_report *report);
     void *callback_context;
+
+    // The owner's lock for reading.
+    struct read_lock_request reading;
+    void (*may_read)(void *context);
+    void *reader;
+    bool is_read;
 };
 
 struct averager_options averager_default_options(const char *prefix)
@@ -62,7 +68,7 @@ struct averager *averager_create(struct dht *dht, const struct averager_options 
     averager->services.matchmaker = matchmaker_create(&averager->context, &averager->keys);
     averager->services.allreduce = allreduce_service_create(&averager->context);
     averager->services.agreement = agreement_service_create(&averager->context);
-    averager->donor = donor_create(&averager->context, &averager->keys, &averager->lock);
+    donor_init(&averager->donor, &averager->context, &averager->keys, &averager->lock);
     return averager;
 }
 
@@ -73,7 +79,7 @@ void averager_free(struct averager *averager)
     matchmaker_free(averager->services.matchmaker);
     allreduce_service_free(averager->services.allreduce);
     agreement_service_free(averager->services.agreement);
-    donor_free(averager->donor);
+    donor_free(&averager->donor);
     averaging_context_free(&averager->context);
     free(averager);
 }
@@ -82,6 +88,7 @@ static void on_stepped(void *context, const struct step_report *report)
 {
     struct averager *averager = context;
     averager->step = NULL;
+    donor_note_step_end(&averager->donor);
     if (report->member_count)
         averager->may_be_behind = report->must_download;
     averager->stepped(averager->callback_context, report);
@@ -94,38 +101,85 @@ void averager_step(struct averager *averager, const struct step_request *request
     averager->callback_context = request->context;
     own.done = on_stepped;
     own.context = averager;
-    donor_note_step(averager->donor);
+    cache_drop_kept(&averager->donor.cache);
+    donor_note_state(&averager->donor);
     averager->step = step_start(&averager->services, &own);
 }
 
-static void on_downloaded(void *owner, const struct download_result *result)
+static void on_adopted(void *owner, const uint64_t *revision, const uint64_t *round)
 {
     struct averager *averager = owner;
-    if (!result->error) {
-        if (result->has_round) {
-            averager->keys.revision = result->revision;
-            matchmaker_set_round(averager->services.matchmaker, result->round);
-        }
-        averager->may_be_behind = false;
-        donor_note_step(averager->donor);
-        tensor_unlock_write(&averager->lock);
-    }
-    averager->download = NULL;
-    averager->downloaded(averager->callback_context, result->error);
+    if (revision)
+        averager->keys.revision = *revision;
+    if (round)
+        matchmaker_set_round(averager->services.matchmaker, *round);
+    averager->may_be_behind = false;
+    donor_note_state(&averager->donor);
 }
 
-void averager_download(struct averager *averager, void (*done)(void *context, const char *error), void *context)
+static void on_downloaded(void *context, const struct download_report *report)
 {
-    averager->downloaded = done;
-    averager->callback_context = context;
+    struct averager *averager = context;
+    averager->download = NULL;
+    averager->downloaded(averager->callback_context, report);
+}
+
+void averager_download(struct averager *averager, const struct download_request *request)
+{
+    struct download_services services = {&averager->context, &averager->donor, &averager->lock, on_adopted, averager};
+    struct download_request own = *request;
+    averager->downloaded = request->done;
+    averager->callback_context = request->context;
+    own.done = on_downloaded;
+    own.context = averager;
     averager->download =
-        download_start(&averager->context, &averager->lock, averager->may_be_behind ? averager->keys.revision + 1 : 0,
-                       on_downloaded, averager);
+        download_start(&services, &own, request->allows_older ? 0 : averager->keys.revision + averager->may_be_behind);
+}
+
+void averager_allow_sharing(struct averager *averager, bool is_allowed)
+{
+    donor_allow(&averager->donor, is_allowed);
+}
+
+void averager_set_priority(struct averager *averager, double priority)
+{
+    donor_set_priority(&averager->donor, priority);
+}
+
+void averager_set_state(struct averager *averager, struct span metadata, const struct tensor *tensors, size_t count)
+{
+    struct snapshot_cache *cache = &averager->donor.cache;
+    local_state_clear(&cache->state);
+    local_state_add_averaged(&cache->state, &averager->context);
+    local_state_add(&cache->state, tensors, count);
+    buffer_append(&cache->state.metadata, metadata);
+    averager->donor.has_own_state = metadata.size > 0 || count > 0;
+    cache_invalidate(cache);
+}
+
+void averager_ask_for_state(struct averager *averager, void (*ask)(void *context), void *context)
+{
+    averager->donor.cache.ask_owner = ask;
+    averager->donor.cache.owner = context;
+}
+
+void averager_give_state(struct averager *averager, struct span metadata, const struct tensor *tensors, size_t count)
+{
+    struct local_state state = {0};
+    local_state_add(&state, tensors, count);
+    buffer_append(&state.metadata, metadata);
+    cache_take_answer(&averager->donor.cache, &state, NULL);
+    local_state_clear(&state);
+}
+
+void averager_withhold_state(struct averager *averager, const char *reason)
+{
+    cache_take_answer(&averager->donor.cache, NULL, reason);
 }
 
 void averager_share_state(struct averager *averager)
 {
-    donor_start(averager->donor);
+    donor_start(&averager->donor);
 }
 
 void averager_cancel(struct averager *averager)
@@ -138,6 +192,7 @@ void averager_cancel(struct averager *averager)
 
 void averager_lock(struct averager *averager, void (*locked)(void *context), void *context)
 {
+    cache_drop_kept(&averager->donor.cache);
     tensor_lock_write(&averager->lock, locked, context);
 }
 
@@ -146,18 +201,42 @@ void averager_unlock(struct averager *averager)
     tensor_unlock_write(&averager->lock);
 }
 
+static void on_reading_granted(struct read_lock_request *request)
+{
+    struct averager *averager = CONTAINER_OF(request, struct averager, reading);
+    averager->is_read = true;
+    averager->may_read(averager->reader);
+}
+
+void averager_lock_reading(struct averager *averager, void (*locked)(void *context), void *context)
+{
+    averager->may_read = locked;
+    averager->reader = context;
+    averager->reading.granted = on_reading_granted;
+    tensor_lock_read(&averager->lock, &averager->reading);
+}
+
+void averager_unlock_reading(struct averager *averager)
+{
+    bool was_read = averager->is_read;
+    averager->is_read = false;
+    list_remove(&averager->reading.link);
+    if (was_read)
+        tensor_unlock_read(&averager->lock);
+}
+
 void averager_retire(struct averager *averager)
 {
     matchmaker_retire(averager->services.matchmaker);
     allreduce_service_retire(averager->services.allreduce);
     agreement_service_retire(averager->services.agreement);
-    donor_retire(averager->donor);
+    donor_retire(&averager->donor);
 }
 
 struct averager_status averager_status(const struct averager *averager)
 {
     return (struct averager_status){averager->lock.writer_is_busy, averager->keys.revision,
-                                    donor_upload_count(averager->donor)};
+                                    averager->donor.upload_count};
 }
 
 const struct part *averager_parts(const struct averager *averager, size_t *count)

@@ -119,6 +119,39 @@ struct step_request {
     void *context;
 };
 
+struct download_source {
+    struct peer_id peer;
+    uint64_t bytes; // that it has sent; 0 if it had the state, and nothing was needed of it
+};
+
+// A report, and all that it points to, is valid only during the callback.
+struct download_report {
+    const char *error; // NULL after success. Otherwise nothing has changed, and only the next field counts
+    bool is_newest;    // it has failed only because no donor that answered has a newer state
+    bool has_revision; // a stock donor may not say which it has given
+    uint64_t revision;
+    uint64_t rounds_behind; // how much further the donors were when it ended
+    unsigned passes;        // how many revisions it has taken, one after the other
+    const struct download_source *sources;
+    size_t source_count;
+    uint64_t reused_bytes; // of pieces that it held already
+    // Both are 0 unless its link cannot keep up. Then they are its rate, and that at which the swarm's state changes.
+    double bytes_per_s, needed_bytes_per_s;
+
+    struct span metadata;         // msgpack, or empty
+    const struct tensor *tensors; // all of the state's, decoded. Those that are now the averaged tensors have no data
+    size_t tensor_count;
+    size_t written_count; // of the first tensors, which have gone into this peer's own: none, the averaged ones, or all
+};
+
+struct download_request {
+    void (*done)(void *context, const struct download_report *report);
+    void *context;
+    bool allows_older; // it takes the donors' best state even if this peer's own is newer
+    // It also takes a state that is not laid out like its own, as an averager with a state of its owner's always does.
+    bool takes_any_state;
+};
+
 // hivemind's defaults.
 struct averager_options averager_default_options(const char *prefix);
 // Reads a number, or "auto" as 0.
@@ -132,9 +165,23 @@ void averager_free(struct averager *averager);
 void averager_step(struct averager *averager, const struct step_request *request);
 // Lets others download this peer's state. Without this call, that begins with its first step.
 void averager_share_state(struct averager *averager);
-// Takes the tensors and the round from a donor, all or nothing. `error` is NULL after success. After a step that said
-// must_download, it takes only a newer state than its own; if nobody has one, its error says that it goes on with that.
-void averager_download(struct averager *averager, void (*done)(void *context, const char *error), void *context);
+// Takes the newest state and its round from the donors, all or nothing, and goes on to newer ones until it is level.
+// After a step that said must_download, it takes only a newer state than its own; if nobody has one, its error says
+// that it goes on with that.
+void averager_download(struct averager *averager, const struct download_request *request);
+void averager_allow_sharing(struct averager *averager, bool is_allowed);
+// Among donors of one revision, downloads take the highest priority. Stock peers look at nothing else. NAN unsets it.
+void averager_set_priority(struct averager *averager, double priority);
+// Makes msgpack metadata, which is copied, and further tensors a part of the state. Each tensor's data is one slice of
+// a borrowed block on the host, which a download of a state with the same shapes and types overwrites. Call it while
+// the averager is locked, or before it shares its state.
+void averager_set_state(struct averager *averager, struct span metadata, const struct tensor *tensors, size_t count);
+// From now on `ask` is called whenever a download needs the state, once for all that come together. It must not call
+// the averager. The owner answers later, with averager_give_state or averager_withhold_state.
+void averager_ask_for_state(struct averager *averager, void (*ask)(void *context), void *context);
+// The whole state, in place of the averaged tensors. The tensors' data is retained, and must never change.
+void averager_give_state(struct averager *averager, struct span metadata, const struct tensor *tensors, size_t count);
+void averager_withhold_state(struct averager *averager, const char *reason);
 
 // Ends the step or download that is under way, soon.
 void averager_cancel(struct averager *averager);
@@ -142,6 +189,11 @@ void averager_cancel(struct averager *averager);
 // no other peer's download reads them.
 void averager_lock(struct averager *averager, void (*locked)(void *context), void *context);
 void averager_unlock(struct averager *averager);
+// Keeps steps and downloads from writing the tensors, from `locked` until averager_unlock_reading. It may be called at
+// any time, but by one reader at a time.
+void averager_lock_reading(struct averager *averager, void (*locked)(void *context), void *context);
+// It also withdraws a request that has not been granted.
+void averager_unlock_reading(struct averager *averager);
 // Takes a locked averager out of the swarm for good. It never touches its tensors again.
 void averager_retire(struct averager *averager);
 

@@ -22,6 +22,8 @@ void averaging_context_init(struct averaging_context *context, struct dht *dht, 
     context->probe_handler = handler_name(context, "apiary_probe");
     context->vote_handler = handler_name(context, "apiary_vote");
     context->verdict_handler = handler_name(context, "apiary_verdict");
+    context->offer_handler = handler_name(context, "apiary_offer");
+    context->pieces_handler = handler_name(context, "apiary_pieces");
     tensor_set_init(&context->tensors, tensors, count,
                     (struct part_layout){options->part_bytes, options->codec, options->tensor_codecs},
                     options->on_device);

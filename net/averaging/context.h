@@ -16,7 +16,7 @@ struct averaging_context {
     // The protocol names of hivemind's rpc_join_group, rpc_aggregate_part and rpc_download_state under this prefix,
     // and of Apiary's own handlers.
     const char *join_handler, *reduce_handler, *download_handler;
-    const char *probe_handler, *vote_handler, *verdict_handler;
+    const char *probe_handler, *vote_handler, *verdict_handler, *offer_handler, *pieces_handler;
     struct arena arena; // for what lives as long as the averager
 };
 

@@ -233,13 +233,14 @@ static void start_working(struct task *task)
     proceed(worker);
 }
 
-static void on_downloaded(void *context, const char *error)
+static void on_downloaded(void *context, const struct download_report *report)
 {
+    const char *error = report->error;
     struct worker *worker = context;
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker))
         return;
-    if (error && swarm->stats.failed_downloads++ == 0)
+    if (error && !report->is_newest && swarm->stats.failed_downloads++ == 0)
         run_warn(swarm->run, "peer %u goes on with the values that it has: %s", peer_number(worker), error);
     swarm->stats.downloads += !error;
     swarm->stats.download_s += error ? 0 : to_seconds(run_now_ns(swarm->run) - worker->busy_since_ns);
@@ -256,7 +257,7 @@ static void download(struct worker *worker)
 {
     worker->is_busy = worker->is_downloading = true;
     worker->busy_since_ns = run_now_ns(worker->swarm->run);
-    averager_download(worker->averager, on_downloaded, worker);
+    averager_download(worker->averager, &(struct download_request){on_downloaded, worker});
 }
 
 static void catch_up(struct worker *worker)

@@ -62,8 +62,9 @@ static void step(struct trial_node *node)
                      trial->is_probing ? PROBE_TIMEOUT_NS : STEP_TIMEOUT_NS, on_stepped);
 }
 
-static void on_downloaded(void *context, const char *error)
+static void on_downloaded(void *context, const struct download_report *report)
 {
+    const char *error = report->error;
     struct download_record *record = context;
     struct trial_node *node = record->op.node;
     const struct step_history *history = &((struct history *)node->trial->state)->steps;
@@ -90,7 +91,7 @@ static void start_operation(struct trial_node *node)
     struct download_record *record = PENDING_OP_BEGIN(node, struct download_record, "a download");
     record->digest = participant_digest(node, participant_copy_values(node));
     participant_of(node)->is_busy = true;
-    averager_download(participant_of(node)->averager, on_downloaded, record);
+    averager_download(participant_of(node)->averager, &(struct download_request){on_downloaded, record});
 }
 
 // A follower can give up on its leader just as it is accepted, so one round may be partial even without a fault.

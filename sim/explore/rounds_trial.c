@@ -110,9 +110,9 @@ static void on_computed(void *context, enum failure failure)
                          STEP_TIMEOUT_NS, on_stepped);
 }
 
-static void on_downloaded(void *context, const char *error)
+static void on_downloaded(void *context, const struct download_report *report)
 {
-    (void)error;
+    (void)report;
     struct pause *pause = context;
     if (!pending_op_complete(&pause->op))
         return;
@@ -134,8 +134,9 @@ static void work(struct trial_node *node)
         return;
     worker->participant.is_busy = true;
     if (worker->must_download)
-        averager_download(worker->participant.averager, on_downloaded,
-                          PENDING_OP_BEGIN(node, struct pause, "a download"));
+        averager_download(
+            worker->participant.averager,
+            &(struct download_request){on_downloaded, PENDING_OP_BEGIN(node, struct pause, "a download")});
     else
         world_after(node->world, to_ns(COMPUTE_MAX_S * random_fraction(&trial->random)), on_computed,
                     PENDING_OP_BEGIN(node, struct pause, "a computation"));

@@ -173,9 +173,9 @@ static void create_averager(struct fuzzed_peer *peer)
     averager_share_state(peer->averager);
 }
 
-static void on_downloaded(void *context, const char *error)
+static void on_downloaded(void *context, const struct download_report *report)
 {
-    end(context)->succeeded &= !error;
+    end(context)->succeeded &= !report->error;
 }
 
 static void on_averaged(void *context, const struct step_report *report)
@@ -184,7 +184,7 @@ static void on_averaged(void *context, const struct step_report *report)
     REQUIRE((report->status == STEP_FULL) == !report->cause);
     peer->succeeded = report->status == STEP_FULL;
     if (peer->scripted.role == 1)
-        averager_download(peer->averager, on_downloaded, begin(peer));
+        averager_download(peer->averager, &(struct download_request){on_downloaded, begin(peer)});
 }
 
 static void average(struct fuzzed_peer *peer)

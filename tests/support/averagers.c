@@ -4,6 +4,7 @@ struct test_peer test_peers[TEST_PEERS_MAX];
 struct averager_options test_options;
 size_t pending_count;
 int64_t step_timeout_ns;
+bool download_allows_older;
 
 void averagers_count_done(void)
 {
@@ -24,6 +25,7 @@ void averagers_open(const struct run_backend *backend, unsigned peer_count, cons
     test_options.target_group_size = peer_count;
     step_timeout_ns = 20 * NS_PER_S;
     pending_count = 0;
+    download_allows_older = false;
     test_options.part_bytes = 16 * KIB;
     testbed_open(backend, TEST_PEERS_MAX, tables, NULL);
 }
@@ -46,6 +48,7 @@ void averagers_add(unsigned peer, size_t count)
     struct test_peer *test_peer = &test_peers[peer];
     struct dht_options dht_options = dht_default_options();
     *test_peer = (struct test_peer){dht_create(testbed_start(peer), &dht_options), .count = count};
+    test_peer->id = testbed.peers[peer]->self;
     pending_count++;
     dht_join(test_peer->dht, peer ? testbed_introduce(peer, 0) : NULL, peer > 0, on_joined, NULL);
     AWAIT(pending_count == 0);
@@ -140,14 +143,23 @@ void freeze_peer(unsigned peer)
     testbed.env->ops->freeze(testbed.env, peer, true);
 }
 
-static void on_downloaded(void *context, const char *error)
+static void on_downloaded(void *context, const struct download_report *report)
 {
-    snprintf(((struct test_peer *)context)->cause, sizeof test_peers->cause, "%s", error ? error : "");
+    struct test_peer *test_peer = context;
+    test_peer->download = *report;
+    test_peer->ended_s = testbed_now_s();
+    memset(test_peer->bytes_from, 0, sizeof test_peer->bytes_from);
+    for (size_t i = 0; i < report->source_count; i++)
+        for (unsigned peer = 0; peer < TEST_PEERS_MAX; peer++)
+            if (peer_id_equal(&test_peers[peer].id, &report->sources[i].peer))
+                test_peer->bytes_from[peer] = report->sources[i].bytes;
+    snprintf(test_peer->cause, sizeof test_peer->cause, "%s", report->error ? report->error : "");
     averagers_count_done();
 }
 
 void start_download(unsigned peer)
 {
     pending_count++;
-    averager_download(test_peers[peer].averager, on_downloaded, &test_peers[peer]);
+    averager_download(test_peers[peer].averager,
+                      &(struct download_request){on_downloaded, &test_peers[peer], download_allows_older});
 }

@@ -11,6 +11,7 @@
 extern struct test_peer {
     struct dht *dht;
     struct averager *averager, *retired;
+    struct peer_id id;
     float *values;
     size_t count;
     bool is_stepping;
@@ -22,10 +23,15 @@ extern struct test_peer {
                   1]; // by peer: 'o' for a member, 'x' for a lost one, 's' for a stale one, else '-' or the end
     int slowest;      // a peer, or -1
     double ended_s;
+
+    // Of its latest download; `cause` and `ended_s` are too.
+    struct download_report download; // only its numbers last
+    uint64_t bytes_from[TEST_PEERS_MAX];
 } test_peers[TEST_PEERS_MAX];
 extern struct averager_options test_options; // for the peers that are added from now on
 extern size_t pending_count;                 // operations that have not called back
 extern int64_t step_timeout_ns;
+extern bool download_allows_older;
 
 void averagers_open(const struct run_backend *backend, unsigned peer_count, const char *tables);
 void averagers_add(unsigned peer, size_t count);

@@ -7,7 +7,6 @@
 
 // Rounds rotate through this many subkeys, so that an old round's late record does not hide a newer one.
 #define SUBKEYS 8
-#define ROUND_RECORD_LIFETIME_S 600.0
 
 void key_manager_init(struct key_manager *keys, const struct averaging_context *context)
 {

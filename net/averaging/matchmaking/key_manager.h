@@ -8,6 +8,8 @@
 #include "net/averaging/context.h"
 #include "net/averaging/group.h"
 
+#define ROUND_RECORD_LIFETIME_S 600.0
+
 struct key_manager {
     const struct averaging_context *context;
     char bits[GROUP_BITS_MAX + 1];

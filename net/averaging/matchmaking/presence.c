@@ -152,9 +152,24 @@ static void on_idle(void *context, enum failure failure)
         presence_list_self(presence);
 }
 
+static void renew_round(void *context, enum failure failure)
+{
+    struct presence *presence = context;
+    if (failure)
+        return;
+    if (keys_of(presence)->round > 0 && !keys_of(presence)->has_sat_out)
+        key_manager_publish_round(keys_of(presence), keys_of(presence)->round - 1);
+    presence->round_timer =
+        world_after(presence->context->world, to_ns(ROUND_RECORD_LIFETIME_S / 2), renew_round, presence);
+}
+
 void presence_end_round(struct presence *presence)
 {
     const struct averaging_context *context = presence->context;
+    // A round may last longer than its leader's record of it, and longer than that leader.
+    world_cancel(context->world, presence->round_timer);
+    if (context->options.tags_rounds)
+        presence->round_timer = world_after(context->world, to_ns(ROUND_RECORD_LIFETIME_S / 2), renew_round, presence);
     if (context->options.tags_rounds && keys_of(presence)->bits[0])
         presence->idle_timer = world_after(context->world, context->options.matchmaking_ns / 4, on_idle, presence);
 }
@@ -358,5 +373,6 @@ void presence_retire(struct presence *presence)
 {
     world_serve(presence->context->world, presence->context->probe_handler, HANDLER_CALL, NULL, NULL);
     world_cancel(presence->context->world, presence->idle_timer);
+    world_cancel(presence->context->world, presence->round_timer);
     unlist_self(presence);
 }

@@ -1,243 +1,169 @@
 #include "net/averaging/state/donor.h"
 
-#include "net/averaging/messages.h"
-#include "net/wire/fields.h"
 #include "net/wire/pack.h"
+#include "net/wire/proto.h"
+#include "net/wire/state.pb-c.h"
 
-#include <stdlib.h>
+#include <math.h>
 
 #define RECORD_LIFETIME_S 30.0
 #define RENEWALS_PER_LIFETIME 2
-#define CHUNK_BYTES MIB
-// Each upload holds a copy of the state. A downloader that is refused goes on to the next donor.
-#define UPLOADS_MAX 4
+// Quick steps do not each cost a store. A download asks the donors themselves, so the record may lag a little.
+#define PUBLISH_PAUSE_NS NS_PER_S
+#define UNKNOWN_REVISION_PRIORITY 0.5
 
-struct donor {
-    struct averaging_context *context;
-    const struct key_manager *keys;
-    struct tensor_lock *lock;
-    handle renewal_timer;
-    unsigned upload_count;
-    bool is_started, has_stepped, is_retired;
-};
+static const char NOT_SHARING[] = "it does not share its state";
 
-struct upload {
-    struct donor *donor;
-    struct read_lock_request lock_request;
-    struct job copy;
-    handle stream, ticker;
-    struct buffer metadata;
-    struct tensor *tensors;
-    size_t next_tensor, next_offset;
-    bool is_apiary, is_copying, is_copied, is_closed;
-};
+bool donor_is_sharing(const struct donor *donor)
+{
+    return donor->is_started && donor->is_allowed && !donor->is_retired;
+}
 
-// All peers that have stepped declare the same priority, so that downloads spread over them.
-static void declare(void *argument, enum failure failure)
+static double value_to_publish(const struct donor *donor)
+{
+    if (!donor_is_sharing(donor))
+        return NAN;
+    if (!isnan(donor->priority))
+        return donor->priority;
+    return fmax((double)donor->keys->revision, donor->has_state ? UNKNOWN_REVISION_PRIORITY : 0);
+}
+
+static void publish(void *argument, enum failure failure)
 {
     struct donor *donor = argument;
     struct world *world = donor->context->world;
     if (failure)
         return;
-    struct buffer subkey = {0}, priority = {0};
-    msgpack_packer packer = pack_into(&priority);
-    if (donor->is_retired)
+    donor->published = value_to_publish(donor);
+    donor->published_ns = world_now_ns(world);
+    // Only a later expiration replaces a record.
+    donor->published_until_s =
+        fmax(world_unix_time_s(world) + RECORD_LIFETIME_S, nextafter(donor->published_until_s, INFINITY));
+    struct buffer subkey = {0}, value = {0};
+    msgpack_packer packer = pack_into(&value);
+    if (isnan(donor->published))
         msgpack_pack_nil(&packer);
     else
-        msgpack_pack_double(&packer, donor->has_stepped);
+        msgpack_pack_double(&packer, donor->published);
     pack_own_subkey(donor->context, &subkey);
-    struct dht_record record = {averaging_key(donor->context, DONORS_KEY_NAME), buffer_span(&subkey),
-                                buffer_span(&priority), world_unix_time_s(world) + RECORD_LIFETIME_S};
-    averaging_store(donor->context, record);
+    averaging_store(donor->context,
+                    (struct dht_record){averaging_key(donor->context, DONORS_KEY_NAME), buffer_span(&subkey),
+                                        buffer_span(&value), donor->published_until_s});
     world_cancel(world, donor->renewal_timer);
-    if (!donor->is_retired)
-        donor->renewal_timer = world_after(world, to_ns(RECORD_LIFETIME_S / RENEWALS_PER_LIFETIME), declare, donor);
+    if (!isnan(donor->published))
+        donor->renewal_timer = world_after(world, to_ns(RECORD_LIFETIME_S / RENEWALS_PER_LIFETIME), publish, donor);
     buffer_free(&subkey);
-    buffer_free(&priority);
+    buffer_free(&value);
 }
 
-static struct averaging_context *context_of(const struct upload *upload)
+static void publish_if_changed(struct donor *donor, int64_t pause_ns)
 {
-    return upload->donor->context;
-}
-
-static void free_if_over(struct upload *upload)
-{
-    if (!upload->is_closed || upload->is_copying || upload->ticker)
+    struct world *world = donor->context->world;
+    double value = value_to_publish(donor);
+    int64_t delay_ns = donor->published_ns + pause_ns - world_now_ns(world);
+    if (value == donor->published || (isnan(value) && isnan(donor->published)))
         return;
-    for (size_t i = 0; i < context_of(upload)->tensors.tensor_count; i++)
-        payload_release(upload->tensors[i].data);
-    upload->donor->upload_count--;
-    buffer_free(&upload->metadata);
-    free(upload->tensors);
-    free(upload);
-}
-
-static void send_chunks(void *argument)
-{
-    struct upload *upload = argument;
-    struct world *world = context_of(upload)->world;
-    if (!upload->is_copied)
+    if (delay_ns <= 0) {
+        publish(donor, FAILURE_NONE);
         return;
-    while (upload->next_tensor < context_of(upload)->tensors.tensor_count) {
-        const struct tensor *tensor = &upload->tensors[upload->next_tensor];
-        struct rope chunk = {0};
-        if (upload->next_tensor == 0 && upload->next_offset == 0)
-            field_append(&chunk, DOWNLOAD_FIELD_METADATA, buffer_span(&upload->metadata));
-        size_t end = tensor_write_chunk(&chunk, DOWNLOAD_FIELD_TENSOR, tensor, upload->next_offset, CHUNK_BYTES);
-        struct payload *message = rope_take(&chunk, chunk.size);
-        enum send_result result = world_send(world, upload->stream, message);
-        if (result == SEND_FULL)
-            payload_release(message);
-        if (result != SEND_QUEUED)
-            return;
-        upload->next_tensor += end == tensor->data->size;
-        upload->next_offset = end == tensor->data->size ? 0 : end;
     }
-    world_finish(world, upload->stream);
+    world_cancel(world, donor->renewal_timer);
+    donor->renewal_timer = world_after(world, delay_ns, publish, donor);
 }
 
-static void copy_state(struct job *job, struct device_queue *queue)
+static void handle_offer(void *context, const struct request *request)
 {
-    struct upload *upload = CONTAINER_OF(job, struct upload, copy);
-    const struct averaging_context *context = context_of(upload);
-    for (size_t i = 0; i < context->tensors.tensor_count; i++) {
-        upload->tensors[i] = tensor_set_copy(&context->tensors, i, queue, context->options.state_codec);
-        if (!upload->tensors[i].data)
-            return;
-    }
-}
-
-static void on_copied(struct job *job, enum failure failure)
-{
-    struct upload *upload = CONTAINER_OF(job, struct upload, copy);
-    struct donor *donor = upload->donor;
-    upload->is_copying = false;
-    upload->is_copied = !failure && upload->tensors[donor->context->tensors.tensor_count - 1].data;
-    if (!upload->is_copied)
-        world_cancel(donor->context->world, upload->stream);
-    send_chunks(upload);
-    free_if_over(upload);
-    tensor_unlock_read(donor->lock);
-}
-
-static void start_copy(struct read_lock_request *request)
-{
-    struct upload *upload = CONTAINER_OF(request, struct upload, lock_request);
-    msgpack_packer packer = pack_into(&upload->metadata);
-    msgpack_pack_map(&packer, 3);
-    pack_text(&upload->metadata, span_of_text("group_key"));
-    pack_text(&upload->metadata, span_of_text(upload->donor->keys->bits));
-    pack_text(&upload->metadata, span_of_text("round"));
-    msgpack_pack_uint64(&packer, upload->donor->keys->round);
-    pack_text(&upload->metadata, span_of_text("revision"));
-    msgpack_pack_uint64(&packer, upload->donor->keys->revision);
-    upload->copy = (struct job){copy_state, on_copied, "copy state",
-                                .bytes = 2 * (double)tensor_set_bytes(&context_of(upload)->tensors)};
-    upload->is_copying = true;
-    averaging_compute(context_of(upload), &upload->copy);
-}
-
-// An all-reduce or a copy may outlast the downloader's timeout, but is sure to end. The owner's lock may never end, so
-// that gets no sign of life.
-static void tick(void *argument, enum failure failure)
-{
-    struct upload *upload = argument;
-    const struct averaging_context *context = context_of(upload);
-    if (upload->donor->lock->writer_is_busy || upload->is_copying)
-        averaging_show_life(context->world, upload->stream);
-    upload->ticker = failure || upload->is_copied || upload->is_closed
-                         ? 0
-                         : world_after(context->world, context->options.silence_ns, tick, upload);
-    free_if_over(upload);
-}
-
-// A stock peer's request is empty.
-static void on_message(void *argument, struct payload *message)
-{
-    ((struct upload *)argument)->is_apiary = message->size > 0;
-}
-
-static void on_requested(void *argument)
-{
-    struct upload *upload = argument;
-    const struct averaging_context *context = context_of(upload);
-    if (upload->is_apiary)
-        upload->ticker = world_after(context->world, context->options.silence_ns, tick, upload);
-    if (upload->donor->is_retired)
-        world_cancel(context->world, upload->stream);
+    const struct donor *donor = context;
+    Pb__StateOffer offer = PB__STATE_OFFER__INIT;
+    offer.revision = donor->keys->revision;
+    offer.priority = isnan(donor->priority) ? 0 : donor->priority;
+    offer.published = value_to_publish(donor);
+    offer.has_state = donor->has_state;
+    offer.is_downloading = donor->is_downloading;
+    if (donor_is_sharing(donor))
+        world_reply(donor->context->world, request->id, proto_pack(&offer.base));
     else
-        tensor_lock_read(upload->donor->lock, &upload->lock_request);
+        world_refuse(donor->context->world, request->id, NOT_SHARING);
 }
 
-static void on_closed(void *argument, struct outcome outcome)
+static void serve(struct donor *donor, bool is_on)
 {
-    (void)outcome;
-    struct upload *upload = argument;
-    list_remove(&upload->lock_request.link);
-    world_cancel(context_of(upload)->world, upload->ticker);
-    upload->is_closed = true;
-    free_if_over(upload);
-}
-
-static void handle_download(void *argument, const struct request *request)
-{
-    static const struct stream_events EVENTS = {on_message, on_requested, send_chunks, on_closed};
-    struct donor *donor = argument;
     const struct averaging_context *context = donor->context;
-    if (donor->upload_count == UPLOADS_MAX) {
-        world_refuse(context->world, request->id, "it is busy with other downloads");
-        return;
-    }
-    struct upload *upload = NEW(struct upload);
-    *upload = (struct upload){donor, .lock_request.granted = start_copy, .stream = request->id,
-                              .tensors = NEW_ARRAY(struct tensor, context->tensors.tensor_count)};
-    donor->upload_count++;
-    world_accept(context->world, request->id,
-                 &(struct stream_reader){&EVENTS, upload, KIB, context->options.silence_ns});
-}
-
-struct donor *donor_create(struct averaging_context *context, const struct key_manager *keys, struct tensor_lock *lock)
-{
-    struct donor *donor = NEW(struct donor);
-    *donor = (struct donor){context, keys, lock};
-    return donor;
+    world_serve(context->world, context->offer_handler, HANDLER_CALL, is_on ? handle_offer : NULL, donor);
+    world_serve(context->world, context->pieces_handler, HANDLER_STREAM, is_on ? piece_server_handle : NULL, donor);
+    world_serve(context->world, context->download_handler, HANDLER_STREAM, is_on ? stock_upload_handle : NULL, donor);
 }
 
 void donor_start(struct donor *donor)
 {
-    if (donor->is_started || !donor->context->options.shares_state || donor->context->options.mode != MODE_NODE)
+    if (donor->is_started || donor->is_retired || !donor->is_allowed || donor->context->options.mode != MODE_NODE)
         return;
     donor->is_started = true;
-    world_serve(donor->context->world, donor->context->download_handler, HANDLER_STREAM, handle_download, donor);
-    declare(donor, FAILURE_NONE);
+    serve(donor, true);
+    publish_if_changed(donor, 0);
 }
 
-void donor_note_step(struct donor *donor)
+void donor_allow(struct donor *donor, bool is_allowed)
 {
-    bool changes_record = donor->is_started && !donor->has_stepped;
-    donor->has_stepped = true;
-    if (changes_record)
-        declare(donor, FAILURE_NONE);
+    donor->is_allowed = is_allowed;
     donor_start(donor);
+    publish_if_changed(donor, 0);
+    if (!is_allowed)
+        cache_refuse_waiting(&donor->cache, NOT_SHARING);
 }
 
-unsigned donor_upload_count(const struct donor *donor)
+// An owner whose priority is its epoch has a new state whenever that changes.
+void donor_set_priority(struct donor *donor, double priority)
 {
-    return donor->upload_count;
+    if (priority != donor->priority)
+        cache_invalidate(&donor->cache);
+    donor->priority = priority;
+    publish_if_changed(donor, 0);
+}
+
+void donor_note_state(struct donor *donor)
+{
+    donor->has_revised &= donor->keys->revision == donor->noted_revision;
+    donor->noted_revision = donor->keys->revision;
+    donor->has_state = true;
+    donor_start(donor);
+    publish_if_changed(donor, donor->has_revised ? PUBLISH_PAUSE_NS : 0);
+}
+
+void donor_note_step_end(struct donor *donor)
+{
+    int64_t now_ns = world_now_ns(donor->context->world);
+    if (donor->keys->revision == donor->noted_revision)
+        return;
+    // The time up to a peer's first revision says nothing of the swarm's pace.
+    donor->period_ns = donor->has_revised ? now_ns - donor->revised_ns : 0;
+    donor->revised_ns = now_ns;
+    donor->noted_revision = donor->keys->revision;
+    publish_if_changed(donor, donor->has_revised ? PUBLISH_PAUSE_NS : 0);
+    donor->has_revised = true;
 }
 
 void donor_retire(struct donor *donor)
 {
-    world_serve(donor->context->world, donor->context->download_handler, HANDLER_STREAM, NULL, NULL);
-    LIST_EACH (upload, &donor->lock->waiting_readers, struct upload, lock_request.link)
-        world_cancel(donor->context->world, upload->stream);
     donor->is_retired = true;
     if (donor->is_started)
-        declare(donor, FAILURE_NONE);
+        serve(donor, false);
+    cache_refuse_waiting(&donor->cache, NOT_SHARING);
+    cache_drop_kept(&donor->cache);
+    publish_if_changed(donor, 0);
+    world_cancel(donor->context->world, donor->renewal_timer);
+}
+
+void donor_init(struct donor *donor, struct averaging_context *context, const struct key_manager *keys,
+                struct tensor_lock *lock)
+{
+    *donor =
+        (struct donor){context, keys, .priority = NAN, .is_allowed = context->options.shares_state, .published = NAN};
+    cache_init(&donor->cache, context, keys, lock);
+    list_init(&donor->piece_streams);
 }
 
 void donor_free(struct donor *donor)
 {
-    free(donor);
+    cache_free(&donor->cache);
 }

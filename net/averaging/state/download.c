@@ -1,253 +1,450 @@
 #include "net/averaging/state/download.h"
 
-#include "net/averaging/messages.h"
-#include "net/averaging/state/donor.h"
+#include "net/averaging/state/adoption.h"
+#include "net/averaging/state/capture.h"
+#include "net/averaging/state/fetch.h"
+#include "net/averaging/state/stock_fetch.h"
+#include "net/averaging/state/survey.h"
 #include "net/marks.h"
-#include "net/wire/fields.h"
-#include "net/wire/pack.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
-// A request with field 100 set, which tells the donor that it may send signs of life.
-#define APIARY_REQUEST "\xa0\x06\x01"
-#define CREDIT_BYTES (8 * MIB)
-// A stock donor sends nothing while it ends its all-reduce and copies its state.
-#define SILENCE_FACTOR 3
-
-struct candidate_donor {
-    struct peer_id peer;
-    double priority;
-};
+// Each pass of a joiner that can keep up ends earlier in the swarm's round than the one before.
+#define PASSES_MAX 8
+#define SURVEYS_MAX 1000
+// A released donor refuses a fifth download, and is asked again after this pause.
+#define BUSY_PAUSE_NS NS_PER_S
+// A shorter transfer is mostly round trips, and says little of the link.
+#define MEASURABLE_NS (2 * NS_PER_S)
 
 struct download {
-    struct averaging_context *context;
-    struct tensor_lock *lock;
+    struct download_services services;
+    struct download_request request;
     uint64_t least_revision;
-    ARRAY(struct candidate_donor) donors; // those not yet tried, in random order
-    size_t tried;
-    struct candidate_donor donor;
-    handle stream;
-    struct tensor_reader reader;
-    ARRAY(struct tensor) tensors;
-    bool has_metadata, is_sound, has_bad_chunk, is_cancelled, is_adopted;
-    struct download_result result;
-    struct job adoption;
-    struct error error;
-    download_done_fn *done;
-    void *owner;
+    bool takes_any_state, is_cancelled;
+    unsigned survey_count;
+
+    // At most one of these three runs, beside the survey.
+    struct fetch *fetch;
+    handle stock_stream, pause;
+    struct survey *survey;
+    ARRAY(struct offer) offers;
+    struct offer best;
+    ARRAY(struct peer_id) excluded;
+    ARRAY(struct peer_id) suppliers; // of the state that is being fetched
+    size_t failure_count;
+    struct error last_failure;
+
+    struct snapshot *earlier; // what an unfinished or outdated pass has fetched
+    struct fetch_result pass; // the latest complete one
+    bool has_round, has_revision;
+    bool has_had_offer, has_outwaited_step;
+    double bytes_per_s; // as last measured, or 0
+
+    struct download_report report;
+    ARRAY(struct download_source) sources;
+    struct local_state state;
 };
 
-static void discard(struct download *download)
+static struct averaging_context *context_of(const struct download *download)
 {
-    tensor_reader_clear(&download->reader);
-    while (download->tensors.count)
-        payload_release(download->tensors.items[--download->tensors.count].data);
-    download->has_metadata = download->has_bad_chunk = false;
+    return download->services.context;
 }
 
-static void finish(struct download *download, bool succeeded)
+static struct snapshot_cache *cache_of(const struct download *download)
 {
-    discard(download);
-    download->result.error = succeeded ? NULL : download->error.message;
-    download->done(download->owner, &download->result);
-    free(download->donors.items);
-    free(download->tensors.items);
+    return &download->services.donor->cache;
+}
+
+static void end_survey(struct download *download)
+{
+    survey_end(download->survey);
+    download->survey = NULL;
+    download->offers.count = 0;
+}
+
+// It has succeeded if any pass has written a state, and `error` then does not count.
+static void finish(struct download *download, const char *error)
+{
+    struct download_report *report = &download->report;
+    end_survey(download);
+    report->error = report->passes ? NULL : error;
+    report->rounds_behind = download->pass.newest_revision - MIN(download->pass.newest_revision, report->revision);
+    report->sources = download->sources.items;
+    report->source_count = download->sources.count;
+    report->metadata = buffer_span(&download->state.metadata);
+    report->tensors = download->state.tensors.items;
+    report->tensor_count = download->state.tensors.count;
+    download->services.donor->is_downloading = false;
+    download->request.done(download->request.context, report);
+    snapshot_release(download->earlier);
+    local_state_clear(&download->state);
+    free(download->offers.items);
+    free(download->excluded.items);
+    free(download->suppliers.items);
+    free(download->sources.items);
     free(download);
 }
 
-static bool read_count(const msgpack_object *map, const char *name, uint64_t *count)
+static void fail_for_lack_of_donors(struct download *download)
 {
-    for (uint32_t i = 0; map->type == MSGPACK_OBJECT_MAP && i < map->via.map.size; i++) {
-        const msgpack_object_kv *pair = &map->via.map.ptr[i];
-        if (pair->key.type == MSGPACK_OBJECT_STR && span_equal(unpack_span(&pair->key), span_of_text(name)) &&
-            pair->val.type == MSGPACK_OBJECT_POSITIVE_INTEGER && pair->val.via.u64 < ROUND_MAX) {
-            *count = pair->val.via.u64;
-            return true;
-        }
-    }
-    return false;
+    struct error error = download->last_failure;
+    if (download->failure_count)
+        error_prefix(&error, "none of %zu donors gave its state", download->failure_count);
+    else
+        error_set(&error, "no peer under the prefix %s shares its state", context_of(download)->options.prefix);
+    if (download->least_revision > download->services.donor->keys->revision)
+        error_prefix(&error, "no newer state was found, so this peer goes on from its last committed one");
+    download->report.is_newest = download->least_revision > 0 && !download->has_had_offer;
+    finish(download, error.message);
 }
 
-// False if the donor's state is too old.
-static bool take_metadata(struct download *download, const struct payload *bytes)
+static bool is_wanted(void *owner, const struct peer_id *peer)
 {
-    struct arena arena = {0};
-    struct download_result *result = &download->result;
-    msgpack_unpacked metadata;
-    download->has_metadata = bytes->size > 0;
-    result->has_round = false;
-    if (unpack_value(&metadata, payload_flatten(bytes, &arena))) {
-        result->has_round = read_count(&metadata.data, "round", &result->round);
-        result->revision = result->round;
-        read_count(&metadata.data, "revision", &result->revision);
-        msgpack_unpacked_destroy(&metadata);
-    }
-    arena_free(&arena);
-    return !result->has_round || result->revision >= download->least_revision ||
-           FAIL(&download->error, "its state is no newer than this peer's");
-}
-
-static bool take_chunk(struct download *download, const struct payload *chunk)
-{
-    const struct averaging_context *context = download->context;
-    const struct tensor *tensor = download->reader.list.items,
-                        *own = &context->tensors.tensors[download->tensors.count];
-    if (download->tensors.count == context->tensors.tensor_count)
-        return FAIL(&download->error, "it has more than this peer's %zu tensors", context->tensors.tensor_count);
-    download->reader.limit_bytes = SIZE_MAX / 2; // its shape is checked with its first chunk
-    if (!tensor_reader_add(&download->reader, chunk, &download->error))
-        return false;
-    if (tensor->dtype > DTYPE_FLOAT64 || !tensors_have_same_shape(tensor, own))
-        return FAIL(&download->error, "its tensor %zu is %s, and this peer's is %s", download->tensors.count,
-                    tensor_describe(tensor).text, tensor_describe(own).text);
-    if (tensor->data)
-        *ARRAY_APPEND(download->tensors) = download->reader.list.items[--download->reader.list.count];
+    const struct download *download = owner;
+    for (size_t i = 0; i < download->excluded.count; i++)
+        if (peer_id_equal(&download->excluded.items[i], peer))
+            return false;
     return true;
 }
 
-static void on_message(void *argument, struct payload *message)
+static void exclude(struct download *download, const struct peer_id *peer, const char *cause)
 {
-    struct download *download = argument;
-    struct payload *metadata = NULL, *chunk = NULL;
-    download->has_bad_chunk =
-        (fields_cut(message, DOWNLOAD_FIELD_METADATA, &metadata, 1, NULL) == 1 && !take_metadata(download, metadata)) ||
-        (fields_cut(message, DOWNLOAD_FIELD_TENSOR, &chunk, 1, NULL) == 1 && !take_chunk(download, chunk));
-    if (download->has_bad_chunk)
-        world_cancel(download->context->world, download->stream);
-    world_grant(download->context->world, download->stream, message->size);
-    payload_release(metadata);
-    payload_release(chunk);
+    if (!is_wanted(download, peer))
+        return;
+    *ARRAY_APPEND(download->excluded) = *peer;
+    download->failure_count++;
+    error_set(&download->last_failure, "the last was %s: %s", peer_id_to_text(peer).text, cause);
 }
 
-static void adopt(struct job *job, struct device_queue *queue)
+static void credit(struct download *download, const struct peer_id *peer, size_t bytes)
 {
-    struct download *download = CONTAINER_OF(job, struct download, adoption);
-    const struct tensor_set *own = &download->context->tensors;
-    download->is_sound = true;
-    for (size_t i = 0; download->is_sound && i < own->tensor_count; i++)
-        download->is_sound = tensor_set_decode(own, i, &download->tensors.items[i]);
-    download->is_adopted = download->is_sound;
-    for (size_t i = 0; download->is_adopted && i < own->tensor_count; i++)
-        download->is_adopted = tensor_set_write(own, i, queue, &download->tensors.items[i], &download->error);
+    size_t place = 0;
+    while (place < download->sources.count && !peer_id_equal(&download->sources.items[place].peer, peer))
+        place++;
+    if (place == download->sources.count)
+        *ARRAY_APPEND(download->sources) = (struct download_source){*peer};
+    download->sources.items[place].bytes += bytes;
 }
 
-static void try_next(struct download *download);
+static void start_survey(struct download *download);
 
-static void on_adopted(struct job *job, enum failure failure)
+static void keep_as_earlier(struct download *download, struct snapshot *snapshot)
 {
-    struct download *download = CONTAINER_OF(job, struct download, adoption);
-    if (failure || !download->is_adopted)
-        tensor_unlock_write(download->lock);
-    if (failure || !download->is_sound) {
-        error_set(&download->error, "%s",
-                  failure ? outcome_of(failure).detail : "its state is malformed, or not finite");
-    } else if (!download->is_adopted) {
-        error_append(&download->error, "; the tensors may hold a part of the donor's state");
+    snapshot_release(download->earlier);
+    download->earlier = snapshot ? snapshot_retain(snapshot) : NULL;
+}
+
+static void note_too_slow(struct download *download, size_t changed_bytes)
+{
+    mark_reached(MARK_CANNOT_KEEP_UP);
+    download->report.bytes_per_s = download->bytes_per_s;
+    download->report.needed_bytes_per_s = (double)changed_bytes / to_seconds(download->pass.period_ns);
+}
+
+static bool should_catch_up(struct download *download)
+{
+    const struct fetch_result *pass = &download->pass;
+    // A step that is under way would leave this peer behind at once. But a swarm may always be in one.
+    bool awaits_step = pass->is_reducing && !download->has_outwaited_step;
+    download->has_outwaited_step |= awaits_step;
+    if (download->is_cancelled || download->request.allows_older || download->report.passes == PASSES_MAX ||
+        !download->has_revision || (pass->newest_revision <= pass->revision && !awaits_step))
+        return false;
+    if (download->report.passes == 1 || pass->period_ns == 0 || pass->duration_ns < pass->period_ns)
+        return true;
+    if (pass->duration_ns >= MEASURABLE_NS &&
+        download->bytes_per_s * to_seconds(pass->period_ns) > (double)pass->wanted_bytes)
+        return true; // its link has become faster
+    download->bytes_per_s = (double)pass->wanted_bytes / to_seconds(pass->duration_ns);
+    note_too_slow(download, pass->wanted_bytes);
+    return false;
+}
+
+// What has not gone into the owner's own tensors is served from the snapshot, until the owner has had its turn.
+static void take_state(struct download *download, struct local_state *state)
+{
+    struct snapshot_cache *cache = cache_of(download);
+    const struct fetch_result *pass = &download->pass;
+    struct download_report *report = &download->report;
+    report->passes++;
+    report->has_revision = download->has_revision;
+    report->revision = pass->revision;
+    report->written_count = adoption_target_count(context_of(download), &cache->state, pass->snapshot);
+    report->reused_bytes += pass->held_bytes;
+    local_state_clear(&download->state);
+    download->state = *state;
+    *state = (struct local_state){0};
+    bool is_all_written = report->written_count == pass->snapshot->tensor_count &&
+                          report->written_count == cache->state.tensors.count && !cache->ask_owner;
+    if (is_all_written && download->services.donor->has_own_state) {
+        cache->state.metadata.size = 0;
+        buffer_append(&cache->state.metadata, pass->snapshot->metadata);
     }
-    if (failure || download->is_sound)
-        finish(download, !failure && download->is_adopted);
+    download->services.adopted(download->services.owner, download->has_revision ? &pass->revision : NULL,
+                               download->has_round ? &pass->round : NULL);
+    bool has_more = !download->best.is_stock && pass->snapshot->metadata.size != cache->state.metadata.size;
+    cache_adopt(cache, pass->entry, !is_all_written || has_more);
+    tensor_unlock_write(download->services.lock);
+}
+
+static void on_adopted(void *owner, enum adoption_outcome outcome, struct local_state *state, const char *error)
+{
+    struct download *download = owner;
+    if (outcome == ADOPTION_DONE)
+        take_state(download, state);
     else
-        try_next(download);
+        cache_let_go(cache_of(download), download->pass.entry);
+    for (size_t i = 0; outcome == ADOPTION_REFUSED && i < download->suppliers.count; i++)
+        exclude(download, &download->suppliers.items[i], error);
+    if (outcome == ADOPTION_BROKEN) {
+        download->report.passes = 0;
+        finish(download, error);
+    } else if (outcome == ADOPTION_REFUSED) {
+        start_survey(download);
+    } else if (should_catch_up(download)) {
+        mark_reached(MARK_CATCH_UP_PASS);
+        download->least_revision = download->pass.revision + (download->pass.newest_revision > download->pass.revision);
+        start_survey(download);
+    } else {
+        finish(download, NULL);
+    }
 }
 
-static void start_adoption(void *argument)
+static void adopt(struct download *download)
 {
-    struct download *download = argument;
-    download->adoption = (struct job){adopt, on_adopted, "adopt state",
-                                      .bytes = 4 * (double)tensor_set_bytes(&download->context->tensors)};
-    averaging_compute(download->context, &download->adoption);
+    keep_as_earlier(download, download->pass.snapshot);
+    adoption_start(context_of(download), download->services.lock, &cache_of(download)->state, download->pass.snapshot,
+                   on_adopted, download);
 }
 
-static void on_closed(void *argument, struct outcome outcome)
+static bool accepts(void *owner, const struct snapshot *snapshot, struct error *error)
 {
-    struct download *download = argument;
-    if (!outcome.failure && download->has_metadata &&
-        download->tensors.count == download->context->tensors.tensor_count) {
-        tensor_lock_write(download->lock, start_adoption, download);
+    const struct download *download = owner;
+    const struct averaging_context *context = context_of(download);
+    // Only an owner that knows the layout can tell the averaged tensors among those that another's has given.
+    if (download->takes_any_state && snapshot->averaged_count == 0)
+        return true;
+    size_t count = snapshot->averaged_count ? snapshot->averaged_count : snapshot->tensor_count;
+    return adoption_fits(context, snapshot->tensors, count, error) &&
+           (count == context->tensors.tensor_count || adoption_fits_tensor(context, count - 1, NULL, error));
+}
+
+// A source that had sent pieces before it failed may be tried again, since that cannot go on for ever.
+static void on_source_ended(void *owner, const struct peer_id *peer, size_t bytes, bool is_chosen, const char *failure)
+{
+    struct download *download = owner;
+    if (failure && bytes == 0)
+        exclude(download, peer, failure);
+    else if (failure)
+        error_set(&download->last_failure, "the last was %s: %s", peer_id_to_text(peer).text, failure);
+    if (is_chosen && (bytes > 0 || !failure)) {
+        *ARRAY_APPEND(download->suppliers) = *peer;
+        credit(download, peer, bytes);
+    }
+}
+
+static void on_fetched(void *owner, const struct fetch_result *result)
+{
+    struct download *download = owner;
+    uint64_t newest_revision = MAX(download->pass.newest_revision, result->newest_revision);
+    download->fetch = NULL;
+    end_survey(download);
+    if (result->outcome == FETCH_COMPLETE) {
+        download->pass = *result;
+        download->has_round = download->has_revision = true;
+        download->bytes_per_s = result->duration_ns >= MEASURABLE_NS ? result->bytes_per_s : download->bytes_per_s;
+    }
+    download->pass.newest_revision = newest_revision;
+    if (result->outcome == FETCH_TOO_LARGE)
+        note_too_slow(download, result->wanted_bytes);
+    if (result->outcome == FETCH_COMPLETE) {
+        adopt(download);
+    } else if (result->outcome == FETCH_FAILED) {
+        mark_reached(MARK_NEXT_DONOR);
+        if (result->snapshot)
+            keep_as_earlier(download, result->snapshot);
+        start_survey(download);
+    } else {
+        finish(download, result->error);
+    }
+}
+
+static void on_stock_state_cut(void *owner, struct snapshot *snapshot, const char *error)
+{
+    struct download *download = owner;
+    if (!snapshot) {
+        exclude(download, &download->best.peer, error);
+        start_survey(download);
         return;
     }
-    if (!download->has_bad_chunk)
-        error_set(&download->error, "%s",
-                  outcome.failure          ? outcome.detail
-                  : download->has_metadata ? "it sent too few tensors"
-                                           : "it does not share its state");
-    if (outcome.failure == FAILURE_STOPPED)
-        finish(download, false);
-    else
-        try_next(download);
+    download->pass.snapshot = snapshot;
+    download->pass.entry = cache_hold(cache_of(download), snapshot);
+    size_t bytes = 0;
+    for (size_t i = 0; i < snapshot->piece_count; i++)
+        bytes += snapshot->pieces[i].size;
+    on_source_ended(download, &download->best.peer, bytes, true, NULL);
+    adopt(download);
 }
 
-static void try_next(struct download *download)
+static void on_paused(void *owner, enum failure failure)
 {
-    static const struct stream_events EVENTS = {.message = on_message, .closed = on_closed};
-    struct averaging_context *context = download->context;
-    discard(download);
-    if (download->donors.count == 0 || download->is_cancelled) {
-        if (download->is_cancelled)
-            error_set(&download->error, "it was cancelled");
-        else if (download->tried)
-            error_prefix(&download->error, "none of %zu donors gave its state; the last was %s", download->tried,
-                         peer_id_to_text(&download->donor.peer).text);
-        else
-            error_set(&download->error, "no peer under the prefix %s shares its state", context->options.prefix);
-        if (download->least_revision && !download->is_cancelled)
-            error_prefix(&download->error,
-                         "no newer state was found, so this peer goes on from its last committed one");
-        finish(download, false);
+    struct download *download = owner;
+    download->is_cancelled |= failure != FAILURE_NONE;
+    start_survey(download);
+}
+
+static void on_stock_fetched(void *owner, const struct stock_fetch_result *result)
+{
+    struct download *download = owner;
+    if (!result->outcome.failure) {
+        download->pass = (struct fetch_result){.revision = result->revision, .round = result->round};
+        download->has_round = result->has_round;
+        download->has_revision = result->has_revision;
+        capture_state(context_of(download), &result->state, CODEC_NONE, on_stock_state_cut, download);
+    } else if (result->outcome.failure == FAILURE_REFUSED &&
+               strstr(result->outcome.detail, "busy with other downloads")) {
+        download->pause = world_after(context_of(download)->world, BUSY_PAUSE_NS, on_paused, download);
+    } else if (result->outcome.failure == FAILURE_STOPPED) {
+        finish(download, result->outcome.detail);
+    } else {
+        mark_reached(MARK_NEXT_DONOR);
+        exclude(download, &download->best.peer, result->outcome.detail);
+        start_survey(download);
+    }
+}
+
+static bool on_offered(void *owner, const struct offer *offer)
+{
+    struct download *download = owner;
+    if (offer->is_stock && download->report.passes)
+        return false;
+    if (!offer->is_stock && offer->revision < download->least_revision) {
+        struct error cause;
+        error_set(&cause,
+                  "its state is no newer than this peer's: it has the revision %" PRIu64 ", and this peer %" PRIu64,
+                  offer->revision, download->services.donor->keys->revision);
+        exclude(download, &offer->peer, cause.message);
+        return false;
+    }
+    download->pass.newest_revision = MAX(download->pass.newest_revision, offer->revision);
+    if (!download->fetch)
+        *ARRAY_APPEND(download->offers) = *offer;
+    else if (!offer->is_stock && offer_compare(offer, &download->best) >= 0)
+        fetch_add_donor(download->fetch, &offer->peer);
+    return true;
+}
+
+static void on_unanswered(void *owner, const struct peer_id *peer, struct outcome outcome)
+{
+    exclude(owner, peer, outcome.detail);
+}
+
+// A stock donor's record is 0 unless its owner sets a priority, so it may well be trained where an Apiary one is not.
+static const struct offer *best_offer(const struct download *download)
+{
+    const struct offer *own = NULL, *stock = NULL;
+    for (size_t i = 0; i < download->offers.count; i++) {
+        const struct offer *offer = &download->offers.items[i];
+        if (offer->is_stock && (!stock || offer->published > stock->published))
+            stock = offer;
+        else if (!offer->is_stock && (!own || offer_compare(offer, own) > 0))
+            own = offer;
+    }
+    return !own || (stock &&
+                    (stock->published > own->published || (stock->published == own->published && !own->has_state)))
+               ? stock
+               : own;
+}
+
+static void shuffle_offers(struct download *download)
+{
+    struct offer *offers = download->offers.items;
+    for (size_t i = 1; i < download->offers.count; i++) {
+        size_t place = random_below(&context_of(download)->random, i + 1);
+        struct offer moved = offers[place];
+        offers[place] = offers[i];
+        offers[i] = moved;
+    }
+}
+
+static void start_fetch(struct download *download)
+{
+    static const struct fetch_events EVENTS = {accepts, on_source_ended, on_fetched};
+    bool has_limit = download->report.passes && download->bytes_per_s > 0 && download->pass.period_ns > 0;
+    struct fetch_plan plan = {cache_of(download), download->earlier, donor_is_sharing(download->services.donor),
+                              download->best.revision,
+                              has_limit ? download->bytes_per_s * to_seconds(download->pass.period_ns) : INFINITY};
+    plan.awaits_step = download->report.passes > 0;
+    download->fetch = fetch_start(context_of(download), &plan, &EVENTS, download);
+    keep_as_earlier(download, NULL);
+    for (const struct offer *offer = download->offers.items; offer < download->offers.items + download->offers.count;
+         offer++)
+        if (!offer->is_stock && offer_compare(offer, &download->best) == 0)
+            fetch_add_donor(download->fetch, &offer->peer);
+}
+
+static void on_surveyed(void *owner)
+{
+    struct download *download = owner;
+    shuffle_offers(download);
+    const struct offer *best = best_offer(download);
+    if (!best) {
+        fail_for_lack_of_donors(download);
         return;
     }
-    struct candidate_donor *donors = download->donors.items, *best = donors;
-    for (size_t i = 1; i < download->donors.count; i++)
-        best = donors[i].priority > best->priority ? &donors[i] : best;
-    download->donor = *best;
-    *best = donors[--download->donors.count];
-    mark_if(download->tried, MARK_NEXT_DONOR);
-    download->tried++;
-    download->stream = world_open(
-        context->world, &download->donor.peer, context->download_handler,
-        &(struct stream_reader){&EVENTS, download, CREDIT_BYTES,
-                                MIN(context->options.silence_ns, INT64_MAX / SILENCE_FACTOR) * SILENCE_FACTOR});
-    world_send(context->world, download->stream, payload_copy_of(span_of_text(APIARY_REQUEST)));
-    world_finish(context->world, download->stream);
-}
-
-static void on_donors_found(void *argument, const struct dht_value *values, size_t count)
-{
-    (void)count;
-    struct download *download = argument;
-    struct averaging_context *context = download->context;
-    for (size_t i = 0; i < values->entries.count; i++) {
-        struct dht_record record = dht_value_at(values, i);
-        struct candidate_donor donor = {.priority = NAN};
-        msgpack_unpacked priority;
-        if (unpack_value(&priority, record.value)) {
-            unpack_number(&priority.data, &donor.priority);
-            msgpack_unpacked_destroy(&priority);
-        }
-        if (isnan(donor.priority) || !read_peer_subkey(record.subkey, &donor.peer) ||
-            peer_id_equal(&donor.peer, &context->world->self))
-            continue;
-        *ARRAY_APPEND(download->donors) = donor;
-        struct candidate_donor *place = &download->donors.items[random_below(&context->random, download->donors.count)];
-        download->donors.items[download->donors.count - 1] = *place;
-        *place = donor;
+    download->best = *best;
+    download->has_had_offer = true;
+    download->suppliers.count = 0;
+    if (!best->is_stock) {
+        start_fetch(download);
+        return;
     }
-    try_next(download);
+    end_survey(download);
+    download->stock_stream = stock_fetch_start(context_of(download), &download->best.peer, download->least_revision,
+                                               download->takes_any_state, on_stock_fetched, download);
 }
 
-struct download *download_start(struct averaging_context *context, struct tensor_lock *lock, uint64_t least_revision,
-                                download_done_fn *done, void *owner)
+static void start_survey(struct download *download)
+{
+    static const struct survey_events EVENTS = {is_wanted, on_offered, on_unanswered, on_surveyed};
+    end_survey(download);
+    if (download->is_cancelled)
+        finish(download, "it was cancelled");
+    else if (download->survey_count++ == SURVEYS_MAX)
+        finish(download, "its donors kept failing, or were always busy");
+    else
+        download->survey = survey_start(context_of(download), &EVENTS, download);
+}
+
+struct download *download_start(const struct download_services *services, const struct download_request *request,
+                                uint64_t least_revision)
 {
     struct download *download = NEW(struct download);
-    *download = (struct download){context, lock, least_revision, .done = done, .owner = owner};
-    struct dht_id key = averaging_key(context, DONORS_KEY_NAME);
-    dht_get(context->dht, &key, 1, true, on_donors_found, download);
+    *download = (struct download){*services, *request, least_revision};
+    download->takes_any_state =
+        request->takes_any_state || services->donor->has_own_state || cache_of(download)->ask_owner;
+    services->donor->is_downloading = true;
+    // A joiner serves the pieces that it has, and so must be known before it has a state.
+    donor_start(services->donor);
+    start_survey(download);
     return download;
 }
 
 void download_cancel(struct download *download)
 {
+    struct world *world = context_of(download)->world;
+    if (download->is_cancelled)
+        return;
     download->is_cancelled = true;
-    world_cancel(download->context->world, download->stream);
+    world_cancel(world, download->stock_stream);
+    world_cancel(world, download->pause);
+    if (download->fetch) {
+        fetch_cancel(download->fetch);
+    } else if (download->survey) {
+        end_survey(download);
+        world_after(world, 0, on_paused, download);
+    }
 }

@@ -1,34 +1,34 @@
-// Taking the state from a donor: hivemind's load_state_from_peers. The tensors do not change until a whole state has
-// come, with the right shapes and only finite values.
+// Taking the newest state from the donors: hivemind's load_state_from_peers. The tensors do not change until a whole
+// state has come, with the right shapes and only finite values.
 //
-// state      event                                   action
-// listing    the DHT gives PREFIX.all_averagers      picks a donor of the highest priority, at random
-// receiving  a chunk comes                           checks its shape, and keeps it
-//            the stream fails, or a chunk is wrong   discards all, and tries the next donor; fails if none is left
-//            the stream ends                         asks for the tensors' write lock
-// adopting   the lock is granted                     decodes and checks all tensors, and then overwrites its own
+// state      event                                       action
+// surveying  the donors have answered (survey.h)         takes all that offer the best state; fails if there is none
+// fetching   the state has come (fetch.h, stock_fetch.h) checks and writes it (adoption.h)
+//            its sources are gone                        surveys again without them, and keeps the pieces
+// adopting   it is written, and the swarm has moved on   surveys again, unless its link cannot keep up
+//            it is written                               reports
+//            it is malformed, or not finite              surveys again without its donors
 //
-// A donor is given up when nothing has moved for 3 times silence_ns.
+// The best state has the highest revision, and then the highest priority. A stock or released donor says only what its
+// record does, and is compared by that.
 #pragma once
 
-#include "net/averaging/context.h"
-#include "net/averaging/tensor_lock.h"
+#include "net/averaging/state/donor.h"
 
 struct download;
 
-struct download_result {
-    const char *error; // NULL after success
-    bool has_round;    // a stock donor sends none
-    uint64_t round;
-    uint64_t revision; // a released donor sends none, and its round stands in
+struct download_services {
+    struct averaging_context *context;
+    struct donor *donor;
+    struct tensor_lock *lock;
+    // Comes under the write lock, whenever a state has been written. Either number may be NULL, if it is not known.
+    void (*adopted)(void *owner, const uint64_t *revision, const uint64_t *round);
+    void *owner;
 };
 
-// After success the owner holds the write lock, so that nobody is given the new tensors under the old revision. The
-// download is freed when this returns.
-typedef void download_done_fn(void *owner, const struct download_result *result);
-
-// A donor whose revision is below `least_revision` is passed over.
-struct download *download_start(struct averaging_context *context, struct tensor_lock *lock, uint64_t least_revision,
-                                download_done_fn *done, void *owner);
-// Makes it end soon.
+// A donor whose revision is known to be below `least_revision` is passed over. The download is freed when the request's
+// callback returns.
+struct download *download_start(const struct download_services *services, const struct download_request *request,
+                                uint64_t least_revision);
+// Makes it end soon. A state that is being written is written whole.
 void download_cancel(struct download *download);

@@ -1,0 +1,32 @@
+// Finds out who offers which state. It reads the donors' records, and asks them in falling order of what those say.
+//
+// The survey is `ready` once a donor has answered, nobody whose record says more is still to answer, and the others
+// have had as long again as that took. Their answers go on coming until survey_end.
+#pragma once
+
+#include "net/averaging/context.h"
+
+struct offer {
+    struct peer_id peer;
+    double published; // the value of its record
+    bool is_stock;    // a stock or a released peer, of which nothing else is known
+    uint64_t revision;
+    double priority;
+    bool has_state, is_downloading;
+};
+
+struct survey_events {
+    // Whether to ask that donor at all.
+    bool (*is_wanted)(void *owner, const struct peer_id *peer);
+    // It gives false if the offer is of no use, so that the survey must not become ready on its account.
+    bool (*offered)(void *owner, const struct offer *offer);
+    void (*failed)(void *owner, const struct peer_id *peer, struct outcome outcome);
+    // It comes once, also if there are no donors.
+    void (*ready)(void *owner);
+};
+
+struct survey *survey_start(struct averaging_context *context, const struct survey_events *events, void *owner);
+// No event follows.
+void survey_end(struct survey *survey);
+// Above 0 if the first of two Apiary donors has the better state, and 0 if a download may use either.
+int offer_compare(const struct offer *a, const struct offer *b);
