@@ -194,3 +194,18 @@ int64_t world_typical_round_trip_ns(struct world *world);
 bool world_has_stream(struct world *world, const struct peer_id *peer);
 // How many connections other peers have made to this one. Each shows that this peer can be dialed.
 uint32_t world_accepted_connections(struct world *world);
+
+// Changes in the network around a peer. These are no operations: nothing runs for them once the peer is stopping.
+struct network_events {
+    // Ends a world_watch. The other peer may have stopped, been cut off, or only closed an idle connection.
+    void (*lost)(void *context, const struct peer_id *peer);
+    // This peer's own addresses have changed, so others may no longer know where it is.
+    void (*moved)(void *context);
+};
+
+// A peer has one observer, which is its DHT node. Both events are required.
+void world_observe(struct world *world, const struct network_events *events, void *context);
+// Has `lost` run once, when the present connection with that peer closes, or soon if there is none. A connection that
+// dies without a reset is noticed within a few `period_ns`, at the cost of a keepalive in each. Watch a peer again only
+// after `lost`.
+void world_watch(struct world *world, const struct peer_id *peer, int64_t period_ns);

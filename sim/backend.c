@@ -10,6 +10,7 @@
 #include "sim/dial.h"
 #include "sim/network_path.h"
 #include "sim/tcp_flow.h"
+#include "sim/watches.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -61,6 +62,7 @@ static const struct world_backend WORLD_BACKEND = {
     .address_hint = addresses_hint,
     .learn_address = addresses_learn,
     .link_stats = link_stats,
+    .watch = watches_add,
 };
 
 static struct world *start(struct run_env *env, uint32_t peer, bool listens, struct error *error)
@@ -72,7 +74,9 @@ static struct world *start(struct run_env *env, uint32_t peer, bool listens, str
               hash_combine(hash_combine(simulation->seed, peer), host->incarnations++));
     host->serial = ++simulation->last_serial;
     host->listens = listens;
-    host->peer.world.self = host_id(host, host->serial);
+    if (!host->keeps_identity || host->id_serial == 0)
+        host->id_serial = host->serial;
+    host->peer.world.self = host_id(host, host->id_serial);
     host->peer.world.device_queues = (unsigned)MAX(host->group->profile.devices, 1);
     fingerprint_add(host, host->peer.seed);
     return &host->peer.world;
@@ -94,6 +98,12 @@ static void stop(struct run_env *env, uint32_t peer, stopped_fn *stopped, void *
     freeze(env, peer, false);
     peer_stop(&host->peer, stopped, context);
     dial_forget_host(host);
+    watches_end_all(host);
+}
+
+void sim_keep_identity(struct run_env *env, uint32_t peer)
+{
+    simulation_of_env(env)->hosts[peer].keeps_identity = true;
 }
 
 static void set_speed(struct host *host, double slowdown)
@@ -125,6 +135,8 @@ static void set_partition(struct run_env *env, struct partition *partition, bool
     else
         list_remove(&partition->link);
     network_path_release_held(simulation);
+    if (active)
+        watches_end_partitioned(simulation);
     for (uint32_t peer = 0; peer < simulation->host_count; peer++)
         if (partition->sides[peer] == PARTITION_INSIDE)
             tcp_flows_refresh(&simulation->hosts[peer]);
@@ -201,6 +213,7 @@ static void close_simulation(struct run_env *env)
         free(host->uplink.bulk);
         free(host->downlink.bulk);
         free(host->pools);
+        free(host->watches);
     }
     for (size_t i = 0; i < simulation->topology->links.count; i++)
         free(simulation->links[i].bulk);

@@ -6,6 +6,8 @@
 
 // This is the real world's dial timeout. Until it expires, the SYN is retransmitted after 1, 2, 4 and 8 seconds.
 #define DIAL_TIMEOUT_NS (15 * NS_PER_S)
+// As in the real world, a dial that all of its callers have left starts over for a new one after this long.
+#define STALE_DIAL_NS NS_PER_S
 #define KEY_WORDS (ED25519_KEY_BYTES / sizeof(uint64_t))
 
 struct dial {
@@ -44,7 +46,7 @@ struct host *host_with_id(struct simulation *simulation, const struct peer_id *i
     struct host *host = &simulation->hosts[word >> 32];
     prefetch(host, sizeof *host);
     struct peer_id expected = host_id(host, (uint32_t)word);
-    *is_current = host->serial != 0 && host->serial == (uint32_t)word;
+    *is_current = host->serial != 0 && host->id_serial == (uint32_t)word;
     return peer_id_equal(id, &expected) ? host : NULL;
 }
 
@@ -153,6 +155,17 @@ static void send_syn(struct task *task)
     }
 }
 
+static void add_to_dial(struct dial *dial, struct rpc *rpc)
+{
+    struct scheduler *scheduler = host_scheduler(dial->from);
+    if (list_is_empty(&dial->rpcs) && dial->task.run == send_syn &&
+        scheduler->now_ns - dial->started_ns >= STALE_DIAL_NS) {
+        dial->started_ns = scheduler->now_ns;
+        scheduler_at(scheduler, &dial->task, scheduler->now_ns);
+    }
+    list_append(&dial->rpcs, &rpc->dialing);
+}
+
 void dial_connect(struct rpc *rpc, bool fresh_connection)
 {
     struct host *from = rpc->caller.host, *to = rpc->callee.host;
@@ -163,7 +176,7 @@ void dial_connect(struct rpc *rpc, bool fresh_connection)
     }
     LIST_EACH (dial, &from->dials, struct dial, link) {
         if (dial->to == to && dial->to_serial == to_serial && !dial->is_fresh && !fresh_connection) {
-            list_append(&dial->rpcs, &rpc->dialing);
+            add_to_dial(dial, rpc);
             return;
         }
     }

@@ -80,6 +80,7 @@ static void init_end(struct rpc_end *end, struct rpc *rpc, struct host *host)
         .rpc = rpc,
         .host = host,
         .serial = host->serial,
+        .id_serial = host->id_serial,
         .send_limit_bytes = CHANNEL_FIRST_WINDOW_BYTES,
         .granted_bytes = CHANNEL_FIRST_WINDOW_BYTES,
     };
@@ -204,7 +205,7 @@ static void open_callee(struct rpc *rpc)
         return;
     }
     prefetch(handler->context, 2 * CACHE_LINE_BYTES);
-    struct peer_id from = host_id(rpc->caller.host, rpc->caller.serial);
+    struct peer_id from = host_id(rpc->caller.host, rpc->caller.id_serial);
     callee->channel = channel_inbound(&callee->host->peer, handler, &from);
     callee->channel->wire = callee;
     callee->channel->link_id = rpc->link_id;

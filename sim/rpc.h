@@ -19,6 +19,7 @@ struct rpc_end {
     struct channel *channel; // NULL until the callee accepts the RPC, and after the peer detaches
     struct host *host;
     uint32_t serial;       // the host's serial number when the RPC began
+    uint32_t id_serial;    // and the one in its peer id
     struct list waiting;   // frames that have not started to be sent
     struct frame *sending; // the bulk frame that is being sent by a TCP flow, or NULL
     int64_t last_arrival_ns, last_delivery_ns;

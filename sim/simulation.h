@@ -50,9 +50,10 @@ struct connection_set {
 struct host {
     struct peer peer;
     const struct host_group *group;
-    uint32_t serial; // numbers each start of any host, from 1; 0 while the host is down
+    uint32_t serial;    // numbers each start of any host, from 1; 0 while the host is down
+    uint32_t id_serial; // the serial in its peer id: that of the first start with this identity
     uint32_t incarnations;
-    bool listens, frozen;
+    bool listens, frozen, keeps_identity;
     uint16_t io_threads; // as configured; io_threads_at_once caps it by the number of cores
     double slowdown;
     double clock_jumps_s; // added to its calendar clock, also after a restart
@@ -62,7 +63,8 @@ struct host {
     struct connection_set connections;
     struct list dials;
     struct list tcp_flows_out, tcp_flows_in;
-    struct job_pools *pools; // NULL until its first job
+    struct job_pools *pools;    // NULL until its first job
+    struct watch_list *watches; // those of other peers on this one; see watches.h
 };
 
 struct simulation {

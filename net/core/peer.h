@@ -68,6 +68,8 @@ struct world_backend {
     void (*learn_address)(struct peer *peer, const struct peer_id *other, struct span hint);
     // Like world_link_stats, but the round trip may be 0 without a connection.
     struct link_stats (*link_stats)(struct peer *peer, const struct peer_id *other);
+    // Optional. Implements world_watch, and ends it with peer_report_lost (changes.h).
+    void (*watch)(struct peer *peer, const struct peer_id *other, int64_t period_ns);
 };
 
 // Counts protocol messages, without the framing and encryption below the seam.
@@ -120,6 +122,8 @@ struct peer {
     struct task stop_task;
     stopped_fn *stopped;
     void *stopped_context;
+    const struct network_events *network_events; // NULL without an observer
+    void *network_context;
 };
 
 void thread_context_init(struct thread_context *thread_context, int64_t (*read_clock_ns)(void));

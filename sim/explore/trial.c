@@ -3,6 +3,7 @@
 #include "compute/codec.h"
 #include "net/averaging/averager.h"
 #include "net/core/channel.h"
+#include "sim/backend.h"
 
 #include <stdlib.h>
 
@@ -124,6 +125,8 @@ static void start_node(void *state, uint32_t peer)
     options.refresh_period_ns = to_ns(trial->params->refresh_period_s);
     options.cache = trial->params->cache;
     options.storage_bytes = options.cache_bytes = trial->params->storage_bytes;
+    if (trial->hooks == &DHT_HOOKS && peer % 2)
+        sim_keep_identity(trial->run->env, peer);
     struct world *world = run_peer_start(trial->run, peer, true);
     trial->nodes[peer] = (struct trial_node){trial, peer, world, dht_create(world, &options)};
     join(&trial->nodes[peer], FAILURE_NONE);
