@@ -102,7 +102,7 @@ typedef struct apiary_peer_options {
 typedef struct apiary_peer_info {
     size_t size;
     // The peer's id, its addresses separated by spaces, and the owner tag for signs_records. These strings live as long
-    // as the peer.
+    // as the peer. The addresses follow those of the host's interfaces, so a later call may give others.
     const char *id, *addresses, *owner;
     bool is_client; // it is a client, by choice or because nobody can reach it
     size_t known_peers, silent_peers, connections;

@@ -37,15 +37,23 @@ static bool read_options(struct swarm_peer *self, const apiary_peer_options *opt
            read_timeout("wait_timeout", options->wait_timeout_s, &self->dht_options.call_timeout_ns, error);
 }
 
-static void write_texts(struct swarm_peer *self)
+// Callers may hold an earlier text for as long as the peer lives, so each different one is kept.
+static const char *describe_addresses(struct swarm_peer *self)
 {
+    struct buffer text = {0};
     struct multiaddr address;
-    buffer_print(&self->id_text, "%s", peer_id_to_text(&self->peer->identity.id).text);
     for (struct span rest = buffer_span(&self->peer->addresses); address_list_next(&rest, &address);) {
-        if (self->addresses_text.size)
-            buffer_append_byte(&self->addresses_text, ' ');
-        multiaddr_print(&self->addresses_text, &address, &self->peer->identity.id);
+        if (text.size)
+            buffer_append_byte(&text, ' ');
+        multiaddr_print(&text, &address, &self->peer->identity.id);
     }
+    size_t index = 0;
+    while (index < self->address_texts.count && strcmp(self->address_texts.items[index], buffer_text(&text)) != 0)
+        index++;
+    if (index == self->address_texts.count)
+        *ARRAY_APPEND(self->address_texts) = duplicate_text(buffer_text(&text));
+    buffer_free(&text);
+    return self->address_texts.items[index];
 }
 
 bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options, bool outside_dht,
@@ -63,6 +71,7 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
                                                          .allow_plaintext = options->allow_plaintext,
                                                          .allowed_path = options->allow_peers,
                                                          .queued_limit_bytes = options->max_queued_bytes,
+                                                         .follows_interfaces = true,
                                                          .discoverable = !options->client_mode && !outside_dht},
                              error);
     buffer_free(&listen);
@@ -75,7 +84,7 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
     self->dht_options.validator_count = COUNT_OF(self->validators);
     self->dht_options.client = options->client_mode || outside_dht;
     self->dht = dht_create(&self->peer->core.world, &self->dht_options);
-    write_texts(self);
+    buffer_print(&self->id_text, "%s", peer_id_to_text(&self->peer->identity.id).text);
     return true;
 }
 
@@ -146,7 +155,7 @@ apiary_peer_info swarm_peer_describe(struct swarm_peer *self)
     struct dht_status status = dht_status(self->dht);
     apiary_peer_info info = {sizeof(apiary_peer_info),
                              buffer_text(&self->id_text),
-                             buffer_text(&self->addresses_text),
+                             describe_addresses(self),
                              buffer_text(&self->signatures.owner),
                              status.client,
                              status.nodes,
@@ -186,5 +195,7 @@ void swarm_peer_close(struct swarm_peer *self)
     signature_validator_free(&self->signatures);
     initial_peers_free(&self->initial);
     buffer_free(&self->id_text);
-    buffer_free(&self->addresses_text);
+    for (size_t i = 0; i < self->address_texts.count; i++)
+        free(self->address_texts.items[i]);
+    free(self->address_texts.items);
 }

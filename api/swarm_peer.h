@@ -16,7 +16,8 @@ struct swarm_peer {
     struct dht_options dht_options;
     struct signature_validator signatures;
     const struct dht_validator *validators[1];
-    struct buffer id_text, addresses_text;
+    struct buffer id_text;
+    ARRAY(char *) address_texts; // each list of addresses that it has been described with
     dht_joined_fn *joined;
     void *context;
     size_t pending_probes; // calls in flight that ask for the ids of initial peers

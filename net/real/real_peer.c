@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "net/real/addresses/address_book.h"
+#include "net/real/addresses/interfaces.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/dialer.h"
 #include "net/real/libp2p/identify.h"
@@ -44,8 +45,12 @@ static struct span address_hint(struct peer *core, const struct peer_id *other)
 
 static void learn_address(struct peer *core, const struct peer_id *other, struct span hint)
 {
-    if (hint.size)
-        remote_add_unverified(address_book_get(real_peer_of(core), other), hint);
+    if (hint.size == 0)
+        return;
+    struct remote *remote = address_book_get(real_peer_of(core), other);
+    if (remote->dial && remote_lacks_any(remote, hint))
+        dialer_wake(real_peer_of(core), remote);
+    remote_add_unverified(remote, hint);
 }
 
 // A SYN waits in this host's own queues too, and the typical round trip learns of those only late. The fastest of a few
@@ -97,6 +102,7 @@ static const struct world_backend WORLD_BACKEND = {
     .address_hint = address_hint,
     .learn_address = learn_address,
     .link_stats = link_stats,
+    .watch = liveness_watch,
 };
 
 static void destroy(struct real_peer *peer)
@@ -135,6 +141,7 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
         if (!listener_open(peer, &address, error))
             return false;
     if (options->announce.size) {
+        peer->has_fixed_addresses = true;
         peer->addresses.size = 0;
         buffer_append(&peer->addresses, options->announce);
     }
@@ -167,7 +174,9 @@ struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_opt
     identify_serve(peer);
     if (peer->addresses.size)
         kademlia_serve(peer);
-    peer->awaits_discovery = options->discoverable;
+    peer->awaits_discovery = peer->is_discoverable = options->discoverable;
+    if (options->follows_interfaces)
+        interfaces_follow(peer);
     return peer;
 }
 
@@ -186,6 +195,7 @@ void real_peer_stop(struct real_peer *peer, stopped_fn *stopped, void *context)
     peer->stopped = stopped;
     peer->stopped_context = context;
     peer_stop(&peer->core, on_core_stopped, peer);
+    interfaces_stop_following(peer);
     listeners_close(peer);
     for (struct connection *connection; (connection = LIST_FIRST(&peer->connections, struct connection, in_peer));)
         connection_close(connection);

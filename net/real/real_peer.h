@@ -4,7 +4,7 @@
 //   -----------  ---------------------------------------------------------------------------------------------
 //   libp2p/      connections (connection.h), the handshake (noise.h), encryption (cipher.h), streams (yamux.h)
 //   loop/        the event loop, the I/O threads that read and write sockets, and the worker threads
-//   addresses/   multiaddrs, the address book, DNS and the allow list
+//   addresses/   multiaddrs, the address book, DNS, the interfaces and the allow list
 //   transports/  other ways to move tensors: shared memory, UCX, CUDA IPC and NCCL
 #pragma once
 
@@ -22,6 +22,7 @@ struct real_peer_options {
     bool allow_plaintext;      // used only with peers that allow it too
     // Join libp2p's own Kademlia and stay in it, so that stock peers anywhere in the swarm can find this one.
     bool discoverable;
+    bool follows_interfaces;   // notice when this host's addresses change, at the cost of a descriptor
     const char *allowed_path;  // a file that lists the only peers to talk to, or NULL
     size_t queued_limit_bytes; // 0 for the default
 };
@@ -33,7 +34,9 @@ struct real_peer {
     struct noise_credentials credentials;
     bool allow_plaintext;
     struct admission admission;
-    struct buffer addresses; // the address list that it announces
+    struct buffer addresses;                     // the address list that it announces
+    bool has_fixed_addresses;                    // the user has named them
+    struct interface_monitor *interface_monitor; // NULL unless it follows the interfaces
     struct list listeners, connections, dials;
     size_t connection_count;
     struct resolver resolver;
@@ -41,6 +44,7 @@ struct real_peer {
     struct list remotes_by_age; // the least recently used first
     struct random random;
     uint64_t table_seed;
+    bool is_discoverable;
     bool awaits_discovery; // it is discoverable, and has not met a server of libp2p's Kademlia yet
     stopped_fn *stopped;
     void *stopped_context;

@@ -1,4 +1,5 @@
 // Tests the contract of net/world.h, in both worlds.
+#include "net/core/changes.h"
 #include "net/core/channel.h"
 #include "sim/simulation.h"
 #include "tests/support/testbed.h"
@@ -110,6 +111,63 @@ IN_BOTH_WORLDS(contract, timers_come_in_order_and_not_early)
     AWAIT_COMPLETION(successor, FAILURE_NONE);
     cr_assert(late.count == 1 && cancelled.count == 1 && !world_is_pending(alice, first));
     testbed_close();
+}
+
+struct observed {
+    unsigned losses, moves;
+};
+
+static void on_lost(void *context, const struct peer_id *peer)
+{
+    cr_assert(peer_id_equal(peer, bob_id));
+    ((struct observed *)context)->losses++;
+    testbed_wake();
+}
+
+static void on_moved(void *context)
+{
+    ((struct observed *)context)->moves++;
+    testbed_wake();
+}
+
+static const struct network_events OBSERVER = {on_lost, on_moved};
+
+IN_BOTH_WORLDS(contract, a_watch_ends_once_when_its_connection_is_lost)
+{
+    begin(backend, NULL);
+    struct observed observed = {0};
+    struct completion completion;
+    world_observe(alice, &OBSERVER, &observed);
+    world_watch(alice, bob_id, NS_PER_S);
+    cr_assert_eq(observed.losses, 0, "a callback ran inside its call");
+    AWAIT(observed.losses == 1); // there is no connection yet
+    call("nothing", random_payload(1, 1), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_UNSUPPORTED);
+    world_watch(alice, bob_id, NS_PER_S);
+    testbed_run_for(0.1);
+    cr_assert_eq(observed.losses, 1);
+    testbed_stop(1);
+    AWAIT(observed.losses == 2);
+    testbed_run_for(0.1);
+    cr_assert_eq(observed.losses, 2);
+    testbed_close();
+}
+
+IN_BOTH_WORLDS(contract, an_observer_hears_of_a_move_and_of_nothing_after_the_stop)
+{
+    begin(backend, NULL);
+    struct observed observed = {0};
+    struct completion completion;
+    world_observe(alice, &OBSERVER, &observed);
+    call("nothing", random_payload(1, 1), 60, &completion);
+    AWAIT_COMPLETION(completion, FAILURE_UNSUPPORTED);
+    world_watch(alice, bob_id, NS_PER_S);
+    peer_report_moved(peer_of(alice));
+    cr_assert_eq(observed.moves, 0, "a callback ran inside its call");
+    AWAIT(observed.moves == 1);
+    peer_report_moved(peer_of(alice));
+    testbed_close();
+    cr_assert(observed.moves == 1 && observed.losses == 0);
 }
 
 static void echo_all_sizes(const struct run_backend *backend, const char *security)

@@ -1,5 +1,6 @@
 """DHT: a peer of a hivemind swarm, with store and get."""
 
+import contextlib
 import logging
 import os
 import time
@@ -140,7 +141,14 @@ class DHT:
         self._addresses = text(info.addresses).split()
 
     def get_visible_maddrs(self) -> list[str]:
-        """Returns this peer's addresses, which other peers can pass as their initial_peers."""
+        """Returns this peer's present addresses, which other peers can pass as their initial_peers."""
+        # A peer that is shut down keeps its last ones, and so does a forked child.
+        if os.getpid() != self._handle.process:
+            return list(self._addresses)
+        with contextlib.suppress(ApiaryError), self._handle.lock:
+            info = PeerInfo()
+            self._handle.call(library.apiary_peer_describe, info)
+            self._addresses = text(info.addresses).split()
         return list(self._addresses)
 
     def store(self, key: str, value: object, expiration_time: float, subkey: object = None) -> bool:

@@ -69,12 +69,37 @@ static void prepend(struct buffer *list, struct span front)
     *list = merged;
 }
 
+bool remote_lacks_any(const struct remote *remote, struct span addresses)
+{
+    struct multiaddr address;
+    for (size_t i = 0; i < ADDRESS_LIST_MAX && address_list_next(&addresses, &address); i++)
+        if (!address_list_has(buffer_span(&remote->addresses), &address) &&
+            !address_list_has(buffer_span(&remote->unverified_addresses), &address))
+            return true;
+    return false;
+}
+
+// The user's addresses stay first. A full list gives up its last for the newest, so that a peer can move any number of
+// times.
+static void append_newest(struct buffer *list, struct span addresses)
+{
+    struct multiaddr newest;
+    address_list_merge(list, addresses, ADDRESS_LIST_MAX);
+    if (!address_list_next(&addresses, &newest) || address_list_has(buffer_span(list), &newest))
+        return;
+    struct buffer kept = {0};
+    address_list_merge(&kept, buffer_span(list), ADDRESS_LIST_MAX - 1);
+    address_list_add(&kept, &newest, ADDRESS_LIST_MAX);
+    buffer_free(list);
+    *list = kept;
+}
+
 void remote_add_unverified(struct remote *remote, struct span addresses)
 {
     if (span_equal(addresses, remote_best_addresses(remote)))
         return;
     if (remote->introduced)
-        address_list_merge(&remote->unverified_addresses, addresses, ADDRESS_LIST_MAX);
+        append_newest(&remote->unverified_addresses, addresses);
     else
         prepend(&remote->unverified_addresses, addresses);
 }

@@ -14,6 +14,7 @@ struct remote {
     struct list connections;            // those that are ready, the newest last
     struct dial *dial;                  // the dial in progress that ordinary streams wait for, or NULL
     unsigned users; // dials and identify requests in progress; they keep the entry from being dropped
+    int64_t next_search_ns, search_pause_ns; // for the DHT's calls; see dialer.h
     bool identifying;
     // The user gave its addresses, so they stay ahead of unverified ones that come later.
     bool introduced;
@@ -28,6 +29,8 @@ struct remote *address_book_find(struct real_peer *peer, const struct peer_id *i
 struct remote *address_book_get(struct real_peer *peer, const struct peer_id *id);
 void address_book_free(struct real_peer *peer);
 
+// Whether the list has an address that the entry lacks.
+bool remote_lacks_any(const struct remote *remote, struct span addresses);
 // Adds an address list that came from a third party.
 void remote_add_unverified(struct remote *remote, struct span addresses);
 // Puts an address first, after a connection to it has worked.

@@ -161,6 +161,14 @@ bool multiaddr_from_socket(struct multiaddr *address, const struct sockaddr *soc
     return socket_address->sa_family == AF_INET || socket_address->sa_family == AF_INET6;
 }
 
+bool address_list_has(struct span list, const struct multiaddr *address)
+{
+    for (struct multiaddr listed; address_list_next(&list, &listed);)
+        if (multiaddr_same_host(&listed, address) && listed.port == address->port)
+            return true;
+    return false;
+}
+
 void address_list_add(struct buffer *list, const struct multiaddr *address, size_t limit)
 {
     struct multiaddr listed;

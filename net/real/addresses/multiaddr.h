@@ -49,6 +49,7 @@ socklen_t multiaddr_to_socket(const struct multiaddr *address, union socket_addr
 // False for a family other than IPv4 and IPv6.
 bool multiaddr_from_socket(struct multiaddr *address, const struct sockaddr *socket_address);
 
+bool address_list_has(struct span list, const struct multiaddr *address);
 // Skips the address if the list has it already, or has `limit` addresses.
 void address_list_add(struct buffer *list, const struct multiaddr *address, size_t limit);
 void address_list_merge(struct buffer *list, struct span more, size_t limit);

@@ -18,7 +18,6 @@
 #define HANDSHAKE_MAX_NS (120 * NS_PER_S)
 #define IDLE_TIMEOUT_NS (900 * NS_PER_S)
 #define LAZY_FLUSH_NS (100 * NS_PER_MS)
-#define KEEPALIVE_S 30
 
 static struct scheduler *scheduler_of(const struct connection *connection)
 {
@@ -162,8 +161,7 @@ static void flush(struct task *task)
     connection_close(connection);
 }
 
-// GO_AWAY tells the other side that any streams it opens meanwhile were never seen, so it can retry them.
-static void close_idle(struct connection *connection)
+void connection_close_idle(struct connection *connection)
 {
     pin(connection);
     if (!connection->upgrade)
@@ -191,7 +189,7 @@ static void expire(struct task *task)
     else if (due_ns > now_ns)
         scheduler_at(scheduler_of(connection), task, due_ns);
     else
-        close_idle(connection);
+        connection_close_idle(connection);
 }
 
 static void set_option(int descriptor, int level, int name, int value)
@@ -218,9 +216,6 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
                                  bool dialed)
 {
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_S);
-    set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, KEEPALIVE_S);
     struct connection *connection = NEW(struct connection);
     connection->peer = peer;
     connection->dialed = dialed;
@@ -234,6 +229,7 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
     socket_reader_init(connection, descriptor);
     socket_writer_init(connection, descriptor, dialed);
     tune_for_loopback(connection);
+    liveness_init(connection);
     scheduler_after(scheduler_of(connection), &connection->expiry, HANDSHAKE_TIMEOUT_NS);
     list_append(&peer->connections, &connection->in_peer);
     peer->connection_count++;
@@ -290,9 +286,12 @@ void connection_ready(struct connection *connection, const struct peer_id *remot
     connection->remote = address_book_get(connection->peer, remote);
     list_move_to_end(&connection->remote->connections, &connection->in_remote_or_dial);
     mark_idle(connection);
+    liveness_doubt_older(connection);
     identify_ask(connection);
     if (dial)
         dial_succeeded(dial, connection);
+    else
+        dialer_wake(connection->peer, connection->remote);
 }
 
 struct link_stats connection_stats(const struct connection *connection)
@@ -320,6 +319,7 @@ void connection_close(struct connection *connection)
         socket_writer_finish(connection);
     connection_report(connection);
     const char *fault = connection->fault ? connection->fault : "the connection was closed";
+    liveness_end(connection);
     list_remove(&connection->in_peer);
     list_remove(&connection->in_remote_or_dial);
     if (connection->upgrade)
@@ -348,7 +348,7 @@ bool connections_evict_one(struct loop *loop)
     if (!oldest)
         return false;
     loop->evictions++;
-    close_idle(oldest);
+    connection_close_idle(oldest);
     return true;
 }
 

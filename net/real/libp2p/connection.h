@@ -9,7 +9,7 @@
 //   ending     `fault` is set; if it is refused, GO_AWAY says why             closes in this turn of the loop
 //
 // The kernel also sends keepalives after 30 s of silence, and gives up when data stays unacknowledged for 90 s, or
-// for 15 minutes on a slow connection (loop/send_limit.h).
+// for 15 minutes on a slow connection (loop/send_limit.h). liveness.h notices a dead connection sooner.
 //
 // Bytes pass through: stream.h <-> yamux.h <-> cipher.h (encryption) <-> the socket.
 //
@@ -18,6 +18,7 @@
 // reports that to the channels. Everything here is for the loop's thread, unless noted.
 #pragma once
 
+#include "net/real/libp2p/liveness.h"
 #include "net/real/libp2p/yamux.h"
 #include "net/real/loop/socket_reader.h"
 #include "net/real/loop/socket_writer.h"
@@ -36,8 +37,10 @@ struct connection {
     enum refusal refusal; // sent to the other side when the connection closes
     struct task flush, expiry;
     int64_t created_ns, idle_since_ns;
-    size_t users;            // the calls and streams that use it
-    bool must_copy_borrowed; // the writer may hold borrowed memory of a stream that has been released
+    size_t users;              // the calls and streams that use it
+    bool must_copy_borrowed;   // the writer may hold borrowed memory of a stream that has been released
+    bool has_lost_its_address; // no interface has its local address now; see addresses/interfaces.h
+    struct liveness liveness;
 
     // Any thread may read these four fields, since they change only while the loop's thread owns both halves.
     bool dialed, encrypted;
@@ -74,6 +77,8 @@ void connection_fail(struct connection *connection, const char *fault);
 void connection_refuse(struct connection *connection, enum refusal refusal, const struct peer_id *remote);
 // Closes and frees the connection now. Never call it while the input is being parsed, or under the connection's lock.
 void connection_close(struct connection *connection);
+// Like connection_close, but tells the other side that it may retry the streams that it has just opened.
+void connection_close_idle(struct connection *connection);
 // It costs a system call.
 struct link_stats connection_stats(const struct connection *connection);
 // A connection without users is idle, and may be evicted.

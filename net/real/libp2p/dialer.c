@@ -10,7 +10,15 @@
 // An address that drops packets must not use up the caller's time, so the next is tried in parallel after this delay.
 #define STAGGER_NS (250 * NS_PER_MS)
 #define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
+#define DHT_CALLS "DHTProtocol."
 #define CANDIDATES_MAX (4 * ADDRESS_LIST_MAX)
+// The kernel repeats a SYN ever more rarely, so a dial that all of its streams have left starts over for a new one.
+#define STALE_DIAL_NS NS_PER_S
+#define SILENCE_ROUND_TRIPS 3
+#define SEARCH_ROUND_TRIPS 10
+#define SEARCH_WAIT_MIN_NS (100 * NS_PER_MS)
+#define FIRST_SEARCH_PAUSE_NS (2 * NS_PER_S)
+#define LONGEST_SEARCH_PAUSE_NS (60 * NS_PER_S)
 
 struct dial {
     struct real_peer *peer;
@@ -21,8 +29,14 @@ struct dial {
     struct buffer candidates; // an address list
     size_t tried_bytes;       // the length of the prefix of `candidates` that has been tried
     unsigned connection_number;
-    unsigned searches; // DNS and Kademlia lookups in progress; the dial must outlive them
-    bool may_search, over;
+    unsigned resolutions, searches; // DNS and Kademlia lookups in progress; the dial must outlive them
+    int64_t tried_ns;               // when the last candidate was tried
+    int64_t search_due_ns;          // until then a dial without attempts waits for its search
+    size_t searched_bytes;          // the length of `candidates` at the last search
+    bool may_search, has_searched;
+    bool is_for_dht; // only the DHT's calls have waited for it
+    bool is_shared;  // any connection to the peer will do
+    bool over;
     struct error failure;
 };
 
@@ -59,6 +73,7 @@ void dial_succeeded(struct dial *dial, struct connection *connection)
     multiaddr_from_socket(&address, &connection->address.any);
     remote_confirm(dial->remote, &address);
     dial->remote->last_dial_failed = false;
+    dial->remote->search_pause_ns = dial->remote->next_search_ns = 0;
     dial->remote->answered_as = connection->remote->id;
     for (struct stream *stream; (stream = LIST_POP(&dial->streams, struct stream, in_dial));)
         stream_start(stream, connection);
@@ -94,7 +109,8 @@ static void on_resolved(void *context, const struct multiaddr *name, struct span
     address_list_merge(&dial->candidates, addresses, CANDIDATES_MAX);
     if (fault)
         record_failure(dial, name, fault);
-    on_searched(dial);
+    dial->resolutions--;
+    scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
 // Returns false if every candidate has been tried.
@@ -105,9 +121,10 @@ static bool try_next(struct dial *dial)
     if (!address_list_next(&untried, &address))
         return false;
     scheduler_after(scheduler_of(dial), &dial->task, STAGGER_NS);
+    dial->tried_ns = scheduler_now_ns(scheduler_of(dial));
     struct connection *attempt = NULL;
     if (multiaddr_is_name(&address)) {
-        dial->searches++;
+        dial->resolutions++;
         resolver_start(dial->peer, &address, on_resolved, dial);
     } else if ((attempt = connection_dial(dial->peer, &address, &dial->remote->id))) {
         attempt->dial = dial;
@@ -133,12 +150,78 @@ static void give_up(struct dial *dial)
     end(dial);
 }
 
+// A further search must have brought a new address, which has turned out to be stale too.
+static bool may_search(const struct dial *dial, int64_t now_ns)
+{
+    return dial->may_search && dial->searches == 0 && !list_is_empty(&dial->streams) &&
+           (dial->has_searched
+                ? dial->candidates.size > dial->searched_bytes
+                : !dial->is_for_dht || dial->candidates.size == 0 || now_ns >= dial->remote->next_search_ns);
+}
+
+static void search(struct dial *dial, int64_t now_ns)
+{
+    struct remote *remote = dial->remote;
+    int64_t wait_ns = SEARCH_WAIT_MIN_NS + SEARCH_ROUND_TRIPS * world_typical_round_trip_ns(&dial->peer->core.world);
+    dial->search_due_ns = dial->candidates.size ? now_ns + wait_ns : NEVER_NS;
+    dial->searched_bytes = dial->candidates.size;
+    dial->has_searched = true;
+    dial->searches++;
+    remote->search_pause_ns = MIN(MAX(2 * remote->search_pause_ns, FIRST_SEARCH_PAUSE_NS), LONGEST_SEARCH_PAUSE_NS);
+    remote->next_search_ns = now_ns + remote->search_pause_ns;
+    kademlia_find(dial->peer, &remote->id, on_searched, dial);
+}
+
+static bool has_tcp(const struct dial *dial)
+{
+    LIST_EACH (attempt, &dial->attempts, struct connection, in_remote_or_dial)
+        if (connection_stats(attempt).round_trip_ns)
+            return true;
+    return false;
+}
+
+// An address that its peer has left often drops packets.
+static void search_if_silent(struct dial *dial, int64_t now_ns)
+{
+    if (!may_search(dial, now_ns))
+        return;
+    int64_t due_ns =
+        dial->tried_ns + MAX(STAGGER_NS, SILENCE_ROUND_TRIPS * world_typical_round_trip_ns(&dial->peer->core.world));
+    if (now_ns < due_ns)
+        scheduler_at(scheduler_of(dial), &dial->task, due_ns);
+    else if (!has_tcp(dial))
+        search(dial, now_ns);
+}
+
+static void search_or_give_up(struct dial *dial, int64_t now_ns)
+{
+    if (may_search(dial, now_ns) && (!dial->is_for_dht || dial->candidates.size == 0 || dial->remote->last_dial_failed))
+        search(dial, now_ns);
+    else if (dial->searches == 0 || now_ns >= dial->search_due_ns)
+        give_up(dial);
+    if (!dial->over && dial->searches && dial->search_due_ns != NEVER_NS)
+        scheduler_at(scheduler_of(dial), &dial->task, dial->search_due_ns);
+}
+
+// Returns false unless the peer has meanwhile connected to this one.
+static bool use_other_connection(struct dial *dial)
+{
+    struct connection *connection = dial->is_shared ? dialer_usable_connection(dial->remote, 0) : NULL;
+    // If both sides gave up a handshake for the other's, they could end with no connection.
+    if (!connection || has_tcp(dial))
+        return false;
+    for (struct stream *stream; (stream = LIST_POP(&dial->streams, struct stream, in_dial));)
+        stream_start(stream, connection);
+    end(dial);
+    return true;
+}
+
 static void advance(struct task *task)
 {
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
     struct remote *remote = dial->remote;
     if (dial->over) {
-        if (dial->searches == 0)
+        if (dial->searches == 0 && dial->resolutions == 0)
             free_dial(dial);
         return;
     }
@@ -148,17 +231,24 @@ static void advance(struct task *task)
     }
     address_list_merge(&dial->candidates, buffer_span(&remote->addresses), CANDIDATES_MAX);
     address_list_merge(&dial->candidates, buffer_span(&remote->unverified_addresses), CANDIDATES_MAX);
-    if (try_next(dial) || !list_is_empty(&dial->attempts) || dial->searches || remote->identifying)
+    if (use_other_connection(dial) || try_next(dial) || dial->resolutions)
         return;
-    // A peer whose address fails has most likely died, and learning that should be cheap, so the first failure starts
-    // no search. If the peer is dialed again, it may have moved.
-    if (dial->may_search && (dial->candidates.size == 0 || remote->last_dial_failed)) {
-        dial->may_search = false;
-        dial->searches++;
-        kademlia_find(dial->peer, &remote->id, on_searched, dial);
-    } else {
-        give_up(dial);
-    }
+    int64_t now_ns = scheduler_now_ns(scheduler_of(dial));
+    if (!list_is_empty(&dial->attempts))
+        search_if_silent(dial, now_ns);
+    else if (!remote->identifying)
+        search_or_give_up(dial, now_ns);
+}
+
+// The older attempts go on, since they may only be slow.
+static void start_over_if_stale(struct dial *dial)
+{
+    if (!list_is_empty(&dial->streams) || scheduler_now_ns(scheduler_of(dial)) - dial->tried_ns < STALE_DIAL_NS ||
+        has_tcp(dial))
+        return;
+    dial->candidates.size = dial->tried_bytes = 0;
+    dial->has_searched = false;
+    scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
 static struct dial *start_dial(struct real_peer *peer, struct remote *remote)
@@ -176,11 +266,12 @@ static struct dial *start_dial(struct real_peer *peer, struct remote *remote)
     return dial;
 }
 
-static struct connection *newest_usable(struct remote *remote, unsigned number)
+struct connection *dialer_usable_connection(struct remote *remote, unsigned number)
 {
     struct connection *newest = NULL;
     LIST_EACH (connection, &remote->connections, struct connection, in_remote_or_dial)
-        if (connection->number == number && !connection->fault && yamux_can_open(&connection->yamux))
+        if (connection->number == number && !connection->fault && !connection->liveness.is_stalled &&
+            !connection->has_lost_its_address && yamux_can_open(&connection->yamux))
             newest = connection;
     return newest;
 }
@@ -190,7 +281,7 @@ void dialer_connect(struct real_peer *peer, struct stream *stream)
     const struct channel *channel = stream->channel;
     struct remote *remote = address_book_get(peer, &channel->remote);
     struct connection *connection =
-        channel->fresh_connection ? NULL : newest_usable(remote, channel->reader.connection);
+        channel->fresh_connection ? NULL : dialer_usable_connection(remote, channel->reader.connection);
     if (connection) {
         stream_start(stream, connection);
         return;
@@ -200,15 +291,20 @@ void dialer_connect(struct real_peer *peer, struct stream *stream)
         dial = start_dial(peer, remote);
         dial->connection_number = channel->reader.connection;
     } else {
-        if (!dial)
+        if (dial) {
+            start_over_if_stale(dial);
+        } else {
             dial = remote->dial = start_dial(peer, remote);
+            dial->is_shared = dial->is_for_dht = true;
+        }
+        dial->is_for_dht &= strncmp(channel->name, DHT_CALLS, strlen(DHT_CALLS)) == 0;
         // Kademlia's own requests never set off another search.
         dial->may_search |= channel->name[0] != '/' && list_is_empty(&dial->streams);
     }
     list_append(&dial->streams, &stream->in_dial);
 }
 
-void dialer_identified(struct real_peer *peer, struct remote *remote)
+void dialer_wake(struct real_peer *peer, struct remote *remote)
 {
     LIST_EACH (dial, &peer->dials, struct dial, in_peer)
         if (dial->remote == remote)

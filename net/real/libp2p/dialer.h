@@ -1,5 +1,15 @@
 // The dialer finds a connection for an outbound stream. It reuses an existing one, or else dials the known addresses
 // 250 ms apart (resolving DNS names), or else searches libp2p's Kademlia for other addresses.
+//
+//   the known addresses  a search starts
+//   -------------------  ---------------
+//   are none             at once
+//   are silent           after 3 round trips, and 250 ms at least
+//   have failed          at once, and the dial waits 10 round trips and 100 ms for it. A call of the DHT does not
+//   search
+//                        at the first failure: its peer has most likely died, and learning that should be cheap.
+//
+// The DHT's calls, which others can stand in for, search for one peer at pauses that double from 2 s to a minute.
 #pragma once
 
 #include "net/real/addresses/address_book.h"
@@ -7,8 +17,10 @@
 
 // Starts the stream now or later, or fails it later. It touches no other connection before it returns.
 void dialer_connect(struct real_peer *peer, struct stream *stream);
-// Call this when identify has ended for `remote`, with or without an answer. Dials that waited for its addresses go on.
-void dialer_identified(struct real_peer *peer, struct remote *remote);
+// Has the dials to `remote` look again: it has connected, identify has ended for it, or a new address is known.
+void dialer_wake(struct real_peer *peer, struct remote *remote);
+// The newest connection of that number that can take a stream, or NULL.
+struct connection *dialer_usable_connection(struct remote *remote, unsigned number);
 // The longest round trip of the attempts to reach `remote` whose TCP has connected, or 0.
 int64_t dialer_round_trip_ns(struct real_peer *peer, const struct remote *remote);
 // Frees the dials of a peer that has stopped.

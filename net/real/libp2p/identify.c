@@ -1,5 +1,6 @@
 #include "net/real/libp2p/identify.h"
 
+#include "base/varint.h"
 #include "net/real/libp2p/dialer.h"
 #include "net/real/libp2p/kademlia.h"
 #include "net/wire/libp2p.pb-c.h"
@@ -19,6 +20,7 @@ struct query {
     struct multiaddr seen_at;
     bool dialed;
     struct buffer addresses;
+    struct buffer announced; // all of them, also those that `addresses` leaves out
     bool serves_kademlia;
 };
 
@@ -78,6 +80,8 @@ static void on_answer(void *context, struct payload *bytes)
     const Pb__Identify *message = proto_unpack_payload(&pb__identify__descriptor, bytes, &arena);
     if (message) {
         take_addresses(query, message);
+        for (size_t i = 0; i < message->n_listen_addrs; i++)
+            varint_append_delimited(&query->announced, proto_span(message->listen_addrs[i]));
         for (size_t i = 0; i < message->n_protocols; i++)
             query->serves_kademlia |= span_equal(proto_span(message->protocols[i]), span_of_text(KADEMLIA_PROTOCOL));
     }
@@ -95,13 +99,15 @@ static void on_closed(void *context, struct outcome outcome)
             remote_confirm(remote, &query->seen_at);
         remote->serves_kademlia = query->serves_kademlia;
         remote->last_dial_failed = false;
+        liveness_take_announced(remote, buffer_span(&query->announced), &query->seen_at);
         kademlia_on_identified(query->peer, remote);
     } else {
         buffer_free(&query->addresses);
     }
+    buffer_free(&query->announced);
     remote->identifying = false;
     remote->users--;
-    dialer_identified(query->peer, remote);
+    dialer_wake(query->peer, remote);
     free(query);
 }
 

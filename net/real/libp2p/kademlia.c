@@ -192,10 +192,12 @@ static void add_listed_peer(struct search *search, const Pb__KadPeer *listed)
             address_list_add(&addresses, &address, ADDRESS_LIST_MAX);
     if (addresses.size) {
         struct remote *remote = address_book_get(search->peer, &id);
+        bool is_target = peer_id_equal(&id, &search->target);
+        bool is_found = is_target && remote_lacks_any(remote, buffer_span(&addresses));
         remote_add_unverified(remote, buffer_span(&addresses));
-        if (peer_id_equal(&id, &search->target))
+        if (is_found)
             report(search);
-        else
+        else if (!is_target)
             nearest_offer(&search->nearest, remote);
     }
     buffer_free(&addresses);
@@ -293,4 +295,15 @@ void kademlia_on_identified(struct real_peer *peer, const struct remote *remote)
         return;
     peer->awaits_discovery = false;
     refresh(peer, FAILURE_NONE);
+}
+
+static void ignore_end(void *context)
+{
+    (void)context;
+}
+
+void kademlia_announce(struct real_peer *peer)
+{
+    if (peer->is_discoverable)
+        kademlia_find(peer, &peer->identity.id, ignore_end, NULL);
 }

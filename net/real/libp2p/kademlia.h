@@ -8,8 +8,8 @@
 //   search    asks the nearest candidates, 6 at a time and 128 at most               2 s for each request
 //   refresh   a discoverable peer searches for its own id                            600 s after the last one
 //
-// A candidate goes from UNASKED to ASKED, and then to ANSWERED or SILENT. A search ends when the target is found, or
-// when the nearest 3 candidates that are not silent (20 in a refresh) have answered.
+// A candidate goes from UNASKED to ASKED, and then to ANSWERED or SILENT. A search ends when it learns a new address of
+// the target, or when the nearest 3 candidates that are not silent (20 in a refresh) have answered.
 #pragma once
 
 #include "net/real/addresses/address_book.h"
@@ -23,3 +23,5 @@ void kademlia_find(struct real_peer *peer, const struct peer_id *target, void (*
 // Call this when `remote` has answered identify. Once the first Kademlia server has, a discoverable peer starts its
 // periodic refresh, which makes it known to its neighbours.
 void kademlia_on_identified(struct real_peer *peer, const struct remote *remote);
+// Has a discoverable peer search for its own id now. Its neighbours then know its present addresses.
+void kademlia_announce(struct real_peer *peer);

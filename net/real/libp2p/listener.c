@@ -1,11 +1,10 @@
 #include "net/real/libp2p/listener.h"
 
+#include "net/real/addresses/interfaces.h"
 #include "net/real/libp2p/connection.h"
 
 #include <errno.h>
 #include <event2/event.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -15,6 +14,7 @@
 struct listener {
     struct real_peer *peer;
     struct list in_peer;
+    struct multiaddr address; // with the port that the kernel chose
     int descriptor;
     struct event *readable;
     struct task resume;
@@ -48,23 +48,18 @@ static void on_readable(evutil_socket_t descriptor, short what, void *context)
     }
 }
 
-static void announce_interfaces(struct real_peer *peer, const struct multiaddr *wildcard)
+static void list_addresses(const struct listener *listener, struct buffer *list)
 {
-    struct ifaddrs *interfaces;
-    if (getifaddrs(&interfaces) != 0)
-        return;
-    for (int loopback = 0; loopback < 2; loopback++) {
-        for (const struct ifaddrs *each = interfaces; each; each = each->ifa_next) {
-            struct multiaddr address;
-            if (!each->ifa_addr || !(each->ifa_flags & IFF_UP) || !multiaddr_from_socket(&address, each->ifa_addr))
-                continue;
-            bool link_local = address.kind == HOST_IP6 && address.host[0] == 0xfe && (address.host[1] & 0xc0) == 0x80;
-            address.port = wildcard->port;
-            if (address.kind == wildcard->kind && !link_local && multiaddr_is_loopback(&address) == loopback)
-                address_list_add(&peer->addresses, &address, 2 * ADDRESS_LIST_MAX);
-        }
-    }
-    freeifaddrs(interfaces);
+    if (multiaddr_is_wildcard(&listener->address))
+        interfaces_expand(list, &listener->address);
+    else
+        address_list_add(list, &listener->address, 2 * ADDRESS_LIST_MAX);
+}
+
+void listeners_list_addresses(struct real_peer *peer, struct buffer *list)
+{
+    LIST_EACH (listener, &peer->listeners, struct listener, in_peer)
+        list_addresses(listener, list);
 }
 
 // Returns the descriptor, or -1 with errno set.
@@ -108,10 +103,8 @@ bool listener_open(struct real_peer *peer, const struct multiaddr *address, stru
     event_add(listener->readable, NULL);
     list_append(&peer->listeners, &listener->in_peer);
     peer->loop->descriptor_count++;
-    if (multiaddr_is_wildcard(&bound))
-        announce_interfaces(peer, &bound);
-    else
-        address_list_add(&peer->addresses, &bound, 2 * ADDRESS_LIST_MAX);
+    listener->address = bound;
+    list_addresses(listener, &peer->addresses);
     return true;
 }
 

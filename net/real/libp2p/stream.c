@@ -73,6 +73,8 @@ void stream_detach(struct channel *channel, bool graceful)
     struct connection *connection = lock(channel->wire);
     release(channel->wire, connection, graceful);
     unlock(connection);
+    if (connection && channel->operation.failure == FAILURE_TIMEOUT)
+        liveness_doubt(connection);
 }
 
 static void attach(struct stream *stream, struct channel *channel)
