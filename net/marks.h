@@ -12,6 +12,8 @@
     X(STORAGE_FULL, "dht: a full storage refuses a record")                                                            \
     X(FULL_BUCKET, "dht: a full bucket pings its oldest node")                                                         \
     X(LOST_NODE_BACK, "dht: upkeep finds a lost node again")                                                           \
+    X(INITIAL_PEER_BACK, "dht: a redialed initial peer has restarted")                                                 \
+    X(ISLAND_MERGED, "dht: a young node merges into the old swarm")                                                    \
     X(JOIN_RETRIED, "dht: no initial peer answers at first")                                                           \
     X(BECAME_CLIENT, "dht: a peer that cannot be dialed becomes a client")                                             \
     X(CALLER_GONE, "experts: a request is dropped, since its caller has gone")                                         \

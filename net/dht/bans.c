@@ -9,7 +9,7 @@
 struct ban {
     struct contact contact;
     struct list by_age;
-    int64_t until_ns;
+    int64_t failed_ns, until_ns;
     unsigned failures;
 };
 
@@ -36,6 +36,17 @@ static struct ban *find(const struct bans *bans, const struct peer_id *peer)
     return bans->table.count ? table_find(&bans->table, peer_id_hash(bans->table_seed, peer), is_of_peer, peer) : NULL;
 }
 
+static bool is_of_contact(const void *ban, const void *contact)
+{
+    const struct contact *wanted = contact;
+    return is_of_peer(ban, &wanted->peer) && dht_id_equal(&((const struct ban *)ban)->contact.id, &wanted->id);
+}
+
+static struct ban *find_exactly(const struct bans *bans, const struct contact *contact)
+{
+    return table_find(&bans->table, peer_id_hash(bans->table_seed, &contact->peer), is_of_contact, contact);
+}
+
 static void drop(struct bans *bans, struct ban *ban)
 {
     if (!ban)
@@ -47,7 +58,7 @@ static void drop(struct bans *bans, struct ban *ban)
 
 void bans_add(struct bans *bans, const struct contact *contact, int64_t now_ns)
 {
-    struct ban *ban = find(bans, &contact->peer);
+    struct ban *ban = find_exactly(bans, contact);
     if (ban && ban->until_ns > now_ns)
         return; // concurrent calls that fail count as one failure
     if (ban && ban->failures == FAILURES_MAX) {
@@ -61,18 +72,20 @@ void bans_add(struct bans *bans, const struct contact *contact, int64_t now_ns)
         ban->contact = *contact;
         table_add(&bans->table, peer_id_hash(bans->table_seed, &contact->peer), ban);
     }
+    ban->failed_ns = now_ns;
     ban->until_ns = now_ns + (bans->first_ban_ns << ban->failures++);
     list_move_to_end(&bans->by_age, &ban->by_age);
 }
 
 void bans_lift(struct bans *bans, const struct peer_id *peer)
 {
-    drop(bans, find(bans, peer));
+    for (struct ban *ban; (ban = find(bans, peer));)
+        drop(bans, ban);
 }
 
-bool bans_cover(const struct bans *bans, const struct peer_id *peer, int64_t now_ns)
+bool bans_cover(const struct bans *bans, const struct contact *contact, int64_t now_ns)
 {
-    const struct ban *ban = find(bans, peer);
+    const struct ban *ban = find_exactly(bans, contact);
     return ban && ban->until_ns > now_ns;
 }
 
@@ -86,4 +99,16 @@ bool bans_pick_for_retry(struct bans *bans, int64_t now_ns, struct contact *cont
         }
     }
     return false;
+}
+
+size_t bans_list_since(const struct bans *bans, int64_t since_ns, struct contact *contacts, size_t limit)
+{
+    size_t count = 0;
+    for (const struct list *link = bans->by_age.previous; link != &bans->by_age && count < limit;
+         link = link->previous) {
+        const struct ban *ban = CONTAINER_OF(link, struct ban, by_age);
+        if (ban->failed_ns >= since_ns)
+            contacts[count++] = ban->contact;
+    }
+    return count;
 }

@@ -13,6 +13,9 @@
 //   routing.h   keep the k-buckets                   RoutingTable
 //   bans.h      skip peers that do not answer        Blacklist
 //   upkeep.h    refresh the routing table            DHTNode._refresh_routing_table
+//   redial.h    find lost initial peers again        none
+//   merge.h     unite a young swarm with an old one  none
+//   announce.h  be found again after a move          none
 //
 //   state    entered by                        what the node does
 //   -----    ----------                        ------------------

@@ -1,6 +1,6 @@
 #include "net/dht/handlers.h"
 
-#include "net/dht/node.h"
+#include "net/dht/merge.h"
 
 #include <stdlib.h>
 
@@ -66,6 +66,8 @@ void handle_ping(void *context, const struct request *request)
         call_back(dht, request, &ping);
     } else {
         answer_ping(dht, request->id, false);
+        if (ping.merge)
+            merge_take_notice(dht, ping.merge);
         node_update_routing(dht, request->from, &ping.sender);
     }
     arena_free(&arena);

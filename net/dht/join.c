@@ -6,21 +6,24 @@
 //                                                               only a reply. If all have ended and some replied but
 //                                                               none could dial back, the node becomes a client and
 //                                                               goes on. With no usable reply, waiting.
-//   waiting  none                           250 ms, up to 15 s  Pinging. The wait doubles each time. The join fails
+//   waiting  none                           250 ms, up to 3 s   Pinging. The wait doubles each time. The join fails
 //                                                               instead if all refused, a clock differs by over 3 s, or
 //                                                               join_timeout_ns would pass.
 //   looking  rpc_find for its own id        see lookup.h        The same again, up to 8 lookups, while replies are
 //                                                               short and new nodes turn up. Then filling; a client has
 //                                                               joined.
-//   filling  rpc_find, then rpc_ping        call timeout each   Joined (gaps.h). Upkeep starts.
+//   filling  rpc_find, then rpc_ping        call timeout each   Joined (gaps.h). Upkeep and redial.h start.
 //
 // Deadlines stretch with the measured round trip. If a slow reply leaves the clock or the call back in doubt, up to 3
 // plain pings follow. The first measures the clocks' offset, and all give a late call back time to arrive.
 //
 // Unlike in hivemind, the pings are retried, an unreachable node becomes a client instead of failing, and the repeated
 // lookups and the filling of gaps keep peers that join at one instant from forming separate swarms.
+#include "net/dht/join.h"
+
 #include "net/dht/gaps.h"
 #include "net/dht/lookup.h"
+#include "net/dht/redial.h"
 #include "net/dht/upkeep.h"
 #include "net/marks.h"
 
@@ -35,7 +38,7 @@
 #define PROMPT_REPLY_NS (500 * NS_PER_MS)
 #define FOLLOW_UPS_MAX 3
 #define FIRST_RETRY_NS (250 * NS_PER_MS)
-#define LONGEST_RETRY_NS (15 * NS_PER_S)
+#define LONGEST_RETRY_NS (3 * NS_PER_S)
 #define LOOKUPS_MAX 8
 
 struct join {
@@ -45,7 +48,8 @@ struct join {
     size_t good_replies, callbacks_arrived; // replies from peers whose clock agrees; those that could dial back
     size_t refusals;                        // in the latest round of pings
     bool clock_is_off, stopped;
-    bool looking, reported;
+    bool looking, reported, has_succeeded;
+    unsigned number; // the node's join_count, or 0 in join_look_again
     unsigned lookups;
     size_t nodes_before_lookup;
     bool saw_sparse_table;
@@ -68,14 +72,20 @@ struct bootstrap_ping {
 // Slower initial peers may still reply after the join has been reported, and are then added to the routing table.
 static void free_if_over(struct join *join)
 {
-    if (join->reported && join->waiting == 0)
-        free(join);
+    if (!join->reported || join->waiting > 0)
+        return;
+    if (join->has_succeeded && join->number == join->dht->join_count)
+        redial_start(join->dht);
+    free(join);
 }
 
 static void report(struct join *join, const char *error)
 {
-    if (!error)
+    join->has_succeeded = !error && join->number > 0;
+    if (join->has_succeeded) {
+        join->dht->joined_ns = world_now_ns(join->dht->world);
         upkeep_start(join->dht);
+    }
     join->done(join->context, (struct dht_joined){error, join->warning.message[0] ? join->warning.message : NULL});
     join->reported = true;
     free_if_over(join);
@@ -121,6 +131,13 @@ static void look_for_neighbours(struct join *join)
     lookup_start(join->dht, &join->dht->routing.own_id, 1, &EVENTS, join);
 }
 
+void join_look_again(struct dht *dht, const struct peer_id *guide, dht_joined_fn *done, void *context)
+{
+    struct join *join = NEW(struct join);
+    *join = (struct join){.dht = dht, .first_responder = *guide, .done = done, .context = context};
+    look_for_neighbours(join);
+}
+
 static timer_fn ping_initial_peers;
 
 static void decide(struct join *join)
@@ -138,7 +155,7 @@ static void decide(struct join *join)
     }
     if (join->good_replies > 0) {
         look_for_neighbours(join);
-    } else if (join->stopped || join->clock_is_off || join->refusals == dht->initial_peers.count) {
+    } else if (join->stopped || join->clock_is_off || join->refusals == dht->initial_peer_count) {
         report(join, join->error.message);
     } else if (spent_ns + join->retry_ns < dht->options.join_timeout_ns) {
         mark_reached(MARK_JOIN_RETRIED);
@@ -172,6 +189,11 @@ static void take_answer(struct bootstrap_ping *call, const struct ping *answer)
         join->first_responder = call->to;
     join->callbacks_arrived += call->was_dialed_back;
     node_update_routing(join->dht, &call->to, &answer->sender);
+    struct bootstrap_peer *peer = node_find_initial_peer(join->dht, &call->to);
+    if (peer) {
+        peer->contact.id = answer->sender.id;
+        peer->has_answered = true;
+    }
 }
 
 static reply_fn on_ping_reply;
@@ -244,15 +266,16 @@ static void ping_initial_peers(void *context, enum failure failure)
 {
     struct join *join = context;
     struct dht *dht = join->dht;
-    if (failure || dht->initial_peers.count == 0) {
+    if (failure || dht->initial_peer_count == 0) {
         report(join, failure ? outcome_of(failure).detail : NULL);
         return;
     }
     join->refusals = 0;
-    for (size_t i = 0; i < dht->initial_peers.count; i++) {
+    for (size_t i = 0; i < dht->initial_peer_count; i++) {
         struct bootstrap_ping *call = NEW(struct bootstrap_ping);
-        *call = (struct bootstrap_ping){
-            .join = join, .to = dht->initial_peers.items[i], .accepted_before = world_accepted_connections(dht->world)};
+        *call = (struct bootstrap_ping){.join = join,
+                                        .to = dht->initial_peers[i].contact.peer,
+                                        .accepted_before = world_accepted_connections(dht->world)};
         join->waiting++;
         send_ping(call);
     }
@@ -260,12 +283,16 @@ static void ping_initial_peers(void *context, enum failure failure)
 
 void dht_join(struct dht *dht, const struct peer_id *initial_peers, size_t count, dht_joined_fn *done, void *context)
 {
-    dht->initial_peers.count = 0;
+    free(dht->initial_peers);
+    dht->initial_peers = NEW_ARRAY(struct bootstrap_peer, count);
+    dht->initial_peer_count = 0;
+    // Bootstrap nodes often share one list, and a peer may be listed with several addresses.
     for (size_t i = 0; i < count; i++)
-        if (!peer_id_equal(&initial_peers[i], &dht->world->self)) // bootstrap nodes often share one list
-            *ARRAY_APPEND(dht->initial_peers) = initial_peers[i];
+        if (!peer_id_equal(&initial_peers[i], &dht->world->self) && !node_find_initial_peer(dht, &initial_peers[i]))
+            dht->initial_peers[dht->initial_peer_count++].contact.peer = initial_peers[i];
     struct join *join = NEW(struct join);
     join->dht = dht;
+    join->number = ++dht->join_count;
     join->started_ns = world_now_ns(dht->world);
     join->retry_ns = FIRST_RETRY_NS;
     join->done = done;

@@ -43,7 +43,7 @@ static uint32_t admit(struct lookup *lookup, const struct contact *contact, stru
         return NO_NODE;
     bool added;
     uint32_t node = traversal_add_node(&lookup->traversal, contact, &added);
-    if (added && dht->bans.table.count && bans_cover(&dht->bans, &contact->peer, world_now_ns(dht->world)))
+    if (added && dht->bans.table.count && bans_cover(&dht->bans, contact, world_now_ns(dht->world)))
         lookup->traversal.nodes.items[node].failed = true;
     else if (added && address_hint.size)
         world_learn_address(dht->world, &contact->peer, address_hint);

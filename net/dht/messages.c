@@ -45,11 +45,52 @@ struct payload *dht_write_join_ping(const struct dht_id *sender)
     return write_ping(sender, true, true);
 }
 
+struct payload *dht_write_merge_ping(const struct dht_id *sender, const struct merge_notice *notice)
+{
+    ProtobufCBinaryData node_ids[MERGE_NOTICE_NODES], peer_ids[MERGE_NOTICE_NODES], hints[MERGE_NOTICE_NODES];
+    for (size_t i = 0; i < notice->count; i++) {
+        node_ids[i] = proto_bytes(dht_id_span(&notice->old_nodes[i].contact.id));
+        peer_ids[i] = proto_bytes(peer_id_span(&notice->old_nodes[i].contact.peer));
+        hints[i] = proto_bytes(notice->old_nodes[i].address_hint);
+    }
+    Pb__MergeNotice merge = PB__MERGE_NOTICE__INIT;
+    merge.span_ms = (uint32_t)(notice->span_ns / NS_PER_MS);
+    merge.n_node_ids = merge.n_peer_ids = merge.n_address_hints = notice->count;
+    merge.node_ids = node_ids;
+    merge.peer_ids = peer_ids;
+    merge.address_hints = hints;
+    Pb__NodeInfo info = write_sender(sender);
+    Pb__PingRequest fields = PB__PING_REQUEST__INIT;
+    fields.peer = &info;
+    fields.merge = &merge;
+    return proto_pack(&fields.base);
+}
+
+// Old nodes beyond MERGE_NOTICE_NODES are ignored.
+static bool read_merge_notice(struct ping *ping, const Pb__MergeNotice *fields, struct arena *arena)
+{
+    if (fields->n_peer_ids != fields->n_node_ids || fields->n_address_hints != fields->n_node_ids)
+        return false;
+    struct merge_notice *notice = ARENA_ARRAY(arena, struct merge_notice, 1);
+    notice->span_ns = (int64_t)fields->span_ms * NS_PER_MS;
+    notice->count = MIN(fields->n_node_ids, MERGE_NOTICE_NODES);
+    for (size_t i = 0; i < notice->count; i++) {
+        struct neighbour *node = &notice->old_nodes[i];
+        if (!dht_id_from_wire(&node->contact.id, proto_span(fields->node_ids[i])) ||
+            !peer_id_from_bytes(&node->contact.peer, proto_span(fields->peer_ids[i])))
+            return false;
+        node->address_hint = proto_span(fields->address_hints[i]);
+    }
+    ping->merge = notice;
+    return true;
+}
+
 bool dht_read_ping(struct ping *ping, const struct payload *message, struct arena *arena)
 {
     const Pb__PingRequest *fields = proto_unpack_payload(&pb__ping_request__descriptor, message, arena);
     *ping = (struct ping){.validate = fields && fields->validate, .is_patient = fields && fields->patient};
-    return fields && read_sender(&ping->sender, fields->peer);
+    return fields && read_sender(&ping->sender, fields->peer) &&
+           (!fields->merge || read_merge_notice(ping, fields->merge, arena));
 }
 
 struct payload *dht_write_ping_reply(const struct dht_id *sender, double time_s, bool available)

@@ -11,6 +11,7 @@
 // These two limits, with the limit on one key's bytes, keep every message under the 4 MiB that a call allows.
 #define DHT_FIND_MAX_KEYS 512
 #define DHT_MESSAGE_VALUE_BYTES (2 * MIB)
+#define MERGE_NOTICE_NODES 4
 
 // The writer of a message. A client is not a node, and has no id.
 struct sender {
@@ -18,10 +19,23 @@ struct sender {
     struct dht_id id;
 };
 
+struct neighbour {
+    struct contact contact;
+    struct span address_hint;
+};
+
+// Tells a node that it may be cut off from an older swarm (merge.h).
+struct merge_notice {
+    int64_t span_ns; // it is for nodes that have joined within this time
+    struct neighbour old_nodes[MERGE_NOTICE_NODES];
+    size_t count;
+};
+
 struct ping {
     struct sender sender;
-    bool validate;   // in a request: asks the callee to dial back before it replies
-    bool is_patient; // in a request: the caller waits for that as long as the round trip needs
+    bool validate;                    // in a request: asks the callee to dial back before it replies
+    bool is_patient;                  // in a request: the caller waits for that as long as the round trip needs
+    const struct merge_notice *merge; // in a request, or NULL
     // In a reply: whether dialing back worked, and the callee's Unix time.
     bool available;
     double time_s;
@@ -53,11 +67,6 @@ struct find_request {
     bool compact;
 };
 
-struct neighbour {
-    struct contact contact;
-    struct span address_hint;
-};
-
 struct find_result {
     enum {
         FOUND_NOTHING,
@@ -83,6 +92,7 @@ struct find_reply {
 struct payload *dht_write_ping(const struct dht_id *sender, bool validate);
 // Asks for a call back, and is patient.
 struct payload *dht_write_join_ping(const struct dht_id *sender);
+struct payload *dht_write_merge_ping(const struct dht_id *sender, const struct merge_notice *notice);
 struct payload *dht_write_ping_reply(const struct dht_id *sender, double time_s, bool available);
 struct payload *dht_write_store(const struct dht_id *sender, const struct store_item *items, size_t count);
 struct payload *dht_write_store_reply(const struct dht_id *sender, const uint8_t *verdicts, size_t count,

@@ -1,13 +1,16 @@
 #include "net/dht/node.h"
 
+#include "net/dht/announce.h"
 #include "net/dht/cache.h"
 #include "net/dht/handlers.h"
+#include "net/dht/redial.h"
 #include "net/marks.h"
 
 #include <stdlib.h>
 
 #define REPLACEMENTS_PER_BUCKET 8
 #define HAND_OFF_MAX_BYTES (1 * MIB)
+#define STRANGERS_MAX 3
 
 struct dht_options dht_default_options(void)
 {
@@ -30,7 +33,9 @@ struct dht_options dht_default_options(void)
 
 struct dht *dht_create(struct world *world, const struct dht_options *options)
 {
+    static const struct network_events EVENTS = {redial_on_lost, announce_on_moved};
     struct dht *dht = NEW(struct dht);
+    dht->joined_ns = NEVER_NS;
     dht->world = world;
     dht->options = *options;
     dht->options.bucket_size = MIN(options->bucket_size, DHT_BUCKET_SIZE_MAX);
@@ -49,6 +54,7 @@ struct dht *dht_create(struct world *world, const struct dht_options *options)
     dht->cache = (struct storage){.limits = limits, .table_seed = dht->table_seed};
     list_init(&dht->gets);
     node_set_client(dht, options->client);
+    world_observe(world, &EVENTS, dht);
     return dht;
 }
 
@@ -61,7 +67,7 @@ void dht_free(struct dht *dht)
     storage_free(&dht->storage);
     storage_free(&dht->cache);
     cache_refresh_free(dht->cache_refresh);
-    free(dht->initial_peers.items);
+    free(dht->initial_peers);
     free(dht);
 }
 
@@ -85,6 +91,14 @@ struct dht_status dht_status(struct dht *dht)
 struct world *dht_world(struct dht *dht)
 {
     return dht->world;
+}
+
+struct bootstrap_peer *node_find_initial_peer(const struct dht *dht, const struct peer_id *peer)
+{
+    for (size_t i = 0; i < dht->initial_peer_count; i++)
+        if (peer_id_equal(&dht->initial_peers[i].contact.peer, peer))
+            return &dht->initial_peers[i];
+    return NULL;
 }
 
 void node_set_client(struct dht *dht, bool client)
@@ -231,7 +245,24 @@ void node_send_store(struct dht *dht, const struct contact *to, struct payload *
     call_in_background(dht, to, false, request);
 }
 
+void node_send_ping(struct dht *dht, const struct contact *to, struct payload *request)
+{
+    call_in_background(dht, to, true, request);
+}
+
 void node_ping(struct dht *dht, const struct contact *to)
 {
-    call_in_background(dht, to, true, dht_write_ping(node_sender(dht), false));
+    node_send_ping(dht, to, dht_write_ping(node_sender(dht), false));
+}
+
+void node_ping_strangers(struct dht *dht, const struct find_reply *reply)
+{
+    for (size_t i = 0; i < MIN(reply->results[0].nearest_count, STRANGERS_MAX); i++) {
+        const struct neighbour *neighbour = &reply->neighbours[reply->results[0].nearest[i]];
+        if (routing_knows(&dht->routing, &neighbour->contact.id) ||
+            peer_id_equal(&neighbour->contact.peer, &dht->world->self))
+            continue;
+        world_learn_address(dht->world, &neighbour->contact.peer, neighbour->address_hint);
+        node_ping(dht, &neighbour->contact);
+    }
 }

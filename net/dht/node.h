@@ -13,6 +13,14 @@
 // A call's timeout lasts at least this many round trips. A first call takes three, and a loss costs more.
 #define CALL_ROUND_TRIPS 6
 
+// An initial peer, and what redial.h knows of it.
+struct bootstrap_peer {
+    struct contact contact; // the node id is the last that it has answered with
+    bool has_answered, is_watched;
+    uint8_t brief_connections; // how many in a row it has closed early, without having restarted
+    int64_t watched_ns;
+};
+
 struct dht {
     struct world *world;
     struct routing_table routing;
@@ -24,9 +32,12 @@ struct dht {
     uint64_t lookups, find_calls;
     struct list gets;                    // the gets in progress
     struct cache_refresh *cache_refresh; // NULL until a key needs it
-    ARRAY(struct peer_id) initial_peers;
+    struct bootstrap_peer *initial_peers;
+    size_t initial_peer_count;
+    int64_t joined_ns; // NEVER_NS until a join has succeeded
+    unsigned join_count, move_count, merge_count;
     unsigned upkeep_rounds;
-    bool upkeep_started;
+    bool upkeep_started, is_merging;
 };
 
 // The `sender` argument for this node's messages.
@@ -35,6 +46,8 @@ static inline const struct dht_id *node_sender(const struct dht *dht)
     return dht->options.client ? NULL : &dht->routing.own_id;
 }
 
+// Returns NULL for any other peer.
+struct bootstrap_peer *node_find_initial_peer(const struct dht *dht, const struct peer_id *peer);
 // Registers the handlers, or withdraws them for a client.
 void node_set_client(struct dht *dht, bool client);
 // Call it for each request or reply. It lifts the peer's ban, adds the node to the routing table, and hands a new node
@@ -45,9 +58,12 @@ void node_update_routing(struct dht *dht, const struct peer_id *peer, const stru
 bool node_call_ended(struct dht *dht, const struct contact *called, enum failure failure, const struct sender *sender);
 handle node_call(struct dht *dht, const struct peer_id *to, const char *name, struct payload *request, reply_fn *done,
                  void *context);
-// These two make calls in the background. The first takes over the reference to `request`.
+// These make calls in the background, and take over the reference to `request`.
 void node_send_store(struct dht *dht, const struct contact *to, struct payload *request);
+void node_send_ping(struct dht *dht, const struct contact *to, struct payload *request);
 void node_ping(struct dht *dht, const struct contact *to);
+// Pings those of the first 3 neighbours in the reply's first result that are not in the routing table.
+void node_ping_strangers(struct dht *dht, const struct find_reply *reply);
 
 // Returns the value that storage and the cache hold together, or NULL. Two dictionaries are merged into `merged`, which
 // the caller clears; but if one alone exceeds `room_bytes`, the larger is returned unmerged.

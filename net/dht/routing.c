@@ -233,3 +233,13 @@ bool routing_pick_stale(struct routing_table *table, int64_t before_ns, int64_t 
             id->bytes[bit / 8] ^= (uint8_t)(0x80 >> bit % 8);
     return true;
 }
+
+double routing_estimate_swarm(const struct routing_table *table)
+{
+    const struct contact *nearest[DHT_BUCKET_SIZE_MAX];
+    size_t count = routing_nearest(table, &table->own_id, NULL, nearest, table->bucket_size);
+    if (count == 0 || count < table->bucket_size)
+        return (double)count;
+    uint64_t distance = dht_id_head(&nearest[count - 1]->id) ^ dht_id_head(&table->own_id);
+    return (double)count * 0x1p64 / ((double)distance + 1);
+}

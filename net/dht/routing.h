@@ -31,6 +31,13 @@ struct routing_table {
     ARRAY(struct bucket) buckets; // in order of id
 };
 
+// Visits the entries of all buckets, without replacements. The body must not change the table.
+#define ROUTING_EACH(name, table)                                                                                      \
+    for (const struct bucket *name##_bucket = (table)->buckets.items;                                                  \
+         name##_bucket < (table)->buckets.items + (table)->buckets.count; name##_bucket++)                             \
+        for (const struct bucket_entry *name = name##_bucket->nodes.items;                                             \
+             name && name < name##_bucket->nodes.items + name##_bucket->nodes.count; name++)
+
 void routing_init(struct routing_table *table, const struct dht_id *own_id, unsigned bucket_size, unsigned depth_modulo,
                   unsigned replacement_limit);
 void routing_free(struct routing_table *table);
@@ -56,3 +63,5 @@ size_t routing_nearest(const struct routing_table *table, const struct dht_id *t
 // has been seen after `before_ns`.
 bool routing_pick_stale(struct routing_table *table, int64_t before_ns, int64_t now_ns, struct random *random,
                         struct dht_id *id);
+// Estimates how many nodes the swarm has, from how densely they lie around this one.
+double routing_estimate_swarm(const struct routing_table *table);

@@ -51,14 +51,8 @@ static void on_probed(void *context, struct outcome outcome, struct payload *mes
         node_call_ended(dht, &probe->to, outcome.failure, valid ? &reply.sender : NULL);
     else if (valid)
         node_update_routing(dht, &probe->to.peer, &reply.sender);
-    for (size_t i = 0; valid && i < MIN(reply.results[0].nearest_count, RETRIES_PER_ROUND); i++) {
-        const struct neighbour *neighbour = &reply.neighbours[reply.results[0].nearest[i]];
-        if (routing_knows(&dht->routing, &neighbour->contact.id) ||
-            peer_id_equal(&neighbour->contact.peer, &dht->world->self))
-            continue;
-        world_learn_address(dht->world, &neighbour->contact.peer, neighbour->address_hint);
-        node_ping(dht, &neighbour->contact);
-    }
+    if (valid)
+        node_ping_strangers(dht, &reply);
     arena_free(&arena);
     free(probe);
 }
@@ -83,9 +77,9 @@ static void run_round(void *context, enum failure failure)
     for (size_t i = 0;
          i < MIN(RETRIES_PER_ROUND, dht->bans.table.count) && bans_pick_for_retry(&dht->bans, now_ns, &lost); i++)
         send_probe(dht, &lost, true);
-    if (thorough && dht->initial_peers.count) {
-        size_t chosen = random_below(&dht->random, dht->initial_peers.count);
-        send_probe(dht, &(struct contact){.peer = dht->initial_peers.items[chosen]}, false);
+    if (thorough && dht->initial_peer_count) {
+        size_t chosen = random_below(&dht->random, dht->initial_peer_count);
+        send_probe(dht, &dht->initial_peers[chosen].contact, false);
     }
     struct dht_id keys[2] = {dht->routing.own_id};
     size_t count = thorough;

@@ -49,6 +49,15 @@ Test(live_peer, an_identity_file_keeps_the_id_and_is_private)
     cr_assert_str_eq(shell_output("cat broken.id"), "not a key");
 }
 
+// Upkeep alone would need a minute at least.
+Test(live_peer, a_restarted_bootstrap_peer_leads_newcomers_to_the_old_records)
+{
+    shell_output(PEERS "peer a --identity_path a.id; peer b --initial_peers $(cat a)\n"
+                       "real dht put key 7 --initial_peers $(cat a); kill -KILL %%1; wait %%1 || true; sleep 0.3\n"
+                       "real dht --identity_path a.id --host_maddrs $(sed s,/p2p/.*,, a) >/dev/null 2>&1 &\n"
+                       "until real dht get key --initial_peers $(cat a); do test $SECONDS -lt 40; sleep 0.1; done");
+}
+
 Test(live_peer, an_impostor_at_the_address_is_not_joined)
 {
     struct shell_result result = shell(PEERS "peer a; peer b; real dht get key --join_timeout 10ms --initial_peers "
