@@ -112,6 +112,10 @@ class Network(contextlib.ExitStack):
     def address(index: int) -> str:
         return f"10.77.0.{index + 1}"
 
+    @staticmethod
+    def mac(index: int) -> str:
+        return f"02:00:00:00:01:{index:02x}"
+
     def command_prefix(self, index: int) -> list[str]:
         """Returns the prefix that makes a command run on that host."""
         return ["nsenter", f"--net=/proc/{self.namespace_pids[index]}/ns/net"]
@@ -157,7 +161,7 @@ class Network(contextlib.ExitStack):
         else:
             self.add_veth_pair(f"up{index}", "out", namespace_pid)
             self.callback(succeeds, f"ip link del up{index}")
-        address, mac = self.address(index), f"02:00:00:00:01:{index:02x}"
+        address, mac = self.address(index), self.mac(index)
         self.run(
             None,
             f"ip link set up{index} address {ROUTER_MAC} up",
