@@ -13,11 +13,11 @@ void world_observe(struct world *world, const struct network_events *events, voi
     peer_of(world)->network_context = context;
 }
 
-void world_watch(struct world *world, const struct peer_id *other, int64_t period_ns)
+void world_watch(struct world *world, const struct peer_id *peer, int64_t period_ns)
 {
-    struct peer *peer = peer_of(world);
-    if (!peer->stopping && peer->backend->watch)
-        peer->backend->watch(peer, other, period_ns);
+    struct peer *self = peer_of(world);
+    if (!self->stopping && self->backend->watch)
+        self->backend->watch(self, peer, period_ns);
 }
 
 static void deliver_loss(void *context, enum failure failure)
