@@ -145,11 +145,9 @@ def restart_bootstrap(ending: signal.Signals | None, outage_s: float, site: Site
     started_s = time.monotonic()
     newcomer.ask("join", options)
     newcomer.ask("store", "new")
-    conditions = {
-        "a newcomer finds an old record": lambda: newcomer.ask("finds", "old"),
-        "an old peer finds the newcomer's": lambda: old.ask("finds", "new"),
-    }
-    return times_until(conditions, started_s)
+    # The old peer stays idle at first, since a lookup of its own would find the bootstrap peer.
+    times = times_until({"a newcomer finds an old record": lambda: newcomer.ask("finds", "old")}, started_s)
+    return times | times_until({"then an old peer finds its record": lambda: old.ask("finds", "new")}, started_s)
 
 
 def move_donor(restarts: bool, site: Site) -> Times:
