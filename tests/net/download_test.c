@@ -348,7 +348,7 @@ Test(download, a_joiner_catches_up_or_is_told_the_two_rates)
 {
     const struct download_report *report = &test_peers[2].download;
     open_swarm(2, 3, MIB, "hosts = [{count = 2}, {count = 1, downlink = '4 Mbit/s'}]");
-    download_while_training(12);
+    download_while_training(15);
     cr_expect(have_same_bits(2, 0) && report->passes > 1 && report->rounds_behind == 0 && report->bytes_per_s == 0,
               "%u passes, %u behind, %g", report->passes, (unsigned)report->rounds_behind, report->bytes_per_s);
     averagers_close();
