@@ -5,8 +5,6 @@
 
 // The headers of IP, TCP, Noise and yamux around one small message.
 #define OVERHEAD_BYTES 96
-// How much each flow keeps in the queue of a saturated link.
-#define QUEUED_BYTES_PER_FLOW (64.0 * KIB)
 #define RETRANSMISSIONS_MAX 15
 
 static double wire_bytes(const struct frame *frame)
@@ -33,7 +31,7 @@ static int64_t bulk_queue_ns(const struct simulation *simulation, const struct r
 {
     if (!link->bulk || !link->bulk->shared.full)
         return 0;
-    double queue_s = link->bulk->shared.user_count * QUEUED_BYTES_PER_FLOW / link->bytes_per_s;
+    double queue_s = tcp_flows_queued_bytes(&link->bulk->shared) / link->bytes_per_s;
     return to_ns(MIN(queue_s, simulation->topology->network.queue_delay_s));
 }
 

@@ -7,6 +7,9 @@
 
 // The most bulk data that can be in a sender's socket buffer ahead of a small message.
 #define SOCKET_BACKLOG_BYTES (256.0 * KIB)
+// How much each flow keeps in the queue of a saturated link.
+#define QUEUED_BYTES_PER_FLOW (64.0 * KIB)
+#define COUNTED_FLOWS_MAX 16
 // In Mathis, Semke, Mahdavi and Ott (1997): rate = segment / rtt * this / sqrt(loss).
 #define MATHIS_CONSTANT 1.22
 // After a solve of more than EXACT_FLOWS_MAX flows, the next solve is delayed by PAUSE_SHARE_OF_MESSAGE of the time
@@ -380,6 +383,23 @@ static int64_t backlog_ns(struct tcp_flow *tcp)
 int64_t tcp_flow_backlog_ns(const struct frame *frame)
 {
     return backlog_ns(tcp_flow_of(frame));
+}
+
+// A short flow cannot queue more than it has left. Among many flows that matters little, and is not looked up.
+double tcp_flows_queued_bytes(const struct shared_resource *link)
+{
+    if (link->user_count > COUNTED_FLOWS_MAX)
+        return link->user_count * QUEUED_BYTES_PER_FLOW;
+    double bytes = 0;
+    LIST_EACH (use, &link->users, struct flow_use, link) {
+        struct tcp_flow *tcp = CONTAINER_OF(use->flow, struct tcp_flow, flow);
+        double left_bytes = -unsettled_bytes(tcp);
+        LIST_EACH (frame, &tcp->frames, struct frame, link)
+            if ((left_bytes += frame->unsent_bytes) >= QUEUED_BYTES_PER_FLOW)
+                break;
+        bytes += MIN(MAX(left_bytes, 0), QUEUED_BYTES_PER_FLOW);
+    }
+    return bytes;
 }
 
 struct flow_totals tcp_flows_between(const struct host *from, const struct host *to)

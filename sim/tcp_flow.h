@@ -17,6 +17,9 @@ void tcp_flow_connect(const struct rpc *rpc);
 // How long a small message waits behind the bulk data of its own connection.
 int64_t tcp_flow_backlog_ns(const struct frame *frame);
 
+// How much the flows that fill a link keep in its queue.
+double tcp_flows_queued_bytes(const struct shared_resource *link);
+
 struct flow_totals {
     uint64_t moved_bytes; // up to this instant
     int64_t backlog_ns;   // the longest

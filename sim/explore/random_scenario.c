@@ -334,7 +334,8 @@ static void draw_wide_network(struct generator *generator)
 
 static void draw_fault(struct generator *generator)
 {
-    // There is at most one slow fault. The factors of two would multiply, and build queues that outlast the run.
+    // There is at most one slow fault. The factors of two would multiply, and build queues that outlast the run. So
+    // would a large factor on a slow link.
     const char *kinds = generator->needs_both ? "slow|" PAUSES : "slow|" FAULTS;
     struct span kind = one_of(generator, generator->has_slow_fault ? strchr(kinds, '|') + 1 : kinds);
     generator->has_slow_fault |= span_equal(kind, span_of_text("slow"));
@@ -356,7 +357,7 @@ static void draw_fault(struct generator *generator)
     if (span_equal(kind, span_of_text("partition")))
         put_choice(generator, "one_way", "false|true");
     if (span_equal(kind, span_of_text("slow")))
-        put_choice(generator, "factor", "3|10|100");
+        put_choice(generator, "factor", generator->slow_bits_per_s < 2e6 ? "3|10" : "3|10|100");
     if (span_equal(kind, span_of_text("churn"))) {
         put_number(generator, "rate", between(generator, 1, 8) / duration_s);
         put_number(generator, "downtime", up_to(generator, 5));
