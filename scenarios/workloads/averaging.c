@@ -121,7 +121,8 @@ static struct requirements requirements(const void *untyped)
     // An atomic step keeps the encoded answers for all parts until its verdict.
     double staged_parts = params->atomicity == ATOMIC_OFF ? 0 : parts;
     return (struct requirements){
-        .state_bytes = BYTES_PER_PEER * (double)params->num_peers + BYTES_PER_PART * parts + STAGED_BYTES_PER_PART * staged_parts,
+        .state_bytes =
+            BYTES_PER_PEER * (double)params->num_peers + BYTES_PER_PART * parts + STAGED_BYTES_PER_PART * staged_parts,
         .tensor_bytes = 1.25 * sizeof(float) * values + staged_parts * (double)part_bytes,
         .moved_bytes = 2 * sizeof(float) * values * (double)params->num_rounds,
         .to_shorten = "--num_rounds 1 shortens it",

@@ -17,7 +17,7 @@ struct averaging_params {
     double averaging_expiration_s, min_matchmaking_time_s, round_timeout_s, request_timeout_s, silence_timeout_s;
     double allreduce_timeout_s, spawn_dtime_s, compute_time_s, compute_jitter_s, duration_s, sit_out_probability;
     unsigned connections; // 0 for auto
-    int atomicity; // `atomic`, as an enum atomic_setting
+    int atomicity;        // `atomic`, as an enum atomic_setting
 };
 
 // The workload's callbacks, defined in averaging_peers.c.

@@ -76,7 +76,10 @@ BUGS = [
         "    if (begin.n_gathered > 2) begin.gathered[1] = begin.gathered[2];\n    begin.address_hints = ",
     ),
     Bug(
-        "leak_after_a_loss", "net/averaging/allreduce/reducer.c", "payload_release(slot->contributions[member].tensor.data);", ""
+        "leak_after_a_loss",
+        "net/averaging/allreduce/reducer.c",
+        "payload_release(slot->contributions[member].tensor.data);",
+        "",
     ),
     Bug(
         "minority_decides",
