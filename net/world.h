@@ -126,13 +126,13 @@ struct random world_random(struct world *world, const char *purpose);
 handle world_after(struct world *world, int64_t delay_ns, timer_fn *done, void *context);
 
 // Ends a timer, call or stream. Its callback follows, with FAILURE_CANCELLED unless it had failed already.
-void world_cancel(struct world *world, handle operation);
+void world_cancel(struct world *world, handle id);
 
 // Returns false once an operation has failed or ended. For an unanswered request, that means that its caller has gone.
 bool world_is_pending(struct world *world, handle operation);
 
 // Registers the handler for inbound calls or streams of that name. A NULL handler unregisters the name.
-void world_serve(struct world *world, const char *name, enum handler_kind kind, handler_fn *handler, void *context);
+void world_serve(struct world *world, const char *name, enum handler_kind kind, handler_fn *run, void *context);
 
 // Starts a call: one request and one reply.
 handle world_call(struct world *world, const struct call *call);
@@ -167,13 +167,13 @@ void world_finish(struct world *world, handle stream);
 
 void world_compute(struct world *world, struct job *job);
 
-// Returns opaque bytes that help a third peer to dial `peer`, or an empty span if nothing is known. They are valid
+// Returns opaque bytes that help a third peer to dial `other`, or an empty span if nothing is known. They are valid
 // until the next callback.
-struct span world_address_hint(struct world *world, const struct peer_id *peer);
+struct span world_address_hint(struct world *world, const struct peer_id *other);
 
 // Takes such a hint. It is unverified, so it is tried after the addresses that the peer itself has given, and the
 // handshake proves who answers.
-void world_learn_address(struct world *world, const struct peer_id *peer, struct span hint);
+void world_learn_address(struct world *world, const struct peer_id *other, struct span hint);
 
 // What this peer has measured of its connections with another.
 struct link_stats {
@@ -187,7 +187,7 @@ struct link_stats {
 };
 
 // It costs a system call for each connection, so ask when a deadline is near, and not for each message.
-struct link_stats world_link_stats(struct world *world, const struct peer_id *peer);
+struct link_stats world_link_stats(struct world *world, const struct peer_id *other);
 // A smoothed round trip to the peers that this one has lately called in the DHT, or 0 before the first answer.
 int64_t world_typical_round_trip_ns(struct world *world);
 // Whether a stream with that peer is open, in either direction. It looks through all of this peer's operations.

@@ -45,14 +45,19 @@ static void set_fault(enum fault fault, unsigned victims, bool is_on)
     }
 }
 
+static struct span bytes_of(const float *values)
+{
+    return span_of(values, VALUES * sizeof *values);
+}
+
 static bool is_untouched(unsigned peer)
 {
-    return memcmp(test_peers[peer].values, first_values[peer], sizeof first_values[peer]) == 0;
+    return span_equal(bytes_of(test_peers[peer].values), bytes_of(first_values[peer]));
 }
 
 static bool have_same_bits(unsigned peer, unsigned other)
 {
-    return memcmp(test_peers[peer].values, test_peers[other].values, sizeof first_values[peer]) == 0;
+    return span_equal(bytes_of(test_peers[peer].values), bytes_of(test_peers[other].values));
 }
 
 static double distance_to_mean_of_named(unsigned peer)

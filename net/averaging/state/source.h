@@ -58,7 +58,7 @@ struct fetch {
 void fetch_release(struct fetch *fetch);
 // These three follow a change of a source.
 void fetch_take_manifest(struct fetch *fetch, struct source *source);
-void fetch_add_fellow(void *fetch, const struct peer_id *peer);
+void fetch_add_fellow(void *context, const struct peer_id *peer);
 void fetch_reconsider(struct fetch *fetch);
 // Takes over a piece whose checksum is right.
 void fetch_take_piece(struct fetch *fetch, uint32_t piece, struct payload *data);
