@@ -148,7 +148,10 @@ Test(profiles, a_slow_codec_and_a_slow_device_link_lengthen_a_step)
     "host.toml"
     // Each peer decodes and encodes its own half of the values, and encodes and decodes the other peer's half.
     write_file("host.toml", "cores = 1\nquantile_8bit_rate = '100 MB/s'");
-    expect_near(metric("mean_allreduce_time_s", PAIR " --compression quantile_8bit"), 2 * 4e8 / 100e6, 0.05);
+    expect_near(metric("mean_allreduce_time_s", PAIR " --compression quantile_8bit --atomic false"), 2 * 4e8 / 100e6,
+                0.05);
+    // An atomic step decodes the other's answers twice: to check them, and to apply them.
+    expect_near(metric("mean_allreduce_time_s", PAIR " --compression quantile_8bit"), 2.5 * 4e8 / 100e6, 0.05);
     double quick_s = metric("mean_step_time_s", PAIR);
     write_file("host.toml", "cores = 1\nstaging_rate = '100 MB/s'");
     expect_near(metric("mean_step_time_s", PAIR) - quick_s, 2 * 4e8 / 100e6, 0.02);
