@@ -138,6 +138,7 @@ static void conclude(struct step *step, enum step_status status, const char *cau
 {
     step->state = STEP_CONCLUDED;
     step->report.status = status;
+    step->report.must_download |= step->lacks_quorum;
     if (cause)
         buffer_print(&step->cause, "%s", cause);
 }
@@ -145,7 +146,6 @@ static void conclude(struct step *step, enum step_status status, const char *cau
 static void conclude_with_result(struct step *step)
 {
     conclude(step, group_survivor_count(step->group) == step->group->count ? STEP_FULL : STEP_PARTIAL, NULL);
-    step->report.must_download = step->lacks_quorum;
     if (step->rules.is_atomic && !step->lacks_quorum)
         step->report.guarantee = step->rules.gives_same_bits ? GUARANTEE_SAME_BITS : GUARANTEE_ATOMIC;
 }

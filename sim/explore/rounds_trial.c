@@ -9,6 +9,8 @@
 #define SILENCE_NS (4 * NS_PER_S)
 #define COMPUTE_MAX_S 3.0
 #define BATCH_ROUNDS 4
+// Nobody can wait for a peer that has yet to be listed in the DHT, which takes it about this long.
+#define LISTING_ROUND_TRIPS 16
 // Peers that a fault has left behind need a batch or two to get back into the grid.
 #define PROBE_BATCHES 8
 // Groups are drawn anew in each round, so over uneven links one round may be this many times slower than another.
@@ -25,7 +27,7 @@ struct batch {
 struct history {
     struct step_history steps;
     struct batch batch;
-    int64_t healthy_step_ns;
+    int64_t listed_ns, healthy_step_ns;
 };
 
 struct worker {
@@ -165,8 +167,13 @@ static void start_batch(struct trial *trial)
 static bool warm_up(struct trial *trial, unsigned round)
 {
     struct history *history = history_of(trial);
-    if (round == 0) {
-        start_batch(trial);
+    int64_t now_ns = run_now_ns(trial->run);
+    for (size_t peer = 0; round == 0 && peer < trial->params->num_peers; peer++)
+        history->listed_ns = MAX(history->listed_ns,
+                                 now_ns + LISTING_ROUND_TRIPS * world_typical_round_trip_ns(trial->nodes[peer].world));
+    if (history->batch.end_round == 0) {
+        if (now_ns >= history->listed_ns)
+            start_batch(trial);
         return true;
     }
     history->healthy_step_ns = history->batch.slowest_step_ns;

@@ -128,6 +128,7 @@ struct incoming_stream {
     struct payload *first_message;
     struct peer_watch watch;
     handle ticker;
+    unsigned tick_count;
     bool is_closed;
 
     // These belong to reducer.c.

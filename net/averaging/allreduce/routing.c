@@ -6,6 +6,10 @@
 
 #include <stdlib.h>
 
+// A stream is held for this multiple of silence_ns at most, while it is not known whether its group will be this
+// peer's.
+#define HELD_FACTOR_MAX 12
+
 static struct world *world_of(const struct incoming_stream *incoming)
 {
     return incoming->service->context->world;
@@ -150,7 +154,9 @@ static void tick(void *context, enum failure failure)
         return;
     }
     bool is_held = list_is_linked(&incoming->link);
-    if (is_held && service->outlook == OUTLOOK_CERTAIN) {
+    // The leader's list may take far longer to come than another member's stream.
+    bool awaits_list = service->context->is_following && incoming->tick_count++ < HELD_FACTOR_MAX * CHECKS_PER_TIMEOUT;
+    if (is_held && (service->outlook == OUTLOOK_CERTAIN || awaits_list)) {
         peer_watch_reset(&incoming->watch, world_of(incoming));
         if (incoming->is_apiary)
             averaging_show_life(world_of(incoming), incoming->stream);
