@@ -13,7 +13,7 @@ struct averaging_context {
     struct random random;
     // How often members are watched, which also paces the keepalives. It suits the group's shortest silence_ns.
     int64_t check_period_ns;
-    bool is_following; // a leader has accepted this peer, so a group may have formed that it has yet to hear of
+    bool has_leader; // this peer has asked a leader, so a group may have formed that it has yet to hear of
     // The protocol names of hivemind's rpc_join_group, rpc_aggregate_part and rpc_download_state under this prefix,
     // and of Apiary's own handlers.
     const char *join_handler, *reduce_handler, *download_handler;

@@ -146,8 +146,9 @@ static void release(struct find_call *call)
     traversal_release(&call->lookup->traversal, call->keys, call->key_count);
 }
 
+// Unless the peer has answered `as_itself`, the id that was called is stale, and must not count among the nearest.
 static void take_reply(struct find_call *call, const struct contact *from, const struct find_reply *reply,
-                       struct arena *arena)
+                       bool as_itself, struct arena *arena)
 {
     struct lookup *lookup = call->lookup;
     // Admit each neighbour once, however many keys name it. An element is 1 + the node's number, or 0 if it is not
@@ -160,7 +161,8 @@ static void take_reply(struct find_call *call, const struct contact *from, const
             lookup->events->result(lookup->context, key, from, result);
         if (lookup->closed[key])
             continue;
-        traversal_answered(&lookup->traversal, key, call->node, result->withheld && i > 0);
+        if (as_itself)
+            traversal_answered(&lookup->traversal, key, call->node, result->withheld && i > 0);
         for (size_t j = 0; j < MIN(result->nearest_count, DHT_BUCKET_SIZE_MAX); j++) {
             const struct neighbour *neighbour = &reply->neighbours[result->nearest[j]];
             uint32_t *node = &nodes[result->nearest[j]];
@@ -171,7 +173,8 @@ static void take_reply(struct find_call *call, const struct contact *from, const
             if (*node)
                 traversal_offer(&lookup->traversal, key, *node - 1);
         }
-        settle_if_due(lookup, key);
+        if (as_itself)
+            settle_if_due(lookup, key);
     }
 }
 
@@ -219,7 +222,7 @@ static void on_reply(void *context, struct outcome outcome, struct payload *mess
         give_up(lookup);
     } else if (lookup->open_keys > 0) {
         if (valid)
-            take_reply(call, &called, &reply, &arena);
+            take_reply(call, &called, &reply, answered, &arena);
         if (!answered)
             take_failure(lookup, call->node);
         advance(lookup);

@@ -155,7 +155,7 @@ static void tick(void *context, enum failure failure)
     }
     bool is_held = list_is_linked(&incoming->link);
     // The leader's list may take far longer to come than another member's stream.
-    bool awaits_list = service->context->is_following && incoming->tick_count++ < HELD_FACTOR_MAX * CHECKS_PER_TIMEOUT;
+    bool awaits_list = service->context->has_leader && incoming->tick_count++ < HELD_FACTOR_MAX * CHECKS_PER_TIMEOUT;
     if (is_held && (service->outlook == OUTLOOK_CERTAIN || awaits_list)) {
         peer_watch_reset(&incoming->watch, world_of(incoming));
         if (incoming->is_apiary)

@@ -72,7 +72,6 @@ static void on_leader_message(void *context, struct payload *message)
     const Pb__MessageFromLeader *answer = proto_unpack_payload(&pb__message_from_leader__descriptor, message, &arena);
     if (answer && answer->code == CODE_ACCEPTED && search->state == ASKING) {
         search->state = FOLLOWING;
-        search->context->is_following = true;
         search->leader_sends_keepalives = answer->sends_keepalives;
         leader_disband(search, &search->leader);
         leader_answer_requests(search);
@@ -92,7 +91,7 @@ static void on_leader_closed(void *context, struct outcome outcome)
         search_log(search, "%s was asked: %s", peer_id_to_text(&search->leader).text,
                    outcome.failure == FAILURE_CANCELLED ? "it fell silent" : outcome.detail);
     search->state = SEARCHING;
-    search->context->is_following &= search->is_over;
+    search->context->has_leader &= search->is_over;
     if (outcome.failure == FAILURE_STOPPED && !search->is_over)
         search_end(search, NULL, NULL);
     search_proceed(search);
@@ -137,6 +136,7 @@ void follower_ask(struct search *search, struct peer_id leader)
         search->wait_ends_ns = world_now_ns(world) + wait_ns;
     }
     search->state = ASKING;
+    search->context->has_leader = true;
     search->leader = leader;
     search->suggested.size = 0;
     search->stream =

@@ -112,7 +112,7 @@ void search_end(struct search *search, struct group *group, const Pb__Roster *ro
     const handle pending[] = {search->stream, search->leader_timer, search->expiration_timer, search->poll_timer,
                               search->keepalive_timer};
     search->is_over = true;
-    search->context->is_following = false;
+    search->context->has_leader = false;
     matchmaker->search = NULL;
     leader_disband(search, NULL);
     for (size_t i = 0; i < COUNT_OF(pending); i++)
