@@ -250,6 +250,11 @@ uint64_t averager_round(const struct averager *averager)
     return averager->keys.round;
 }
 
+const char *averager_group_bits(const struct averager *averager)
+{
+    return averager->keys.bits;
+}
+
 void averager_skip_round(struct averager *averager)
 {
     averager->keys.has_sat_out = true;

@@ -208,5 +208,7 @@ struct averager_status averager_status(const struct averager *averager);
 const struct part *averager_parts(const struct averager *averager, size_t *count);
 // The round counts the steps that found a group. Where rounds are tagged, it also jumps to a swarm that is ahead.
 uint64_t averager_round(const struct averager *averager);
+// A text of '0' and '1', which a step changes.
+const char *averager_group_bits(const struct averager *averager);
 // Sits the next round out.
 void averager_skip_round(struct averager *averager);
