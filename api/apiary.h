@@ -10,7 +10,8 @@
 //   then apiary_release.
 // - Each options struct starts with its own size, so that later versions can add fields. Initialize it as in `{.size =
 //   sizeof options}`. A field that is 0 or NULL takes its default.
-// - The library copies its arguments, except for the data of an averager's tensors. Times are in seconds.
+// - The library copies its arguments, except for the data of an averager's tensors, and of further ones. Times are in
+// seconds.
 #ifndef APIARY_H
 #define APIARY_H
 
@@ -150,6 +151,24 @@ typedef struct apiary_tensor {
     size_t rank;
 } apiary_tensor;
 
+// A tensor of any type, in the host's memory. Its elements are contiguous, row-major and little-endian.
+typedef struct apiary_state_tensor {
+    void *data;
+    const int64_t *shape;
+    size_t rank; // 8 at most
+    // PyTorch's name: "float32", "float16", "bfloat16", "float64", "int8" to "int64", "uint8" to "uint64", "bool",
+    // "complex64", "complex128", "float8_e4m3fn" or "float8_e5m2".
+    const char *dtype;
+} apiary_state_tensor;
+
+// What other peers download besides the averaged tensors (apiary_set_state), or in their place (apiary_give_state).
+typedef struct apiary_state {
+    size_t size;
+    apiary_bytes metadata; // optional: one msgpack value of at most 2 MiB
+    const apiary_state_tensor *tensors;
+    size_t tensor_count;
+} apiary_state;
+
 // Whether steps are all or nothing: members stage the result, agree whether to apply it, and after a loss try again
 // without the lost.
 typedef enum apiary_atomic {
@@ -198,6 +217,10 @@ typedef struct apiary_averager_options {
     const char *small_compression;
     // hivemind's PerTensorCompression: one codec for each tensor, in place of `compression` and the two fields above.
     const char *const *tensor_compressions;
+    // As apiary_set_state, but from the start, so that no peer can download the averaged tensors alone.
+    const apiary_state *further_state;
+    // Other peers get only what apiary_give_state gives; see apiary_await_state_request.
+    bool gives_state_on_request;
 } apiary_averager_options;
 
 typedef struct apiary_step_options {
@@ -250,9 +273,10 @@ void apiary_averager_close(apiary_averager *averager);
 
 // Finds a group, and replaces the tensors with its weighted mean. `options` may be NULL.
 apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_step_options *options);
-// Replaces the tensors and the round with another peer's, all or nothing (hivemind's load_state_from_peers). After a
-// step that said must_download, it takes only a newer state. If nobody has one, it fails with the message that this
-// peer goes on from its last committed state, which is safe to do.
+// Replaces the tensors and the round with the newest that other peers offer, all or nothing (hivemind's
+// load_state_from_peers). It takes no state that is older than its own, and after a step that said must_download only a
+// newer one. If nobody has one, it fails with the message that this peer goes on from its last committed state, which
+// is safe to do.
 apiary_task *apiary_download(apiary_averager *averager);
 // Locks the tensors so that you can write them: from the end of this task until apiary_unlock, no other peer's download
 // reads them.
@@ -268,6 +292,82 @@ void apiary_step_describe(const apiary_task *step, apiary_step_info *info);
 const apiary_member *apiary_member_at(const apiary_task *step, size_t index);
 // Returns how many steps have found a group. After a download, the count continues from the other peer's.
 uint64_t apiary_round(apiary_averager *averager);
+// Returns how many rounds the state has been through. A download takes the donors' revision along with their state.
+uint64_t apiary_revision(apiary_averager *averager);
+// Writes the bits that choose this peer's next group, as a text of '0' and '1'.
+void apiary_group_bits(apiary_averager *averager, char bits[65]);
+
+// Downloads
+
+typedef struct apiary_download_options {
+    size_t size;
+    bool allows_older; // take the donors' best state even if this peer's own is newer
+    // Also take a state that is not laid out like the averaged tensors, such as a stock optimizer's. An averager with
+    // further state, or one that gives its state on request, always does.
+    bool takes_any_state;
+    double timeout_s; // cancel the download after this long; by default there is no limit
+} apiary_download_options;
+
+// After a failure, only `is_newest` and `has_timed_out` can be set.
+typedef struct apiary_download_info {
+    size_t size;
+    bool is_newest;         // it has failed only because no donor that answered has a newer state
+    bool has_timed_out;     // it has failed because timeout_s has passed
+    bool has_revision;      // a stock donor may not say which revision it has given
+    uint64_t revision;      // 0 is the state of a peer that has never averaged
+    uint64_t round;         // this peer's, afterwards
+    uint64_t rounds_behind; // how much further the donors were when it ended
+    uint64_t reused_bytes;  // that this peer held already, and so were not sent
+    // Both are 0 unless the link cannot keep up. Then they are its rate, and that at which the swarm's state changes.
+    double bytes_per_s, needed_bytes_per_s;
+    apiary_bytes metadata; // the donor's msgpack, or empty; it lives as long as the task
+    size_t tensor_count;
+    // How many of the first tensors have gone into this peer's own: none, the averaged ones, or those and the further
+    // ones. Each of the two sets is written only if all of it fits.
+    size_t written_count;
+} apiary_download_info;
+
+typedef struct apiary_donor {
+    const char *id;
+    uint64_t bytes; // that it has sent; 0 if it had the state, and nothing was needed of it
+} apiary_donor;
+
+// Like apiary_download. `options` may be NULL.
+apiary_task *apiary_download_with(apiary_averager *averager, const apiary_download_options *options);
+// Fills in `info` for an ended download, and with zeros for any other task. Set info->size to sizeof *info first.
+void apiary_download_describe(const apiary_task *download, apiary_download_info *info);
+// Returns a donor of an ended download, or NULL if `index` is past the last.
+const apiary_donor *apiary_donor_at(const apiary_task *download, size_t index);
+// Returns the type and shape of a downloaded tensor, or NULL if `index` is past the last. Its `data` is NULL.
+const apiary_state_tensor *apiary_tensor_at(const apiary_task *download, size_t index);
+// Copies out a downloaded tensor, from written_count on. `size` must be that of its elements. The task holds these
+// tensors' memory until it is released.
+bool apiary_tensor_read(const apiary_task *download, size_t index, void *destination, size_t size, apiary_error *error);
+
+// Sharing the state. These may be called during a step or a download too.
+
+// Begins or ends sharing; see withholds_state. Clients and auxiliary peers never share.
+void apiary_allow_sharing(apiary_averager *averager, bool is_allowed);
+// Among donors of one revision, downloads take the highest priority. Stock peers look at nothing else, and are shown
+// the revision while no priority is set. NAN unsets it.
+void apiary_set_priority(apiary_averager *averager, double priority);
+// Makes metadata and further tensors a part of the state, in place of any earlier ones. Call it under apiary_lock, and
+// write these tensors only under that lock. Their memory is borrowed until the next call, or until the averager is
+// closed. A download of a state with the same types and shapes overwrites them, and the metadata. `state` may be NULL.
+bool apiary_set_state(apiary_averager *averager, const apiary_state *state, apiary_error *error);
+
+// With gives_state_on_request: the task is done when a download wants the state, once for all that come together.
+// Answer with one of the next two functions, and then call this again. It fails when the averager is closed.
+apiary_task *apiary_await_state_request(apiary_averager *averager);
+// Answers with the whole state, which it copies on the calling thread. After a failure, the download is refused.
+bool apiary_give_state(apiary_averager *averager, const apiary_state *state, apiary_error *error);
+// Refuses the download, whose peer is told the reason.
+void apiary_withhold_state(apiary_averager *averager, const char *reason);
+// From the end of this task until apiary_unlock_reading, steps, downloads and apiary_lock wait before they write the
+// tensors. There can be one reader at a time.
+apiary_task *apiary_lock_reading(apiary_averager *averager);
+// If the lock has not been granted yet, its task fails.
+void apiary_unlock_reading(apiary_averager *averager);
 
 #pragma GCC visibility pop
 

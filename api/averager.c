@@ -1,30 +1,18 @@
-// Implements the averager functions of apiary.h. A closed averager stays on its peer's list until the peer stops, since
-// streams may still refer to it.
+// Creates, locks and closes the library's averagers. A closed averager stays on its peer's list until the peer stops,
+// since streams may still refer to it.
+#include "api/averager.h"
+
 #include "api/averager_options.h"
-#include "api/peer.h"
 #include "net/real/loop/workers.h"
-#include "net/wire/pack.h"
 
-#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
-
-#define GATHER_MAX_BYTES (60 * KIB)
-
-// Only the peer's thread may use these fields, except for `peer`.
-struct apiary_averager {
-    apiary_peer *peer;
-    struct list link;
-    struct averager *inner;
-    char *prefix;
-    apiary_task *running; // a step, a download or a lock
-    apiary_task *closing;
-    bool is_locked, is_closed;
-};
 
 struct creation {
     apiary_averager *averager;
     struct averager_options options;
-    ARRAY(struct tensor) tensors;
+    struct caller_state further;
+    bool gives_state_on_request;
     enum codec *tensor_codecs; // NULL unless the options choose by tensor
     struct device *device;     // NULL for the host
     struct error error;
@@ -55,58 +43,54 @@ static void create(void *context)
         workers_take_device(averager->peer->self.loop->workers, creation->device);
         io_pool_read_into(&averager->peer->self.loop->io, creation->device->host_pool);
     }
-    averager->inner =
-        averager_create(averager->peer->self.dht, &creation->options, creation->tensors.items, creation->tensors.count);
+    averager->inner = averager_create(averager->peer->self.dht, &creation->options, averager->averaged.items,
+                                      averager->averaged.count);
     averager->prefix = duplicate_text(creation->options.prefix);
     list_append(&averager->peer->averagers, &averager->link);
+    averager_set_state(averager->inner, creation->further.metadata, creation->further.tensors.items,
+                       creation->further.tensors.count);
+    if (creation->gives_state_on_request)
+        sharing_begin_requests(averager);
     averager_share_state(averager->inner);
-}
-
-static bool read_tensors(struct creation *creation, const apiary_tensor *tensors, size_t count)
-{
-    size_t values = 0;
-    for (size_t i = 0; i < count; i++) {
-        struct tensor tensor;
-        if (!tensor_translate(&tensor, &tensors[i], &creation->error))
-            return FAIL_WITHIN(&creation->error, "tensor %zu", i);
-        *ARRAY_APPEND(creation->tensors) = tensor;
-        values += tensor_count(&tensor);
-        uintptr_t start = (uintptr_t)tensors[i].data, end = start + tensor.data->size;
-        for (size_t j = 0; j < i; j++)
-            if (MAX(start, (uintptr_t)tensors[j].data) <
-                MIN(end, (uintptr_t)tensors[j].data + creation->tensors.items[j].data->size))
-                return FAIL(&creation->error, "tensors %zu and %zu share memory; give tied weights once", j, i);
-    }
-    return values > 0 || FAIL(&creation->error, "there are no values to average");
 }
 
 apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager_options *options,
                                         const apiary_tensor *tensors, size_t count, apiary_error *error)
 {
     struct creation creation = {NEW(apiary_averager)};
+    struct caller_tensors *averaged = &creation.averager->averaged;
     apiary_averager_options given;
     creation.averager->peer = peer;
     if (options_read(&given, sizeof given, options, &creation.error) &&
         averager_options_translate(&creation.options, &given, &creation.error) &&
-        read_tensors(&creation, tensors, count) &&
-        tensor_codecs_translate(&creation.tensor_codecs, &creation.options.codec, &given, creation.tensors.items, count,
+        caller_tensors_borrow(averaged, tensors, count, &creation.error) &&
+        caller_state_borrow(&creation.further, given.further_state, averaged, &creation.error) &&
+        tensor_codecs_translate(&creation.tensor_codecs, &creation.options.codec, &given, averaged->items, count,
                                 &creation.error) &&
-        peer_gpu_choose(&peer->gpu, given.device, tensors, count, &creation.device, &creation.error))
+        peer_gpu_choose(&peer->gpu, given.device, tensors, count, &creation.device, &creation.error)) {
+        creation.gives_state_on_request = given.gives_state_on_request;
         peer_run(peer, create, &creation);
-    for (size_t i = 0; i < creation.tensors.count; i++)
-        payload_release(creation.tensors.items[i].data);
-    free(creation.tensors.items);
+    }
+    caller_tensors_free(&creation.further.tensors);
     free(creation.tensor_codecs);
     if (creation.averager->inner)
         return creation.averager;
+    caller_tensors_free(averaged);
     free(creation.averager);
     return error_export(&creation.error, error);
+}
+
+void peer_dismiss_owners(apiary_peer *peer)
+{
+    LIST_EACH (averager, &peer->averagers, apiary_averager, link)
+        sharing_dismiss_owner(averager, "the peer has stopped");
 }
 
 void peer_free_averagers(apiary_peer *peer)
 {
     for (apiary_averager *averager; (averager = LIST_POP(&peer->averagers, apiary_averager, link));) {
         averager_free(averager->inner);
+        caller_tensors_free(&averager->averaged);
         free(averager->prefix);
         free(averager);
     }
@@ -120,7 +104,7 @@ static void retire(void *context)
     task_end(averager->closing, APIARY_DONE, NULL);
 }
 
-static void end_running(apiary_averager *averager, apiary_status status, const char *message)
+void end_running(apiary_averager *averager, apiary_status status, const char *message)
 {
     task_end(averager->running, status, message);
     averager->running = NULL;
@@ -128,15 +112,7 @@ static void end_running(apiary_averager *averager, apiary_status status, const c
         averager_lock(averager->inner, retire, averager);
 }
 
-struct averager_call {
-    apiary_averager *averager;
-    apiary_task *task;
-    struct step_request step;
-    uint64_t round;
-};
-
-// Makes the task the running one. If the averager is busy or locked, ends the task and returns false.
-static bool begin_running(const struct averager_call *call)
+bool begin_running(const struct averager_call *call)
 {
     if (call->averager->running || call->averager->is_locked) {
         task_end(call->task, APIARY_INVALID,
@@ -147,84 +123,11 @@ static bool begin_running(const struct averager_call *call)
     return true;
 }
 
-static apiary_task *run_task(apiary_averager *averager, void (*begin)(void *call), struct step_request step)
+apiary_task *run_task(apiary_averager *averager, void (*begin)(void *call), const void *argument)
 {
-    struct averager_call call = {averager, task_create(), step};
+    struct averager_call call = {averager, task_create(), argument};
     peer_run(averager->peer, begin, &call);
     return call.task;
-}
-
-static void on_stepped(void *context, const struct step_report *report)
-{
-    static const apiary_status STATUSES[] = {
-        [STEP_FULL] = APIARY_DONE, [STEP_PARTIAL] = APIARY_PARTIAL, [STEP_FAILED] = APIARY_FAILED};
-    static const apiary_guarantee GUARANTEES[] = {[GUARANTEE_NONE] = APIARY_GUARANTEE_NONE,
-                                                  [GUARANTEE_ATOMIC] = APIARY_GUARANTEE_ATOMIC,
-                                                  [GUARANTEE_SAME_BITS] = APIARY_GUARANTEE_SAME_BITS};
-    apiary_task *task = ((apiary_averager *)context)->running;
-    for (const struct group_member *each = report->members; each < report->members + report->member_count; each++)
-        *ARRAY_APPEND(task->members) = (apiary_member){
-            arena_print(&task->arena, "%s", peer_id_to_text(&each->peer).text), task_keep(task, each->user_data),
-            each->loss ? arena_print(&task->arena, "%s", each->loss) : NULL, each->rounds_behind, each->is_stale};
-    task->step =
-        (apiary_step_info){.guarantee = GUARANTEES[report->guarantee],
-                           .must_download = report->must_download,
-                           .retries = report->retries,
-                           .slowest = report->slowest ? &task->members.items[report->slowest - report->members] : NULL};
-    end_running(context, STATUSES[report->status], report->cause);
-}
-
-static void begin_step(void *context)
-{
-    struct averager_call *call = context;
-    if (begin_running(call))
-        averager_step(call->averager->inner, &call->step);
-}
-
-static bool check_step(double weight, const apiary_step_options *options, struct error *error)
-{
-    msgpack_unpacked value;
-    if (!(weight >= 0 && isfinite(weight)))
-        return FAIL(error, "the weight is negative or not finite");
-    if (!(options->timeout_s >= 0))
-        return FAIL(error, "the timeout is negative or not a number");
-    if (options->gather.size == 0)
-        return true;
-    if (options->gather.size > GATHER_MAX_BYTES || !unpack_value(&value, span_of_bytes(options->gather)))
-        return FAIL(error, "what is gathered must be one msgpack value of at most %zu bytes", (size_t)GATHER_MAX_BYTES);
-    msgpack_unpacked_destroy(&value);
-    return true;
-}
-
-apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_step_options *options)
-{
-    apiary_step_options given;
-    struct error error;
-    if (options_read(&given, sizeof given, options, &error) && check_step(weight, &given, &error))
-        return run_task(averager, begin_step,
-                        (struct step_request){weight, span_of_bytes(given.gather),
-                                              given.timeout_s > 0 ? to_ns(given.timeout_s) : INT64_MAX,
-                                              given.only_follows, on_stepped, averager});
-    apiary_task *task = task_create();
-    task_end(task, APIARY_INVALID, error.message);
-    return task;
-}
-
-static void on_downloaded(void *context, const struct download_report *report)
-{
-    end_running(context, report->error ? APIARY_FAILED : APIARY_DONE, report->error);
-}
-
-static void begin_download(void *context)
-{
-    struct averager_call *call = context;
-    if (begin_running(call))
-        averager_download(call->averager->inner, &(struct download_request){on_downloaded, call->averager});
-}
-
-apiary_task *apiary_download(apiary_averager *averager)
-{
-    return run_task(averager, begin_download, (struct step_request){0});
 }
 
 static void on_held(void *context)
@@ -242,7 +145,7 @@ static void begin_lock(void *context)
 
 apiary_task *apiary_lock(apiary_averager *averager)
 {
-    return run_task(averager, begin_lock, (struct step_request){0});
+    return run_task(averager, begin_lock, NULL);
 }
 
 static void unlock(void *context)
@@ -276,26 +179,51 @@ static void begin_closing(void *context)
         averager_cancel(call->averager->inner);
     else
         averager_lock(call->averager->inner, retire, call->averager);
+    sharing_dismiss_owner(call->averager, "the averager has been closed");
 }
 
 void apiary_averager_close(apiary_averager *averager)
 {
     if (!averager)
         return;
-    apiary_task *task = run_task(averager, begin_closing, (struct step_request){0});
+    apiary_task *task = run_task(averager, begin_closing, NULL);
     apiary_wait(task, APIARY_FOREVER);
     apiary_release(task);
 }
 
-static void read_round(void *context)
+struct progress {
+    const struct averager *inner;
+    uint64_t round, revision;
+    char bits[GROUP_BITS_MAX + 1];
+};
+
+static void read_progress(void *context)
 {
-    struct averager_call *call = context;
-    call->round = averager_round(call->averager->inner);
+    struct progress *progress = context;
+    progress->round = averager_round(progress->inner);
+    progress->revision = averager_status(progress->inner).revision;
+    snprintf(progress->bits, sizeof progress->bits, "%s", averager_group_bits(progress->inner));
+}
+
+static struct progress progress_of(const apiary_averager *averager)
+{
+    struct progress progress = {averager->inner};
+    peer_run(averager->peer, read_progress, &progress);
+    return progress;
 }
 
 uint64_t apiary_round(apiary_averager *averager)
 {
-    struct averager_call call = {averager};
-    peer_run(averager->peer, read_round, &call);
-    return call.round;
+    return progress_of(averager).round;
+}
+
+uint64_t apiary_revision(apiary_averager *averager)
+{
+    return progress_of(averager).revision;
+}
+
+void apiary_group_bits(apiary_averager *averager, char bits[GROUP_BITS_MAX + 1])
+{
+    struct progress progress = progress_of(averager);
+    memcpy(bits, progress.bits, sizeof progress.bits);
 }

@@ -55,6 +55,8 @@ static bool check_contradictions(const apiary_averager_options *given, struct er
         return FAIL(error, "keeps_values stands for the averaging_alpha 0, so state no other");
     if (given->small_compression && !given->compression_threshold)
         return FAIL(error, "small_compression needs a compression_threshold");
+    if (given->further_state && given->gives_state_on_request)
+        return FAIL(error, "a state that is given on request is whole, so there can be no further_state");
     if (given->tensor_compressions && (given->compression || given->compression_threshold))
         return FAIL(error, "tensor_compressions takes the place of compression and compression_threshold");
     return true;
@@ -114,24 +116,5 @@ bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const 
         largest = tensor_count(&tensors[i]) > tensor_count(&tensors[largest]) ? i : largest;
     }
     *main_codec = (*codecs)[largest];
-    return true;
-}
-
-bool tensor_translate(struct tensor *tensor, const apiary_tensor *given, struct error *error)
-{
-    if (given->rank > TENSOR_MAX_RANK)
-        return FAIL(error, "it has more than %d axes", TENSOR_MAX_RANK);
-    *tensor = (struct tensor){DTYPE_FLOAT32, (unsigned)given->rank};
-    for (size_t axis = 0; axis < given->rank; axis++) {
-        if (given->shape[axis] < 0 || given->shape[axis] > UINT32_MAX)
-            return FAIL(error, "the length of an axis must fit in 32 bits");
-        tensor->shape[axis] = (uint32_t)given->shape[axis];
-    }
-    size_t size = tensor_bytes(tensor);
-    if (size == SIZE_MAX)
-        return FAIL(error, "it is too large");
-    if ((size && !given->data) || (uintptr_t)given->data % sizeof(float))
-        return FAIL(error, "its data are NULL, or not aligned");
-    tensor->data = payload_of_block(size ? block_borrow(given->data) : block_allocate(0), size);
     return true;
 }

@@ -1,4 +1,4 @@
-// Validates a caller's averager options and tensors, and converts them to the types of net/averaging.
+// Validates a caller's averager options, and converts them to the types of net/averaging.
 #pragma once
 
 #include "api/apiary.h"
@@ -11,5 +11,3 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
 // and sets *main_codec to that of the largest tensor, by which messages name the choice.
 bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const apiary_averager_options *given,
                              const struct tensor *tensors, size_t count, struct error *error);
-// After success, tensor->data borrows the caller's memory, and the caller of this function releases it.
-bool tensor_translate(struct tensor *tensor, const apiary_tensor *given, struct error *error);

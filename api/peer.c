@@ -93,14 +93,16 @@ apiary_peer *apiary_peer_start(const apiary_peer_options *options, apiary_error 
 
 static void stop(void *context)
 {
-    swarm_peer_stop(context);
+    apiary_peer *peer = context;
+    peer_dismiss_owners(peer);
+    swarm_peer_stop(&peer->self);
 }
 
 void apiary_peer_stop(apiary_peer *peer)
 {
     if (!peer)
         return;
-    peer_run(peer, stop, &peer->self);
+    peer_run(peer, stop, peer);
     pthread_join(peer->thread, NULL);
     peer_free(peer);
 }

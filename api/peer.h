@@ -25,5 +25,6 @@ struct apiary_peer {
 void peer_run(apiary_peer *peer, void (*function)(void *context), void *context);
 // Returns NULL if the peer may use the swarm, and else the reason. Call it on the peer's thread.
 const char *peer_unready_reason(const apiary_peer *peer);
-// Defined in averager.c. Call it after the peer has stopped.
+// Defined in averager.c. Call the first on the peer's thread when it begins to stop, and the second once it has.
+void peer_dismiss_owners(apiary_peer *peer);
 void peer_free_averagers(apiary_peer *peer);

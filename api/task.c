@@ -38,6 +38,13 @@ void task_end(apiary_task *task, apiary_status status, const char *message)
     apiary_release(task);
 }
 
+apiary_task *task_invalid(const char *message)
+{
+    apiary_task *task = task_create();
+    task_end(task, APIARY_INVALID, message);
+    return task;
+}
+
 apiary_bytes task_keep(apiary_task *task, struct span bytes)
 {
     return (apiary_bytes){arena_copy(&task->arena, bytes).data, bytes.size};
@@ -56,29 +63,29 @@ apiary_status apiary_wait(apiary_task *task, double timeout_s)
     return status;
 }
 
-static bool has_ended(const apiary_task *task)
+bool task_has_ended(const apiary_task *task)
 {
     return apiary_wait((apiary_task *)task, 0) != APIARY_PENDING;
 }
 
 const char *apiary_message(const apiary_task *task)
 {
-    return has_ended(task) ? task->message : "";
+    return task_has_ended(task) ? task->message : "";
 }
 
 const apiary_entry *apiary_entry_at(const apiary_task *get, size_t index)
 {
-    return has_ended(get) && index < get->entries.count ? &get->entries.items[index] : NULL;
+    return task_has_ended(get) && index < get->entries.count ? &get->entries.items[index] : NULL;
 }
 
 const apiary_member *apiary_member_at(const apiary_task *step, size_t index)
 {
-    return has_ended(step) && index < step->members.count ? &step->members.items[index] : NULL;
+    return task_has_ended(step) && index < step->members.count ? &step->members.items[index] : NULL;
 }
 
 void apiary_step_describe(const apiary_task *step, apiary_step_info *info)
 {
-    apiary_step_info ours = has_ended(step) ? step->step : (apiary_step_info){0};
+    apiary_step_info ours = task_has_ended(step) ? step->step : (apiary_step_info){0};
     ours.size = MIN(info->size, sizeof ours);
     memcpy(info, &ours, ours.size);
 }
@@ -96,6 +103,10 @@ void apiary_release(apiary_task *task)
     pthread_cond_destroy(&task->ended);
     free(task->entries.items);
     free(task->members.items);
+    free(task->donors.items);
+    for (size_t i = 0; i < task->tensors.count; i++)
+        payload_release(task->tensors.items[i].data);
+    free(task->tensors.items);
     arena_free(&task->arena);
     free(task);
 }

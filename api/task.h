@@ -6,8 +6,14 @@
 #include "base/arena.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/payload.h"
 
 #include <pthread.h>
+
+struct downloaded_tensor {
+    apiary_state_tensor description;
+    struct payload *data; // NULL if it has gone into the averager's own tensor
+};
 
 struct apiary_task {
     // The lock guards `status` and `references`. The peer's thread owns the other fields until the task ends, and then
@@ -20,6 +26,9 @@ struct apiary_task {
     ARRAY(apiary_entry) entries;
     ARRAY(apiary_member) members;
     apiary_step_info step;
+    ARRAY(apiary_donor) donors;
+    ARRAY(struct downloaded_tensor) tensors;
+    apiary_download_info download;
     struct arena arena;
 };
 
@@ -27,6 +36,9 @@ struct apiary_task {
 apiary_task *task_create(void);
 // `message` may be NULL.
 void task_end(apiary_task *task, apiary_status status, const char *message);
+// Returns a task that has ended as APIARY_INVALID.
+apiary_task *task_invalid(const char *message);
+bool task_has_ended(const apiary_task *task);
 // Copies the bytes into memory that lives as long as the task.
 apiary_bytes task_keep(apiary_task *task, struct span bytes);
 

@@ -1,0 +1,144 @@
+#include "api/tensors.h"
+
+#include "api/task.h"
+#include "net/averaging/state/snapshot.h"
+#include "net/wire/pack.h"
+
+#include <stdlib.h>
+
+// It travels in one message, with the list of pieces or with the first chunk.
+#define METADATA_MAX_BYTES (2 * MIB)
+
+static bool borrow(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
+{
+    if (!given->dtype || !dtype_parse(&tensor->dtype, span_of_text(given->dtype)))
+        return FAIL(error, "its dtype \"%s\" is not one that can be sent", given->dtype ? given->dtype : "");
+    if (given->rank > TENSOR_MAX_RANK)
+        return FAIL(error, "it has more than %d axes", TENSOR_MAX_RANK);
+    if (given->rank && !given->shape)
+        return FAIL(error, "its shape is NULL");
+    tensor->rank = (unsigned)given->rank;
+    for (size_t axis = 0; axis < given->rank; axis++) {
+        if (given->shape[axis] < 0 || given->shape[axis] > UINT32_MAX)
+            return FAIL(error, "the length of an axis must fit in 32 bits");
+        tensor->shape[axis] = (uint32_t)given->shape[axis];
+    }
+    size_t size = tensor_bytes(tensor);
+    if (size == SIZE_MAX)
+        return FAIL(error, "it is too large");
+    if ((size && !given->data) || (tensor->dtype == DTYPE_FLOAT32 && (uintptr_t)given->data % sizeof(float)))
+        return FAIL(error, "its data are NULL, or not aligned");
+    tensor->data = payload_of_block(size ? block_borrow(given->data) : block_allocate(0), size);
+    return true;
+}
+
+static struct span memory_of(const struct tensor *tensor)
+{
+    return tensor->data->size ? slice_span(tensor->data->slices) : (struct span){0};
+}
+
+// Returns the index of the first of the others that shares memory with the tensor, or else `count`.
+static size_t find_overlap(const struct tensor *tensor, const struct tensor *others, size_t count)
+{
+    struct span own = memory_of(tensor);
+    for (size_t i = 0; i < count; i++) {
+        struct span other = memory_of(&others[i]);
+        if (MAX((uintptr_t)own.data, (uintptr_t)other.data) <
+            MIN((uintptr_t)own.data + own.size, (uintptr_t)other.data + other.size))
+            return i;
+    }
+    return count;
+}
+
+static bool check_apart(const struct caller_tensors *tensors, struct error *error)
+{
+    for (size_t i = 0; i < tensors->count; i++) {
+        size_t other = find_overlap(&tensors->items[i], tensors->items, i);
+        if (other < i)
+            return FAIL(error, "tensors %zu and %zu share memory; give tied weights once", other, i);
+    }
+    return true;
+}
+
+bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count,
+                           struct error *error)
+{
+    size_t values = 0;
+    *tensors = (struct caller_tensors){NEW_ARRAY(struct tensor, count + 1), count};
+    for (size_t i = 0; i < count; i++) {
+        if (!borrow(&tensors->items[i], &(apiary_state_tensor){given[i].data, given[i].shape, given[i].rank, "float32"},
+                    error))
+            return FAIL_WITHIN(error, "tensor %zu", i);
+        values += tensor_count(&tensors->items[i]);
+    }
+    return check_apart(tensors, error) && (values > 0 || FAIL(error, "there are no values to average"));
+}
+
+static bool check_metadata(struct span metadata, struct error *error)
+{
+    msgpack_unpacked value;
+    if (metadata.size == 0)
+        return true;
+    if (metadata.size > METADATA_MAX_BYTES)
+        return FAIL(error, "the metadata has %zu bytes, and may have %zu; put large data into tensors", metadata.size,
+                    (size_t)METADATA_MAX_BYTES);
+    if (!metadata.data || !unpack_value(&value, metadata))
+        return FAIL(error, "the metadata is not one msgpack value, or is nested too deeply");
+    msgpack_unpacked_destroy(&value);
+    return true;
+}
+
+static bool read_state(struct caller_state *state, const apiary_state *theirs, size_t most_tensors, struct error *error)
+{
+    apiary_state given;
+    if (!options_read(&given, sizeof given, theirs, error))
+        return FAIL_WITHIN(error, "the state");
+    if (given.tensor_count > most_tensors)
+        return FAIL(error, "the state has more than %d tensors", STATE_TENSORS_MAX);
+    if (given.tensor_count && !given.tensors)
+        return FAIL(error, "the state's tensors are NULL");
+    *state = (struct caller_state){span_of_bytes(given.metadata),
+                                   {NEW_ARRAY(struct tensor, given.tensor_count + 1), given.tensor_count}};
+    for (size_t i = 0; i < given.tensor_count; i++)
+        if (!borrow(&state->tensors.items[i], &given.tensors[i], error))
+            return FAIL_WITHIN(error, "tensor %zu of the state", i);
+    return check_metadata(state->metadata, error);
+}
+
+bool caller_state_borrow(struct caller_state *state, const apiary_state *given, const struct caller_tensors *averaged,
+                         struct error *error)
+{
+    if (!read_state(state, given, STATE_TENSORS_MAX - MIN(averaged->count, STATE_TENSORS_MAX), error))
+        return false;
+    for (size_t i = 0; i < state->tensors.count; i++) {
+        size_t other = find_overlap(&state->tensors.items[i], averaged->items, averaged->count);
+        if (other < averaged->count)
+            return FAIL(error,
+                        "further tensor %zu shares memory with averaged tensor %zu, which is in the state already", i,
+                        other);
+    }
+    return check_apart(&state->tensors, error) || FAIL_WITHIN(error, "the further state");
+}
+
+bool caller_state_copy(struct caller_state *state, const apiary_state *given, struct error *error)
+{
+    if (!read_state(state, given, STATE_TENSORS_MAX, error))
+        return false;
+    for (struct tensor *each = state->tensors.items; each < state->tensors.items + state->tensors.count; each++) {
+        size_t size = each->data->size;
+        struct block *copy = block_try_allocate(size);
+        if (!copy)
+            return FAIL(error, "there is no memory for a copy of the state");
+        payload_read(each->data, 0, copy->data, size);
+        payload_release(each->data);
+        each->data = payload_of_block(copy, size);
+    }
+    return true;
+}
+
+void caller_tensors_free(struct caller_tensors *tensors)
+{
+    for (size_t i = 0; i < tensors->count; i++)
+        payload_release(tensors->items[i].data);
+    free(tensors->items);
+}
