@@ -2,7 +2,7 @@
 
 from apiary._library import ApiaryError
 from apiary._library import version as _version
-from apiary.averager import AveragingError, DecentralizedAverager, StepControl, StepResult
+from apiary.averager import AveragingError, DecentralizedAverager, DownloadControl, StepControl, StepResult
 from apiary.compression import (
     BlockwiseQuantization,
     Float16Compression,
@@ -14,6 +14,7 @@ from apiary.compression import (
     Uniform8BitQuantization,
 )
 from apiary.dht import DHT, ValueWithExpiration, get_dht_time
+from apiary.downloads import LoadedState
 
 __version__ = _version()
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "ApiaryError",
     "AveragingError",
     "DecentralizedAverager",
+    "DownloadControl",
+    "LoadedState",
     "StepControl",
     "BlockwiseQuantization",
     "Float16Compression",

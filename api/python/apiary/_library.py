@@ -9,6 +9,7 @@ from typing import Any
 
 # The library reads a time of 0 as its default, so this stands for no time at all.
 INSTANT_S = 1e-9
+FOREVER = -1.0
 
 
 class ApiaryError(RuntimeError):
@@ -127,6 +128,14 @@ class Tensor(ctypes.Structure):
     _fields_ = [("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_size_t)]
 
 
+class StateTensor(ctypes.Structure):
+    _fields_ = [("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_size_t), ("dtype", c_char_p)]
+
+
+class State(Sized):
+    _fields_ = [("size", c_size_t), ("metadata", Bytes), ("tensors", POINTER(StateTensor)), ("tensor_count", c_size_t)]
+
+
 class AveragerOptions(Sized):
     _fields_ = [
         ("size", c_size_t),
@@ -156,6 +165,8 @@ class AveragerOptions(Sized):
         ("compression_threshold", c_size_t),
         ("small_compression", c_char_p),
         ("tensor_compressions", POINTER(c_char_p)),
+        ("further_state", POINTER(State)),
+        ("gives_state_on_request", c_bool),
     ]
 
 
@@ -183,6 +194,32 @@ class StepInfo(Sized):
     ]
 
 
+class DownloadOptions(Sized):
+    _fields_ = [("size", c_size_t), ("allows_older", c_bool), ("takes_any_state", c_bool), ("timeout_s", c_double)]
+
+
+class DownloadInfo(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("is_newest", c_bool),
+        ("has_timed_out", c_bool),
+        ("has_revision", c_bool),
+        ("revision", c_uint64),
+        ("round", c_uint64),
+        ("rounds_behind", c_uint64),
+        ("reused_bytes", c_uint64),
+        ("bytes_per_s", c_double),
+        ("needed_bytes_per_s", c_double),
+        ("metadata", Bytes),
+        ("tensor_count", c_size_t),
+        ("written_count", c_size_t),
+    ]
+
+
+class Donor(ctypes.Structure):
+    _fields_ = [("id", c_char_p), ("bytes", c_uint64)]
+
+
 # Each function's result type and argument types.
 SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "version": (c_char_p, []),
@@ -199,13 +236,27 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "averager_create": (c_void_p, [c_void_p, POINTER(AveragerOptions), POINTER(Tensor), c_size_t, POINTER(Error)]),
     "averager_close": (None, [c_void_p]),
     "step": (c_void_p, [c_void_p, c_double, POINTER(StepOptions)]),
-    "download": (c_void_p, [c_void_p]),
     "lock": (c_void_p, [c_void_p]),
     "unlock": (None, [c_void_p]),
     "cancel": (None, [c_void_p]),
     "step_describe": (None, [c_void_p, POINTER(StepInfo)]),
     "member_at": (POINTER(Member), [c_void_p, c_size_t]),
     "round": (c_uint64, [c_void_p]),
+    "revision": (c_uint64, [c_void_p]),
+    "group_bits": (None, [c_void_p, c_char_p]),
+    "download_with": (c_void_p, [c_void_p, POINTER(DownloadOptions)]),
+    "download_describe": (None, [c_void_p, POINTER(DownloadInfo)]),
+    "donor_at": (POINTER(Donor), [c_void_p, c_size_t]),
+    "tensor_at": (POINTER(StateTensor), [c_void_p, c_size_t]),
+    "tensor_read": (c_bool, [c_void_p, c_size_t, c_void_p, c_size_t, POINTER(Error)]),
+    "allow_sharing": (None, [c_void_p, c_bool]),
+    "set_priority": (None, [c_void_p, c_double]),
+    "set_state": (c_bool, [c_void_p, POINTER(State), POINTER(Error)]),
+    "await_state_request": (c_void_p, [c_void_p]),
+    "give_state": (c_bool, [c_void_p, POINTER(State), POINTER(Error)]),
+    "withhold_state": (None, [c_void_p, c_char_p]),
+    "lock_reading": (c_void_p, [c_void_p]),
+    "unlock_reading": (None, [c_void_p]),
 }
 
 library = ctypes.CDLL(os.environ.get("APIARY_LIBRARY") or os.path.join(os.path.dirname(__file__), "libapiary.so"))

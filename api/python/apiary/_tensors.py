@@ -8,16 +8,16 @@ from typing import Any
 from apiary._library import Tensor
 
 
-def _is_torch(tensor: object) -> bool:
+def is_torch(tensor: object) -> bool:
     return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
 
 
 def address_of(tensor: Any) -> int:
-    return int(tensor.data_ptr() if _is_torch(tensor) else tensor.__array_interface__["data"][0])
+    return int(tensor.data_ptr() if is_torch(tensor) else tensor.__array_interface__["data"][0])
 
 
 def device_of(tensors: Sequence[Any]) -> str:
-    names = [str(tensor.device) if _is_torch(tensor) else "cpu" for tensor in tensors]
+    names = [str(tensor.device) if is_torch(tensor) else "cpu" for tensor in tensors]
     for index, name in enumerate(names):
         if name != names[0]:
             raise ValueError(f"tensor {index} is on {name}, and the first on {names[0]}; an averager takes one device")
@@ -32,16 +32,16 @@ def wait_for(device: str) -> None:
 
 def borrow(tensor: Any, index: int) -> tuple[Tensor, object]:
     """Returns the tensor's C description, and a view that keeps its memory alive and in place."""
-    if not _is_torch(tensor) and not hasattr(tensor, "__array_interface__"):
+    if not is_torch(tensor) and not hasattr(tensor, "__array_interface__"):
         raise TypeError(f"tensor {index} is a {type(tensor).__name__}, and not a NumPy array or a PyTorch tensor")
     if str(tensor.dtype).removeprefix("torch.") != "float32":
         raise TypeError(f"tensor {index} is {tensor.dtype}; only float32 is averaged, so keep a float32 copy")
-    if _is_torch(tensor) and (tensor.device.type not in ("cpu", "cuda") or tensor.is_sparse):
+    if is_torch(tensor) and (tensor.device.type not in ("cpu", "cuda") or tensor.is_sparse):
         raise TypeError(f"tensor {index} is not a dense tensor on the CPU or on a CUDA device")
-    if _is_torch(tensor) and tensor.device.type == "cuda":
+    if is_torch(tensor) and tensor.device.type == "cuda":
         view, is_contiguous = tensor.detach(), tensor.is_contiguous()
     else:
-        view = memoryview(tensor.detach().numpy() if _is_torch(tensor) else tensor)
+        view = memoryview(tensor.detach().numpy() if is_torch(tensor) else tensor)
         is_contiguous = view.c_contiguous
         if view.readonly:
             raise ValueError(f"tensor {index} is read-only, and averaging is in place")

@@ -1,10 +1,13 @@
 """DecentralizedAverager: averages tensors in place with the other peers that use the same prefix."""
 
 import contextlib
+import ctypes
 import math
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from ctypes import c_char_p
+from numbers import Real
 from typing import Any, Literal, overload
 
 from apiary._handles import Handle, Task
@@ -14,6 +17,7 @@ from apiary._library import (
     Atomic,
     AveragerOptions,
     Bytes,
+    DownloadOptions,
     Error,
     Status,
     StepOptions,
@@ -22,14 +26,20 @@ from apiary._library import (
     is_zero,
     library,
     refuse_zeros,
+    text,
 )
 from apiary._packing import pack
+from apiary._state import FurtherState
+from apiary._state_service import StateService
 from apiary._tensors import address_of, borrow, device_of, wait_for
 from apiary.compression import Codec, Compression, CompressionBase, codec_of, codecs_of, is_adaptive
-from apiary.dht import DHT, check_start, logger
+from apiary.dht import DHT, check_start
+from apiary.downloads import LoadedState, state_of
 from apiary.results import AveragingError, StepResult, log_warnings, result_of
 
-__all__ = ["AveragingError", "Codec", "DecentralizedAverager", "StepControl", "StepResult"]
+__all__ = ["AveragingError", "Codec", "DecentralizedAverager", "DownloadControl", "StepControl", "StepResult"]
+
+GROUP_BITS_MAX = 64
 
 
 def _atomic(setting: object) -> Atomic:
@@ -68,12 +78,46 @@ class StepControl:
         return result_of(self._task)
 
 
+class DownloadControl:
+    """A download that runs in the background. Leave the tensors alone until it is done."""
+
+    def __init__(self, averager: "DecentralizedAverager", task: Task, is_any_state: bool) -> None:
+        self._averager, self._further, self._is_any_state = averager, averager._further, is_any_state
+        self._task: Task | None = task  # None once it has been read, which frees its copy of the tensors
+        self._state: LoadedState | None = None
+        self._lock = threading.Lock()
+
+    def done(self) -> bool:
+        task = self._task
+        return task is None or task.wait(0) != Status.PENDING
+
+    def cancel(self) -> None:
+        """Cancels the download, and returns once it has ended."""
+        if task := self._task:
+            self._averager._cancel(task)
+
+    def result(self, timeout: float | None = None) -> LoadedState | None:
+        """As load_state_from_peers. It also raises TimeoutError if the download still runs after that time."""
+        task = self._task
+        if task and task.wait(timeout) == Status.PENDING:
+            raise TimeoutError("the download is still running")
+        with self._lock:
+            if self._task:
+                self._state = state_of(self._task, self._averager._tensors, self._further.tensors, self._is_any_state)
+                self._averager._forget(self._task)
+                self._task = None
+        return self._state
+
+
 class DecentralizedAverager:
     """Averages the caller's own float32 tensors, which it keeps alive and never copies. The options are hivemind's.
 
     `atomic` makes steps all or nothing. With None they are whenever every member can. True also gives the same bits
     under every codec, and joins only groups that can. False needs no staging memory, and survivors of a loss may
     differ. After `allreduce_timeout` the group goes on without its slowest member.
+
+    Other peers download the averaged tensors. To give them more, pass `further_state` as for set_state, or override
+    get_current_state.
     """
 
     def __init__(
@@ -102,6 +146,7 @@ class DecentralizedAverager:
         tag_rounds: bool = False,
         requires_grad: bool = False,
         class_name: str = "DecentralizedAverager",
+        further_state: tuple[Any, Iterable[Any]] | None = None,
     ) -> None:
         check_start(start)
         if hasattr(averaged_tensors, "shape"):
@@ -120,6 +165,10 @@ class DecentralizedAverager:
         )
         if allow_state_sharing is None:
             allow_state_sharing = not dht.client_mode and not auxiliary
+        is_on_request = type(self).get_current_state is not DecentralizedAverager.get_current_state
+        if further_state is not None and not (isinstance(further_state, tuple) and len(further_state) == 2):
+            raise TypeError("further_state is a tuple of the metadata and a list of tensors")
+        self._further = FurtherState(*further_state or (None, []))
         options = AveragerOptions(
             prefix=prefix,
             target_group_size=target_group_size,
@@ -143,10 +192,17 @@ class DecentralizedAverager:
             requires_grad=requires_grad,
             class_name=class_name,
             device=self._device,
+            further_state=ctypes.pointer(self._further.description) if further_state else None,
+            gives_state_on_request=is_on_request,
             **_compression_options(compression, self._tensors),
         )
         self.dht = dht
         self._addresses = [address_of(tensor) for tensor in self._tensors]
+        self._can_share = not dht.client_mode and not auxiliary
+        self._shares_state = bool(allow_state_sharing) and self._can_share
+        self._sharing_priority = 0.0
+        self._borrowed = borrowed
+        self._lock_holder: int | None = None  # the thread that is within get_tensors
         self._running: Task | None = None
         self._unreported_step: Task | None = None
         descriptions, error = (Tensor * len(borrowed))(*(description for description, _ in borrowed)), Error()
@@ -155,13 +211,59 @@ class DecentralizedAverager:
             pointer = dht._handle.call(library.apiary_averager_create, options, descriptions, len(borrowed), error)
             if not pointer:
                 raise ValueError(str(error))
-            self._handle = Handle(pointer, library.apiary_averager_close, dht._handle, borrowed)
+            self._handle = Handle(pointer, library.apiary_averager_close, dht._handle, (borrowed, self._further))
         weakref.finalize(self, self._handle.close)
+        self._state_service = StateService(self, self._handle) if is_on_request else None
+        if self._state_service:
+            self._state_service.start()
 
     @property
     def round(self) -> int:
         """How many steps have found a group. After a download, the count continues from the other peer's."""
         return int(self._handle.call(library.apiary_round))
+
+    @property
+    def revision(self) -> int:
+        """How many rounds the state has been through. A download takes the donors' revision along with their state."""
+        return int(self._handle.call(library.apiary_revision))
+
+    @property
+    def allow_state_sharing(self) -> bool:
+        """Whether other peers can download this one's state."""
+        return self._shares_state
+
+    @allow_state_sharing.setter
+    def allow_state_sharing(self, is_allowed: bool) -> None:
+        if isinstance(is_allowed, str):
+            raise TypeError(f"allow_state_sharing cannot be {is_allowed!r}")
+        if is_allowed and not self._can_share:
+            raise ValueError("a client or an auxiliary peer cannot share its state")
+        with self._handle.lock:
+            self._handle.call(library.apiary_allow_sharing, bool(is_allowed))
+            self._shares_state = bool(is_allowed)
+
+    @property
+    def state_sharing_priority(self) -> float:
+        """Among donors of one revision, downloads take the highest. Stock peers look at nothing else."""
+        return self._sharing_priority
+
+    @state_sharing_priority.setter
+    def state_sharing_priority(self, priority: float) -> None:
+        given: object = priority
+        if not isinstance(given, Real):
+            raise TypeError(f"state_sharing_priority is a number, and not {priority!r}")
+        if math.isnan(priority):
+            raise ValueError("state_sharing_priority cannot be NaN")
+        if priority and not self._can_share:
+            raise ValueError("a client or an auxiliary peer cannot share its state, so it has no priority")
+        with self._handle.lock:
+            self._handle.call(library.apiary_set_priority, float(priority))
+            self._sharing_priority = float(priority)
+
+    def get_group_bits(self) -> str:
+        bits = ctypes.create_string_buffer(GROUP_BITS_MAX + 1)
+        self._handle.call(library.apiary_group_bits, bits)
+        return text(bits.value)
 
     def _warn_of_last_step(self) -> None:
         """Logs an ended step's warnings at whichever call comes first, since its result may never be asked for."""
@@ -177,9 +279,19 @@ class DecentralizedAverager:
             if address_of(tensor) != self._addresses[index]:
                 raise ApiaryError(f"tensor {index} has other memory than at the start; change tensors in place")
         wait_for(self._device)
-        self._running = Task(self._handle.call(function, *arguments))
+        with self._handle.lock:
+            task = Task(self._handle.call(function, *arguments))
+            self._forget(self._running)
+            self._running = task
         self._warn_of_last_step()
-        return self._running
+        return task
+
+    def _forget(self, task: Task | None) -> None:
+        """Lets go of the last task, which has ended. If it was a download, its metadata may now be this peer's."""
+        with self._handle.lock:
+            if task and task is self._running:
+                self._further.take_metadata(task, len(self._tensors))
+                self._running = None
 
     def _cancel(self, task: Task) -> None:
         with self._handle.lock:
@@ -233,6 +345,7 @@ class DecentralizedAverager:
         """
         timeout_s = INSTANT_S if is_zero(timeout) else timeout
         options = StepOptions(gather=Bytes.of(pack(gather)), only_follows=only_follow, timeout_s=timeout_s)
+        self._further.check_addresses()
         task = self._unreported_step = self._begin(
             library.apiary_step, 1.0 if weight is None else float(weight), options
         )
@@ -241,29 +354,86 @@ class DecentralizedAverager:
         self._await(task)
         return StepControl(self, task).result()
 
-    def load_state_from_peers(self) -> tuple[dict[str, int], list[Any]] | None:
-        """Overwrites the tensors with another peer's, all or nothing.
+    @overload
+    def load_state_from_peers(
+        self, wait: Literal[True] = ..., timeout: float | None = ..., allow_older: bool = ..., *, any_state: bool = ...
+    ) -> LoadedState | None: ...
 
-        Returns None, and logs the reason, if no peer gave its state. After a step that said `must_download`, it takes
-        only a newer state; None then means that this peer goes on from its last committed one.
+    @overload
+    def load_state_from_peers(
+        self, wait: Literal[False], timeout: float | None = ..., allow_older: bool = ..., *, any_state: bool = ...
+    ) -> DownloadControl: ...
+
+    def load_state_from_peers(
+        self, wait: bool = True, timeout: float | None = None, allow_older: bool = False, *, any_state: bool = False
+    ) -> LoadedState | DownloadControl | None:
+        """Overwrites the tensors with the newest state that other peers offer, all or nothing.
+
+        Returns ({"round": n}, the averaged tensors). With `any_state`, further state or an own get_current_state, it
+        takes a state of any layout, and returns (the donor's metadata, all of its tensors).
+
+        Returns None, and logs the reason, if no peer gave its state. Without `allow_older` it takes no state that is
+        older than its own, and after a step that said `must_download` only a newer one; None then means that this peer
+        goes on from its last committed one. After `timeout` it gives up, and raises TimeoutError.
         """
-        task = self._begin(library.apiary_download)
-        if self._await(task) == Status.DONE:
-            return {"round": self.round}, list(self._tensors)
-        logger.warning("no state was loaded: %s", task.message)
-        return None
+        is_any_state = bool(any_state or self._state_service or self._further.is_given)
+        options = DownloadOptions(
+            allows_older=allow_older, takes_any_state=is_any_state, timeout_s=INSTANT_S if is_zero(timeout) else timeout
+        )
+        self._further.check_addresses()
+        task = self._begin(library.apiary_download_with, options)
+        control = DownloadControl(self, task, is_any_state)
+        if not wait:
+            return control
+        self._await(task)
+        return control.result()
+
+    def get_current_state(self) -> tuple[Any, ...]:
+        """Returns (metadata, tensors, None), as other peers get them. An override may leave the third item out.
+
+        An override is called on a thread of the averager, once for all downloads that come together. Its tensors may
+        have any type, shape and device, and are copied. There, get_tensors takes a read lock that lasts until they
+        have been copied, so take any locks of your own before it. An exception refuses the download.
+        """
+        with self.get_tensors() as tensors:
+            metadata = self._further.metadata
+            if metadata is None:
+                metadata = {"group_key": self.get_group_bits()}
+            return metadata, tensors + self._further.tensors, None
+
+    def set_state(self, metadata: Any, tensors: Iterable[Any] = ()) -> None:
+        """Makes metadata and further tensors a part of the state, after the averaged ones and in place of earlier ones.
+
+        The tensors may have any type, and must be contiguous and on the CPU. They are not copied: write them under
+        get_tensors, where this may be called too. A download with the same types and shapes overwrites them.
+        """
+        if self._state_service:
+            raise ApiaryError("this class overrides get_current_state, which gives the whole state")
+        further, error = FurtherState(metadata, tensors), Error()
+        is_locked = self._lock_holder == threading.get_ident()
+        with contextlib.nullcontext() if is_locked else self.get_tensors(), self._handle.lock:
+            if not self._handle.call(library.apiary_set_state, further.description, error):
+                raise ValueError(str(error))
+            self._further = further
+            self._handle.borrowed = self._borrowed, further
 
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[list[Any]]:
         """Locks the tensors for writing, after any running step. Other peers' downloads wait, so keep it short."""
-        if self._running:
-            self._running.wait()
+        if self._state_service and self._state_service is threading.current_thread():
+            self._state_service.lock_reading()
+            yield list(self._tensors)
+            return
+        if running := self._running:
+            running.wait()
         task = self._begin(library.apiary_lock)
         try:
             self._await(task)
+            self._lock_holder = threading.get_ident()
             yield list(self._tensors)
             wait_for(self._device)
         finally:
+            self._lock_holder = None
             with contextlib.suppress(ApiaryError):  # if it was shut down meanwhile
                 self._handle.call(library.apiary_unlock)
 
