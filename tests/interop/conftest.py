@@ -1,5 +1,6 @@
 """Fixtures that start stock hivemind peers and Apiary peers, and stop them when the test ends."""
 
+import contextlib
 import json
 import os
 import select
@@ -119,6 +120,22 @@ def swarm():
     peers = Swarm()
     yield peers
     peers.close()
+
+
+@pytest.fixture
+def new_dht():
+    """Returns a function that starts an apiary.DHT. All are in one swarm, and are shut down when the test ends."""
+    import apiary  # not before pytest_sessionstart has checked the environment
+
+    with contextlib.ExitStack() as stack:
+        addresses = []
+
+        def start(package=apiary, **options):
+            dht = stack.enter_context(package.DHT(list(addresses), **options))
+            addresses.extend([] if addresses else dht.get_visible_maddrs())
+            return dht
+
+        yield start
 
 
 @pytest.fixture(scope="session")

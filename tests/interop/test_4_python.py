@@ -161,6 +161,11 @@ def test_the_structures_are_laid_out_as_in_the_header(tmp_path):
         "Member",
         "Bytes",
         "StepInfo",
+        "StateTensor",
+        "State",
+        "DownloadOptions",
+        "DownloadInfo",
+        "Donor",
     ]
     checks = '#include "api/apiary.h"\n'
     for name in names:
