@@ -10,6 +10,7 @@ from pathlib import Path
 
 from validate.coming_back import check_coming_back
 from validate.consensus import compare_consensus
+from validate.downloads import check_downloads
 from validate.machine import compare_connections, compare_local, compare_shaped
 from validate.network import NetworkError
 from validate.plot import write_plot
@@ -32,15 +33,19 @@ COMPARISONS: dict[str, Callable[[Runner, argparse.Namespace], Section]] = {
     "consensus": lambda runner, options: compare_consensus(runner, options.data, options.rounds),
 }
 # These do not involve the simulator, so their tables are only printed.
-CHECKS: dict[str, Callable[[], Section]] = {"slow_links": check_slow_links, "coming_back": check_coming_back}
+CHECKS: dict[str, Callable[[], Section]] = {
+    "slow_links": check_slow_links,
+    "coming_back": check_coming_back,
+    "downloads": check_downloads,
+}
 NAMES = [*COMPARISONS, *CHECKS]
 
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "./run validate",
-        description="Compares the simulator with real and with published runs, and checks averaging on slow links "
-        "and peers that come back. Exits with 1 if a target is missed.",
+        description="Compares the simulator with real and with published runs, and checks averaging on slow links, "
+        "peers that come back, and downloads. Exits with 1 if a target is missed.",
         epilog="Example: ./run validate local published --data ~/tables",
     )
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; default: all that can run")
