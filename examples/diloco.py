@@ -48,7 +48,9 @@ averager = apiary.DecentralizedAverager(
     compression="float16",
     atomic=True,  # all workers get the same bits, also when one dies within a step
 )
-is_late = bool(options.initial_peers) and averager.load_state_from_peers() is not None
+if options.initial_peers:
+    averager.load_state_from_peers()
+is_late = averager.revision > 0  # before the first round nobody is late, and anybody may lead
 rounds = averager.round
 
 while rounds < options.rounds:
