@@ -135,8 +135,10 @@ Test(library_state, the_priority_chooses_among_donors_that_share)
     apiary_set_priority(donors[1], 5);
     apiary_allow_sharing(donors[1], true);
     await_donors(2);
-    finish(apiary_download(joiner), APIARY_DONE, "");
-    cr_expect_eq(values[2][0], 2);
+    for (int i = 0; i < 10; i++) { // a tie would go by chance
+        finish(apiary_download(joiner), APIARY_DONE, "");
+        cr_assert_eq(values[2][0], 2);
+    }
     apiary_allow_sharing(donors[1], false);
     finish(apiary_download(joiner), APIARY_DONE, "");
     cr_expect_eq(values[2][0], 1);
@@ -282,6 +284,7 @@ Test(library_state, closing_and_stopping_end_what_waits_for_the_owner)
             apiary_peer_stop(peers[peer]);
             peers[peer] = NULL;
         }
+        cr_assert_eq(apiary_wait(request, 0), APIARY_FAILED);
         finish(request, APIARY_FAILED, peer == 0 ? "closed" : "stopped");
         cr_expect_neq(apiary_wait(lock, 0), APIARY_PENDING);
         apiary_release(lock);

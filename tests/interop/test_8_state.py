@@ -37,6 +37,7 @@ def test_8_joiners_at_once_all_get_trained_weights(new_dht):
     donors = [averager_of([trained := torch.randn(1 << 20)], new_dht()) for _ in range(2)]
     step_together(*donors)
     joiners = [averager_of([torch.randn(1 << 20)], new_dht()) for _ in range(8)]
+    await_records(joiners[0].dht, 1, 1, *[0] * 8)
     for download in [joiner.load_state_from_peers(wait=False) for joiner in joiners]:
         state = download.result(TIMEOUT_S)
         assert download.done() and download.result() is state
