@@ -10,8 +10,7 @@
 //   then apiary_release.
 // - Each options struct starts with its own size, so that later versions can add fields. Initialize it as in `{.size =
 //   sizeof options}`. A field that is 0 or NULL takes its default.
-// - The library copies its arguments, except for the data of an averager's tensors, and of further ones. Times are in
-// seconds.
+// - The library copies its arguments, except for the data of averaged and further tensors. Times are in seconds.
 #ifndef APIARY_H
 #define APIARY_H
 
