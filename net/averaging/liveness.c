@@ -2,11 +2,17 @@
 
 // More than keepalives and pings come to. A frozen process's kernel still acknowledges those.
 #define BULK_BYTES (4 * KIB)
+#define EXCUSE_FACTOR 12
 
 void peer_watch_reset(struct peer_watch *watch, struct world *world)
 {
     watch->heard_ns = watch->checked_ns = world_now_ns(world);
     watch->has_sample = false;
+}
+
+int64_t peer_watch_excuse_ns(const struct peer_watch *watch, int64_t timeout_ns)
+{
+    return EXCUSE_FACTOR * timeout_ns + ROUND_TRIPS_OF_GRACE * watch->longest_round_trip_ns;
 }
 
 static uint64_t distance(uint64_t a, uint64_t b)
@@ -34,6 +40,7 @@ bool peer_watch_is_silent(struct peer_watch *watch, struct world *world, const s
     if (!watch->has_sample || has_moved)
         watch->sample = stats;
     watch->sample.round_trip_ns = MAX(watch->sample.round_trip_ns, stats.round_trip_ns);
+    watch->longest_round_trip_ns = MAX(watch->longest_round_trip_ns, stats.round_trip_ns);
     // Its next keepalive is sent within this time, and meets the queues as they are then.
     if (now_ns - watch->heard_ns <= timeout_ns / 2)
         watch->queued_until_ns = MAX(watch->queued_until_ns, now_ns + stats.round_trip_ns);

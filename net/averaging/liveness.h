@@ -21,9 +21,12 @@ struct peer_watch {
     int64_t queued_until_ns;  // what was behind the bytes that last moved may arrive as late as this
     struct link_stats sample; // the bytes when they last moved, and the longest round trip since then
     bool has_sample;
+    int64_t longest_round_trip_ns; // that it has ever seen
 };
 
 // Starts the watch, or restarts it because a message has come.
 void peer_watch_reset(struct peer_watch *watch, struct world *world);
+// How long anything may excuse a peer that owes an answer, since bytes that move may belong to something else.
+int64_t peer_watch_excuse_ns(const struct peer_watch *watch, int64_t timeout_ns);
 bool peer_watch_is_silent(struct peer_watch *watch, struct world *world, const struct peer_id *peer, int64_t timeout_ns,
                           enum link_evidence evidence);

@@ -7,9 +7,6 @@
 
 #include <stdlib.h>
 
-// Bulk traffic excuses a member that neither connects nor answers for this multiple of silence_ns at most, since it may
-// belong to something else.
-#define UNANSWERED_FACTOR_MAX 12
 // A coordinator waits this long, and a few round trips, for the members to confirm the verdict by closing. If its
 // process ended at once, a verdict that needs retransmitting would never arrive.
 #define LINGER_NS NS_PER_S
@@ -376,7 +373,7 @@ static bool is_silent(struct agreement *agreement, size_t index)
     member->answered_ns = has_stream ? now_ns : member->answered_ns;
     return peer_watch_is_silent(&member->watch, agreement->world, &agreement->group.members[index].peer, silence_ns,
                                 has_stream ? EVIDENCE_ANY_BYTES : EVIDENCE_BULK) ||
-           now_ns - member->answered_ns > UNANSWERED_FACTOR_MAX * silence_ns;
+           now_ns - member->answered_ns > peer_watch_excuse_ns(&member->watch, silence_ns);
 }
 
 static void watch_members(struct agreement *agreement)

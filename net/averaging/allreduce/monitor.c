@@ -4,8 +4,6 @@
 
 #include <stdlib.h>
 
-// Nothing excuses a missing stream for longer than this multiple.
-#define MISSING_STREAM_FACTOR_MAX 12
 // A member is named as the slowest if it alone was awaited for this long, and for a third of the all-reduce.
 #define SLOW_MIN_NS (500 * NS_PER_MS)
 #define SLOW_SHARE_DIVISOR 3
@@ -122,7 +120,8 @@ static void check_member(struct allreduce *allreduce, size_t member)
     bool awaits_answers = progress->sender && sender_is_waiting(progress->sender);
     int64_t silence_ns = allreduce->context->options.silence_ns;
     if (wait == WAIT_FOR_STREAM && reducer_progress(allreduce->reducer, member) == 0 &&
-        world_now_ns(world_of(allreduce)) - allreduce->started_ns > MISSING_STREAM_FACTOR_MAX * silence_ns) {
+        world_now_ns(world_of(allreduce)) - allreduce->started_ns >
+            peer_watch_excuse_ns(&progress->watch, silence_ns)) {
         drop(allreduce, member, "it did not send its parts");
         return;
     }

@@ -9,6 +9,8 @@
 
 #define FIRST_POLL_PAUSE_NS (20 * NS_PER_MS)
 #define POLLS_PER_WAIT_MIN 8
+// A longer poll has waited in queues, which polls may themselves have filled. The next comes later by the excess.
+#define SLOW_POLL_NS (5 * NS_PER_S)
 // Storing a declaration, finding it and asking its peer take about this many round trips, with their dials.
 #define WAIT_ROUND_TRIPS_MIN 12
 #define LOG_ENTRIES_MAX 6
@@ -306,7 +308,9 @@ static void on_polled(void *context, const struct dht_value *values, size_t coun
             search->last_arrival_ns = world_now_ns(world_of(search));
     if (count > POLL_ROUNDS)
         catch_up_if_behind(search, key_manager_swarm_round(&values[POLL_ROUNDS]));
-    search->poll_timer = world_after(world_of(search), search->poll_pause_ns, on_poll_due, search_retain(search));
+    int64_t excess_ns = world_now_ns(world_of(search)) - search->poll_began_ns - SLOW_POLL_NS;
+    search->poll_timer =
+        world_after(world_of(search), MAX(search->poll_pause_ns, excess_ns), on_poll_due, search_retain(search));
     search->poll_pause_ns = MIN(2 * search->poll_pause_ns,
                                 MAX(search->context->options.matchmaking_ns / POLLS_PER_WAIT_MIN, FIRST_POLL_PAUSE_NS));
     search_proceed(search);
@@ -368,6 +372,7 @@ static void on_poll_due(void *context, enum failure failure)
             keys[POLL_ROUNDS] = key_manager_rounds_key(search->matchmaker->keys);
         if (count > POLL_SOURCES)
             count = POLL_SOURCES + add_source_keys(search, &keys[POLL_SOURCES], count - POLL_SOURCES);
+        search->poll_began_ns = world_now_ns(world_of(search));
         dht_get(search->context->dht, keys, count, true, on_polled, search_retain(search));
     }
     search_release(search);

@@ -36,7 +36,7 @@ struct search {
     struct buffer key, gather;
     struct buffer log; // what went wrong so far, for the message of a failed search
     size_t declared_peers, log_entries;
-    int64_t deadline_ns, poll_pause_ns;
+    int64_t deadline_ns, poll_pause_ns, poll_began_ns;
     double expiration_s;  // the end of its current wait for a full group, on the calendar clock
     int64_t wait_ends_ns; // and on the monotonic one
     ARRAY(struct candidate_leader) candidates;
