@@ -46,6 +46,7 @@
     X(GROUP_SPLIT, "averaging: a leader leaves followers behind for a peer that would be alone")                       \
     X(STALE_MEMBER, "averaging: a member with an old state gets the weight 0")                                         \
     X(NEXT_DONOR, "averaging: a download turns to another donor")                                                      \
+    X(UNLISTED_DONOR, "averaging: a donor is found though its record is lost")                                         \
     X(SNAPSHOT_WAITS, "averaging: a joiner waits until a donor has room for another snapshot")                         \
     X(FELLOW_SERVES, "averaging: a joiner gives a piece to another before it has all")                                 \
     X(PIECE_REUSED, "averaging: a joiner already holds a piece")                                                       \

@@ -105,5 +105,7 @@ void dht_store(struct dht *dht, const struct dht_record *records, size_t count, 
 // all of the nearest nodes and merges their answers.
 void dht_get(struct dht *dht, const struct dht_id *keys, size_t count, bool latest, dht_found_fn *done, void *context);
 
+// Gives up to `limit` peers of the routing table, those nearest to the key first, and returns their number.
+size_t dht_known_peers(struct dht *dht, const struct dht_id *key, struct peer_id *peers, size_t limit);
 struct dht_status dht_status(struct dht *dht);
 struct world *dht_world(struct dht *dht);

@@ -71,6 +71,16 @@ void dht_free(struct dht *dht)
     free(dht);
 }
 
+size_t dht_known_peers(struct dht *dht, const struct dht_id *key, struct peer_id *peers, size_t limit)
+{
+    const struct contact **nearest = NEW_ARRAY(const struct contact *, limit);
+    size_t count = routing_nearest(&dht->routing, key, NULL, nearest, limit);
+    for (size_t i = 0; i < count; i++)
+        peers[i] = nearest[i]->peer;
+    free(nearest);
+    return count;
+}
+
 struct dht_status dht_status(struct dht *dht)
 {
     double now_s = world_unix_time_s(dht->world);

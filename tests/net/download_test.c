@@ -283,6 +283,44 @@ Test(download, a_slow_owner_is_asked_once_for_all_and_a_joiner_passes_its_state_
     averagers_close();
 }
 
+static void give_values(void *context, enum failure failure)
+{
+    struct tensor tensor = {DTYPE_FLOAT32, 1, {100}, payload_copy_of(span_of(test_peers[0].values, 400))};
+    if (!failure)
+        averager_give_state(context, span_of_text("\xc0"), &tensor, 1);
+    payload_release(tensor.data);
+}
+
+static void give_values_later(void *context)
+{
+    world_after(testbed.peers[0], 20 * NS_PER_S, give_values, context);
+}
+
+Test(download, a_joiner_is_not_given_what_the_owner_was_asked_for_a_revision_ago)
+{
+    open_swarm(1, 3, 100, "");
+    averager_ask_for_state(test_peers[0].averager, give_values_later, test_peers[0].averager);
+    start_download(1);
+    testbed_run_for(5);
+    averager_skip_round(test_peers[0].averager);
+    download(2);
+    cr_expect(test_peers[2].download.revision == 1 && have_same_bits(2, 0), "%s", test_peers[2].cause);
+    averagers_close();
+}
+
+Test(download, a_near_donors_high_priority_does_not_hide_a_far_donors_higher_revision)
+{
+    open_swarm(2, 3, 100,
+               "hosts = [{count = 1, region = 'far'}, {count = 2, region = 'near'}]\n"
+               "links = [{between = ['far', 'near'], rtt = '300 ms'}]");
+    averager_skip_round(test_peers[0].averager);
+    averager_set_priority(test_peers[1].averager, 100);
+    testbed_run_for(5);
+    download(2);
+    cr_expect_eq(test_peers[2].download.revision, 1, "%s", test_peers[2].cause);
+    averagers_close();
+}
+
 IN_BOTH_WORLDS(download, further_tensors_are_written_in_place_whatever_the_codec_and_the_protocol)
 {
     static uint8_t bytes[3][70001];

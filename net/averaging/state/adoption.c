@@ -139,7 +139,7 @@ static void on_job_done(struct job *job, enum failure failure)
     struct adoption_job *self = CONTAINER_OF(job, struct adoption_job, job);
     struct adoption *adoption = self->adoption;
     if (failure || (!self->is_sound && adoption->is_writing)) {
-        adoption->outcome = ADOPTION_BROKEN;
+        adoption->outcome = adoption->is_writing ? ADOPTION_BROKEN : ADOPTION_STOPPED;
         error_set(&adoption->error, "%s", failure ? outcome_of(failure).detail : self->error.message);
     } else if (!self->is_sound && adoption->outcome == ADOPTION_DONE) {
         adoption->outcome = ADOPTION_REFUSED;

@@ -7,7 +7,8 @@
 enum adoption_outcome {
     ADOPTION_DONE,    // the owner now holds the write lock
     ADOPTION_REFUSED, // the state is malformed or not finite, and nothing has changed
-    ADOPTION_BROKEN,  // this peer has stopped, or its device has failed
+    ADOPTION_STOPPED, // this peer has stopped, and nothing has changed
+    ADOPTION_BROKEN,  // this peer has stopped, or its device has failed, while the tensors were being written
 };
 
 // `tensors` has all of the snapshot's, decoded; those that went into the averaged tensors have no data. The callee may

@@ -7,9 +7,6 @@
 #include <math.h>
 
 #define RECORD_LIFETIME_S 30.0
-#define RENEWALS_PER_LIFETIME 2
-// Quick steps do not each cost a store. A download asks the donors themselves, so the record may lag a little.
-#define PUBLISH_PAUSE_NS NS_PER_S
 #define UNKNOWN_REVISION_PRIORITY 0.5
 
 static const char NOT_SHARING[] = "it does not share its state";
@@ -19,13 +16,18 @@ bool donor_is_sharing(const struct donor *donor)
     return donor->is_started && donor->is_allowed && !donor->is_retired;
 }
 
+double donor_record_value(uint64_t revision, bool has_state)
+{
+    return fmax((double)revision, has_state ? UNKNOWN_REVISION_PRIORITY : 0);
+}
+
 static double value_to_publish(const struct donor *donor)
 {
     if (!donor_is_sharing(donor))
         return NAN;
     if (!isnan(donor->priority))
         return donor->priority;
-    return fmax((double)donor->keys->revision, donor->has_state ? UNKNOWN_REVISION_PRIORITY : 0);
+    return donor_record_value(donor->keys->revision, donor->has_state);
 }
 
 static void publish(void *argument, enum failure failure)
@@ -35,6 +37,7 @@ static void publish(void *argument, enum failure failure)
     if (failure)
         return;
     donor->published = value_to_publish(donor);
+    donor->has_published_priority = !isnan(donor->priority);
     donor->published_ns = world_now_ns(world);
     // Only a later expiration replaces a record.
     donor->published_until_s =
@@ -43,15 +46,19 @@ static void publish(void *argument, enum failure failure)
     msgpack_packer packer = pack_into(&value);
     if (isnan(donor->published))
         msgpack_pack_nil(&packer);
-    else
+    else if (donor->has_published_priority)
         msgpack_pack_double(&packer, donor->published);
+    else if (donor->keys->revision)
+        msgpack_pack_uint64(&packer, donor->keys->revision);
+    else
+        msgpack_pack_float(&packer, (float)donor->published);
     pack_own_subkey(donor->context, &subkey);
     averaging_store(donor->context,
                     (struct dht_record){averaging_key(donor->context, DONORS_KEY_NAME), buffer_span(&subkey),
                                         buffer_span(&value), donor->published_until_s});
     world_cancel(world, donor->renewal_timer);
     if (!isnan(donor->published))
-        donor->renewal_timer = world_after(world, to_ns(RECORD_LIFETIME_S / RENEWALS_PER_LIFETIME), publish, donor);
+        donor->renewal_timer = world_after(world, DONOR_RENEWAL_NS, publish, donor);
     buffer_free(&subkey);
     buffer_free(&value);
 }
@@ -61,7 +68,8 @@ static void publish_if_changed(struct donor *donor, int64_t pause_ns)
     struct world *world = donor->context->world;
     double value = value_to_publish(donor);
     int64_t delay_ns = donor->published_ns + pause_ns - world_now_ns(world);
-    if (value == donor->published || (isnan(value) && isnan(donor->published)))
+    if ((value == donor->published && donor->has_published_priority == !isnan(donor->priority)) ||
+        (isnan(value) && isnan(donor->published)))
         return;
     if (delay_ns <= 0) {
         publish(donor, FAILURE_NONE);
@@ -115,7 +123,7 @@ void donor_allow(struct donor *donor, bool is_allowed)
 // An owner whose priority is its epoch has a new state whenever that changes.
 void donor_set_priority(struct donor *donor, double priority)
 {
-    if (priority != donor->priority)
+    if (priority != donor->priority && !(isnan(priority) && isnan(donor->priority)))
         cache_invalidate(&donor->cache);
     donor->priority = priority;
     publish_if_changed(donor, 0);

@@ -3,7 +3,8 @@
 //
 // A donor keeps a record under PREFIX.all_averagers, which lives 30 s and is renewed every 15 s and after each change.
 // Its value is the priority that the owner has set, or else the revision; 0.5 for a peer that has begun to step or has
-// loaded a state of no known revision; and nil while it does not share.
+// loaded a state of no known revision; and nil while it does not share. Only a priority is packed as a 64-bit float,
+// so a reader knows whether the record tells the revision.
 //
 // handler             file            gives
 // apiary_offer        donor.c         its revision and priority, as they are now
@@ -14,6 +15,9 @@
 #include "net/averaging/state/snapshot_cache.h"
 
 #define DONORS_KEY_NAME "all_averagers"
+#define DONOR_RENEWAL_NS (15 * NS_PER_S)
+// Quick steps do not each cost a store. A download asks the donors themselves, so the record may lag a little.
+#define PUBLISH_PAUSE_NS NS_PER_S
 // A download gives a donor this multiple of silence_ns to begin, since its owner may hold the tensors' lock.
 #define DONOR_SILENCE_FACTOR 3
 
@@ -29,6 +33,7 @@ struct donor {
     bool has_revised;              // by a step, since it began or last downloaded
     int64_t revised_ns, period_ns; // when its revision last rose by a step, and how long after the one before
     double published;              // NAN for nil
+    bool has_published_priority;
     int64_t published_ns;
     double published_until_s;
     handle renewal_timer;
@@ -43,6 +48,8 @@ void donor_init(struct donor *donor, struct averaging_context *context, const st
 void donor_free(struct donor *donor);
 // Begins to serve downloads, if it may and has not begun yet.
 void donor_start(struct donor *donor);
+// What the record of a donor without a priority says.
+double donor_record_value(uint64_t revision, bool has_state);
 bool donor_is_sharing(const struct donor *donor);
 void donor_allow(struct donor *donor, bool is_allowed);
 void donor_set_priority(struct donor *donor, double priority);

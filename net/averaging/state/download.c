@@ -16,8 +16,16 @@
 #define SURVEYS_MAX 1000
 // A released donor refuses a fifth download, and is asked again after this pause.
 #define BUSY_PAUSE_NS NS_PER_S
+// So many deaths may have taken all replicas of the donors' records.
+#define DEATHS_OF_A_RECORD 5
+#define BLANK_PAUSE_NS (2 * NS_PER_S)
 // A shorter transfer is mostly round trips, and says little of the link.
 #define MEASURABLE_NS (2 * NS_PER_S)
+
+struct exclusion {
+    struct peer_id peer;
+    bool is_for_good; // else it is asked again in the next survey
+};
 
 struct download {
     struct download_services services;
@@ -25,6 +33,7 @@ struct download {
     uint64_t least_revision;
     bool takes_any_state, is_cancelled;
     unsigned survey_count;
+    int64_t began_ns, surveyed_ns;
 
     // At most one of these three runs, beside the survey.
     struct fetch *fetch;
@@ -32,9 +41,8 @@ struct download {
     struct survey *survey;
     ARRAY(struct offer) offers;
     struct offer best;
-    ARRAY(struct peer_id) excluded;
+    ARRAY(struct exclusion) excluded;
     ARRAY(struct peer_id) suppliers; // of the state that is being fetched
-    size_t failure_count;
     struct error last_failure;
 
     struct snapshot *earlier; // what an unfinished or outdated pass has fetched
@@ -91,8 +99,8 @@ static void finish(struct download *download, const char *error)
 static void fail_for_lack_of_donors(struct download *download)
 {
     struct error error = download->last_failure;
-    if (download->failure_count)
-        error_prefix(&error, "none of %zu donors gave its state", download->failure_count);
+    if (download->excluded.count)
+        error_prefix(&error, "none of %zu donors gave its state", download->excluded.count);
     else
         error_set(&error, "no peer under the prefix %s shares its state", context_of(download)->options.prefix);
     if (download->least_revision > download->services.donor->keys->revision)
@@ -101,22 +109,32 @@ static void fail_for_lack_of_donors(struct download *download)
     finish(download, error.message);
 }
 
+static struct exclusion *exclusion_of(const struct download *download, const struct peer_id *peer)
+{
+    for (size_t i = 0; i < download->excluded.count; i++)
+        if (peer_id_equal(&download->excluded.items[i].peer, peer))
+            return &download->excluded.items[i];
+    return NULL;
+}
+
 static bool is_wanted(void *owner, const struct peer_id *peer)
 {
-    const struct download *download = owner;
-    for (size_t i = 0; i < download->excluded.count; i++)
-        if (peer_id_equal(&download->excluded.items[i], peer))
-            return false;
-    return true;
+    const struct exclusion *exclusion = exclusion_of(owner, peer);
+    return !exclusion || !exclusion->is_for_good;
+}
+
+static void note_failure(struct download *download, const struct peer_id *peer, const char *cause, bool is_for_good)
+{
+    if (!is_wanted(download, peer))
+        return;
+    struct exclusion *exclusion = exclusion_of(download, peer);
+    *(exclusion ? exclusion : ARRAY_APPEND(download->excluded)) = (struct exclusion){*peer, is_for_good};
+    error_set(&download->last_failure, "the last was %s: %s", peer_id_to_text(peer).text, cause);
 }
 
 static void exclude(struct download *download, const struct peer_id *peer, const char *cause)
 {
-    if (!is_wanted(download, peer))
-        return;
-    *ARRAY_APPEND(download->excluded) = *peer;
-    download->failure_count++;
-    error_set(&download->last_failure, "the last was %s: %s", peer_id_to_text(peer).text, cause);
+    note_failure(download, peer, cause, true);
 }
 
 static void credit(struct download *download, const struct peer_id *peer, size_t bytes)
@@ -199,8 +217,8 @@ static void on_adopted(void *owner, enum adoption_outcome outcome, struct local_
         cache_let_go(cache_of(download), download->pass.entry);
     for (size_t i = 0; outcome == ADOPTION_REFUSED && i < download->suppliers.count; i++)
         exclude(download, &download->suppliers.items[i], error);
-    if (outcome == ADOPTION_BROKEN) {
-        download->report.passes = 0;
+    if (outcome == ADOPTION_BROKEN || outcome == ADOPTION_STOPPED) {
+        download->report.passes = outcome == ADOPTION_BROKEN ? 0 : download->report.passes;
         finish(download, error);
     } else if (outcome == ADOPTION_REFUSED) {
         start_survey(download);
@@ -232,14 +250,14 @@ static bool accepts(void *owner, const struct snapshot *snapshot, struct error *
            (count == context->tensors.tensor_count || adoption_fits_tensor(context, count - 1, NULL, error));
 }
 
-// A source that had sent pieces before it failed may be tried again, since that cannot go on for ever.
-static void on_source_ended(void *owner, const struct peer_id *peer, size_t bytes, bool is_chosen, const char *failure)
+// A source that had sent pieces before it failed may be tried again, since that cannot go on for ever. So may a
+// fellow, which has promised nothing.
+static void on_source_ended(void *owner, const struct peer_id *peer, size_t bytes, bool is_chosen, bool is_fellow,
+                            const char *failure)
 {
     struct download *download = owner;
-    if (failure && bytes == 0)
-        exclude(download, peer, failure);
-    else if (failure)
-        error_set(&download->last_failure, "the last was %s: %s", peer_id_to_text(peer).text, failure);
+    if (failure)
+        note_failure(download, peer, failure, bytes == 0 && !is_fellow);
     if (is_chosen && (bytes > 0 || !failure)) {
         *ARRAY_APPEND(download->suppliers) = *peer;
         credit(download, peer, bytes);
@@ -285,7 +303,7 @@ static void on_stock_state_cut(void *owner, struct snapshot *snapshot, const cha
     size_t bytes = 0;
     for (size_t i = 0; i < snapshot->piece_count; i++)
         bytes += snapshot->pieces[i].size;
-    on_source_ended(download, &download->best.peer, bytes, true, NULL);
+    on_source_ended(download, &download->best.peer, bytes, true, false, NULL);
     adopt(download);
 }
 
@@ -326,7 +344,7 @@ static bool on_offered(void *owner, const struct offer *offer)
         error_set(&cause,
                   "its state is no newer than this peer's: it has the revision %" PRIu64 ", and this peer %" PRIu64,
                   offer->revision, download->services.donor->keys->revision);
-        exclude(download, &offer->peer, cause.message);
+        note_failure(download, &offer->peer, cause.message, false);
         return false;
     }
     download->pass.newest_revision = MAX(download->pass.newest_revision, offer->revision);
@@ -370,14 +388,34 @@ static void shuffle_offers(struct download *download)
     }
 }
 
+static bool on_offered_meanwhile(void *owner, const struct offer *offer)
+{
+    struct download *download = owner;
+    download->pass.newest_revision = MAX(download->pass.newest_revision, offer->revision);
+    return true;
+}
+
+static void on_fetch_ticked(void *owner)
+{
+    static const struct survey_events EVENTS = {is_wanted, on_offered_meanwhile};
+    struct download *download = owner;
+    int64_t now_ns = world_now_ns(context_of(download)->world);
+    if (now_ns - download->surveyed_ns < RESURVEY_NS || download->request.allows_older)
+        return;
+    download->surveyed_ns = now_ns;
+    end_survey(download);
+    download->survey = survey_start(context_of(download), download->pass.newest_revision + 1, &EVENTS, download);
+}
+
 static void start_fetch(struct download *download)
 {
-    static const struct fetch_events EVENTS = {accepts, on_source_ended, on_fetched};
+    static const struct fetch_events EVENTS = {accepts, on_source_ended, on_fetch_ticked, on_fetched};
     bool has_limit = download->report.passes && download->bytes_per_s > 0 && download->pass.period_ns > 0;
     struct fetch_plan plan = {cache_of(download), download->earlier, donor_is_sharing(download->services.donor),
                               download->best.revision,
                               has_limit ? download->bytes_per_s * to_seconds(download->pass.period_ns) : INFINITY};
     plan.awaits_step = download->report.passes > 0;
+    download->surveyed_ns = world_now_ns(context_of(download)->world);
     download->fetch = fetch_start(context_of(download), &plan, &EVENTS, download);
     keep_as_earlier(download, NULL);
     for (const struct offer *offer = download->offers.items; offer < download->offers.items + download->offers.count;
@@ -386,9 +424,22 @@ static void start_fetch(struct download *download)
             fetch_add_donor(download->fetch, &offer->peer);
 }
 
-static void on_surveyed(void *owner)
+// A newcomer must not start from nothing, or from another newcomer, while a donor's lost record may yet come back.
+static bool awaits_records(const struct download *download)
+{
+    const struct averaging_context *context = context_of(download);
+    return !download->services.donor->has_state && dht_status(context->dht).silent_peers >= DEATHS_OF_A_RECORD &&
+           world_now_ns(context->world) - download->began_ns < DONOR_RENEWAL_NS + context->options.request_timeout_ns;
+}
+
+static void on_surveyed(void *owner, bool is_blank)
 {
     struct download *download = owner;
+    if (is_blank && awaits_records(download)) {
+        end_survey(download);
+        download->pause = world_after(context_of(download)->world, BLANK_PAUSE_NS, on_paused, download);
+        return;
+    }
     shuffle_offers(download);
     const struct offer *best = best_offer(download);
     if (!best) {
@@ -416,14 +467,15 @@ static void start_survey(struct download *download)
     else if (download->survey_count++ == SURVEYS_MAX)
         finish(download, "its donors kept failing, or were always busy");
     else
-        download->survey = survey_start(context_of(download), &EVENTS, download);
+        download->survey = survey_start(context_of(download), 0, &EVENTS, download);
 }
 
 struct download *download_start(const struct download_services *services, const struct download_request *request,
                                 uint64_t least_revision)
 {
     struct download *download = NEW(struct download);
-    *download = (struct download){*services, *request, least_revision};
+    *download =
+        (struct download){*services, *request, least_revision, .began_ns = world_now_ns(services->context->world)};
     download->takes_any_state =
         request->takes_any_state || services->donor->has_own_state || cache_of(download)->ask_owner;
     services->donor->is_downloading = true;

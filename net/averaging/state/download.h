@@ -3,7 +3,9 @@
 //
 // state      event                                       action
 // surveying  the donors have answered (survey.h)         takes all that offer the best state; fails if there is none
+//            nobody has a state, and many peers died     surveys again until lost records must have been renewed
 // fetching   the state has come (fetch.h, stock_fetch.h) checks and writes it (adoption.h)
+//            RESURVEY_NS have passed                     looks whether the swarm has moved on without its sources
 //            its sources are gone                        surveys again without them, and keeps the pieces
 // adopting   it is written, and the swarm has moved on   surveys again, unless its link cannot keep up
 //            it is written                               reports
@@ -14,6 +16,8 @@
 #pragma once
 
 #include "net/averaging/state/donor.h"
+
+#define RESURVEY_NS DONOR_RENEWAL_NS
 
 struct download;
 

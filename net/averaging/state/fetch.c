@@ -7,9 +7,9 @@
 
 // Each donor that is asked makes a snapshot, so a small state is asked of only a few.
 #define DONORS_MIN 4
-#define DONORS_MAX 32
+#define DONORS_MAX 64
 #define BYTES_PER_DONOR (512 * KIB)
-#define SOURCES_MAX 48
+#define SOURCES_MAX 80
 #define CHOICE_GRACE_MIN_NS (10 * NS_PER_MS)
 
 static struct world *world_of(const struct fetch *fetch)
@@ -290,8 +290,10 @@ static void tick(void *context, enum failure failure)
             source_drop(source, "it fell silent");
     if (is_stuck(fetch))
         end(fetch, FETCH_FAILED, "");
-    if (fetch->state != ENDING)
+    if (fetch->state != ENDING) {
         fetch->ticker = start_timer(fetch, silence_ns / CHECKS_PER_TIMEOUT, tick);
+        fetch->events->ticked(fetch->owner);
+    }
     fetch_release(fetch);
 }
 

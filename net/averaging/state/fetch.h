@@ -55,7 +55,10 @@ struct fetch_events {
     // False, with the cause, if a state with that manifest is of no use.
     bool (*accepts)(void *owner, const struct snapshot *snapshot, struct error *error);
     // A source has ended, having sent so many bytes. `failure` is NULL unless it was at fault.
-    void (*source_ended)(void *owner, const struct peer_id *peer, size_t bytes, bool is_chosen, const char *failure);
+    void (*source_ended)(void *owner, const struct peer_id *peer, size_t bytes, bool is_chosen, bool is_fellow,
+                         const char *failure);
+    // It comes several times in each silence_ns.
+    void (*ticked)(void *owner);
     // The fetch is freed when this returns.
     void (*done)(void *owner, const struct fetch_result *result);
 };

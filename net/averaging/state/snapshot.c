@@ -7,7 +7,7 @@
 
 // A state is cut into about this many pieces, so that many sources can share it evenly.
 #define PIECES_WANTED 512
-#define PIECE_MIN_BYTES (64 * KIB)
+#define PIECE_MIN_BYTES (16 * KIB)
 #define PIECE_USUAL_BYTES (2 * MIB)
 #define PIECE_MAX_BYTES (4 * MIB)
 #define MANIFEST_MAX_BYTES (STREAM_MESSAGE_MAX_BYTES - 128 * KIB)
@@ -99,9 +99,9 @@ struct snapshot *snapshot_plan(const struct local_state *state, const struct ave
     for (size_t i = 0; i < state->tensors.count; i++) {
         snapshot->tensors[i] = state->tensors.items[i];
         snapshot->tensors[i].data = NULL;
-        piece_bytes[i] = choose_piece_bytes(
-            i < state->averaged_count ? tensor_set_part_values(&context->tensors, i) * sizeof(float) : MIB,
-            state_bytes);
+        size_t part_values = i < state->averaged_count ? tensor_set_part_values(&context->tensors, i) : SIZE_MAX;
+        bool has_borders = part_values < tensor_count(&snapshot->tensors[i]);
+        piece_bytes[i] = choose_piece_bytes(has_borders ? part_values * sizeof(float) : MIB, state_bytes);
     }
     if (state->tensors.count <= STATE_TENSORS_MAX && cut(snapshot, piece_bytes))
         return snapshot;

@@ -41,7 +41,8 @@ static void grant_waiting(struct snapshot_cache *cache, struct cache_entry *entr
     if (entry->revision == cache->keys->revision)
         entry->round = cache->keys->round;
     LIST_EACH (lease, &cache->waiting, struct lease, link) {
-        if (lease->awaits_step && cache->lock->writer_is_busy && !is_new)
+        if ((lease->awaits_step && cache->lock->writer_is_busy && !is_new) || entry->generation < lease->generation ||
+            (entry->generation == lease->generation && entry->revision < lease->revision))
             continue;
         lease->entry = entry;
         list_move_to_end(&entry->leases, &lease->link);
@@ -49,10 +50,19 @@ static void grant_waiting(struct snapshot_cache *cache, struct cache_entry *entr
     }
 }
 
+static void withdraw_lock_request(struct snapshot_cache *cache)
+{
+    if (cache->activity != CACHE_LOCKING)
+        return;
+    list_remove(&cache->lock_request.link);
+    cache->activity = CACHE_IDLE;
+}
+
 void cache_refuse_waiting(struct snapshot_cache *cache, const char *refusal)
 {
     for (struct lease *lease; (lease = LIST_POP(&cache->waiting, struct lease, link));)
         lease->changed(lease, refusal);
+    withdraw_lock_request(cache);
 }
 
 static struct cache_entry *add_entry(struct snapshot_cache *cache, struct cache_entry label, struct snapshot *snapshot)
@@ -73,6 +83,8 @@ static void free_if_unused(struct cache_entry *entry)
     free(entry);
 }
 
+static void serve_waiting(struct snapshot_cache *cache);
+
 static void on_captured(void *owner, struct snapshot *snapshot, const char *error)
 {
     struct snapshot_cache *cache = owner;
@@ -88,6 +100,7 @@ static void on_captured(void *owner, struct snapshot *snapshot, const char *erro
     cache->has_lock = false;
     if (had_lock)
         tensor_unlock_read(cache->lock);
+    serve_waiting(cache);
 }
 
 static void label_next(struct snapshot_cache *cache)
@@ -128,10 +141,8 @@ static void serve_waiting(struct snapshot_cache *cache)
     struct cache_entry *current = find_current(cache);
     if (current)
         grant_waiting(cache, current, false);
-    if (list_is_empty(&cache->waiting) && cache->activity == CACHE_LOCKING) {
-        list_remove(&cache->lock_request.link);
-        cache->activity = CACHE_IDLE;
-    }
+    if (list_is_empty(&cache->waiting))
+        withdraw_lock_request(cache);
     if (list_is_empty(&cache->waiting) || cache->activity != CACHE_IDLE)
         return;
     mark_if(copy_count(cache) >= SNAPSHOTS_MAX, MARK_SNAPSHOT_WAITS);
@@ -143,6 +154,8 @@ static void serve_waiting(struct snapshot_cache *cache)
 
 void cache_lease_current(struct snapshot_cache *cache, struct lease *lease)
 {
+    lease->generation = cache->generation;
+    lease->revision = cache->keys->revision;
     list_append(&cache->waiting, &lease->link);
     serve_waiting(cache);
 }

@@ -10,9 +10,10 @@
 // An upload's use of a snapshot.
 struct lease {
     struct list link;
-    struct cache_entry *entry; // NULL until it is granted
-    bool is_primary;           // it stands for a whole download, and not for one of its further connections
-    bool awaits_step;          // during an all-reduce, it does not take a snapshot from before
+    struct cache_entry *entry;     // NULL until it is granted
+    bool is_primary;               // it stands for a whole download, and not for one of its further connections
+    bool awaits_step;              // during an all-reduce, it does not take a snapshot from before
+    uint64_t generation, revision; // the cache's and the peer's when it asked; it gets nothing older
     // It has been granted, or its snapshot has a new piece. With a `refusal` the lease has ended.
     void (*changed)(struct lease *lease, const char *refusal);
 };

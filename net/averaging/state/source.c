@@ -15,6 +15,8 @@
 #define WINDOW_MIN_BYTES (64 * KIB)
 #define WINDOW_MAX_BYTES (8 * MIB)
 #define WINDOW_MIN_PIECES 2
+// A piece that takes this multiple of that time is held up by the link, so a second request would gain nothing.
+#define CRAWL_FACTOR 4
 // A piece is overdue after this multiple of what an idle stream's last piece took.
 #define OVERDUE_FACTOR 2
 // Below this round trip, one window fills any link.
@@ -85,7 +87,7 @@ static void free_if_over(struct source *source)
     if (source->stream_count || source->checking_count)
         return;
     fetch->events->source_ended(fetch->owner, &source->peer, source->received_bytes, source->is_chosen,
-                                source->failure.message[0] ? source->failure.message : NULL);
+                                source->is_fellow, source->failure.message[0] ? source->failure.message : NULL);
     payload_release(source->manifest);
     free(source->offered.indices.items);
     free(source->held.items);
@@ -124,6 +126,10 @@ static int64_t memory_ns_of(const struct source *source)
 static bool has_room(const struct source_stream *stream)
 {
     double window_bytes = MIN(MAX(stream->recent_bytes, WINDOW_MIN_BYTES), WINDOW_MAX_BYTES);
+    // In a crowd, a piece that waits its turn at the donor may soon be had from a fellow.
+    if (stream->source->is_crowded &&
+        (!stream->latency_ns || stream->latency_ns > CRAWL_FACTOR * memory_ns_of(stream->source)))
+        return stream->requests.count == 0;
     return stream->requests.count < WINDOW_MIN_PIECES ||
            ((double)stream->requested_bytes < window_bytes && stream->requests.count < PIECE_REQUESTS_MAX);
 }
@@ -305,6 +311,7 @@ static bool take_news(struct source *source, const Pb__PieceReply *news)
         *ARRAY_APPEND(source->held) = *ARRAY_APPEND(source->offered.indices) = news->held[i];
         fetch->picker.demands[news->held[i]].holders++;
     }
+    source->is_crowded |= news->n_fellows > 0;
     for (size_t i = 0; i < news->n_fellows; i++) {
         struct peer_id fellow;
         if (!peer_id_from_bytes(&fellow, proto_span(news->fellows[i]->peer)))
@@ -412,7 +419,8 @@ static struct source_stream *open_stream(struct source *source, bool has_digest)
 void source_start(struct fetch *fetch, const struct peer_id *peer, bool is_fellow)
 {
     struct source *source = NEW(struct source);
-    *source = (struct source){fetch, .peer = *peer, .is_chosen = is_fellow, .may_double = true, .may_connect = true};
+    *source = (struct source){
+        fetch, .peer = *peer, .is_fellow = is_fellow, .is_chosen = is_fellow, .may_double = true, .may_connect = true};
     list_init(&source->streams);
     list_append(&fetch->sources, &source->link);
     fetch->source_count++;

@@ -16,8 +16,10 @@ struct source {
     struct payload *manifest; // a donor's, until the fetch has chosen
     struct checksum digest;
     uint64_t revision, round;
-    bool is_chosen; // it has the snapshot that is being fetched, or is downloading that
-    bool is_active; // it has been told so, and may be asked for pieces
+    bool is_fellow;  // another source has named it, and it has made no offer
+    bool is_chosen;  // it has the snapshot that is being fetched, or is downloading that
+    bool is_active;  // it has been told so, and may be asked for pieces
+    bool is_crowded; // it has named fellows
     bool has_all, is_reducing, is_dropped;
     struct piece_list offered;
     ARRAY(uint32_t) held; // all that it has announced, while it has only some
