@@ -9,6 +9,7 @@ struct victim {
     struct fault *fault;
     uint32_t peer, incarnation;
     bool is_affected;
+    int64_t released_ns;  // 0 until it has been
     struct task recovery; // brings the peer back after churn
 };
 
@@ -106,6 +107,7 @@ static void undo(struct victim *victim)
     struct fault_engine *engine = victim->fault->engine;
     const struct fault_spec *spec = victim->fault->spec;
     victim->is_affected = false;
+    victim->released_ns = run_now_ns(engine->run);
     if (spec->silent) // another machine takes the place of the one that vanished
         run_peer_crash(engine->run, victim->peer, false);
     if (spec->kind == FAULT_SLOW)
@@ -284,6 +286,32 @@ bool faults_will_revive(const struct fault_engine *engine)
     for (const struct fault *fault = engine->faults; fault < engine->faults + engine->count; fault++)
         if (task_is_scheduled(&fault->end) || (fault->spec->trace.count && task_is_scheduled(&fault->churn)))
             return true;
+    return false;
+}
+
+static bool was_held(const struct victim *victim, int64_t since_ns)
+{
+    return victim->is_affected || (victim->released_ns && victim->released_ns >= since_ns);
+}
+
+bool faults_have_separated(const struct fault_engine *engine, uint32_t peer, uint32_t other, int64_t since_ns)
+{
+    for (const struct fault *fault = engine->faults; fault < engine->faults + engine->count; fault++) {
+        const struct partition *partition = &fault->partition;
+        if (partition->sides && was_held(fault->victims.items, since_ns) &&
+            partition->sides[peer] != partition->sides[other] && partition->sides[peer] != PARTITION_UNAFFECTED &&
+            partition->sides[other] != PARTITION_UNAFFECTED)
+            return true;
+    }
+    return false;
+}
+
+bool faults_have_held(const struct fault_engine *engine, uint32_t peer, unsigned kinds, int64_t since_ns)
+{
+    for (const struct fault *fault = engine->faults; fault < engine->faults + engine->count; fault++)
+        for (size_t i = 0; kinds >> fault->spec->kind & 1 && i < fault->victims.count; i++)
+            if (fault->victims.items[i].peer == peer && was_held(&fault->victims.items[i], since_ns))
+                return true;
     return false;
 }
 

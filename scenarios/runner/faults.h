@@ -14,6 +14,10 @@ struct fault_engine *faults_create(struct run *run);
 void faults_begin_phase(struct fault_engine *engine, int phase);
 // Whether a temporary fault or a churn trace is still active, so that a run without progress may yet recover.
 bool faults_will_revive(const struct fault_engine *engine);
+// Whether a partition has been between two peers at any time since then.
+bool faults_have_separated(const struct fault_engine *engine, uint32_t peer, uint32_t other, int64_t since_ns);
+// Whether a fault of one of these kinds, each a bit, has held that peer at any time since then.
+bool faults_have_held(const struct fault_engine *engine, uint32_t peer, unsigned kinds, int64_t since_ns);
 uint64_t faults_peers_struck(const struct fault_engine *engine);
 // Cancels all pending faults, and warns about those that never started.
 void faults_end(struct fault_engine *engine);

@@ -176,10 +176,15 @@ void run_advance(struct run *run, uint64_t items)
     run->advanced_ns = MAX(run->advanced_ns, now_ns);
 }
 
+void run_allow_pause(struct run *run, double duration_s)
+{
+    run->advanced_ns = MAX(run->advanced_ns, time_after(run_now_ns(run), to_ns(duration_s)));
+}
+
 void run_after_pause(struct run *run, struct task *task, double duration_s)
 {
     int64_t end_ns = time_after(run_now_ns(run), to_ns(duration_s));
-    run->advanced_ns = MAX(run->advanced_ns, end_ns);
+    run_allow_pause(run, duration_s);
     if (duration_s > 0)
         scheduler_at(scheduler_of(run), task, end_ns);
     else

@@ -70,6 +70,8 @@ void run_enter_phase(struct run *run, int phase);
 // will report in the phase, and `items` is their name.
 void run_begin_phase(struct run *run, int phase, uint64_t total, const char *items);
 void run_advance(struct run *run, uint64_t items);
+// The time from now on that a deliberate wait may take does not count toward stall_timeout.
+void run_allow_pause(struct run *run, double duration_s);
 // Runs the task after a deliberate pause, which does not count toward stall_timeout.
 void run_after_pause(struct run *run, struct task *task, double duration_s);
 void run_set_metric(struct run *run, const char *name, double value);

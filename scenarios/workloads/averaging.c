@@ -68,7 +68,9 @@ static const struct metric_spec METRICS[] = {
     {"utilization", UNIT_FRACTION, true},
     {"state_downloads", UNIT_COUNT},
     {"failed_downloads", UNIT_COUNT},
+    {"stale_downloads", UNIT_COUNT},
     {"state_download_s", UNIT_SECONDS, true},
+    {"state_download_max_s", UNIT_SECONDS},
     {"bytes_from_*_to_*", UNIT_BYTES},
     {0},
 };

@@ -1,7 +1,7 @@
 // Drives the peers of the averaging workload. Each peer joins the DHT, then alternates between computing and averaging.
 // Rank 0 decides when peers join, and counts the peers of all processes that the run still waits for.
 #include "net/wire/pack.h"
-#include "scenarios/workloads/averaging_stats.h"
+#include "scenarios/workloads/averaging_downloads.h"
 
 #include <stdlib.h>
 
@@ -18,13 +18,13 @@ struct worker {
     struct task pause;               // the delay before it starts, and later its local computation
     struct value_sample values;      // a sample of its values between steps
     uint64_t turns, reported_rounds; // a turn is a step, or a round that the peer skipped
-    int64_t working_since_ns, busy_since_ns;
+    int64_t working_since_ns;
     double computing_s;
     bool is_joining;   // the join phase waits for it
     bool is_awaited;   // the run waits for it
     bool is_lingering; // searches without a group have used up its turns; it goes on only while others are awaited
     bool is_working, is_busy; // is_busy while the averager steps or downloads
-    bool is_downloading, has_computed;
+    bool is_client, is_downloading, has_computed;
     bool is_out_of_sync; // it does not know when the others will average next
 };
 
@@ -34,6 +34,7 @@ struct swarm {
     struct worker *workers; // one for each peer, including the root
     struct model model;
     struct averaging_stats stats;
+    struct download_watch downloads;
     uint32_t started, joining, awaited, lingering, finished; // counted on rank 0 only
     uint64_t round_limit;
     uint64_t rounds_begun; // the highest count that any process reported at its deadline
@@ -112,6 +113,13 @@ static double compute_time_of(const struct swarm *swarm, uint32_t peer)
     return isnan(own_s) ? swarm->params->compute_time_s : own_s;
 }
 
+static void note_revision(struct worker *worker)
+{
+    if (!worker->is_client)
+        download_watch_note_revision(&worker->swarm->downloads, peer_number(worker),
+                                     averager_status(worker->averager).revision);
+}
+
 static void proceed(struct worker *worker);
 static void download(struct worker *worker);
 
@@ -143,6 +151,7 @@ static void on_stepped(void *context, const struct step_report *report)
     struct value_sample after = model_sample(&swarm->model, peer_number(worker), worker->averager);
     struct error error;
     stats_add_step(&swarm->stats, peer_number(worker), report);
+    note_revision(worker);
     run_advance(swarm->run, 1);
     if (!model_check_step(&swarm->model, &worker->values, &after, report, &error)) {
         run_fail(swarm->run, "on peer %u, %s", peer_number(worker), error.message);
@@ -187,6 +196,9 @@ static void step(struct worker *worker)
     pack_binary(&value_sample, span_of(&worker->values, sizeof worker->values));
     worker->is_busy = true;
     worker->has_computed = false;
+    // Its wait for the others' next step is deliberate, also if they have all finished.
+    if (worker->is_out_of_sync)
+        run_allow_pause(swarm->run, head_start_s(worker));
     averager_step(worker->averager,
                   &(struct step_request){.weight = 1,
                                          .user_data = buffer_span(&value_sample),
@@ -240,10 +252,8 @@ static void on_downloaded(void *context, const struct download_report *report)
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker))
         return;
-    if (error && !report->is_newest && swarm->stats.failed_downloads++ == 0)
-        run_warn(swarm->run, "peer %u goes on with the values that it has: %s", peer_number(worker), error);
-    swarm->stats.downloads += !error;
-    swarm->stats.download_s += error ? 0 : to_seconds(run_now_ns(swarm->run) - worker->busy_since_ns);
+    download_watch_end(&swarm->downloads, peer_number(worker), report);
+    note_revision(worker);
     record_activity(worker, error ? ACTIVITY_FAILED : ACTIVITY_DOWNLOAD);
     run_advance(swarm->run, 0);
     worker->values = model_sample(&swarm->model, peer_number(worker), worker->averager);
@@ -256,7 +266,7 @@ static void on_downloaded(void *context, const struct download_report *report)
 static void download(struct worker *worker)
 {
     worker->is_busy = worker->is_downloading = true;
-    worker->busy_since_ns = run_now_ns(worker->swarm->run);
+    download_watch_begin(&worker->swarm->downloads, peer_number(worker));
     averager_download(worker->averager, &(struct download_request){on_downloaded, worker});
 }
 
@@ -285,7 +295,8 @@ static bool start_averager(struct worker *worker)
     options.target_group_size = params->target_group_size;
     options.initial_group_bits = bits;
     options.tags_rounds = params->tag_rounds;
-    options.mode = dht_status(worker->dht).client ? MODE_CLIENT : MODE_NODE;
+    worker->is_client = dht_status(worker->dht).client;
+    options.mode = worker->is_client ? MODE_CLIENT : MODE_NODE;
     options.codec = (enum codec)params->compression;
     options.connections = params->connections;
     options.matchmaking_ns = to_ns(params->averaging_expiration_s);
@@ -467,6 +478,7 @@ void *averaging_begin(struct run *run)
         swarm->longest_compute_s = MAX(swarm->longest_compute_s, compute_time_of(swarm, peer));
     }
     model_init(&swarm->model, run);
+    download_watch_init(&swarm->downloads, &swarm->stats);
     if (run_is_rank_zero(run))
         warn_of_stranding(run, swarm->params);
     if (run_is_rank_zero(run))
@@ -492,6 +504,7 @@ void averaging_peer_stopped(void *state, uint32_t peer)
 {
     struct worker *worker = &((struct swarm *)state)->workers[peer];
     stop_working(worker);
+    download_watch_forget(&worker->swarm->downloads, peer);
     model_free_averager(&worker->swarm->model, worker->averager);
     dht_free(worker->dht);
     *worker = (struct worker){state, .turns = worker->turns, .reported_rounds = worker->reported_rounds};
@@ -543,6 +556,7 @@ void averaging_end(void *state)
     struct swarm *swarm = state;
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->admission);
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->deadline);
+    download_watch_free(&swarm->downloads);
     stats_free(&swarm->stats);
     model_free(&swarm->model);
     free(swarm->workers);

@@ -136,6 +136,7 @@ void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
     for (size_t i = 0; i < regions * regions; i++)
         merge_count(merge, &region_bytes_of(stats)[i]);
     merge_max(merge, &stats->most_connections);
+    merge_max(merge, &stats->longest_download_s);
     merge_max(merge, &stats->total_s);
     merge_samples(merge, &stats->steps_s);
     merge_samples(merge, &stats->allreduces_s);
@@ -197,8 +198,13 @@ void stats_report(struct averaging_stats *stats)
     run_set_metric(run, "utilization", ratio_of(stats->compute_s, stats->working_s));
     run_set_metric(run, "state_downloads", (double)stats->downloads);
     run_set_metric(run, "failed_downloads", (double)stats->failed_downloads);
-    if (stats->downloads)
+    // A process knows only its own peers' revisions.
+    if (!run_env_is_spread(run->env))
+        run_set_metric(run, "stale_downloads", (double)stats->stale_downloads);
+    if (stats->downloads) {
         run_set_metric(run, "state_download_s", stats->download_s / (double)stats->downloads);
+        run_set_metric(run, "state_download_max_s", stats->longest_download_s);
+    }
     report_region_bytes(stats);
 }
 

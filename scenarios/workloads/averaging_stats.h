@@ -14,7 +14,8 @@ struct spread {
 struct averaging_stats {
     struct run *run;
     uint64_t full, partial, without_group, all_lost, retried, members, bytes_sent, downloads, failed_downloads;
-    double most_connections;
+    uint64_t stale_downloads;
+    double most_connections, longest_download_s;
     double step_s, matchmaking_s, allreduce_s, download_s;
     double compute_s, working_s; // working_s is all the time from a peer's start to its end
     double total_s;              // until the last step, on the clock of the process that took it

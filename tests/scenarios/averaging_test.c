@@ -256,6 +256,58 @@ Test(averaging_at_scale, full_uplinks_of_volunteers_lose_nobody)
     shell_output(CASE "home_volunteers.toml");
 }
 
+Test(averaging_at_scale, a_far_joiner_fills_its_link)
+{
+    shell_output(CASE "far_joiner.toml");
+}
+
+Test(averaging_at_scale, a_slow_joiner_takes_part_again)
+{
+    shell_output(CASE "slow_joiner.toml");
+}
+
+Test(averaging_at_scale, a_joiner_that_cannot_keep_up_is_told_the_two_rates)
+{
+    expect_contains(
+        shell_output(
+            CASE "slow_joiner.toml --compute_time 2min --num_rounds 30 --set 'expect.step_success_rate=> 0.9' 2>&1"),
+        "peer 3 cannot keep up: it downloads 456 kbit/s, and training changes the state at 5.1 Mbit/s");
+}
+
+Test(averaging_at_scale, no_download_fails_after_a_mass_restart)
+{
+    shell_output(CASE "mass_restart.toml");
+}
+
+// With these seeds, the restart takes all replicas of the survivor's record.
+Test(averaging_at_scale, one_survivor_is_enough)
+{
+    for (int seed = 2; seed <= 3; seed++)
+        shell_output(CASE "mass_restart.toml --seed %d --num_parameters 1e4 --num_rounds 2 --set faults.0.at=80 "
+                          "--set faults.0.peers=1-23 --set 'expect.stale_downloads=== 0'",
+                     seed);
+}
+
+Test(averaging_at_scale, a_download_that_ends_after_the_last_round_is_no_stall)
+{
+    shell_output(CASE "joiner_after_the_end.toml");
+    shell_output(CASE "joiner_after_the_end.toml --set faults.0.at=1200 --set hosts.1.downlink=300kbit/s");
+}
+
+// The two peers that have stepped are too slow to answer, so the joiner gets the state of one that has not.
+Test(averaging_run, a_download_that_misses_a_live_donors_revision_counts_as_stale)
+{
+    static const char *const FACTORS[] = {"1e6", "2"};
+    for (size_t i = 0; i < COUNT_OF(FACTORS); i++) {
+        const json_t *metrics =
+            SIMULATE("params = {num_peers = 4, num_rounds = 2, num_parameters = 1000, compute_time = '100 s'}\n"
+                     "faults = [{kind = 'restart', peers = '2-3', at = 99, duration = 51},\n"
+                     "          {kind = 'slow', peers = '0-1', at = 149, duration = 30, factor = %s}]",
+                     FACTORS[i]);
+        cr_expect_eq(number_at(metrics, "stale_downloads"), i ? 0 : 2);
+    }
+}
+
 Test(averaging_at_scale, shadows_do_not_understate_the_error_of_8_bits)
 {
     cr_assert_gt(number_at(shell_json(CASE "codec_error.toml --json --set payload=bytes"), "metrics.max_error"), 0.4);
