@@ -9,7 +9,7 @@ struct run;
 #define INVARIANT_NAMES                                                                                                \
     "none|only_stored|not_expired|replica_found|group_agreed|weighted_mean|own_reply|applied_once|whole_content|"      \
     "completes_once|no_leak|recovers|deterministic|workload_check|no_crash|one_result|nobody_lost|no_round_skipped|"   \
-    "speed_returns"
+    "speed_returns|one_revision|newest_state|never_backwards|joiner_returns"
 enum invariant {
     INVARIANT_NONE,
     INVARIANT_ONLY_STORED,
@@ -30,6 +30,10 @@ enum invariant {
     INVARIANT_NOBODY_LOST,
     INVARIANT_NO_ROUND_SKIPPED,
     INVARIANT_SPEED_RETURNS,
+    INVARIANT_ONE_REVISION,
+    INVARIANT_NEWEST_STATE,
+    INVARIANT_NEVER_BACKWARDS,
+    INVARIANT_JOINER_RETURNS,
 };
 
 struct violation {

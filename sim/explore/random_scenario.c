@@ -25,6 +25,8 @@ struct generator {
     unsigned last_victim;   // if not 0, faults hit only the peers from 1 to this one
     bool needs_both;        // there are two peers, and neither may crash or restart
     bool has_wide_network;  // with links from its slow rate up to 100 Gbit/s, in two regions
+    bool has_crowds;        // a fault may strike all peers but the first
+    unsigned slow_joiners;  // so many last peers have the slow rate as their downlink, and restart
     bool has_slow_fault;
 };
 
@@ -151,6 +153,34 @@ static void draw_rounds_trial(struct generator *generator)
     put_choice(generator, "atomic", "'auto'|'true'|'true'|'false'");
 }
 
+// The slowest link takes from a hundredth of a round to six rounds for the state. Long rounds cost the most to
+// simulate, so they are drawn less often.
+static void draw_joining_trial(struct generator *generator)
+{
+    generator->peers = put_count(generator, "num_peers", 2, chance(generator, 0.1) ? 14 : 7);
+    double round_s = chance(generator, 0.01) ? 3600 : any_size(generator, 1, chance(generator, 0.1) ? 3600 : 60);
+    generator->storm_s = round_s * between(generator, 3, round_s < 10 ? 30 : round_s < 300 ? 8 : 3);
+    generator->phases = "'storm'";
+    generator->tolerates_losses = generator->tolerates_nat = generator->has_crowds = true;
+    double bytes = any_size(generator, 1e4, 2e7);
+    if (generator->peers > 2 && chance(generator, 0.4))
+        generator->slow_joiners = between(generator, 1, MIN(generator->peers - 2, 3));
+    double rounds = generator->slow_joiners ? any_size(generator, 0.3, 6) : any_size(generator, 0.01, 3);
+    generator->slow_bits_per_s = fmax(8 * bytes / round_s / rounds, 1e5);
+    buffer_print(generator->text, "round = %.4g\nstorm = %.4g\npause = %.4g\nballast_values = %.0f\n", round_s,
+                 generator->storm_s, generator->storm_s / between(generator, 2, 12), bytes / sizeof(float));
+    buffer_print(generator->text, "part_bytes = %u\nrefresh_period = 120\n", bytes < 2e6 ? 65536U : 524288U);
+    put_choice(generator, "group_size", "3|8|8");
+    put_choice(generator, "replicas", "2|5|5");
+    put_count(generator, "num_values", 1, 40);
+    put_choice(generator, "further_bytes", "0|0|30|70000");
+    put_choice(generator, "priorities", "false|false|true");
+    put_choice(generator, "tag_rounds", "true|false");
+    put_choice(generator, "connections", "0|0|1|3");
+    put_choice(generator, "compression", "'none'|'float16'");
+    put_choice(generator, "atomic", "'auto'|'true'|'true'|'false'");
+}
+
 static void draw_transfer_trial(struct generator *generator)
 {
     draw_trial(generator, 4, "0.3|1");
@@ -258,6 +288,7 @@ static const struct {
     {"averaging_trial", 3, draw_averaging_trial},
     {"transfer_trial", 2, draw_transfer_trial},
     {"rounds_trial", 1, draw_rounds_trial},
+    {"joining_trial", 2, draw_joining_trial},
 };
 
 const char *draw_workload_names(void)
@@ -298,6 +329,20 @@ static void draw_hosts(struct generator *generator)
             put_number(generator, "downlink", generator->slow_bits_per_s * (1 + up_to(generator, 3)));
         if (generator->tolerates_nat && chance(generator, 0.25))
             buffer_print(generator->text, "reachable = false\n");
+    }
+}
+
+// They are down from the start, so that the others set the pace.
+static void draw_slow_joiners(struct generator *generator)
+{
+    buffer_print(generator->text, "\n[network]\n");
+    put_number(generator, "rtt", generator->rtt_s);
+    buffer_print(generator->text, "\n[[hosts]]\ncount = %u\n\n[[hosts]]\ncount = %u\n",
+                 generator->peers - generator->slow_joiners, generator->slow_joiners);
+    put_number(generator, "downlink", generator->slow_bits_per_s);
+    for (unsigned peer = generator->peers - generator->slow_joiners; peer < generator->peers; peer++) {
+        buffer_print(generator->text, "\n[[faults]]\nkind = 'restart'\nphase = 'storm'\npeers = '%u'\n", peer);
+        put_number(generator, "duration", 0.001 + up_to(generator, generator->storm_s / 2));
     }
 }
 
@@ -352,6 +397,8 @@ static void draw_fault(struct generator *generator)
         buffer_print(generator->text, "peers = '1-%u'\n", generator->last_victim);
     if (generator->needs_both)
         put_choice(generator, "peers", "'0'|'1'");
+    else if (generator->has_crowds && chance(generator, 0.3))
+        buffer_print(generator->text, "count = %u\n", generator->peers - 1);
     else
         put_count(generator, "count", 1, MAX(generator->peers / 2, 1));
     if (span_equal(kind, span_of_text("partition")))
@@ -386,6 +433,8 @@ int random_scenario_write(struct buffer *text, uint64_t seed, uint32_t allowed)
     WORKLOAD_DRAWS[workload].draw(&generator);
     if (generator.has_wide_network) {
         draw_wide_network(&generator);
+    } else if (generator.slow_joiners) {
+        draw_slow_joiners(&generator);
     } else {
         draw_network(&generator);
         draw_hosts(&generator);

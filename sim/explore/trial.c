@@ -46,6 +46,9 @@ static const struct field PARAMS[] = {
     {COUNT_FIELD("group_bits", P, group_bits), .fallback = "0", .most = 8},
     {COUNT_FIELD("ballast_values", P, ballast_values), .fallback = "0", .most = 1e9},
     {QUANTITY_FIELD("allreduce_timeout", P, allreduce_timeout_s, UNIT_SECONDS), .fallback = "0 s", .most = 86400},
+    {QUANTITY_FIELD("round", P, round_s, UNIT_SECONDS), .fallback = "10 s", .least = 0.1, .most = 86400},
+    {COUNT_FIELD("further_bytes", P, further_bytes), .fallback = "0", .most = 1e6},
+    {TYPED_FIELD("priorities", FIELD_BOOL, P, priorities), .fallback = "false"},
     {COUNT_FIELD("min_batch_size", P, min_batch_size), .fallback = "1", .least = 1, .most = 8},
     {COUNT_FIELD("held_bytes", P, held_bytes), .fallback = "0"},
     {0},
@@ -159,6 +162,31 @@ static double storm_length_s(const struct trial *trial)
     return length_s;
 }
 
+static double settle_length_s(const struct trial *trial)
+{
+    const struct scenario *scenario = trial->run->scenario;
+    if (!trial->hooks->settles_briefly)
+        return MAX(SETTLE_STORMS * storm_length_s(trial), SETTLE_MIN_S) +
+               SETTLE_REFRESH_PERIODS * trial->params->refresh_period_s + to_seconds(trial->hooks->operation_max_ns);
+    double longest_s = 0;
+    for (size_t i = 0; i < scenario->faults.count; i++)
+        if (isfinite(scenario->faults.items[i].duration_s))
+            longest_s = MAX(longest_s, scenario->faults.items[i].duration_s);
+    return SETTLE_STORMS * longest_s + SETTLE_MIN_S;
+}
+
+static const struct channel *channel_from_before(const struct trial *trial, int64_t time_ns)
+{
+    for (uint32_t peer = 0; peer < trial->params->num_peers; peer++) {
+        if (!run_peer_is_alive(trial->run, peer))
+            continue;
+        LIST_EACH (operation, &peer_of(trial->nodes[peer].world)->operations, struct operation, link)
+            if (operation->kind == OPERATION_CHANNEL && operation->started_ns < time_ns)
+                return CONTAINER_OF(operation, struct channel, operation);
+    }
+    return NULL;
+}
+
 // Every operation that a live peer began before `since_ns` must have completed by now.
 static void check_deadlines(struct trial *trial, int64_t since_ns)
 {
@@ -167,14 +195,10 @@ static void check_deadlines(struct trial *trial, int64_t since_ns)
         if (op->started_ns < since_ns && run_peer_is_alive(run, op->node->number))
             violate(run, INVARIANT_COMPLETES_ONCE, "%s of peer %u has not completed since %.3f s", op->name,
                     op->node->number, to_seconds(op->started_ns));
-    for (uint32_t peer = 0; peer < trial->params->num_peers; peer++) {
-        if (!run_peer_is_alive(run, peer))
-            continue;
-        LIST_EACH (operation, &peer_of(trial->nodes[peer].world)->operations, struct operation, link)
-            if (operation->kind == OPERATION_CHANNEL && operation->started_ns < since_ns)
-                violate(run, INVARIANT_COMPLETES_ONCE, "peer %u has waited in %s since %.3f s", peer,
-                        CONTAINER_OF(operation, struct channel, operation)->name, to_seconds(operation->started_ns));
-    }
+    const struct channel *channel = channel_from_before(trial, since_ns);
+    if (channel)
+        violate(run, INVARIANT_COMPLETES_ONCE, "peer %u has waited in %s since %.3f s", channel->operation.peer->number,
+                channel->name, to_seconds(channel->operation.started_ns));
 }
 
 static void begin_probing(struct trial *trial)
@@ -238,9 +262,11 @@ static double take_step(struct trial *trial)
     }
     if (run->phase == PHASE_STORM) {
         run_begin_phase(run, PHASE_SETTLE, 0, "operations");
-        return MAX(SETTLE_STORMS * storm_length_s(trial), SETTLE_MIN_S) +
-               SETTLE_REFRESH_PERIODS * params->refresh_period_s + to_seconds(trial->hooks->operation_max_ns);
+        return settle_length_s(trial);
     }
+    if (run->phase == PHASE_SETTLE && trial->hooks->settles_briefly &&
+        (has_pending_operations(trial) || channel_from_before(trial, trial->storm_end_ns)))
+        return PROBE_POLL_S;
     if (run->phase == PHASE_SETTLE)
         begin_probing(trial);
     return probe(trial) ? PROBE_POLL_S : NAN;
@@ -339,7 +365,8 @@ DEFINE_TRIAL(DHT_TRIAL, "dht_trial", DHT_HOOKS);
 DEFINE_TRIAL(EXPERTS_TRIAL, "experts_trial", EXPERTS_HOOKS);
 DEFINE_TRIAL(AVERAGING_TRIAL, "averaging_trial", AVERAGING_HOOKS);
 DEFINE_TRIAL(ROUNDS_TRIAL, "rounds_trial", ROUNDS_HOOKS);
+DEFINE_TRIAL(JOINING_TRIAL, "joining_trial", JOINING_HOOKS);
 DEFINE_TRIAL(TRANSFER_TRIAL, "transfer_trial", TRANSFER_HOOKS);
 
-const struct workload *const TRIALS[] = {&DHT_TRIAL,    &EXPERTS_TRIAL,  &AVERAGING_TRIAL,
-                                         &ROUNDS_TRIAL, &TRANSFER_TRIAL, NULL};
+const struct workload *const TRIALS[] = {
+    &DHT_TRIAL, &EXPERTS_TRIAL, &AVERAGING_TRIAL, &ROUNDS_TRIAL, &TRANSFER_TRIAL, &JOINING_TRIAL, NULL};

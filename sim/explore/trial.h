@@ -13,10 +13,10 @@ struct trial_params {
     bool cache;
     // Each of these is for some of the trials only.
     uint64_t storage_bytes, num_values, part_bytes, group_size, connections, min_batch_size, held_bytes;
-    uint64_t ballast_values, group_bits;
-    double allreduce_timeout_s;
+    uint64_t ballast_values, group_bits, further_bytes;
+    double allreduce_timeout_s, round_s;
     int compression, atomic;
-    bool tag_rounds;
+    bool tag_rounds, priorities;
 };
 
 struct trial_node {
@@ -47,6 +47,8 @@ struct trial_hooks {
     // Optional. It is called like `probe`, once all have joined and before any fault.
     bool (*warm_up)(struct trial *trial, unsigned round);
     int64_t operation_max_ns; // the longest that an operation may take; 0 for two minutes
+    // Its storms may last hours, so it settles for as long as its longest fault needs, and until nothing is pending.
+    bool settles_briefly;
 };
 
 struct trial {
@@ -80,6 +82,6 @@ struct trial_node *trial_pick_node(struct trial *trial);
 // Returns true with that probability.
 bool trial_chance(struct trial *trial, double probability);
 
-extern const struct trial_hooks DHT_HOOKS, EXPERTS_HOOKS, AVERAGING_HOOKS, ROUNDS_HOOKS, TRANSFER_HOOKS;
+extern const struct trial_hooks DHT_HOOKS, EXPERTS_HOOKS, AVERAGING_HOOKS, ROUNDS_HOOKS, JOINING_HOOKS, TRANSFER_HOOKS;
 // The list ends with NULL.
 extern const struct workload *const TRIALS[];
