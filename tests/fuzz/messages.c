@@ -171,6 +171,8 @@ static void create_averager(struct fuzzed_peer *peer)
     options.bandwidth = 1 + peer->scripted.role;
     peer->averager = averager_create(peer->dht, &options, peer->tensors.items, 1);
     averager_share_state(peer->averager);
+    if (peer->codec % 2) // as a stock donor
+        world_serve(peer->world, "a::DecentralizedAverager.apiary_offer", HANDLER_CALL, NULL, NULL);
 }
 
 static void on_downloaded(void *context, const struct download_report *report)
@@ -183,8 +185,11 @@ static void on_averaged(void *context, const struct step_report *report)
     struct fuzzed_peer *peer = end(context);
     REQUIRE((report->status == STEP_FULL) == !report->cause);
     peer->succeeded = report->status == STEP_FULL;
-    if (peer->scripted.role == 1)
-        averager_download(peer->averager, &(struct download_request){on_downloaded, begin(peer)});
+    if (peer->scripted.role == 0)
+        return;
+    size_t count;
+    part_values(averager_parts(peer->averager, &count))[0] = 9; // so that it lacks a piece
+    averager_download(peer->averager, &(struct download_request){on_downloaded, begin(peer)});
 }
 
 static void average(struct fuzzed_peer *peer)

@@ -16,8 +16,8 @@ enum action {
     ACTION_ERROR = FRAME_ERROR,
     ACTION_OPEN, // the bytes are the handler's name
     ACTION_CLOSE,
-    ACTION_BREAK,
-    ACTION_WAIT, // the number counts WAIT_UNIT_NS
+    ACTION_BREAK, // with further bytes, because there is no such handler
+    ACTION_WAIT,  // the number counts WAIT_UNIT_NS
     ACTIONS
 };
 
@@ -146,7 +146,7 @@ static void accept_channel(struct scripted_peer *scripted, uint8_t number, struc
 {
     const struct handler *handler = peer_find_handler(&scripted->peer, name);
     if (!handler) {
-        write_action(&scripted->actions, ACTION_BREAK, number, (struct span){0});
+        write_action(&scripted->actions, ACTION_BREAK, number, name);
         return;
     }
     scripted->channels[number] = channel_inbound(&scripted->peer, handler, &scripted->remote_id);
@@ -158,7 +158,7 @@ static void apply_action(struct channel *channel, enum action action, struct spa
 {
     bool from_callee = !channel->inbound;
     if (action == ACTION_BREAK)
-        channel_fail(channel, FAILURE_DISCONNECTED, NULL);
+        channel_fail(channel, bytes.size && from_callee ? FAILURE_UNSUPPORTED : FAILURE_DISCONNECTED, NULL);
     else if (channel->remote_finished)
         return;
     else if (action == ACTION_MESSAGE)
