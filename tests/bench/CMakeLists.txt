@@ -16,3 +16,6 @@ target_link_libraries(bench_round_trip apiary_base)
 
 add_executable(bench_step step.c)
 target_link_libraries(bench_step apiary)
+
+add_executable(bench_download download.c)
+target_link_libraries(bench_download apiary_sim)
