@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#define SHARED_BITS_PER_S_MIN 2e4
 #define PAUSES "freeze|partition|partition"
 #define FAULTS PAUSES "|restart|churn|crash"
 
@@ -374,7 +375,8 @@ static void draw_wide_network(struct generator *generator)
         return;
     buffer_print(generator->text, "\n[[links]]\nbetween = ['a', 'b']\n");
     put_number(generator, "rtt", generator->rtt_s);
-    put_number(generator, "bandwidth", any_rate(generator));
+    // The peers' own DHT traffic overfills a link that gives each much less, and records expire in its queue.
+    put_number(generator, "bandwidth", fmax(any_rate(generator), SHARED_BITS_PER_S_MIN * generator->peers));
 }
 
 static void draw_fault(struct generator *generator)
