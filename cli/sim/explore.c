@@ -36,6 +36,7 @@ static const char HELP[] =
     "  --seed N             the first seed (default 1)\n"
     "  --workload A,B       draw only some of these:\n"
     "    %s\n"
+    "    %s\n"
     "  --jobs N             runs at a time (default: one for each core)\n"
     "  --shard I/N          only every Nth seed, from the Ith; within a Slurm array, this task's\n"
     "  --output FOLDER      for the shrunk scenarios (default: the current one)\n"
@@ -363,7 +364,9 @@ int explore_main(char **arguments)
         buffer_print(&text, "%s", draw_workload_names());
         for (char *bar; (bar = strchr(buffer_text(&text), '|'));)
             *bar = ' ';
-        printf(HELP, buffer_text(&text));
+        char *trials = strstr(buffer_text(&text), " dht_trial");
+        *trials = 0;
+        printf(HELP, buffer_text(&text), trials + 1);
     } else if (exploration.prints) {
         random_scenario_write(&text, (uint64_t)exploration.first_seed, exploration.workloads);
         fputs(buffer_text(&text), stdout);
