@@ -1,4 +1,4 @@
-"""The benchmark cases and their targets, except those of fault_tolerance.py, joining.py and transfer.py. Each runs one round."""
+"""The benchmark cases and their targets, except those that have a file of their own. Each runs one round."""
 
 import statistics
 import sys

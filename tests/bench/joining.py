@@ -105,7 +105,7 @@ def joining(run: Runner) -> list[Row]:
         row(f"{what}, worst", unit, ratios[-1], None),
         *(
             row(
-                f"sim, the last of {CROWD} joiners of one donor, {size / 1e6:g} MB, {rate / 1e6:g} Mbit/s, {rtt_s * 1e3:g} ms",
+                f"sim, {CROWD} joiners of one donor, {size / 1e6:g} MB, {rate / 1e6:g} Mbit/s, {rtt_s * 1e3:g} ms",
                 "x one download",
                 crowd_ratio(run, size, rate, rtt_s),
                 CROWD_LIMIT if (size, rate, rtt_s) in CROWD_LINKS else None,
