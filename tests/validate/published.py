@@ -56,6 +56,7 @@ def scenario_of(row: Row, data: Path, profile: object) -> Scenario:
             "spawn_dtime": 0,
             "compression": "float16",
             "connections_per_peer": 1,
+            "atomic": False,  # as stock peers average
         },
         "network": {
             "tcp_window": "2.7 MB",
