@@ -168,8 +168,10 @@ void presence_end_round(struct presence *presence)
     const struct averaging_context *context = presence->context;
     // A round may last longer than its leader's record of it, and longer than that leader.
     world_cancel(context->world, presence->round_timer);
+    // That record dates from before the all-reduce, which may have outlasted it.
+    int64_t due_ns = presence->searched_ns + to_ns(ROUND_RECORD_LIFETIME_S / 2) - world_now_ns(context->world);
     if (context->options.tags_rounds)
-        presence->round_timer = world_after(context->world, to_ns(ROUND_RECORD_LIFETIME_S / 2), renew_round, presence);
+        presence->round_timer = world_after(context->world, MAX(due_ns, 0), renew_round, presence);
     if (context->options.tags_rounds && keys_of(presence)->bits[0])
         presence->idle_timer = world_after(context->world, context->options.matchmaking_ns / 4, on_idle, presence);
 }
@@ -187,6 +189,7 @@ void presence_begin_search(struct presence *presence)
 void presence_end_search(struct presence *presence, bool has_group)
 {
     presence->is_searching = false;
+    presence->searched_ns = world_now_ns(presence->context->world);
     presence->generation++;
     if (has_group || !presence->context->options.tags_rounds)
         unlist_self(presence);

@@ -23,6 +23,7 @@ struct presence {
     bool is_listed, is_listed_as_searching; // under the waiting key
     char listed_bits[GROUP_BITS_MAX + 1];
     double listed_until_s;
+    int64_t searched_ns; // when its last search ended
     handle renewal_timer, idle_timer, round_timer;
     unsigned generation; // of the roster's searches; answers to older probes are ignored
     void (*changed)(void *owner, bool is_on_its_way);
