@@ -87,6 +87,8 @@ apiary_program(results cli/results/main.c apiary_results)
 # The one file in which the compiler may fuse multiply-adds: nothing simulated runs through it.
 set_source_files_properties(compute/cpu/rows.c PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=fast;-fopenmp-simd;-fno-trapping-math")
+# xxHash forces functions inline through pointers, which gcc cannot do at -Og.
+set_source_files_properties(base/checksum.c PROPERTIES COMPILE_OPTIONS -O3)
 # Its micro-kernel keeps to registers only once its loops are unrolled.
 set_source_files_properties(compute/cpu/packed_product.c PROPERTIES COMPILE_OPTIONS -O3)
 
