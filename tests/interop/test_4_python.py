@@ -1,5 +1,6 @@
 """Apiary's Python package: its DHT and averager classes, the DiLoCo example, and the wheel."""
 
+import contextlib
 import ctypes
 import gc
 import json
@@ -322,18 +323,17 @@ def beside_stock(swarm):
     def step(ours, theirs, weights=(1, 1), stock_options=None, **options):
         prefix = next(prefixes)
         stock = stock_averager_of(theirs, stock_dht, prefix=prefix, **stock_options or {})
-        try:
-            with averager_of(ours, dht, prefix=prefix, min_matchmaking_time=4, **options) as averager:
-                step = averager.step(weight=weights[0], timeout=20, wait=False)
-                stock_step = stock.step(weight=weights[1], timeout=20, allow_retries=False, wait=False)
-                outcome = outcome_of(step)
-                if isinstance(outcome, apiary.StepResult) and outcome.status == "full":
-                    stock_step.result(30)
-                return outcome
-        finally:
-            stock.shutdown()
+        # A stock averager that shuts down right after a step can take its DHT's process along, so all wait for the end.
+        stack.callback(stock.shutdown)
+        with averager_of(ours, dht, prefix=prefix, min_matchmaking_time=4, **options) as averager:
+            step = averager.step(weight=weights[0], timeout=20, wait=False)
+            stock_step = stock.step(weight=weights[1], timeout=20, allow_retries=False, wait=False)
+            outcome = outcome_of(step)
+            if isinstance(outcome, apiary.StepResult) and outcome.status == "full":
+                stock_step.result(30)
+            return outcome
 
-    with apiary.DHT(stock_dht.get_visible_maddrs()) as dht:
+    with apiary.DHT(stock_dht.get_visible_maddrs()) as dht, contextlib.ExitStack() as stack:
         yield step
 
 
