@@ -67,3 +67,9 @@ static inline size_t round_up(size_t value, size_t multiple)
 {
     return divide_up(value, multiple) * multiple;
 }
+
+// Returns 0 unless `whole` is positive.
+static inline double ratio_of(double amount, double whole)
+{
+    return whole > 0 ? amount / whole : 0;
+}

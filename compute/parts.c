@@ -18,7 +18,7 @@ bool parts_are_finite(const struct part *parts, size_t count, struct device_queu
         return device_parts_are_finite(parts, count, queue);
     bool holds = true;
     for (size_t i = 0; i < count; i++)
-        holds &= floats_are_finite(part_values(&parts[i]), part_value_count(&parts[i]));
+        holds &= parts[i].is_blank || floats_are_finite(part_values(&parts[i]), part_value_count(&parts[i]));
     return holds;
 }
 
@@ -225,18 +225,25 @@ void part_reduce_to_deltas(const struct part *part, struct device_queue *queue, 
     free_terms(terms, count);
 }
 
+// The mean is the `delta` of that term, which the caller releases also after a failure.
+static bool compute_mean(const struct part *part, struct device_queue *queue, const struct contribution *contributions,
+                         struct term *terms, size_t count, struct term *mean)
+{
+    bool is_sound = true;
+    for (size_t i = 0; i < count; i++)
+        is_sound &= terms[i].source.data || !contributions[i].tensor.data;
+    mean->delta = device_queue_allocate_payload(queue, part->bytes.size, &mean->delta_bytes);
+    return is_sound && set_shares(terms, contributions, count) &&
+           (part->device ? leave_out_non_finite(part, terms, count) &&
+                               device_part_mean(part, queue, terms, count, mean->delta->slices[0])
+                         : host_part_mean(part, terms, count, (float *)(void *)mean->delta_bytes));
+}
+
 bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                          size_t count)
 {
     struct term *terms = open_terms(part, contributions, count, true), mean = {0};
-    bool is_sound = true;
-    for (size_t i = 0; i < count; i++)
-        is_sound &= terms[i].source.data || !contributions[i].tensor.data;
-    mean.delta = device_queue_allocate_payload(queue, part->bytes.size, &mean.delta_bytes);
-    is_sound = is_sound && set_shares(terms, contributions, count) &&
-               (part->device ? leave_out_non_finite(part, terms, count) &&
-                                   device_part_mean(part, queue, terms, count, mean.delta->slices[0])
-                             : host_part_mean(part, terms, count, (float *)(void *)mean.delta_bytes));
+    bool is_sound = compute_mean(part, queue, contributions, terms, count, &mean);
     struct tensor answer = is_sound ? answer_of(part, &mean, part->codec) : (struct tensor){0};
     for (size_t i = 0; is_sound && i < count; i++) {
         if (terms[i].source.data) {
@@ -249,6 +256,49 @@ bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, st
     leave_out(&mean);
     free_terms(terms, count);
     return is_sound;
+}
+
+bool part_reduce_to_partial(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                            size_t count, struct part *partial)
+{
+    struct term *terms = open_terms(part, contributions, count, true), mean = {0};
+    bool has_weight = set_shares(terms, contributions, count);
+    for (size_t i = 0; !has_weight && i < count; i++)
+        contributions[i].weight = 1;
+    bool is_sound = compute_mean(part, queue, contributions, terms, count, &mean);
+    if (is_sound) {
+        *partial = (struct part){part->count, mean.delta->slices[0], part->shadow, .codec = part->codec};
+        block_retain(partial->bytes.block);
+    } else {
+        leave_out_non_finite(part, terms, count);
+    }
+    for (size_t i = 0; i < count; i++)
+        contributions[i].is_bad = contributions[i].tensor.data && !terms[i].source.data;
+    leave_out(&mean);
+    free_terms(terms, count);
+    return is_sound;
+}
+
+static struct tensor share_partial(const struct part *partial)
+{
+    return partial->shadow
+               ? encode(partial, part_values(partial), CODEC_NONE)
+               : (struct tensor){DTYPE_FLOAT32, 1, {(uint32_t)partial->count}, payload_of_slice(partial->bytes)};
+}
+
+struct tensor part_encode_partial(const struct part *partial)
+{
+    return partial->codec == CODEC_NONE ? share_partial(partial) : part_encode(partial, NULL);
+}
+
+void part_reduce_towards(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                         size_t count, const struct part *partial)
+{
+    for (size_t i = 0; i < count; i++)
+        contributions[i].weight = 0;
+    contributions[count] = (struct contribution){share_partial(partial), 1};
+    part_reduce_to_deltas(part, queue, contributions, count + 1);
+    payload_release(contributions[count].tensor.data);
 }
 
 bool part_accepts(const struct part *part, const struct part_answer *answer)
@@ -274,6 +324,8 @@ static bool apply_source(const struct part *part, struct device_queue *queue, co
 
 bool part_apply(const struct part *part, struct device_queue *queue, const struct part_answer *answer, float share)
 {
+    if (part->is_blank)
+        return part_accepts(part, answer);
     struct source source = open_source(part, &answer->tensor, !(part->device && answer->is_mean));
     bool is_applied = source.data && apply_source(part, queue, &source, answer->is_mean, share);
     payload_release(source.data);

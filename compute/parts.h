@@ -20,6 +20,7 @@ struct part {
     size_t tensor, first;       // the index of its tensor, and of its first element there
     struct part_device *device; // NULL in the host's memory
     enum codec codec;           // in which it travels
+    bool is_blank;              // it reads as zeros that it shares with others, and takes no answer
 };
 
 static inline float *part_values(const struct part *part)
@@ -31,6 +32,11 @@ static inline float *part_values(const struct part *part)
 static inline size_t part_value_count(const struct part *part)
 {
     return part->bytes.size / sizeof(float);
+}
+
+static inline size_t part_encoded_bytes(const struct part *part)
+{
+    return codec_bytes(part->codec, part->count, part->count);
 }
 
 bool floats_are_finite(const float *values, size_t count);
@@ -66,6 +72,18 @@ void part_reduce_to_deltas(const struct part *part, struct device_queue *queue, 
 // changed, if a contribution is bad, the total weight is 0 or the device fails; part_reduce_to_deltas handles those.
 bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                          size_t count);
+
+// These three are for a member that reduces a part for some others, and sends their mean on.
+
+// Gives the unrounded mean as a part of its own on the host, whose block the caller releases. With a total weight of 0,
+// all count alike. False if the device fails or a contribution is bad, which is then marked.
+bool part_reduce_to_partial(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                            size_t count, struct part *partial);
+// Like part_encode, but without a codec it shares the partial's block.
+struct tensor part_encode_partial(const struct part *partial);
+// Like part_reduce_to_deltas, with the partial's values as the mean. The list needs room for one more contribution.
+void part_reduce_towards(const struct part *part, struct device_queue *queue, struct contribution *contributions,
+                         size_t count, const struct part *partial);
 
 // What a reducer has answered for one part.
 struct part_answer {

@@ -7,13 +7,27 @@
 #define PROBE_BYTES (SHADOW_PROBES * sizeof(float))
 // A payload is checked for NaNs in pieces of this many values.
 #define PIECE_VALUES 32768
+// Pieces of a part keep the alignment that it has on a device.
+#define PIECE_ALIGNMENT_VALUES 64
+// Each piece has its own copy of a codec's table, and is at least this many times as large.
+#define PIECE_TABLES_MIN 16
 
 size_t part_capacity(enum codec codec, size_t part_bytes)
 {
     return MAX(part_bytes / (codec == CODEC_NONE ? 4 : codec <= CODEC_FLOAT16 ? 2 : 1), 1);
 }
 
-static void cut_into_parts(struct tensor_set *set, size_t index, struct part_layout layout, bool on_device)
+static struct payload *allocate_zeros(size_t size)
+{
+    uint8_t *bytes;
+    struct payload *zeros = payload_allocate(size, &bytes);
+    memset(bytes, 0, size);
+    return zeros;
+}
+
+// All parts of a blank set share `zeros`, which is NULL for any other.
+static void cut_into_parts(struct tensor_set *set, size_t index, struct part_layout layout, bool on_device,
+                           struct payload *zeros)
 {
     struct tensor *tensor = &set->tensors[index];
     enum codec codec = layout.tensor_codecs ? layout.tensor_codecs[index] : layout.codec;
@@ -23,18 +37,17 @@ static void cut_into_parts(struct tensor_set *set, size_t index, struct part_lay
         codec = CODEC_NONE;
     size_t count = tensor_count(tensor), part_count = MAX(divide_up(count, capacity), 1);
     bool shadow = !tensor->data;
-    uint8_t *probes;
-    tensor->data = shadow ? payload_allocate(part_count * PROBE_BYTES, &probes) : payload_retain(tensor->data);
-    if (shadow)
-        memset(probes, 0, tensor->data->size);
+    tensor->data = shadow ? allocate_zeros(part_count * PROBE_BYTES) : payload_retain(zeros ? zeros : tensor->data);
     struct slice whole = tensor->data->slices[0];
     for (size_t i = 0; i < part_count; i++) {
         size_t size = MIN(capacity, count - i * capacity);
         struct slice bytes =
             shadow ? (struct slice){whole.block, i * PROBE_BYTES, PROBE_BYTES}
-                   : (struct slice){whole.block, whole.offset + i * capacity * sizeof(float), size * sizeof(float)};
-        *ARRAY_APPEND(set->parts) =
-            (struct part){size, bytes, shadow, index, i * capacity, on_device && !shadow ? &set->device : NULL, codec};
+                   : (struct slice){whole.block, whole.offset + (zeros ? 0 : i * capacity * sizeof(float)),
+                                    size * sizeof(float)};
+        *ARRAY_APPEND(set->parts) = (struct part){
+            size,  bytes,          shadow, index, i * capacity, on_device && !shadow && !zeros ? &set->device : NULL,
+            codec, layout.is_blank};
     }
 }
 
@@ -43,10 +56,15 @@ void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_
 {
     *set = (struct tensor_set){duplicate(tensors, count * sizeof *tensors), count,
                                .first_parts = NEW_ARRAY(size_t, count + 1)};
+    struct payload *zeros =
+        layout.is_blank ? allocate_zeros(part_capacity(CODEC_COUNT - 1, layout.part_bytes) * sizeof(float)) : NULL;
     for (size_t i = 0; i < count; i++) {
-        cut_into_parts(set, i, layout, on_device);
+        cut_into_parts(set, i, layout, on_device, zeros);
         set->first_parts[i + 1] = set->parts.count;
     }
+    payload_release(zeros);
+    for (size_t i = 0; i < set->parts.count; i++)
+        set->encoded_bytes += part_encoded_bytes(&set->parts.items[i]);
 }
 
 void tensor_set_free(struct tensor_set *set)
@@ -80,6 +98,50 @@ size_t tensor_set_bytes(const struct tensor_set *set)
     for (size_t i = 0; i < set->tensor_count; i++)
         bytes += tensor_bytes(&set->tensors[i]);
     return bytes;
+}
+
+static size_t piece_count_of(const struct part *part, size_t least_bytes)
+{
+    least_bytes = MAX(least_bytes, PIECE_TABLES_MIN * codec_bytes(part->codec, 0, 1));
+    return MAX(MIN(part_encoded_bytes(part) / least_bytes, part->count / PIECE_ALIGNMENT_VALUES), 1);
+}
+
+struct part_pieces tensor_set_cut(const struct tensor_set *set, size_t least_bytes)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < set->parts.count; i++)
+        total += piece_count_of(&set->parts.items[i], least_bytes);
+    struct part_pieces pieces = {NEW_ARRAY(struct part, total), .spare_probes = block_allocate(total * PROBE_BYTES)};
+    memset(pieces.spare_probes->data, 0, total * PROBE_BYTES);
+    for (const struct part *part = set->parts.items; part < set->parts.items + set->parts.count; part++) {
+        size_t count = piece_count_of(part, least_bytes), units = part->count / PIECE_ALIGNMENT_VALUES;
+        for (size_t i = 0, first = 0; i < count; i++) {
+            size_t end = i + 1 < count ? (i + 1) * units / count * PIECE_ALIGNMENT_VALUES : part->count;
+            struct part piece = *part;
+            piece.count = end - first;
+            piece.first += first;
+            if (!part->shadow)
+                piece.bytes = (struct slice){part->bytes.block, part->bytes.offset + first * sizeof(float),
+                                             piece.count * sizeof(float)};
+            else if (i > 0)
+                piece.bytes = (struct slice){pieces.spare_probes, pieces.count * PROBE_BYTES, PROBE_BYTES};
+            pieces.items[pieces.count++] = piece;
+            first = end;
+        }
+    }
+    return pieces;
+}
+
+void part_pieces_free(struct part_pieces *pieces)
+{
+    block_release(pieces->spare_probes);
+    free(pieces->items);
+}
+
+struct payload *tensor_set_filler(const struct tensor_set *set, size_t bytes)
+{
+    static const float ZEROS[SHADOW_PROBES];
+    return set->parts.items->shadow ? payload_of_block(block_shadow(bytes, ZEROS), bytes) : allocate_zeros(bytes);
 }
 
 static const struct part *first_part_of(const struct tensor_set *set, size_t index)

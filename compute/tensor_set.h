@@ -12,7 +12,8 @@ struct tensor_set {
     struct tensor *tensors;
     size_t tensor_count;
     ARRAY(struct part) parts;
-    size_t *first_parts; // the index of each tensor's first part, followed by the count of parts
+    size_t *first_parts;  // the index of each tensor's first part, followed by the count of parts
+    size_t encoded_bytes; // of all parts
     struct part_device device;
 };
 
@@ -22,6 +23,14 @@ struct part_layout {
     enum codec codec;
     // A codec for each tensor, in place of `codec`. If it is NULL, small tensors are spared the 8-bit codecs.
     const enum codec *tensor_codecs;
+    bool is_blank; // only the shapes count: the parts are blank, and of the tensors' data only its absence is looked at
+};
+
+// Parts that are cut finer. They refer to the set's memory.
+struct part_pieces {
+    struct part *items;
+    size_t count;
+    struct block *spare_probes; // a shadow's first piece has its probes, and the others have these
 };
 
 // How many elements of a tensor go into one part, by hivemind's rule.
@@ -37,6 +46,11 @@ uint64_t tensor_set_layout_hash(const struct tensor_set *set);
 bool tensor_set_is_uncompressed(const struct tensor_set *set);
 // The size of all tensors as float32, also where they are shadows.
 size_t tensor_set_bytes(const struct tensor_set *set);
+// Cuts each part into equal pieces of at least `least_bytes` after encoding, as far as it has that many.
+struct part_pieces tensor_set_cut(const struct tensor_set *set, size_t least_bytes);
+void part_pieces_free(struct part_pieces *pieces);
+// Zeros that cost a world what as many bytes of these tensors do.
+struct payload *tensor_set_filler(const struct tensor_set *set, size_t bytes);
 // How many values that tensor's parts have, but for its last.
 size_t tensor_set_part_values(const struct tensor_set *set, size_t index);
 

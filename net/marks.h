@@ -41,6 +41,9 @@
     X(VERDICT_ASKED, "averaging: a member learns the verdict from one that has it")                                    \
     X(NO_QUORUM, "averaging: too few members are left for a verdict")                                                  \
     X(LINK_BLAMED, "averaging: a verdict excludes one of two members that cannot reach each other")                    \
+    X(PIECE_RELAYED, "averaging: a member reduces a piece for its site, and sends it on")                              \
+    X(SURVEY_RESTARTED, "averaging: a member is lost while the network is measured")                                   \
+    X(BOTTLENECK_FOUND, "averaging: a late all-reduce shows what has slowed down")                                     \
     X(EARLY_GROUP, "averaging: a short group forms at once, since nobody else is coming")                              \
     X(WAIT_EXTENDED, "averaging: a leader waits longer, since followers are still arriving")                           \
     X(GROUP_SPLIT, "averaging: a leader leaves followers behind for a peer that would be alone")                       \

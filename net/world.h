@@ -64,6 +64,7 @@ struct stream_reader {
     // Only for world_open. 0 uses the usual connection to the peer, and each higher number an extra one of its own.
     unsigned connection;
     unsigned round_trips; // only for world_open; stretches the idle timeout as in struct call
+    bool ends_by_cancel;  // only for world_open: either side ends it so, which then counts as no failed call
 };
 
 enum send_result {
@@ -184,6 +185,7 @@ struct link_stats {
     // With the queues on the way, as they are now. Without a connection, it is world_typical_round_trip_ns, or
     // more while a dial waits in this host's own queues.
     int64_t round_trip_ns;
+    bool is_loopback; // the two share a machine, and its cores carry the link
 };
 
 // It costs a system call for each connection, so ask when a deadline is near, and not for each message.

@@ -4,6 +4,7 @@
 #include "compute/device.h"
 #include "scenarios/runner/run.h"
 #include "sim/addresses.h"
+#include "sim/allreduce_bound.h"
 #include "sim/bottleneck.h"
 #include "sim/compute_jobs.h"
 #include "sim/cpu_contention.h"
@@ -47,7 +48,8 @@ static struct link_stats link_stats(struct peer *peer, const struct peer_id *oth
     int64_t back_ns = time_after(in.backlog_ns, network_path_delay_ns(remote, host));
     return (struct link_stats){.received_bytes = in.moved_bytes,
                                .delivered_bytes = out.moved_bytes,
-                               .round_trip_ns = MAX(time_after(there_ns, back_ns), 1)};
+                               .round_trip_ns = MAX(time_after(there_ns, back_ns), 1),
+                               .is_loopback = simulation_of(host)->cores != NULL};
 }
 
 static const struct world_backend WORLD_BACKEND = {
@@ -230,6 +232,11 @@ static void close_simulation(struct run_env *env)
     free(simulation);
 }
 
+static double bound_allreduce(struct run_env *env, const uint32_t *peers, size_t count, double bytes)
+{
+    return allreduce_bound_s(simulation_of_env(env), peers, count, bytes);
+}
+
 static const struct run_env_ops ENV_OPS = {
     .start = start,
     .stop = stop,
@@ -245,6 +252,7 @@ static const struct run_env_ops ENV_OPS = {
     .jump_clock = jump_clock,
     .partition = set_partition,
     .is_busy = is_busy,
+    .allreduce_bound_s = bound_allreduce,
 };
 
 static void build_routes(struct simulation *simulation)

@@ -218,6 +218,8 @@ static void pass_to_channel(struct frame *frame, struct rpc_end *to)
     switch (frame->type) {
     case FRAME_TYPE_MESSAGE:
         to->received_bytes += frame_weight(frame->payload);
+        if (!frame->is_bulk && to->rpc->kind == HANDLER_STREAM && frame->from->channel)
+            tcp_flow_count_small(frame);
         channel_receive(to->channel, frame->payload);
         frame->payload = NULL;
         break;

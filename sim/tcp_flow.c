@@ -10,6 +10,7 @@
 // How much each flow keeps in the queue of a saturated link.
 #define QUEUED_BYTES_PER_FLOW (64.0 * KIB)
 #define COUNTED_FLOWS_MAX 16
+#define COUNTED_MIN_BYTES KIB
 // In Mathis, Semke, Mahdavi and Ott (1997): rate = segment / rtt * this / sqrt(loss).
 #define MATHIS_CONSTANT 1.22
 // After a solve of more than EXACT_FLOWS_MAX flows, the next solve is delayed by PAUSE_SHARE_OF_MESSAGE of the time
@@ -353,6 +354,12 @@ void tcp_flow_add_frame(struct frame *frame)
     frame->unsent_bytes = (double)frame->payload->size;
     list_append(&tcp->frames, &frame->link);
     refresh(tcp);
+}
+
+void tcp_flow_count_small(const struct frame *frame)
+{
+    if (frame->payload->size >= COUNTED_MIN_BYTES)
+        open_tcp_flow(frame->from, other_end(frame->from))->moved_bytes += (double)frame->payload->size;
 }
 
 void tcp_flow_remove_frame(struct frame *frame)

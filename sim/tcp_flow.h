@@ -10,6 +10,8 @@ void tcp_flows_init(struct simulation *simulation);
 // Queues a bulk frame. rpc_frame_sent is called once it has been sent.
 void tcp_flow_add_frame(struct frame *frame);
 void tcp_flow_remove_frame(struct frame *frame);
+// Counts a stream's message that has arrived without the solver, if it is large enough to be data.
+void tcp_flow_count_small(const struct frame *frame);
 bool tcp_flow_is_moving(const struct frame *frame);
 // An extra connection between two peers (`connection` above 0) is recorded only by the existence of its flow.
 bool tcp_flow_is_connected(const struct rpc *rpc);

@@ -68,6 +68,7 @@ struct averager *averager_create(struct dht *dht, const struct averager_options 
     averager->services.matchmaker = matchmaker_create(&averager->context, &averager->keys);
     averager->services.allreduce = allreduce_service_create(&averager->context);
     averager->services.agreement = agreement_service_create(&averager->context);
+    averager->services.prober = prober_create(&averager->context);
     donor_init(&averager->donor, &averager->context, &averager->keys, &averager->lock);
     return averager;
 }
@@ -79,6 +80,7 @@ void averager_free(struct averager *averager)
     matchmaker_free(averager->services.matchmaker);
     allreduce_service_free(averager->services.allreduce);
     agreement_service_free(averager->services.agreement);
+    prober_free(averager->services.prober);
     donor_free(&averager->donor);
     averaging_context_free(&averager->context);
     free(averager);
@@ -230,13 +232,14 @@ void averager_retire(struct averager *averager)
     matchmaker_retire(averager->services.matchmaker);
     allreduce_service_retire(averager->services.allreduce);
     agreement_service_retire(averager->services.agreement);
+    prober_retire(averager->services.prober);
     donor_retire(&averager->donor);
 }
 
 struct averager_status averager_status(const struct averager *averager)
 {
     return (struct averager_status){averager->lock.writer_is_busy, averager->keys.revision,
-                                    averager->donor.upload_count};
+                                    averager->donor.upload_count, (double)averager->context.tensors.encoded_bytes};
 }
 
 const struct part *averager_parts(const struct averager *averager, size_t *count)

@@ -25,6 +25,14 @@ enum atomic_setting {
     ATOMIC_OFF,      // answers are applied as they come, which needs no staging memory
 };
 
+// How a group's all-reduce is laid out (planning/planning.h).
+#define PLANNING_NAMES "auto|flat|trees"
+enum planning_setting {
+    PLANNING_AUTO,  // it measures the network where that pays, and takes trees where they are faster
+    PLANNING_FLAT,  // hivemind's scheme, with shares by the stated bandwidths. One such member decides for its group
+    PLANNING_TREES, // it measures and takes trees in every group that can
+};
+
 // A larger weight could overflow a stock reducer's float32 sums.
 #define WEIGHT_MAX 1e30
 #define CONNECTIONS_MAX 64
@@ -43,6 +51,9 @@ struct averager_options {
     const enum codec *tensor_codecs; // NULL, or a codec for each tensor in place of `codec`
     size_t part_bytes;
     enum atomic_setting atomic;
+    enum planning_setting planning;
+    // For MODE_AUX: the tensors give only their shapes, and it takes no result. It cannot give or download a state.
+    bool has_no_values;
     float alpha;
     unsigned connections; // to each Apiary reducer; with 0, the sender chooses
     bool shares_state;
@@ -65,6 +76,10 @@ struct member_info {
     enum codec codec;
     bool is_uncompressed, takes_whole_mean;
     int64_t silence_ns;
+    unsigned planner_version; // 0 if it keeps to the flat scheme
+    bool insists_on_trees, has_no_values;
+    int64_t allreduce_ns;    // of its latest step, or 0
+    int64_t survey_pause_ns; // how long it would rather go without a survey
 };
 
 struct group_member {
@@ -108,6 +123,9 @@ struct step_report {
     unsigned retries;                   // all-reduces that were abandoned after a loss
     const struct group_member *slowest; // a member that held the group up, or NULL
     bool must_download;                 // others may have a result that this peer lacks
+    const char *plan;  // how the all-reduce was laid out and what limited it, in a line; NULL if there was none
+    unsigned hops;     // how often a value was encoded on its way to its mean, at most
+    int64_t survey_ns; // the part of allreduce_ns in which the group measured its network
 };
 
 struct step_request {
@@ -201,6 +219,7 @@ struct averager_status {
     bool is_reducing;      // a step has found its group, and is averaging with it
     uint64_t revision;     // how many rounds its state has been through
     unsigned upload_count; // of other peers' downloads from this one
+    double encoded_bytes;  // of its tensors, as they travel in a step
 };
 
 struct averager_status averager_status(const struct averager *averager);

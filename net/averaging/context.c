@@ -3,6 +3,8 @@
 #include "net/averaging/liveness.h"
 #include "net/wire/pack.h"
 
+#include <stdlib.h>
+
 static const char *handler_name(struct averaging_context *context, const char *method)
 {
     return arena_print(&context->arena, "%s::%s.%s", context->options.prefix, context->options.class_name, method);
@@ -24,14 +26,21 @@ void averaging_context_init(struct averaging_context *context, struct dht *dht, 
     context->verdict_handler = handler_name(context, "apiary_verdict");
     context->offer_handler = handler_name(context, "apiary_offer");
     context->pieces_handler = handler_name(context, "apiary_pieces");
-    tensor_set_init(&context->tensors, tensors, count,
-                    (struct part_layout){options->part_bytes, options->codec, options->tensor_codecs},
-                    options->on_device);
+    context->ping_handler = handler_name(context, "apiary_ping");
+    context->filler_handler = handler_name(context, "apiary_filler");
+    context->has_group_bits = *options->initial_group_bits;
+    tensor_set_init(
+        &context->tensors, tensors, count,
+        (struct part_layout){options->part_bytes, options->codec, options->tensor_codecs, options->has_no_values},
+        options->on_device);
 }
 
 void averaging_context_free(struct averaging_context *context)
 {
     tensor_set_free(&context->tensors);
+    free(context->network.map);
+    free(context->network.peers);
+    free(context->network.connections.items);
     arena_free(&context->arena);
 }
 

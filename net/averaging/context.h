@@ -5,6 +5,22 @@
 #include "compute/tensor_set.h"
 #include "net/averaging/averager.h"
 
+// How many connections the latest flat all-reduce has needed to one reducer, and what they carried.
+struct connection_count {
+    struct peer_id peer;
+    size_t count;
+    double bytes_per_ns;
+};
+
+// What an averager knows of its network between steps (planning/planning.h).
+struct network_memory {
+    struct network_map *map;                    // NULL before the first survey
+    struct peer_id *peers;                      // the map's members
+    int64_t allreduce_ns;                       // of its latest step, without a survey
+    int64_t next_survey_ns;                     // no survey should begin before this time
+    ARRAY(struct connection_count) connections; // only those above 1
+};
+
 struct averaging_context {
     struct dht *dht;
     struct world *world;
@@ -13,11 +29,14 @@ struct averaging_context {
     struct random random;
     // How often members are watched, which also paces the keepalives. It suits the group's shortest silence_ns.
     int64_t check_period_ns;
-    bool has_leader; // this peer has asked a leader, so a group may have formed that it has yet to hear of
+    bool has_group_bits; // so its groups change from step to step
+    bool has_leader;     // this peer has asked a leader, so a group may have formed that it has yet to hear of
     // The protocol names of hivemind's rpc_join_group, rpc_aggregate_part and rpc_download_state under this prefix,
     // and of Apiary's own handlers.
     const char *join_handler, *reduce_handler, *download_handler;
     const char *probe_handler, *vote_handler, *verdict_handler, *offer_handler, *pieces_handler;
+    const char *ping_handler, *filler_handler;
+    struct network_memory network;
     struct arena arena; // for what lives as long as the averager
 };
 

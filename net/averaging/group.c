@@ -71,6 +71,11 @@ void member_info_write(Pb__MemberInfo *fields, const struct member_info *info)
     fields->is_uncompressed = info->is_uncompressed;
     fields->takes_whole_mean = info->takes_whole_mean;
     fields->silence_ns = info->silence_ns;
+    fields->planner_version = info->planner_version;
+    fields->insists_on_trees = info->insists_on_trees;
+    fields->has_no_values = info->has_no_values;
+    fields->allreduce_ns = info->allreduce_ns;
+    fields->survey_pause_ns = info->survey_pause_ns;
 }
 
 struct member_info member_info_read(const Pb__MemberInfo *fields)
@@ -88,7 +93,12 @@ struct member_info member_info_read(const Pb__MemberInfo *fields)
                                 .codec = (enum codec)fields->codec,
                                 .is_uncompressed = fields->is_uncompressed,
                                 .takes_whole_mean = fields->takes_whole_mean,
-                                .silence_ns = fields->silence_ns};
+                                .silence_ns = fields->silence_ns,
+                                .planner_version = fields->planner_version,
+                                .insists_on_trees = fields->insists_on_trees,
+                                .has_no_values = fields->has_no_values && fields->weight == 0,
+                                .allreduce_ns = fields->allreduce_ns,
+                                .survey_pause_ns = fields->survey_pause_ns};
 }
 
 static void set_leader(struct group *group, const struct peer_id *leader)
@@ -126,20 +136,30 @@ struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_i
         return NULL;
     }
     set_leader(group, leader);
+    group->network_map = arena_copy(&group->arena, proto_span(begin->network_map));
     return group;
 }
 
-struct group *group_of_survivors(const struct group *group, unsigned attempt)
+static int compare_ids(const void *a, const void *b)
+{
+    const struct group_member *first = a, *second = b;
+    return memcmp(first->peer.bytes, second->peer.bytes, sizeof first->peer.bytes);
+}
+
+struct group *group_of_survivors(const struct group *group, unsigned attempt, uint64_t map_digest)
 {
     struct group *survivors = NEW(struct group);
+    survivors->map_digest = map_digest;
     survivors->members = ARENA_ARRAY(&survivors->arena, struct group_member, group->count);
     for (size_t i = 0; i < group->count; i++) {
-        survivors->own = i == group->own ? survivors->count : survivors->own;
         if (group->members[i].loss)
             continue;
         survivors->members[survivors->count] = group->members[i];
         survivors->members[survivors->count++].bytes_sent = 0;
     }
+    if (map_digest)
+        qsort(survivors->members, survivors->count, sizeof *survivors->members, compare_ids);
+    survivors->own = group_find(survivors, &group->members[group->own].peer);
     set_leader(survivors, &group->members[group->leader].peer);
     size_t suffix_bytes = ATTEMPT_NUMBER_BYTES + sizeof(uint64_t);
     uint8_t *id = ARENA_ARRAY(&survivors->arena, uint8_t, group->id.size + suffix_bytes);
@@ -152,7 +172,7 @@ struct group *group_of_survivors(const struct group *group, unsigned attempt)
 
 uint64_t group_digest(const struct group *group)
 {
-    uint64_t digest = 0;
+    uint64_t digest = group->map_digest;
     for (size_t i = 0; i < group->count; i++)
         digest = hash_bytes(digest, peer_id_span(&group->members[i].peer));
     return digest;

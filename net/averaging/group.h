@@ -14,8 +14,10 @@ struct group {
     struct span id;
     struct group_member *members;
     size_t count;
-    size_t own;    // this peer's index in `members`
-    size_t leader; // the index of the member that formed it, or else of the first that can be dialed
+    size_t own;              // this peer's index in `members`
+    size_t leader;           // the index of the member that formed it, or else of the first that can be dialed
+    struct span network_map; // as the leader has packed it (planning/map.h), or empty
+    uint64_t map_digest;     // of the map from which an attempt is planned, or 0
     struct arena arena;
 };
 
@@ -29,8 +31,10 @@ struct member_info member_info_read(const Pb__MemberInfo *fields);
 struct group *group_read(const Pb__MessageFromLeader *begin, const struct peer_id *self, const struct peer_id *leader);
 // A new group of the members that have not been lost, among which this peer must be. Its id is the group's, followed
 // after the first attempt by that attempt's number and its group_digest. It refers to the group's memory.
-struct group *group_of_survivors(const struct group *group, unsigned attempt);
-// Of the members' ids, in order. Survivors without a quorum may run an attempt of the same number with other members.
+// With a map, the members are sorted by their ids, so that each step gets the same plan and keeps its connections.
+struct group *group_of_survivors(const struct group *group, unsigned attempt, uint64_t map_digest);
+// Of the members' ids, in order, and of the map. Survivors without a quorum may run an attempt of the same number with
+// other members, or another plan.
 uint64_t group_digest(const struct group *group);
 size_t group_survivor_count(const struct group *group);
 // Marks a member as lost, unless it is already.

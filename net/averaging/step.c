@@ -1,5 +1,6 @@
 #include "net/averaging/step.h"
 
+#include "net/averaging/planning/planning.h"
 #include "net/averaging/step_rules.h"
 #include "net/marks.h"
 
@@ -10,13 +11,17 @@
 // A verdict may exclude nobody, when only a coordinator's connection broke. This bounds how often that is tried.
 #define SPARE_ATTEMPTS 3
 
-// One all-reduce among the members that have not been lost.
+// One all-reduce, or one probe of a survey, among the members that have not been lost.
 struct attempt {
     struct group *group;
     size_t *ends;
     const char *reason_to_leave;    // or NULL
     struct allreduce_status status; // once it has ended
-    bool is_started, is_staged;
+    int64_t started_ns;
+    bool is_probe, is_started, is_staged;
+    struct step_plan *plan; // NULL for a probe, and where the group does not plan
+    struct meter *meter;    // likewise, and before it has started
+    struct buffer measurement;
 };
 
 struct step {
@@ -31,8 +36,10 @@ struct step {
     struct group *group; // as it formed, with the losses that all survivors are told
     struct step_rules rules;
     bool wants_lock, has_lock;
+    struct network_map *map; // of the latest attempt's members; NULL where the group does not plan
+    unsigned attempt_count;
     struct attempt *attempt;  // the latest
-    struct attempt *reducing; // the one whose all-reduce runs, which may be an earlier one that winds down; or NULL
+    struct attempt *reducing; // the one that runs, which may be an earlier one that winds down; or NULL
     struct staging staging;
     enum {
         STEP_RUNNING,
@@ -42,7 +49,7 @@ struct step {
     } state;
     bool lacks_quorum;
     struct step_report report;
-    struct buffer cause;
+    struct buffer cause, plan_line;
 };
 
 static void attempt_free(struct step *step, struct attempt *attempt)
@@ -53,6 +60,9 @@ static void attempt_free(struct step *step, struct attempt *attempt)
         step->group->members[group_find(step->group, &attempt->group->members[i].peer)].bytes_sent +=
             attempt->group->members[i].bytes_sent;
     step->report.most_connections = MAX(step->report.most_connections, attempt->status.most_connections);
+    meter_stop(attempt->meter);
+    step_plan_free(attempt->plan);
+    buffer_free(&attempt->measurement);
     group_free(attempt->group);
     free(attempt->ends);
     free(attempt);
@@ -92,12 +102,32 @@ static void advance_revision(struct step *step)
     keys->revision = MIN(newest + !step->lacks_quorum, ROUND_MAX - 1);
 }
 
+static void report_plan(struct step *step)
+{
+    const struct attempt *attempt = step->attempt;
+    struct step_report *report = &step->report;
+    if (!attempt || attempt->is_probe || !attempt->is_started || attempt->reason_to_leave)
+        return;
+    if (attempt->plan)
+        step_plan_describe(&step->plan_line, attempt->plan, step->map ? step->map : &attempt->plan->map,
+                           attempt->group);
+    else
+        step_plan_describe_unmeasured(&step->plan_line, attempt->group, attempt->ends, report->slowest);
+    report->plan = buffer_text(&step->plan_line);
+    report->hops = attempt->plan ? attempt->plan->hops : 1;
+    if (report->status != STEP_FAILED)
+        planning_remember(step->context, step->map, attempt->group,
+                          world_now_ns(step->context->world) - attempt->started_ns, report->survey_ns);
+}
+
 static void finish(struct step *step)
 {
     const struct step_services *services = step->services;
     struct step_report *report = &step->report;
     struct part_device *device = &step->context->tensors.device;
     agreement_end(services->agreement);
+    prober_admit(services->prober, NULL);
+    report_plan(step);
     attempt_free(step, step->attempt);
     staging_free(&step->staging);
     if (atomic_exchange(&device->has_failed, false)) {
@@ -130,6 +160,8 @@ static void finish(struct step *step)
     group_free(step->group);
     buffer_free(&step->gather);
     buffer_free(&step->cause);
+    buffer_free(&step->plan_line);
+    free(step->map);
     free(step);
 }
 
@@ -208,13 +240,36 @@ static struct vote cast_vote(void *owner)
 {
     struct step *step = owner;
     struct attempt *attempt = step->attempt;
-    if (!attempt->is_started)
-        return (struct vote){0};
+    if (!attempt->is_started || attempt->is_probe)
+        return (struct vote){attempt->is_staged, .measurement = buffer_span(&attempt->measurement)};
+    bool was_staged = attempt->is_staged;
     // After a loss, a reducer's answers may lack a member. A loss after the last answer changes nothing.
     attempt->is_staged |=
         staging_is_complete(&step->staging) && group_survivor_count(attempt->group) == attempt->group->count;
     struct allreduce_status status = step->reducing ? allreduce_status(step->services->allreduce) : attempt->status;
-    return (struct vote){attempt->is_staged, status.is_overdue, status.slowest, attempt->group};
+    if (attempt->meter && !was_staged && (attempt->is_staged || status.is_overdue)) {
+        attempt->measurement.size = 0;
+        meter_write_measurement(attempt->meter, &attempt->measurement);
+    }
+    return (struct vote){attempt->is_staged, status.is_overdue, status.slowest, attempt->group,
+                         buffer_span(&attempt->measurement)};
+}
+
+static void review(void *owner, struct verdict *verdict, const struct ballot *ballots, struct arena *arena)
+{
+    const struct step *step = owner;
+    if (step->attempt->is_probe)
+        planning_review_probe(verdict, ballots, step->map, step->attempt->group,
+                              (double)step->context->tensors.encoded_bytes,
+                              to_seconds(world_now_ns(step->context->world) - step->formed_ns), arena);
+    else if (step->attempt->plan)
+        planning_review_allreduce(verdict, ballots, step->attempt->plan, arena);
+}
+
+static size_t find_slowest(void *owner, const struct ballot *ballots)
+{
+    const struct step_plan *plan = ((const struct step *)owner)->attempt->plan;
+    return step_plan_has_trees(plan) ? planning_find_slowest(ballots, plan) : 0;
 }
 
 static void on_allreduce_done(void *owner, struct allreduce_status status)
@@ -232,6 +287,23 @@ static void on_allreduce_done(void *owner, struct allreduce_status status)
     advance(step);
 }
 
+static void on_probed(void *owner)
+{
+    struct step *step = owner;
+    if (step->reducing == step->attempt) {
+        prober_write_measurement(step->services->prober, &step->attempt->measurement);
+        step->attempt->is_staged = true;
+    }
+    on_allreduce_done(step, (struct allreduce_status){0});
+}
+
+static void start_probe(struct step *step)
+{
+    step->reducing = step->attempt;
+    step->attempt->is_started = true;
+    prober_start(step->services->prober, step->attempt->group, step->map, on_probed, step);
+}
+
 static void start_allreduce(struct step *step)
 {
     static const struct allreduce_events EVENTS = {on_allreduce_changed, on_allreduce_done};
@@ -242,9 +314,17 @@ static void start_allreduce(struct step *step)
                                   counts ? step->request.weight : 0,
                                   step->rules.is_atomic ? &step->staging : NULL,
                                   step->rules.is_strict,
-                                  attempt->reason_to_leave != NULL};
+                                  attempt->reason_to_leave != NULL,
+                                  attempt->plan};
+    const struct tensor_set *tensors = &step->context->tensors;
     attempt->is_started = true;
-    staging_clear(&step->staging);
+    attempt->started_ns = world_now_ns(step->context->world);
+    if (step_plan_has_trees(attempt->plan))
+        staging_begin(&step->staging, step->context, attempt->plan->pieces.items, attempt->plan->pieces.count);
+    else if (step->rules.is_atomic)
+        staging_begin(&step->staging, step->context, tensors->parts.items, tensors->parts.count);
+    if (attempt->plan)
+        attempt->meter = meter_start(step->context, attempt->group, attempt->plan);
     allreduce_start(step->services->allreduce, &plan, &EVENTS, step);
 }
 
@@ -252,14 +332,17 @@ static void start_allreduce(struct step *step)
 static void advance(struct step *step)
 {
     if (step->reducing) {
-        if (step->reducing != step->attempt || step->state == STEP_CONCLUDED)
+        bool is_obsolete = step->reducing != step->attempt || step->state == STEP_CONCLUDED;
+        if (is_obsolete && step->reducing->is_probe)
+            prober_cancel(step->services->prober);
+        else if (is_obsolete || (step->state == STEP_COMMITTED && step_plan_has_trees(step->reducing->plan)))
             allreduce_cancel(step->services->allreduce);
         return;
     }
     if (step->wants_lock && !step->has_lock)
         return;
     if (step->state == STEP_RUNNING && !step->attempt->is_started) {
-        start_allreduce(step);
+        (step->attempt->is_probe ? start_probe : start_allreduce)(step);
     } else if (step->state == STEP_COMMITTED) {
         step->state = STEP_APPLYING;
         staging_apply(&step->staging, on_applied, step);
@@ -297,18 +380,41 @@ static bool can_go_on(struct step *step)
     return step->state == STEP_RUNNING;
 }
 
+static void set_map(struct step *step, struct span bytes, size_t member_count)
+{
+    struct network_map map;
+    free(step->map);
+    step->map = bytes.size && map_read(&map, bytes, member_count) ? duplicate(&map, sizeof map) : NULL;
+}
+
+// The next attempt's group, to which it also cuts the map.
+static struct group *next_group(struct step *step)
+{
+    struct group *survivors = group_of_survivors(step->group, step->attempt_count, step->map != NULL);
+    if (!step->map)
+        return survivors;
+    if (!planning_keep_survivors(step->map, step->attempt ? step->attempt->group : step->group, survivors))
+        set_map(step, (struct span){0}, 0);
+    group_free(survivors);
+    return group_of_survivors(step->group, step->attempt_count, step->map ? map_digest(step->map) : 0);
+}
+
 static void start_attempt(struct step *step)
 {
-    static const struct agreement_events EVENTS = {cast_vote, on_decided, on_settled};
+    static const struct agreement_events EVENTS = {cast_vote, on_decided, on_settled, review, find_slowest};
     if (!can_go_on(step))
         return;
+    struct group *group = next_group(step);
     if (step->attempt != step->reducing)
         attempt_free(step, step->attempt);
     struct attempt *attempt = step->attempt = NEW(struct attempt);
-    attempt->group = group_of_survivors(step->group, step->report.retries);
+    attempt->group = group;
+    attempt->is_probe = step->map && step->map->next_probe != PROBE_NONE;
     attempt->ends = NEW_ARRAY(size_t, attempt->group->count);
     bool leaves;
     const char *obstacle = step_divide_work(attempt->group, &step->context->tensors, attempt->ends, &leaves);
+    if (!obstacle && step->map && !attempt->is_probe)
+        attempt->plan = planning_make_plan(step->map, group, &step->context->tensors, attempt->ends);
     if (leaves && !step->rules.is_atomic)
         attempt->reason_to_leave = obstacle;
     else if (obstacle)
@@ -316,7 +422,7 @@ static void start_attempt(struct step *step)
     else if (step->rules.is_atomic)
         agreement_start(
             step->services->agreement,
-            &(struct agreement_plan){step->group->id, step->report.retries, attempt->group, step->rules.is_strict},
+            &(struct agreement_plan){step->group->id, step->attempt_count++, attempt->group, step->rules.is_strict},
             &EVENTS, step);
 }
 
@@ -345,7 +451,13 @@ static void on_decided(void *owner, const struct verdict *verdict)
     for (size_t i = 0; i < members->count; i++)
         if (verdict->losses[i])
             group_lose(step->group, group_find(step->group, &members->members[i].peer), "%s", verdict->losses[i]);
-    if (verdict->commits) {
+    if (verdict->commits)
+        set_map(step, verdict->network_map, members->count);
+    if (step->attempt->is_probe)
+        step->report.survey_ns = world_now_ns(step->context->world) - step->formed_ns;
+    if (verdict->commits && step->attempt->is_probe) {
+        start_attempt(step);
+    } else if (verdict->commits) {
         step->state = STEP_COMMITTED;
     } else {
         mark_reached(MARK_STEP_RETRIED);
@@ -372,7 +484,9 @@ static void on_found(void *owner, struct group *group, const char *failure)
         step->rules = step_rules_of(group, &step->context->options, services->keys->round);
         step->context->check_period_ns = step->rules.check_period_ns;
         if (step->rules.is_atomic)
-            staging_init(&step->staging, step->context);
+            set_map(step, group->network_map, group->count);
+        if (step->map)
+            prober_admit(services->prober, group);
     }
     if (!group || step->is_cancelled)
         conclude(step, STEP_FAILED, failure);
@@ -398,17 +512,19 @@ static void check_values(struct job *job, struct device_queue *queue)
 static struct member_info own_info(const struct step *step)
 {
     const struct averager_options *options = &step->context->options;
-    return (struct member_info){.is_known = true,
-                                .atomic = options->atomic,
-                                .weight = options->mode == MODE_AUX ? 0 : step->request.weight,
-                                .revision = step->services->keys->revision,
-                                .guards_revision = options->tags_rounds || options->atomic == ATOMIC_REQUIRED,
-                                .layout_hash = tensor_set_layout_hash(&step->context->tensors),
-                                .part_bytes = options->part_bytes,
-                                .codec = options->codec,
-                                .is_uncompressed = tensor_set_is_uncompressed(&step->context->tensors),
-                                .takes_whole_mean = options->alpha == 1,
-                                .silence_ns = options->silence_ns};
+    struct member_info info = {.is_known = true,
+                               .atomic = options->atomic,
+                               .weight = options->mode == MODE_AUX ? 0 : step->request.weight,
+                               .revision = step->services->keys->revision,
+                               .guards_revision = options->tags_rounds || options->atomic == ATOMIC_REQUIRED,
+                               .layout_hash = tensor_set_layout_hash(&step->context->tensors),
+                               .part_bytes = options->part_bytes,
+                               .codec = options->codec,
+                               .is_uncompressed = tensor_set_is_uncompressed(&step->context->tensors),
+                               .takes_whole_mean = options->alpha == 1,
+                               .silence_ns = options->silence_ns};
+    planning_add_info(&info, step->context);
+    return info;
 }
 
 static void on_checked(struct job *job, enum failure failure)

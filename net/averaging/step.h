@@ -3,6 +3,7 @@
 // state     event                                      action
 // checking  its own tensors are finite                 searches for a group
 // matching  a group has formed                         works out the rules (step_rules.h), and locks the tensors
+// probing   the verdict on a probe has a new map       starts the next attempt (planning/planning.h)
 // reducing  the all-reduce has ended, if not atomic    reports
 //           it has staged the result, or a complaint   votes (agreement/agreement.h)
 //           the verdict is to commit                   applies the staged result, and reports
@@ -13,6 +14,7 @@
 #include "net/averaging/agreement/agreement.h"
 #include "net/averaging/allreduce/allreduce.h"
 #include "net/averaging/matchmaking/matchmaking.h"
+#include "net/averaging/planning/probe.h"
 #include "net/averaging/tensor_lock.h"
 
 // The parts of an averager that a step works with.
@@ -23,6 +25,7 @@ struct step_services {
     struct matchmaker *matchmaker;
     struct allreduce_service *allreduce;
     struct agreement_service *agreement;
+    struct prober *prober;
 };
 
 struct step;

@@ -161,8 +161,10 @@ static void close_channel(struct channel *channel)
     if (channel->wire)
         backend_of(channel)->detach(channel, outcome.failure == FAILURE_NONE);
     if (is_counted(channel)) {
+        bool is_usual = channel->reader.ends_by_cancel &&
+                        (outcome.failure == FAILURE_CANCELLED || outcome.failure == FAILURE_DISCONNECTED);
         if (!channel->inbound)
-            thread_context_of(channel)->traffic.failures[outcome.failure]++;
+            thread_context_of(channel)->traffic.failures[is_usual ? FAILURE_NONE : outcome.failure]++;
         operation_report(&channel->operation, (struct activity){.name = channel->name,
                                                                 .remote = &channel->remote,
                                                                 .link_id = channel->link_id,

@@ -78,6 +78,7 @@ static struct link_stats link_stats(struct peer *core, const struct peer_id *oth
     struct link_stats total = {.round_trip_ns = dialer_round_trip_ns(real_peer_of(core), remote)};
     LIST_EACH (connection, &remote->connections, struct connection, in_remote_or_dial) {
         struct link_stats stats = connection_stats(connection);
+        total.is_loopback |= stats.is_loopback;
         total.received_bytes += stats.received_bytes;
         total.delivered_bytes += stats.delivered_bytes;
         total.round_trip_ns = MAX(total.round_trip_ns, stats.round_trip_ns);

@@ -172,6 +172,12 @@ static bool read_params(struct scenario *scenario, const struct setting *root, s
     return setting_blame(setting_find(table, faulty_key) ? setting_find(table, faulty_key) : root, error);
 }
 
+static bool check_hosts(const struct scenario *scenario, const struct setting *root, struct error *error)
+{
+    return !scenario->workload->check_hosts || scenario->workload->check_hosts(scenario, error) ||
+           setting_blame(setting_find(root, "hosts"), error);
+}
+
 static void list_model_keys(struct scenario *scenario, const struct setting *root)
 {
     static const char *const KEYS[][2] = {
@@ -200,7 +206,8 @@ bool scenario_load(struct scenario *scenario, const struct scenario_source *sour
     list_model_keys(scenario, root);
     return check_placement(scenario->workload, root, error) && fields_read(SCENARIO_FIELDS, root, scenario, error) &&
            read_params(scenario, root, error) && topology_read(scenario, root, error) &&
-           faults_read(scenario, root, error) && expectations_read(scenario, root, error);
+           check_hosts(scenario, root, error) && faults_read(scenario, root, error) &&
+           expectations_read(scenario, root, error);
 }
 
 void scenario_write(const struct scenario *scenario, struct buffer *text)

@@ -36,6 +36,8 @@ const struct field HOST_FIELDS[] = {
     {TYPED_FIELD("reachable", FIELD_BOOL, struct host_group, reachable)},
     {QUANTITY_FIELD("clock_offset", struct host_group, clock_offset_s, UNIT_SECONDS), .least = -1e8},
     {QUANTITY_FIELD("compute_time", struct host_group, compute_time_s, UNIT_SECONDS)},
+    {TYPED_FIELD("auxiliary", FIELD_BOOL, struct host_group, auxiliary)},
+    {QUANTITY_FIELD("bandwidth", struct host_group, stated_bits_per_s, UNIT_BITS_PER_S), .most = 1e18},
     {COUNT_FIELD("cores", struct host_group, profile.cores), .least = 1, .most = 4096},
     {IO_THREADS_FIELD(struct host_group, profile.io_threads)},
     {"profile", FIELD_OTHER},
@@ -112,6 +114,10 @@ static bool read_group(struct scenario *scenario, struct host_group *group, cons
     for (size_t i = 0; group->name && i < topology->groups.count; i++)
         if (topology->groups.items[i].name && strcasecmp(topology->groups.items[i].name, group->name) == 0)
             return FAIL_AT(setting_find(table, "name"), error, "there is a host group \"%s\" already", group->name);
+    if (group->auxiliary && (!group->reachable || group->stated_bits_per_s == 0))
+        return FAIL_AT(
+            setting_find(table, "auxiliary"), error,
+            "an auxiliary peer only reduces for others, so it must be reachable and have a bandwidth above 0");
     group->region = find_region(topology, group->region_name);
     if (group->region == REGIONS_MAX)
         return FAIL_AT(table, error, "a scenario has %d regions at most", REGIONS_MAX);
@@ -129,6 +135,7 @@ static bool read_groups(struct scenario *scenario, const struct setting *root, s
                               .uplink_bits_per_s = topology->network.uplink_bits_per_s,
                               .downlink_bits_per_s = topology->network.downlink_bits_per_s,
                               .compute_time_s = NAN,
+                              .stated_bits_per_s = NAN,
                               .reachable = true};
     const struct setting *list = setting_find(root, "hosts");
     if (!read_profile(scenario, &rest.profile, setting_find(root, "profile"), error) ||

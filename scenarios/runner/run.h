@@ -99,9 +99,3 @@ static inline bool run_is_rank_zero(const struct run *run)
 {
     return run->env->rank == 0;
 }
-
-// Returns 0 unless `whole` is positive.
-static inline double ratio_of(double amount, double whole)
-{
-    return whole > 0 ? amount / whole : 0;
-}

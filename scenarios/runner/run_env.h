@@ -60,6 +60,8 @@ struct run_env_ops {
     void (*jump_clock)(struct run_env *env, uint32_t peer, double jump_s);
     void (*partition)(struct run_env *env, struct partition *partition, bool active);
     bool (*is_busy)(struct run_env *env); // bytes are moving or jobs are running
+    // The least time in which these peers could average encoded tensors of that size.
+    double (*allreduce_bound_s)(struct run_env *env, const uint32_t *peers, size_t count, double bytes);
 };
 
 struct run_env {

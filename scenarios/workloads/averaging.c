@@ -35,6 +35,7 @@ static const struct field PARAMS[] = {
      .most = 86400},
     {QUANTITY_FIELD("allreduce_timeout", P, allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3},
     {TYPED_FIELD("atomic", FIELD_TEXT, P, atomic)},
+    {TYPED_FIELD("plan", FIELD_TEXT, P, plan)},
     {QUANTITY_FIELD("spawn_dtime", P, spawn_dtime_s, UNIT_SECONDS), .fallback = "0.1 s"},
     {TYPED_FIELD("compression", FIELD_CHOICE, P, compression), .choices = CODEC_NAMES, .fallback = "float16"},
     {QUANTITY_FIELD("compute_time", P, compute_time_s, UNIT_SECONDS), .fallback = "0 s"},
@@ -59,6 +60,9 @@ static const struct metric_spec METRICS[] = {
     {"mean_allreduce_time_s", UNIT_SECONDS, true},
     LATENCY_METRICS("step", false),
     LATENCY_METRICS("allreduce", false),
+    {"steady_allreduce_s", UNIT_SECONDS},
+    {"allreduce_bound_s", UNIT_SECONDS},
+    {"survey_time_s", UNIT_SECONDS},
     {"mean_group_size", UNIT_NUMBER, true},
     {"most_connections", UNIT_COUNT},
     {"bytes_per_peer_per_step", UNIT_BYTES, true},
@@ -110,8 +114,22 @@ static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key
         return false;
     // Runs are compared by their recorded parameters, so each setting has one spelling.
     params->atomic = params->atomicity == ATOMIC_AUTO ? NULL : params->atomicity == ATOMIC_OFF ? "false" : "true";
+    *faulty_key = "plan";
+    if (!text_choose(PLANNING_NAMES, params->plan ? params->plan : "auto", &params->planning, error))
+        return false;
+    params->plan = params->planning == PLANNING_AUTO ? NULL : params->planning == PLANNING_FLAT ? "flat" : "trees";
     *faulty_key = "connections_per_peer";
     return averager_parse_connections(params->connections_per_peer, &params->connections, error);
+}
+
+static bool check_hosts(const struct scenario *scenario, struct error *error)
+{
+    uint32_t holders = 0, count = (uint32_t)((const struct averaging_params *)scenario->params)->num_peers;
+    for (uint32_t peer = 0; peer < count; peer++)
+        holders += !topology_group_of(&scenario->topology, peer)->auxiliary;
+    return holders >= MIN(count, 2) ||
+           FAIL(error, "averaging needs two peers that are not auxiliary; num_peers, which is %u, counts both kinds",
+                count);
 }
 
 static struct requirements requirements(const void *untyped)
@@ -145,6 +163,7 @@ const struct workload AVERAGING_WORKLOAD = {
     .takes_named_gpu = true,
     .root_is_last = true,
     .prepare = prepare,
+    .check_hosts = check_hosts,
     .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,
     .begin = averaging_begin,

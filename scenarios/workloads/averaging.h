@@ -11,13 +11,14 @@ enum {
 
 struct averaging_params {
     uint64_t num_peers, target_group_size, num_rounds, hid_size, num_layers, num_parameters;
-    const char *initial_group_bits, *connections_per_peer, *atomic;
+    const char *initial_group_bits, *connections_per_peer, *atomic, *plan;
     bool tag_rounds, overlap;
     int compression;
     double averaging_expiration_s, min_matchmaking_time_s, round_timeout_s, request_timeout_s, silence_timeout_s;
     double allreduce_timeout_s, spawn_dtime_s, compute_time_s, compute_jitter_s, duration_s, sit_out_probability;
     unsigned connections; // 0 for auto
     int atomicity;        // `atomic`, as an enum atomic_setting
+    int planning;         // `plan`, as an enum planning_setting
 };
 
 // The workload's callbacks, defined in averaging_peers.c.

@@ -24,7 +24,7 @@ struct worker {
     bool is_awaited;   // the run waits for it
     bool is_lingering; // searches without a group have used up its turns; it goes on only while others are awaited
     bool is_working, is_busy; // is_busy while the averager steps or downloads
-    bool is_client, is_downloading, has_computed;
+    bool is_client, is_downloading, has_computed, has_had_group;
     bool is_out_of_sync; // it does not know when the others will average next
 };
 
@@ -53,6 +53,11 @@ static uint32_t peer_number(const struct worker *worker)
 static bool is_up(const struct worker *worker)
 {
     return run_peer_is_up(worker->swarm->run, peer_number(worker)) && !worker->swarm->run->finished;
+}
+
+static const struct host_group *host_group_of(const struct worker *worker)
+{
+    return topology_group_of(&worker->swarm->run->scenario->topology, peer_number(worker));
 }
 
 static void record_activity(struct worker *worker, enum peer_activity activity)
@@ -148,9 +153,17 @@ static void on_stepped(void *context, const struct step_report *report)
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker))
         return;
+    stats_add_traffic(&swarm->stats, peer_number(worker), report, averager_status(worker->averager).encoded_bytes);
+    if (host_group_of(worker)->auxiliary) {
+        worker->is_busy = false;
+        worker->turns++;
+        proceed(worker);
+        return;
+    }
     struct value_sample after = model_sample(&swarm->model, peer_number(worker), worker->averager);
     struct error error;
-    stats_add_step(&swarm->stats, peer_number(worker), report);
+    stats_add_step(&swarm->stats, peer_number(worker), report, !worker->has_had_group);
+    worker->has_had_group |= report->member_count > 0;
     note_revision(worker);
     run_advance(swarm->run, 1);
     if (!model_check_step(&swarm->model, &worker->values, &after, report, &error)) {
@@ -179,7 +192,7 @@ static double head_start_s(const struct worker *worker)
 {
     const struct swarm *swarm = worker->swarm;
     const struct averaging_params *params = swarm->params;
-    if (worker->is_out_of_sync)
+    if (worker->is_out_of_sync || host_group_of(worker)->auxiliary)
         return swarm->longest_compute_s + params->compute_jitter_s + params->round_timeout_s;
     double later_peers = worker->turns ? 0 : (double)(params->num_peers - 1 - peer_number(worker));
     double gain_s =
@@ -207,7 +220,8 @@ static void step(struct worker *worker)
                                          .done = on_stepped,
                                          .context = worker});
     buffer_free(&value_sample);
-    if (params->overlap && averager_round(worker->averager) + 1 < swarm->round_limit)
+    if (params->overlap && !host_group_of(worker)->auxiliary &&
+        averager_round(worker->averager) + 1 < swarm->round_limit)
         compute(worker);
 }
 
@@ -216,6 +230,11 @@ static void proceed(struct worker *worker)
     struct swarm *swarm = worker->swarm;
     if (!is_up(worker) || worker->is_busy || task_is_scheduled(&worker->pause))
         return;
+    // An auxiliary peer serves for as long as the run lasts, and the run does not wait for it.
+    if (host_group_of(worker)->auxiliary) {
+        step(worker);
+        return;
+    }
     if (averager_round(worker->averager) >= swarm->round_limit || swarm->is_ending)
         finish_work(worker);
     else if (worker->turns >= swarm->round_limit && !worker->is_lingering)
@@ -240,7 +259,7 @@ static void start_working(struct task *task)
 {
     struct worker *worker = CONTAINER_OF(task, struct worker, pause);
     record_activity(worker, ACTIVITY_IDLE);
-    worker->is_working = true;
+    worker->is_working = !host_group_of(worker)->auxiliary;
     worker->working_since_ns = run_now_ns(worker->swarm->run);
     proceed(worker);
 }
@@ -273,6 +292,10 @@ static void download(struct worker *worker)
 static void catch_up(struct worker *worker)
 {
     record_activity(worker, ACTIVITY_DOWN);
+    if (host_group_of(worker)->auxiliary) {
+        proceed(worker);
+        return;
+    }
     worker->is_working = true;
     worker->working_since_ns = run_now_ns(worker->swarm->run);
     download(worker);
@@ -296,7 +319,11 @@ static bool start_averager(struct worker *worker)
     options.initial_group_bits = bits;
     options.tags_rounds = params->tag_rounds;
     worker->is_client = dht_status(worker->dht).client;
-    options.mode = worker->is_client ? MODE_CLIENT : MODE_NODE;
+    options.has_no_values = host_group_of(worker)->auxiliary;
+    options.shares_state = !options.has_no_values;
+    options.mode = options.has_no_values ? MODE_AUX : worker->is_client ? MODE_CLIENT : MODE_NODE;
+    options.bandwidth = host_group_of(worker)->stated_bits_per_s;
+    options.planning = (enum planning_setting)params->planning;
     options.codec = (enum codec)params->compression;
     options.connections = params->connections;
     options.matchmaking_ns = to_ns(params->averaging_expiration_s);
@@ -346,7 +373,7 @@ void averaging_start_peer(void *state, uint32_t peer)
     struct dht_options options = dht_default_options();
     worker->dht = dht_create(world, &options);
     worker->random = world_random(world, "workload");
-    set_awaited(worker, peer < swarm->params->num_peers);
+    set_awaited(worker, peer < swarm->params->num_peers && !host_group_of(worker)->auxiliary);
     dht_join(worker->dht, &bootstrap_peer, candidates > 0, on_joined, worker);
 }
 
@@ -396,7 +423,7 @@ static void admit(struct task *task)
     if (run->finished || swarm->joining > 0 || run->phase != PHASE_JOIN)
         return;
     run_send_to_all(run, json_pack("{s:b}", "work", true));
-    run_begin_phase(run, PHASE_AVERAGE, isnan(params->duration_s) ? params->num_peers * params->num_rounds : 0,
+    run_begin_phase(run, PHASE_AVERAGE, isnan(params->duration_s) ? swarm->model.holder_count * params->num_rounds : 0,
                     "steps");
 }
 
@@ -520,7 +547,7 @@ static void settle(struct swarm *swarm)
     for (uint32_t peer = 0; peer < swarm->params->num_peers; peer++) {
         struct worker *worker = &swarm->workers[peer];
         stop_working(worker);
-        if (!worker->averager || !run_peer_is_alive(swarm->run, peer))
+        if (!worker->averager || !run_peer_is_alive(swarm->run, peer) || host_group_of(worker)->auxiliary)
             continue;
         report_values_until(worker, swarm->stats.spreads.count);
         bool is_written = worker->is_downloading || averager_status(worker->averager).is_reducing;

@@ -6,6 +6,7 @@
 #define SPREAD_ROUNDS_MAX 1024
 #define TIMELINE_POINTS_MAX 192
 #define STEP_WARNINGS_MAX 3
+#define PLAN_NOTES_MAX 4
 
 void stats_add_activity(struct averaging_stats *stats, uint32_t peer, enum peer_activity activity, int64_t ago_ns)
 {
@@ -43,7 +44,57 @@ static void add_region_bytes(struct averaging_stats *stats, uint32_t peer, const
     }
 }
 
-void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report)
+// The group's first member does it for all.
+static void add_bound(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
+                      double encoded_bytes)
+{
+    struct run_env *env = stats->run->env;
+    struct value_sample member;
+    if (!env->ops->allreduce_bound_s || report->status != STEP_FULL ||
+        !value_sample_read(&member, report->members[0].user_data) || member.peer != peer)
+        return;
+    uint32_t *peers = NEW_ARRAY(uint32_t, report->member_count);
+    for (size_t i = 0; i < report->member_count; i++)
+        peers[i] = value_sample_read(&member, report->members[i].user_data) ? member.peer : 0;
+    samples_add(&stats->bounds_s, env->ops->allreduce_bound_s(env, peers, report->member_count, encoded_bytes));
+    free(peers);
+}
+
+void stats_add_traffic(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
+                       double encoded_bytes)
+{
+    add_region_bytes(stats, peer, report);
+    add_bound(stats, peer, report, encoded_bytes);
+}
+
+// The line names members by their ids, and a scenario knows them by their numbers.
+static void note_plan(struct averaging_stats *stats, const struct step_report *report)
+{
+    struct buffer line = {0};
+    for (const char *rest = report->plan; *rest;) {
+        struct value_sample member = {0};
+        size_t length = 0;
+        for (size_t i = 0; !length && rest > report->plan && rest[-1] == ' ' && i < report->member_count; i++) {
+            struct peer_id_text id = peer_id_to_text(&report->members[i].peer);
+            if (strncmp(rest, id.text, strlen(id.text)) == 0 &&
+                value_sample_read(&member, report->members[i].user_data))
+                length = strlen(id.text);
+        }
+        if (length)
+            buffer_print(&line, "peer %u", member.peer);
+        else
+            buffer_append_byte(&line, (uint8_t)*rest);
+        rest += MAX(length, 1);
+    }
+    if (!span_equal(buffer_span(&line), buffer_span(&stats->last_plan))) {
+        run_note(stats->run, "the plan of peer %u: %s", stats->planning_peer - 1, buffer_text(&line));
+        stats->noted_plans++;
+    }
+    buffer_free(&stats->last_plan);
+    stats->last_plan = line;
+}
+
+void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report, bool is_first)
 {
     bool has_group = report->member_count > 0;
     double step_s = to_seconds(report->matchmaking_ns + report->allreduce_ns);
@@ -62,11 +113,17 @@ void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct s
     stats->allreduce_s += to_seconds(report->allreduce_ns);
     stats->total_s = to_seconds(run_now_ns(stats->run) - stats->run->phase_started_ns);
     samples_add(&stats->steps_s, step_s);
-    add_region_bytes(stats, peer, report);
     stats_add_activity(stats, peer, has_group ? ACTIVITY_MATCHMAKING : ACTIVITY_FAILED, report->allreduce_ns);
     if (!has_group)
         return;
     samples_add(&stats->allreduces_s, to_seconds(report->allreduce_ns));
+    if (!is_first)
+        samples_add(&stats->steady_allreduces_s, to_seconds(report->allreduce_ns));
+    stats->survey_s += to_seconds(report->survey_ns);
+    stats->planning_peer = stats->planning_peer ? stats->planning_peer : peer + 1;
+    if (report->plan && stats->planning_peer == peer + 1 && stats->noted_plans < PLAN_NOTES_MAX &&
+        run_is_rank_zero(stats->run))
+        note_plan(stats, report);
     stats_add_activity(stats, peer,
                        report->status == STEP_FULL      ? ACTIVITY_ALLREDUCE
                        : report->status == STEP_PARTIAL ? ACTIVITY_PARTIAL
@@ -126,8 +183,8 @@ void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
     uint64_t *counts[] = {&stats->full,       &stats->partial,   &stats->without_group,
                           &stats->all_lost,   &stats->retried,   &stats->members,
                           &stats->bytes_sent, &stats->downloads, &stats->failed_downloads};
-    double *sums[] = {&stats->step_s,     &stats->matchmaking_s, &stats->allreduce_s,
-                      &stats->download_s, &stats->compute_s,     &stats->working_s};
+    double *sums[] = {&stats->step_s,    &stats->matchmaking_s, &stats->allreduce_s, &stats->download_s,
+                      &stats->compute_s, &stats->working_s,     &stats->survey_s};
     size_t regions = stats->run->scenario->topology.regions.count;
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         merge_count(merge, counts[i]);
@@ -140,6 +197,7 @@ void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
     merge_max(merge, &stats->total_s);
     merge_samples(merge, &stats->steps_s);
     merge_samples(merge, &stats->allreduces_s);
+    merge_samples(merge, &stats->steady_allreduces_s);
     outcomes_merge(&stats->outcomes, merge);
     merge_spreads(stats, merge);
 }
@@ -190,6 +248,12 @@ void stats_report(struct averaging_stats *stats)
     run_set_metric(run, "mean_allreduce_time_s", ratio_of(stats->allreduce_s, grouped));
     run_set_latencies(run, "step", &stats->steps_s);
     run_set_latencies(run, "allreduce", &stats->allreduces_s);
+    if (stats->steady_allreduces_s.values.count)
+        run_set_metric(run, "steady_allreduce_s", samples_quantile(&stats->steady_allreduces_s, 0.5));
+    if (stats->bounds_s.values.count)
+        run_set_metric(run, "allreduce_bound_s", samples_quantile(&stats->bounds_s, 0.5));
+    run_set_metric(run, "survey_time_s",
+                   stats->survey_s / (double)((const struct averaging_params *)run->scenario->params)->num_peers);
     run_set_metric(run, "mean_group_size", ratio_of((double)stats->members, grouped));
     run_set_metric(run, "most_connections", stats->most_connections);
     run_set_metric(run, "bytes_per_peer_per_step", ratio_of((double)stats->bytes_sent, grouped));
@@ -212,6 +276,9 @@ void stats_free(struct averaging_stats *stats)
 {
     samples_free(&stats->steps_s);
     samples_free(&stats->allreduces_s);
+    samples_free(&stats->steady_allreduces_s);
+    samples_free(&stats->bounds_s);
+    buffer_free(&stats->last_plan);
     outcomes_free(&stats->outcomes);
     free(stats->region_bytes);
     free(stats->spreads.items);

@@ -20,13 +20,22 @@ struct averaging_stats {
     double compute_s, working_s; // working_s is all the time from a peer's start to its end
     double total_s;              // until the last step, on the clock of the process that took it
     struct samples steps_s, allreduces_s;
+    struct samples steady_allreduces_s; // all but each peer's first
+    struct samples bounds_s;            // one for each full step of a group
+    double survey_s;
+    uint32_t planning_peer; // 1 + the peer whose plans are noted, when they change
+    struct buffer last_plan;
+    unsigned noted_plans;
     struct outcomes outcomes;
     uint64_t *region_bytes;       // bytes sent, indexed by source region, then by destination
     ARRAY(struct spread) spreads; // by round
 };
 
-// Records a step that has just ended.
-void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report);
+// Records a step that has just ended. `is_first` if its peer has had no group before.
+void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report, bool is_first);
+// Records the bytes of any peer's step, also an auxiliary one's, and the bound for its group.
+void stats_add_traffic(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
+                       double encoded_bytes);
 // Records a peer's values for each round from `first` up to, but not including, `end`.
 void stats_add_values(struct averaging_stats *stats, const struct value_sample *values, uint64_t first, uint64_t end);
 // Extends the peer's timeline: it did `activity` from its previous entry until `ago_ns` before now.

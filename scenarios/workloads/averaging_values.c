@@ -71,6 +71,11 @@ static float *draw_normals(uint64_t seed)
     return normals;
 }
 
+static bool is_auxiliary(const struct model *model, uint64_t peer)
+{
+    return topology_group_of(&model->run->scenario->topology, (uint32_t)peer)->auxiliary;
+}
+
 void model_init(struct model *model, struct run *run)
 {
     const struct averaging_params *params = run->scenario->params;
@@ -81,6 +86,8 @@ void model_init(struct model *model, struct run *run)
                             .shadow = run->env->shadow_payloads,
                             .queue = run->env->gpu ? device_queue_open(run->env->gpu) : NULL,
                             .run = run};
+    for (uint64_t peer = 0; peer < model->peer_count; peer++)
+        model->holder_count += !is_auxiliary(model, peer);
     for (size_t layer = 0; model->is_layered && layer < params->num_layers; layer++)
         add_layer(model, (uint32_t)params->hid_size);
     for (uint64_t first = 0; !model->is_layered && first < params->num_parameters; first += FLAT_TENSOR_MAX)
@@ -177,15 +184,18 @@ struct averager *model_start_averager(struct model *model, uint32_t peer, struct
 {
     struct tensor *tensors = duplicate(model->tensors.items, model->tensors.count * sizeof *tensors);
     struct averager_options placed = *options;
-    placed.on_device = model->queue != NULL;
-    struct averager *averager =
-        allocate_tensors(model, tensors) ? averager_create(dht, &placed, tensors, model->tensors.count) : NULL;
+    placed.on_device = model->queue && !options->has_no_values;
+    for (size_t i = 0; options->has_no_values && !model->shadow && i < model->tensors.count; i++)
+        tensors[i].data = payload_copy_of((struct span){0});
+    struct averager *averager = options->has_no_values || allocate_tensors(model, tensors)
+                                    ? averager_create(dht, &placed, tensors, model->tensors.count)
+                                    : NULL;
     for (size_t i = 0; i < model->tensors.count; i++)
         payload_release(tensors[i].data);
     free(tensors);
     size_t count = 0;
     const struct part *parts = averager ? averager_parts(averager, &count) : NULL;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && !options->has_no_values; i++)
         set_first_values(model, peer, &parts[i]);
     for (size_t i = 0; averager && i < SAMPLED_INDICES; i++)
         model->sampled_codecs[i] = sampled_part(model, averager, i)->codec;
@@ -195,7 +205,7 @@ struct averager *model_start_averager(struct model *model, uint32_t peer, struct
 void model_free_averager(const struct model *model, struct averager *averager)
 {
     size_t count;
-    if (averager && model->queue)
+    if (averager && model->queue && averager_parts(averager, &count)->device)
         device_release(model->queue->device, part_values(averager_parts(averager, &count)),
                        offset_on_gpu(model, model->tensors.count));
     averager_free(averager);
@@ -205,7 +215,7 @@ void model_free_averager(const struct model *model, struct averager *averager)
 static const float *read_values(const struct model *model, const struct part *part, size_t first, size_t count,
                                 float *scratch)
 {
-    if (!model->queue)
+    if (!part->device)
         return part_values(part) + first;
     struct error error;
     struct part piece = *part;
@@ -248,12 +258,14 @@ static void mean_of_first_values(const struct model *model, size_t tensor, size_
     float values[PIECE_VALUES];
     memset(mean, 0, count * sizeof *mean);
     for (uint64_t peer = 0; peer < model->peer_count; peer++) {
+        if (is_auxiliary(model, peer))
+            continue;
         generate(model, peer, tensor, first, values, count);
         for (size_t i = 0; i < count; i++)
             mean[i] += values[i];
     }
     for (size_t i = 0; i < count; i++)
-        mean[i] /= (double)model->peer_count;
+        mean[i] /= (double)model->holder_count;
 }
 
 // The distances of the values from the mean of all peers' initial values.
@@ -359,7 +371,8 @@ static bool read_contributors(struct contributors *contributors, const struct st
             return FAIL(error, "the data that member %zu gathered did not arrive as they were sent", i);
         for (size_t index = 0; index < SAMPLED_INDICES; index++)
             squares += (double)sample->values[index] * sample->values[index];
-        contributors->count += !report->members[i].is_stale && (with_lost || !report->members[i].loss);
+        contributors->count += !report->members[i].is_stale && report->members[i].mode != MODE_AUX &&
+                               (with_lost || !report->members[i].loss);
     }
     contributors->scale = sqrt(ratio_of(squares, (double)report->member_count * SAMPLED_INDICES));
     return true;
@@ -412,12 +425,14 @@ bool model_check_step(const struct model *model, const struct value_sample *befo
     struct contributors contributors;
     bool holds = read_contributors(&contributors, report, !is_exact, error);
     bool has_mean = report->status != STEP_FAILED && contributors.count > 0;
+    // Each hop of a tree encodes the values once more.
+    double hops = MAX(report->hops, 1);
     size_t in_tails = 0, in_tails_max = model->shadow ? TAIL_PROBES_MAX : TAIL_VALUES_MAX;
     for (size_t i = 0; holds && i < SAMPLED_INDICES; i++) {
         enum codec codec = model->sampled_codecs[i];
         float value = after->values[i];
         if ((!(is_exact && has_mean) && value == before->values[i]) ||
-            (has_mean && is_a_mean(&contributors, i, value, is_exact, tolerance_of(codec, &contributors, i))))
+            (has_mean && is_a_mean(&contributors, i, value, is_exact, hops * tolerance_of(codec, &contributors, i))))
             continue;
         holds = (has_mean && is_8bit(codec) && ++in_tails <= in_tails_max &&
                  is_a_mean(&contributors, i, value, is_exact, TAIL_TOLERANCE)) ||

@@ -10,6 +10,7 @@ struct model {
     ARRAY(struct tensor) tensors; // shapes only, without data
     float *normals;               // a table of normal variates, from which every random value is picked
     uint64_t seed, peer_count;
+    uint64_t holder_count; // the peers that are not auxiliary
     bool is_layered, shadow;
     enum codec sampled_codecs[SAMPLED_INDICES]; // in which each sampled value travels
     // NULL unless the tensors are on a GPU. The checks block on this queue; the averagers never do.

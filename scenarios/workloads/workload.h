@@ -6,6 +6,7 @@
 
 #include <jansson.h>
 
+struct scenario;
 struct stats_merge;
 struct run;
 
@@ -49,6 +50,8 @@ struct workload {
     // Fills in defaults that depend on other parameters, and validates them all. After a failure, `faulty_key` may name
     // the parameter at fault.
     bool (*prepare)(void *params, uint32_t *peer_count, const char **faulty_key, struct error *error);
+    // Optional. Validates the host groups, once they have been read.
+    bool (*check_hosts)(const struct scenario *scenario, struct error *error);
     struct requirements (*requirements)(const void *params);
     // Whether this peer is skipped when a fault picks its victims by share or count.
     bool (*is_fault_exempt)(const void *params, uint32_t peer);

@@ -35,6 +35,7 @@ static void start_averager(struct trial_node *node)
     options.mode = dht_status(node->dht).client || (node->number && trial_chance(trial, 0.1)) ? MODE_CLIENT
                    : trial_chance(trial, 0.1)                                                 ? MODE_AUX
                                                                                               : MODE_NODE;
+    options.has_no_values = options.mode == MODE_AUX && trial_chance(trial, 0.5);
     options.bandwidth = trial_chance(trial, 0.5) ? NAN : 1 + random_exponential(&trial->random, 10);
     options.matchmaking_ns = MATCHMAKING_NS;
     options.silence_ns = SILENCE_NS;
@@ -84,7 +85,7 @@ static void start_operation(struct trial_node *node)
 {
     if (participant_of(node)->is_busy)
         return;
-    if (!trial_chance(node->trial, 0.1)) {
+    if (participant_of(node)->options.has_no_values || !trial_chance(node->trial, 0.1)) {
         step(node);
         return;
     }
@@ -99,15 +100,21 @@ static bool probe(struct trial *trial, unsigned round)
 {
     struct history *history = trial->state;
     size_t ready = 0, partners = 0;
+    bool has_helper = false;
     enum atomic_setting own = participant_of(&trial->nodes[0])->options.atomic;
     for (size_t peer = 0; peer < trial->params->num_peers; peer++) {
         if (!trial_node_is_ready(&trial->nodes[peer]))
             continue;
         enum atomic_setting other = participant_of(&trial->nodes[peer])->options.atomic;
         ready++;
-        partners += peer > 0 && (own == other || own == ATOMIC_AUTO || other == ATOMIC_AUTO);
+        has_helper |= participant_of(&trial->nodes[peer])->options.has_no_values;
+        partners += peer > 0 && !participant_of(&trial->nodes[peer])->options.has_no_values &&
+                    (own == other || own == ATOMIC_AUTO || other == ATOMIC_AUTO);
     }
-    if (partners == 0 || (history->full_probes > 0 && history->partial_probes == 0))
+    // A peer without values does not count towards a group, but its setting for `atomic` may keep others out of one.
+    bool may_lack_group = has_helper && (participant_of(&trial->nodes[0])->options.has_no_values ||
+                                         trial->params->atomic == ATOMIC_MIXED);
+    if (partners == 0 || may_lack_group || (history->full_probes > 0 && history->partial_probes == 0))
         return false;
     if (round == PROBE_ROUNDS)
         violate(trial->run, INVARIANT_RECOVERS, "%zu peers stepped at once %d times without a fault, and %s", ready,

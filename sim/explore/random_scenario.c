@@ -26,6 +26,7 @@ struct generator {
     unsigned last_victim;   // if not 0, faults hit only the peers from 1 to this one
     bool needs_both;        // there are two peers, and neither may crash or restart
     bool has_wide_network;  // with links from its slow rate up to 100 Gbit/s, in two regions
+    bool has_sites;         // the peers are in two or three regions, with slow links between them
     bool has_crowds;        // a fault may strike all peers but the first
     unsigned slow_joiners;  // so many last peers have the slow rate as their downlink, and restart
     bool has_slow_fault;
@@ -111,6 +112,8 @@ static void draw_averaging_trial(struct generator *generator)
     put_choice(generator, "atomic", "'auto'|'auto'|'true'|'true'|'true'|'false'|'mixed'");
     put_choice(generator, "tag_rounds", "false|false|true");
     put_choice(generator, "allreduce_timeout", "0|0|0|0.3|5");
+    generator->has_sites = chance(generator, 0.3);
+    put_choice(generator, "plan", generator->has_sites ? "'trees'" : "'auto'|'auto'|'trees'");
 }
 
 // From `least` to `most`, with each order of magnitude as likely as any other.
@@ -152,6 +155,7 @@ static void draw_rounds_trial(struct generator *generator)
     put_choice(generator, "connections", "0|0|1|3");
     put_choice(generator, "compression", "'none'|'float16'");
     put_choice(generator, "atomic", "'auto'|'true'|'true'|'false'");
+    put_choice(generator, "plan", "'auto'|'auto'|'trees'|'flat'");
 }
 
 // The slowest link takes from a hundredth of a round to six rounds for the state. Long rounds cost the most to
@@ -254,6 +258,7 @@ static void draw_averaging(struct generator *generator)
     put_choice(generator, "compute_time", "0|2");
     put_choice(generator, "overlap", "false|true");
     put_choice(generator, "connections_per_peer", "'auto'|'auto'|2");
+    put_choice(generator, "plan", "'auto'|'trees'");
     generator->storm_s = 8 + 30 * generator->rtt_s;
     generator->tolerates_losses = generator->tolerates_nat = true;
     generator->slow_bits_per_s = is_large ? 1e8 : 2e5;
@@ -330,6 +335,20 @@ static void draw_hosts(struct generator *generator)
             put_number(generator, "downlink", generator->slow_bits_per_s * (1 + up_to(generator, 3)));
         if (generator->tolerates_nat && chance(generator, 0.25))
             buffer_print(generator->text, "reachable = false\n");
+    }
+}
+
+static void draw_sites(struct generator *generator)
+{
+    unsigned count = between(generator, 2, MIN(generator->peers, 3));
+    for (unsigned site = 0; site < count; site++) {
+        buffer_print(generator->text, "\n[[hosts]]\nregion = '%c'\ncount = %u\n", "abc"[site],
+                     (generator->peers + site) / count);
+        for (unsigned other = 0; other < site; other++) {
+            buffer_print(generator->text, "\n[[links]]\nbetween = ['%c', '%c']\n", "abc"[site], "abc"[other]);
+            put_number(generator, "rtt", generator->rtt_s + up_to(generator, 0.1));
+            put_number(generator, "bandwidth", generator->slow_bits_per_s * (5 + up_to(generator, 20)));
+        }
     }
 }
 
@@ -437,6 +456,8 @@ int random_scenario_write(struct buffer *text, uint64_t seed, uint32_t allowed)
         draw_wide_network(&generator);
     } else if (generator.slow_joiners) {
         draw_slow_joiners(&generator);
+    } else if (generator.has_sites) {
+        draw_sites(&generator);
     } else {
         draw_network(&generator);
         draw_hosts(&generator);

@@ -2,9 +2,6 @@
 
 #include <stdlib.h>
 
-// The index of "mixed" among the trials' choices for `atomic`, after ATOMIC_NAMES.
-#define ATOMIC_MIXED 3
-
 struct checked_step {
     struct step_record record;
     struct step_history *history;
@@ -41,7 +38,7 @@ static float *draw_values(struct trial_node *node, struct step_history *history)
 {
     size_t count;
     const struct part *parts = averager_parts(participant_of(node)->averager, &count);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && !parts[i].is_blank; i++)
         random_floats(&node->trial->random, part_values(&parts[i]), part_value_count(&parts[i]), 1);
     return record_state(node, history);
 }
@@ -54,6 +51,7 @@ void participant_start(struct participant *participant, struct trial_node *node,
     options.target_group_size = params->group_size;
     options.codec = (enum codec)params->compression;
     options.part_bytes = params->part_bytes;
+    options.planning = (enum planning_setting)params->plan;
     options.connections = (unsigned)params->connections;
     options.atomic = params->atomic == ATOMIC_MIXED ? (enum atomic_setting)random_below(&trial->random, ATOMIC_MIXED)
                                                     : (enum atomic_setting)params->atomic;
@@ -143,7 +141,8 @@ static void check_result(const struct step_record *record, const struct step_rec
         difference = "has another verdict";
     else if (other->guarantee != GUARANTEE_NONE && other->guarantee != record->guarantee)
         difference = "has another guarantee";
-    else if (other->guarantee == GUARANTEE_SAME_BITS && other->digest != record->digest)
+    else if (other->guarantee == GUARANTEE_SAME_BITS && other->digest != record->digest && !record->has_no_values &&
+             !other->has_no_values)
         difference = "has other bits";
     if (difference)
         violate(run_of(record), INVARIANT_ONE_RESULT, "peer %u has an atomic result, and its groupmate %u %s",
@@ -185,9 +184,9 @@ static bool is_mean_of(const struct step_record *record, unsigned subset, const 
 static void check_values(const struct step_record *record, const float *after)
 {
     struct trial_node *node = record->op.node;
-    if (record->status == STEP_FAILED) {
+    if (record->status == STEP_FAILED || record->has_no_values) {
         if (record->digest != participant_digest(node, record->before))
-            violate(run_of(record), INVARIANT_WEIGHTED_MEAN, "a failed step has changed peer %u's values",
+            violate(run_of(record), INVARIANT_WEIGHTED_MEAN, "a step without a result has changed peer %u's values",
                     node->number);
         return;
     }
@@ -245,6 +244,7 @@ void participant_step(struct trial_node *node, struct step_history *history, dou
     step->history = history;
     step->record.weight = participant->options.mode == MODE_AUX ? 0 : weight;
     step->record.before = draw_values(node, history);
+    step->record.has_no_values = participant->options.has_no_values;
     step->record.done = done;
     participant->is_busy = true;
     averager_step(participant->averager, &(struct step_request){.weight = weight,

@@ -6,11 +6,14 @@
 #include "sim/explore/trial.h"
 
 #define TRIAL_GROUP_MAX 8
+// The index of "mixed" among the trials' choices for `atomic`, after ATOMIC_NAMES.
+#define ATOMIC_MIXED 3
 
 struct step_record {
     struct pending_op op;
     double weight;
     float *before;
+    bool has_no_values;
     void (*done)(struct step_record *record, const struct step_report *report);
 
     // These are set when it has ended.

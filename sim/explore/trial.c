@@ -42,6 +42,7 @@ static const struct field PARAMS[] = {
     {TYPED_FIELD("compression", FIELD_CHOICE, P, compression), .choices = "none|meanstd_16bit|float16",
      .fallback = "none"},
     {TYPED_FIELD("atomic", FIELD_CHOICE, P, atomic), .choices = ATOMIC_NAMES "|mixed", .fallback = "auto"},
+    {TYPED_FIELD("plan", FIELD_CHOICE, P, plan), .choices = PLANNING_NAMES, .fallback = "auto"},
     {TYPED_FIELD("tag_rounds", FIELD_BOOL, P, tag_rounds), .fallback = "false"},
     {COUNT_FIELD("group_bits", P, group_bits), .fallback = "0", .most = 8},
     {COUNT_FIELD("ballast_values", P, ballast_values), .fallback = "0", .most = 1e9},

@@ -15,7 +15,7 @@ struct trial_params {
     uint64_t storage_bytes, num_values, part_bytes, group_size, connections, min_batch_size, held_bytes;
     uint64_t ballast_values, group_bits, further_bytes;
     double allreduce_timeout_s, round_s;
-    int compression, atomic;
+    int compression, atomic, plan;
     bool tag_rounds, priorities;
 };
 

@@ -68,6 +68,7 @@ Pb__AgreementMessage *agreement_own_vote(struct agreement *agreement, struct are
     message->is_staged = vote.is_staged;
     message->is_overdue = vote.is_overdue;
     message->slowest = (uint32_t)vote.slowest;
+    message->measurement = proto_bytes(arena_copy(arena, vote.measurement));
     message->answers_roll_call = agreement->has_called_roll;
     message->complaints = ARENA_ARRAY(arena, Pb__Loss *, agreement->group.count);
     for (size_t i = 0; vote.group && !vote.is_staged && i < vote.group->count; i++) {

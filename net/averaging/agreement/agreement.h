@@ -40,6 +40,7 @@ struct vote {
     bool is_overdue;
     size_t slowest;            // 1 + a member, or 0
     const struct group *group; // its members' losses are the complaints; NULL for none
+    struct span measurement;   // for the coordinator; it is copied
 };
 
 struct agreement_events {
@@ -48,6 +49,11 @@ struct agreement_events {
     void (*decided)(void *owner, const struct verdict *verdict);
     // agreement_is_settled has become true.
     void (*settled)(void *owner);
+    // This peer coordinates, and may add to the verdict that commits before it proposes that.
+    void (*review)(void *owner, struct verdict *verdict, const struct ballot *ballots, struct arena *arena);
+    // This peer coordinates an attempt that is overdue. Returns 1 + the member to go on without, or 0 to follow the
+    // votes.
+    size_t (*find_slowest)(void *owner, const struct ballot *ballots);
 };
 
 struct agreement_plan {

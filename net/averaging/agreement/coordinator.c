@@ -119,15 +119,18 @@ static bool has_answered(const struct agreement *agreement, size_t member)
 
 static struct verdict draft_abort(struct agreement *agreement, bool counts_coming, struct arena *arena)
 {
+    bool is_overdue = false;
     for (size_t member = 0; member < agreement->group.count; member++) {
         const struct member_state *state = &agreement->members[member];
+        is_overdue |= agreement->ballots[member].vote && agreement->ballots[member].vote->is_overdue;
         bool stays =
             is_present(agreement, member) || (counts_coming && may_come(agreement, member) && !state->has_left);
         agreement->ballots[member].absence = stays         ? NULL
                                              : state->gone ? state->gone
                                                            : "it left, or its connection broke";
     }
-    return verdict_of_abort(agreement->ballots, &agreement->group, arena);
+    size_t slowest = is_overdue ? agreement->events->find_slowest(agreement->owner, agreement->ballots) : 0;
+    return verdict_of_abort(agreement->ballots, &agreement->group, slowest, arena);
 }
 
 // The roll call is over once everybody has answered whom the verdict would keep. The others may be slow or frozen.
@@ -167,6 +170,7 @@ static void collect(struct agreement *agreement)
     agreement->ballots[agreement->group.own].vote = agreement_own_vote(agreement, &own->vote_arena);
     if (have_all_staged(agreement) && !latest_accepted(agreement)) {
         struct verdict verdict = verdict_of_commit(agreement->ballots, &agreement->group, &agreement->arena);
+        agreement->events->review(agreement->owner, &verdict, agreement->ballots, &agreement->arena);
         propose(agreement, verdict_write(&verdict, agreement->group.count, &agreement->arena));
         return;
     }

@@ -33,7 +33,7 @@ bool verdict_read(struct verdict *verdict, struct span bytes, size_t member_coun
         fields->slowest > member_count || (fields->commits && fields->n_losses))
         return false;
     *verdict = (struct verdict){fields->commits, fields->lacks_quorum, ARENA_ARRAY(arena, const char *, member_count),
-                                fields->slowest};
+                                fields->slowest, proto_span(fields->network_map)};
     for (size_t i = 0; i < fields->n_losses; i++)
         verdict->losses[fields->losses[i]->member] = cause_of(fields->losses[i], arena);
     return true;
@@ -45,6 +45,7 @@ struct span verdict_write(const struct verdict *verdict, size_t member_count, st
     fields.commits = verdict->commits;
     fields.lacks_quorum = verdict->lacks_quorum;
     fields.slowest = (uint32_t)verdict->slowest;
+    fields.network_map = proto_bytes(verdict->network_map);
     fields.losses = ARENA_ARRAY(arena, Pb__Loss *, member_count);
     for (size_t i = 0; i < member_count; i++) {
         if (!verdict->losses[i])
@@ -123,7 +124,8 @@ static const char *accusation_of(const struct ballot *ballots, size_t count, siz
     return NULL;
 }
 
-struct verdict verdict_of_abort(const struct ballot *ballots, const struct group *group, struct arena *arena)
+struct verdict verdict_of_abort(const struct ballot *ballots, const struct group *group, size_t slowest,
+                                struct arena *arena)
 {
     size_t count = group->count;
     struct verdict verdict = {.losses = ARENA_ARRAY(arena, const char *, count)};
@@ -144,7 +146,7 @@ struct verdict verdict_of_abort(const struct ballot *ballots, const struct group
                             cause_of(ballots[member].vote->complaints[0], arena));
     }
     if (is_overdue && !has_loss) {
-        verdict.slowest = tally_slowest(ballots, count, arena).member + 1;
+        verdict.slowest = slowest ? slowest : tally_slowest(ballots, count, arena).member + 1;
         verdict.losses[verdict.slowest - 1] = "it was the slowest when allreduce_timeout had passed";
     }
     return verdict;

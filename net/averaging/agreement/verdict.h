@@ -6,9 +6,10 @@
 
 struct verdict {
     bool commits;
-    bool lacks_quorum;   // members that could not be reached may have another
-    const char **losses; // by member: why the next attempt goes without it, or NULL
-    size_t slowest;      // 1 + a member that held the group up, or 0
+    bool lacks_quorum;       // members that could not be reached may have another
+    const char **losses;     // by member: why the next attempt goes without it, or NULL
+    size_t slowest;          // 1 + a member that held the group up, or 0
+    struct span network_map; // packed (planning/map.h), or empty
 };
 
 // What a coordinator knows of one member.
@@ -25,5 +26,6 @@ struct span verdict_write(const struct verdict *verdict, size_t member_count, st
 
 struct verdict verdict_of_commit(const struct ballot *ballots, const struct group *group, struct arena *arena);
 // Excludes the absent, and then members until no complaint is left between two that stay. If that is nobody and a
-// member is overdue, it excludes the slowest.
-struct verdict verdict_of_abort(const struct ballot *ballots, const struct group *group, struct arena *arena);
+// member is overdue, it excludes the slowest: the one that the votes name, unless `slowest` is 1 + another.
+struct verdict verdict_of_abort(const struct ballot *ballots, const struct group *group, size_t slowest,
+                                struct arena *arena);

@@ -1,5 +1,5 @@
 #include "base/text.h"
-#include "net/averaging/allreduce/internal.h"
+#include "net/averaging/allreduce/tree.h"
 
 #include <stdlib.h>
 
@@ -35,11 +35,14 @@ void allreduce_release(struct allreduce *allreduce)
     if (--allreduce->pending > 0)
         return;
     struct allreduce_status status = allreduce_status(allreduce->service);
+    allreduce->context->network.connections.count = 0; // the senders note theirs anew
     for (size_t i = 0; i < allreduce->group->count; i++)
         if (allreduce->members[i].sender)
             sender_free(allreduce->members[i].sender);
     if (allreduce->reducer)
         reducer_free(allreduce->reducer);
+    if (allreduce->tree)
+        tree_free(allreduce->tree);
     allreduce->service->running = NULL;
     const struct allreduce_events *events = allreduce->events;
     void *owner = allreduce->owner;
@@ -58,6 +61,8 @@ void allreduce_cancel(struct allreduce_service *service)
 {
     static const char CAUSE[] = "this peer gave up";
     struct allreduce *allreduce = service->running;
+    if (allreduce && allreduce->tree)
+        tree_cancel(allreduce->tree);
     for (size_t member = 0; allreduce && member < allreduce->group->count; member++) {
         world_cancel(service->context->world, allreduce->members[member].farewell);
         if (allreduce->members[member].sender)
@@ -65,6 +70,25 @@ void allreduce_cancel(struct allreduce_service *service)
         if (allreduce->reducer && member != allreduce->group->own)
             reducer_drop_sender(allreduce->reducer, member, CAUSE);
     }
+}
+
+static void start_flat(struct allreduce *allreduce)
+{
+    const struct allreduce_plan *plan = &allreduce->plan;
+    const struct group *group = plan->group;
+    // Each member starts with the one after itself, so that they do not all dial the first at once.
+    for (size_t step = 1; step < group->count; step++) {
+        size_t member = (group->own + step) % group->count;
+        if (plan->ends[member] > first_part_of(allreduce, member))
+            allreduce->members[member].sender = sender_start(allreduce, member);
+        else if (plan->is_leaving && group->members[member].mode != MODE_CLIENT)
+            allreduce->members[member].farewell = farewell_send(allreduce, member);
+    }
+    if (plan->ends[group->own] > first_part_of(allreduce, group->own))
+        allreduce->reducer = reducer_start(allreduce);
+    for (size_t member = 0; plan->is_leaving && allreduce->reducer && member < group->count; member++)
+        if (member != group->own && group->members[member].is_apiary)
+            reducer_drop_sender(allreduce->reducer, member, "it has left the group");
 }
 
 void allreduce_start(struct allreduce_service *service, const struct allreduce_plan *plan,
@@ -81,19 +105,10 @@ void allreduce_start(struct allreduce_service *service, const struct allreduce_p
                                     .events = events,
                                     .owner = owner};
     monitor_start(allreduce);
-    // Each member starts with the one after itself, so that they do not all dial the first at once.
-    for (size_t step = 1; step < group->count; step++) {
-        size_t member = (group->own + step) % group->count;
-        if (plan->ends[member] > first_part_of(allreduce, member))
-            allreduce->members[member].sender = sender_start(allreduce, member);
-        else if (plan->is_leaving && group->members[member].mode != MODE_CLIENT)
-            allreduce->members[member].farewell = farewell_send(allreduce, member);
-    }
-    if (plan->ends[group->own] > first_part_of(allreduce, group->own))
-        allreduce->reducer = reducer_start(allreduce);
-    for (size_t member = 0; plan->is_leaving && allreduce->reducer && member < group->count; member++)
-        if (member != group->own && group->members[member].is_apiary)
-            reducer_drop_sender(allreduce->reducer, member, "it has left the group");
+    if (step_plan_has_trees(plan->measured))
+        allreduce->tree = tree_start(allreduce);
+    else
+        start_flat(allreduce);
     routing_route_early_streams(service);
     allreduce_release(allreduce);
 }

@@ -30,7 +30,7 @@
 #pragma once
 
 #include "net/averaging/allreduce/staging.h"
-#include "net/averaging/group.h"
+#include "net/averaging/planning/step_plan.h"
 
 // Runs this peer's all-reduces, one at a time, and accepts other members' streams for them.
 struct allreduce_service;
@@ -44,6 +44,9 @@ struct allreduce_plan {
     // This peer does not know the shares. It sends no values, tells the others so (farewell.c), and reduces among the
     // stock senders whatever they send: the k-th part of each is the same one. `ends` gives it all parts, or none.
     bool is_leaving;
+    // NULL unless the network has been measured. If it has trees, they take the place of `ends`, and the all-reduce
+    // (tree.h) goes on until it is cancelled.
+    const struct step_plan *measured;
 };
 
 struct allreduce_status {

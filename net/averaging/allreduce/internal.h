@@ -26,14 +26,19 @@ struct member_progress {
     int64_t delay_ns; // for how long this peer has waited for that member alone
 };
 
+// Why a reducer gives up where no other member is to blame.
+#define OWN_FAULT "its own values are not finite, their difference to the mean overflows, or its device failed"
+
 struct allreduce {
     struct allreduce_service *service;
     struct averaging_context *context;
     struct allreduce_plan plan;
     struct group *group; // the plan's
     struct allreduce_status status;
-    unsigned pending;        // the streams and jobs that must end before the all-reduce does, and the reducer
-    struct reducer *reducer; // NULL if this peer owns no part
+    unsigned pending;          // the streams and jobs that must end before the all-reduce does, and the reducer
+    struct reducer *reducer;   // NULL if this peer owns no part
+    struct tree_reducer *tree; // these two take the place of the reducer and the senders, if the plan has trees
+    struct tree_streams *tree_streams;
     struct member_progress *members;
     const struct allreduce_events *events;
     void *owner;
@@ -117,8 +122,9 @@ struct delivery {
 // One stream from a sender. routing.c accepts it, and hands it to the reducer once its group is known.
 struct incoming_stream {
     struct allreduce_service *service;
-    struct reducer *reducer; // NULL until it has been routed
-    struct list link;        // in the service's early streams, or in the reducer's streams
+    struct reducer *reducer;         // NULL until it has been routed
+    struct tree_stream *tree_stream; // in its place, if the plan has trees
+    struct list link;                // in the service's early streams, or in the reducer's streams
     handle stream;
     struct peer_id peer;
     size_t member;

@@ -1,5 +1,5 @@
 // Watches an all-reduce's members: it sends keepalives, drops those that have fallen silent, and finds the slowest.
-#include "net/averaging/allreduce/internal.h"
+#include "net/averaging/allreduce/tree.h"
 #include "net/marks.h"
 
 #include <stdlib.h>
@@ -142,6 +142,24 @@ static void check_member(struct allreduce *allreduce, size_t member)
         drop(allreduce, member, has_stream ? "it fell silent" : "it did not send its parts");
 }
 
+// A member that cannot open its stream complains itself, and the coordinator notices a dead one.
+static void check_neighbour(struct allreduce *allreduce, size_t member)
+{
+    struct peer_watch *watch = &allreduce->members[member].watch;
+    int64_t silence_ns = allreduce->context->options.silence_ns;
+    bool is_awaited = tree_awaits(allreduce->tree, member);
+    if (is_awaited && tree_streams_are_open(allreduce->tree_streams, member)) {
+        if (peer_watch_is_silent(watch, world_of(allreduce), &allreduce->group->members[member].peer, silence_ns,
+                                 EVIDENCE_ANY_BYTES))
+            allreduce_lose(allreduce, member, "", "it fell silent");
+        return;
+    }
+    monitor_hear(allreduce, member);
+    if (is_awaited &&
+        world_now_ns(world_of(allreduce)) - allreduce->started_ns > peer_watch_excuse_ns(watch, silence_ns))
+        allreduce_lose(allreduce, member, "as a sender, ", "it did not send its parts");
+}
+
 static void pass_deadline(struct allreduce *allreduce)
 {
     int64_t timeout_ns = allreduce->context->options.allreduce_timeout_ns;
@@ -171,6 +189,8 @@ static void tick(void *context, enum failure failure)
         for (size_t member = 0; !allreduce->is_over && member < allreduce->group->count; member++)
             if (member != allreduce->group->own)
                 drop(allreduce, member, outcome_of(failure).detail);
+        if (!allreduce->is_over && allreduce->tree)
+            tree_cancel(allreduce->tree);
         allreduce->ticker = 0;
         free_if_over(allreduce);
         return;
@@ -179,9 +199,12 @@ static void tick(void *context, enum failure failure)
         pass_deadline(allreduce);
     for (size_t member = 0; member < allreduce->group->count; member++)
         if (member != allreduce->group->own)
-            check_member(allreduce, member);
-    if (allreduce->reducer && ++allreduce->tick_count % CHECKS_PER_KEEPALIVE == 0)
+            (allreduce->tree ? check_neighbour : check_member)(allreduce, member);
+    bool shows_life = ++allreduce->tick_count % CHECKS_PER_KEEPALIVE == 0;
+    if (shows_life && allreduce->reducer)
         reducer_send_keepalives(allreduce->reducer);
+    if (shows_life && allreduce->tree)
+        tree_streams_send_keepalives(allreduce->tree_streams);
     schedule_tick(allreduce);
 }
 

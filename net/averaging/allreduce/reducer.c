@@ -141,8 +141,7 @@ static void take_own_answer(struct slot *slot, bool is_sound)
     struct allreduce *allreduce = slot->reducer->allreduce;
     struct tensor *own = &slot->contributions[allreduce->group->own].tensor;
     if (!is_sound)
-        allreduce_lose(allreduce, allreduce->group->own, "",
-                       "its device failed, or its difference to the mean overflows");
+        allreduce_lose(allreduce, allreduce->group->own, "", OWN_FAULT);
     if (is_sound && allreduce->plan.staging)
         allreduce_stage(allreduce, part_index_of(slot), (struct part_answer){*own, slot->is_mean});
     else

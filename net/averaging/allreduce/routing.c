@@ -1,6 +1,6 @@
 // Accepts the streams of rpc_aggregate_part, and hands each to the reducer of the group that its first message names.
 // A stream that comes before this peer has started that all-reduce is held.
-#include "net/averaging/allreduce/internal.h"
+#include "net/averaging/allreduce/tree.h"
 #include "net/marks.h"
 #include "net/wire/proto.h"
 
@@ -49,9 +49,13 @@ static void route_by(struct incoming_stream *incoming, const Pb__AveragingData *
     if (fields && !is_running && is_still_to_come(incoming->service, proto_span(fields->group_id))) {
         mark_reached(MARK_EARLY_PARTS);
         list_append(&incoming->service->early_streams, &incoming->link);
-    } else if (!is_running || !allreduce->reducer || incoming->member == allreduce->group->count) {
+    } else if (!is_running || !(allreduce->reducer || allreduce->tree) || incoming->member == allreduce->group->count) {
         mark_reached(MARK_WRONG_GROUP);
         refuse(incoming, CODE_BAD_GROUP_ID);
+    } else if (allreduce->tree) {
+        incoming->tree_stream = tree_streams_adopt(allreduce->tree_streams, incoming->member, incoming->stream);
+        if (!incoming->tree_stream)
+            refuse(incoming, CODE_CANCELLED);
     } else if (fields->code == CODE_CANCELLED || (allreduce->plan.is_leaving && fields->is_apiary)) {
         refuse(incoming, CODE_CANCELLED);
         reducer_drop_sender(allreduce->reducer, incoming->member, "it has left the group");
@@ -98,6 +102,8 @@ static void on_message(void *context, struct payload *message)
     struct incoming_stream *incoming = context;
     if (incoming->reducer) {
         reducer_take_message(incoming, message);
+    } else if (incoming->tree_stream) {
+        TREE_STREAM_EVENTS.message(incoming->tree_stream, message);
     } else if (!incoming->first_message) {
         peer_watch_reset(&incoming->watch, world_of(incoming));
         incoming->first_message = payload_retain(message);
@@ -110,6 +116,8 @@ static void on_writable(void *context)
     struct incoming_stream *incoming = context;
     if (incoming->reducer)
         reducer_send_answers(incoming);
+    else if (incoming->tree_stream)
+        TREE_STREAM_EVENTS.writable(incoming->tree_stream);
 }
 
 static void on_ended(void *context)
@@ -118,7 +126,7 @@ static void on_ended(void *context)
     incoming->has_ended = true;
     if (incoming->reducer)
         reducer_send_answers(incoming);
-    else if (!incoming->first_message)
+    else if (!incoming->first_message || incoming->tree_stream)
         refuse(incoming, CODE_INTERNAL_ERROR);
 }
 
@@ -138,6 +146,8 @@ static void on_closed(void *context, struct outcome outcome)
     world_cancel(world_of(incoming), incoming->ticker);
     if (incoming->reducer)
         reducer_remove_stream(incoming, outcome);
+    else if (incoming->tree_stream)
+        TREE_STREAM_EVENTS.closed(incoming->tree_stream, outcome);
     incoming->is_closed = true;
     free_if_over(incoming);
 }
@@ -149,7 +159,7 @@ static void tick(void *context, enum failure failure)
     const struct allreduce_service *service = incoming->service;
     int64_t silence_ns = service->context->options.silence_ns;
     incoming->ticker = 0;
-    if (failure || incoming->reducer || incoming->is_closed) {
+    if (failure || incoming->reducer || incoming->tree_stream || incoming->is_closed) {
         free_if_over(incoming);
         return;
     }

@@ -9,17 +9,19 @@
 // The most that may be unanswered on one stream to an Apiary reducer. It is more than a TCP window, and less than the
 // stream's own window.
 #define UNANSWERED_MAX_BYTES (6 * MIB)
+// A plan has enough connections to do with less. Parts then go out until near the end, and a connection that is idle
+// for less long keeps more of its window for the next step.
+#define UNANSWERED_PLANNED_BYTES (3 * MIB)
 // Below this round trip, one window fills any link.
 #define NEAR_NS (10 * NS_PER_MS)
 // A sender starts with one connection for each 10 ms of the round trip. With common windows, that is about 2 Gbit/s.
 #define ROUND_TRIP_PER_CONNECTION_NS (10 * NS_PER_MS)
 // A connection that carried less would end within slow start.
 #define BYTES_PER_CONNECTION_MIN (2 * MIB)
+#define PARTS_PER_CONNECTION_MIN 2
 // After that, the connections double for as long as a trial of so many round trips raises the rate by this factor.
 #define TRIAL_ROUND_TRIPS 12
 #define GAIN_MIN 1.25
-// A scan for NaNs of this many bytes, which have just arrived and are in the cache, is quicker than a worker's wake-up.
-#define BRIEF_CHECK_BYTES (512 * KIB + KIB)
 
 struct sent_part {
     uint32_t index;
@@ -56,6 +58,7 @@ struct sender {
     size_t trial_bytes;
     double best_bytes_per_ns;
     bool may_grow;
+    bool has_moved; // a further connection has failed
 };
 
 // Checks one answer and, unless the step is atomic, applies it.
@@ -85,8 +88,7 @@ static const struct part *part_at(const struct sender *sender, size_t index)
 
 static size_t encoded_bytes(const struct sender *sender, size_t index)
 {
-    const struct part *part = part_at(sender, index);
-    return codec_bytes(part->codec, part->count, part->count);
+    return part_encoded_bytes(part_at(sender, index));
 }
 
 static bool has_sent_all(const struct sender *sender)
@@ -148,6 +150,8 @@ static struct outgoing_stream *emptiest_stream(const struct sender *sender)
     // Until the round trip is known, the first stream must not take what others could have carried.
     size_t limit_bytes =
         sender->round_trip_ns || sender->stream_count > 1 ? UNANSWERED_MAX_BYTES : BYTES_PER_CONNECTION_MIN;
+    if (sender->allreduce->plan.measured && sender->stream_count > 1)
+        limit_bytes = UNANSWERED_PLANNED_BYTES;
     return !reducer_of(sender)->is_apiary || best->unanswered_bytes < limit_bytes ? best : NULL;
 }
 
@@ -282,16 +286,13 @@ static void start_answer_job(struct outgoing_stream *outgoing, size_t part, stru
         {run_answer_job, on_answer_job_done, "add delta"}, sender, outgoing->stream, part, message_bytes, answer};
     sender->answer_jobs++;
     sender->allreduce->pending++;
-    answer_add_cost(&self->job, part_at(sender, part), &answer);
     if (!sender->allreduce->plan.staging) {
+        answer_add_cost(&self->job, part_at(sender, part), &answer);
         averaging_compute(context_of(sender), &self->job);
         return;
     }
-    bool needs_decoding = answer.tensor.codec != CODEC_NONE && answer.tensor.codec != CODEC_FLOAT16;
     self->job.name = "check answer";
-    self->job.bytes = (double)message_bytes;
-    self->job.coded_bytes *= needs_decoding;
-    self->job.is_brief = !needs_decoding && message_bytes <= BRIEF_CHECK_BYTES;
+    answer_set_check_cost(&self->job, part_at(sender, part), &answer);
     world_compute(context_of(sender)->world, &self->job);
 }
 
@@ -301,7 +302,8 @@ static void take_round_trip(struct sender *sender)
 {
     sender->trial_started_ns = world_now_ns(context_of(sender)->world);
     sender->round_trip_ns = MAX(sender->trial_started_ns - sender->opened_ns, 1);
-    sender->may_grow = context_of(sender)->options.connections == 0 && sender->round_trip_ns > NEAR_NS;
+    sender->may_grow = context_of(sender)->options.connections == 0 && !sender->allreduce->plan.measured &&
+                       sender->round_trip_ns > NEAR_NS;
     if (sender->may_grow)
         open_streams(sender, MIN((size_t)(sender->round_trip_ns / ROUND_TRIP_PER_CONNECTION_NS),
                                  sender->unsent_bytes / BYTES_PER_CONNECTION_MIN));
@@ -432,6 +434,7 @@ static void move_to_first_connection(struct outgoing_stream *outgoing)
     struct sender *sender = outgoing->sender;
     mark_reached(MARK_CONNECTION_GIVEN_UP);
     sender->may_grow = false;
+    sender->has_moved = true;
     outgoing->is_closed = outgoing->is_settled = outgoing->is_greeted = outgoing->is_finished = false;
     connect_stream(outgoing, 0);
     for (size_t i = 0; i < outgoing->parts.count && !sender->is_lost; i++) {
@@ -489,6 +492,28 @@ static void open_streams(struct sender *sender, size_t wanted)
     status->most_connections = MAX(status->most_connections, (unsigned)sender->stream_count);
 }
 
+// It begins with what the plan asks for, or with what the step before has found.
+static size_t first_connection_count(struct sender *sender)
+{
+    const struct allreduce *allreduce = sender->allreduce;
+    const struct network_memory *network = &allreduce->context->network;
+    if (!reducer_of(sender)->is_apiary)
+        return 1;
+    if (allreduce->context->options.connections)
+        return allreduce->context->options.connections;
+    if (allreduce->plan.measured)
+        return step_plan_connections(allreduce->plan.measured, allreduce->group->own, sender->member);
+    size_t count = 1;
+    for (size_t i = 0; i < network->connections.count; i++) {
+        const struct connection_count *known = &network->connections.items[i];
+        if (peer_id_equal(&known->peer, &reducer_of(sender)->peer)) {
+            count = known->count;
+            sender->best_bytes_per_ns = known->bytes_per_ns;
+        }
+    }
+    return MIN(count, sender->part_count / PARTS_PER_CONNECTION_MIN);
+}
+
 struct sender *sender_start(struct allreduce *allreduce, size_t member)
 {
     struct sender *sender = NEW(struct sender);
@@ -497,9 +522,7 @@ struct sender *sender_start(struct allreduce *allreduce, size_t member)
     for (size_t part = sender->next_part; part < sender->end_part; part++)
         sender->unsent_bytes += encoded_bytes(sender, part);
     sender->part_count = sender->end_part - sender->next_part;
-    open_streams(sender, reducer_of(sender)->is_apiary
-                             ? MAX(MIN(allreduce->context->options.connections, sender->part_count), 1)
-                             : 1);
+    open_streams(sender, MAX(MIN(first_connection_count(sender), sender->part_count), 1));
     send_parts(sender);
     return sender;
 }
@@ -520,6 +543,9 @@ double sender_progress(const struct sender *sender)
 
 void sender_free(struct sender *sender)
 {
+    if (sender->stream_count > 1 && !sender->has_moved)
+        *ARRAY_APPEND(context_of(sender)->network.connections) =
+            (struct connection_count){reducer_of(sender)->peer, sender->stream_count, sender->best_bytes_per_ns};
     for (size_t i = 0; i < sender->stream_count; i++) {
         struct outgoing_stream *outgoing = sender->streams[i];
         outgoing->sender = NULL;

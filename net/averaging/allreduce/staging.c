@@ -4,6 +4,8 @@
 
 // Enough to repay a job, and little enough to keep all cores busy.
 #define JOB_BYTES (2 * MIB)
+// A scan for NaNs of this many bytes, which have just arrived and are in the cache, is quicker than a worker's wake-up.
+#define BRIEF_CHECK_BYTES (512 * KIB)
 
 struct apply_job {
     struct job job;
@@ -12,20 +14,24 @@ struct apply_job {
     bool is_applied;
 };
 
-void staging_init(struct staging *staging, struct averaging_context *context)
+void staging_begin(struct staging *staging, struct averaging_context *context, const struct part *parts, size_t count)
 {
-    *staging = (struct staging){context, NEW_ARRAY(struct part_answer, context->tensors.parts.count)};
+    staging_free(staging);
+    *staging = (struct staging){context, parts, NEW_ARRAY(struct part_answer, count), count};
 }
 
 void staging_put(struct staging *staging, size_t part, struct part_answer answer)
 {
-    staging->answers[part] = answer;
+    if (staging->parts[part].is_blank)
+        payload_release(answer.tensor.data);
+    else
+        staging->answers[part] = answer;
     staging->staged_count++;
 }
 
 bool staging_is_complete(const struct staging *staging)
 {
-    return staging->staged_count == staging->context->tensors.parts.count;
+    return staging->staged_count == staging->part_count;
 }
 
 static void apply(struct job *job, struct device_queue *queue)
@@ -35,7 +41,8 @@ static void apply(struct job *job, struct device_queue *queue)
     self->is_applied = true;
     for (size_t i = self->first_part; i < self->end_part; i++) {
         struct part_answer *answer = &self->staging->answers[i];
-        self->is_applied &= part_apply(&context->tensors.parts.items[i], queue, answer, context->options.alpha);
+        self->is_applied &=
+            !answer->tensor.data || part_apply(&self->staging->parts[i], queue, answer, context->options.alpha);
         payload_release(answer->tensor.data);
         answer->tensor.data = NULL;
     }
@@ -53,16 +60,17 @@ static void on_applied(struct job *job, enum failure failure)
 
 void staging_apply(struct staging *staging, void (*applied)(void *owner, bool is_whole), void *owner)
 {
-    const struct tensor_set *tensors = &staging->context->tensors;
     staging->applied = applied;
     staging->owner = owner;
     staging->is_applied = true;
-    for (size_t next = 0; next < tensors->parts.count;) {
+    for (size_t next = 0; next < staging->part_count;) {
         struct apply_job *self = NEW(struct apply_job);
         *self = (struct apply_job){{apply, on_applied, "apply result"}, staging, next};
-        for (size_t bytes = 0; next < tensors->parts.count && bytes < JOB_BYTES; next++) {
-            bytes += tensors->parts.items[next].count * sizeof(float);
-            answer_add_cost(&self->job, &tensors->parts.items[next], &staging->answers[next]);
+        for (size_t bytes = 0; next < staging->part_count && bytes < JOB_BYTES; next++) {
+            if (staging->parts[next].is_blank)
+                continue;
+            bytes += staging->parts[next].count * sizeof(float);
+            answer_add_cost(&self->job, &staging->parts[next], &staging->answers[next]);
         }
         self->end_part = next;
         staging->running_jobs++;
@@ -70,18 +78,10 @@ void staging_apply(struct staging *staging, void (*applied)(void *owner, bool is
     }
 }
 
-void staging_clear(struct staging *staging)
-{
-    for (size_t i = 0; staging->answers && i < staging->context->tensors.parts.count; i++) {
-        payload_release(staging->answers[i].tensor.data);
-        staging->answers[i].tensor.data = NULL;
-    }
-    staging->staged_count = 0;
-}
-
 void staging_free(struct staging *staging)
 {
-    staging_clear(staging);
+    for (size_t i = 0; i < staging->part_count; i++)
+        payload_release(staging->answers[i].tensor.data);
     free(staging->answers);
 }
 
@@ -92,4 +92,13 @@ void answer_add_cost(struct job *job, const struct part *part, const struct part
         return;
     job->codec = answer->tensor.codec;
     job->coded_bytes += (double)(part->count * sizeof(float));
+}
+
+void answer_set_check_cost(struct job *job, const struct part *part, const struct part_answer *answer)
+{
+    bool needs_decoding = answer->tensor.codec != CODEC_NONE && answer->tensor.codec != CODEC_FLOAT16;
+    job->bytes = (double)answer->tensor.data->size;
+    job->codec = answer->tensor.codec;
+    job->coded_bytes = needs_decoding ? (double)(part->count * sizeof(float)) : 0;
+    job->is_brief = !needs_decoding && answer->tensor.data->size <= BRIEF_CHECK_BYTES;
 }

@@ -6,8 +6,9 @@
 
 struct staging {
     struct averaging_context *context;
+    const struct part *parts;
     struct part_answer *answers; // by part
-    size_t staged_count;
+    size_t part_count, staged_count;
 
     size_t running_jobs;
     bool is_applied;
@@ -15,15 +16,17 @@ struct staging {
     void *owner;
 };
 
-void staging_init(struct staging *staging, struct averaging_context *context);
+// Begins an attempt, and drops the answers of an earlier one. The staging must have been zeroed at first. The parts
+// must live until the next call, or until the result has been applied.
+void staging_begin(struct staging *staging, struct averaging_context *context, const struct part *parts, size_t count);
 // Takes over the answer's data, which part_accepts must have passed.
 void staging_put(struct staging *staging, size_t part, struct part_answer answer);
 bool staging_is_complete(const struct staging *staging);
 // Writes a complete result into the tensors. It is whole unless the device fails or the peer stops.
 void staging_apply(struct staging *staging, void (*applied)(void *owner, bool is_whole), void *owner);
-// Drops the answers, for another attempt.
-void staging_clear(struct staging *staging);
 void staging_free(struct staging *staging);
 
 // Adds what applying that answer costs a simulated host to a job.
 void answer_add_cost(struct job *job, const struct part *part, const struct part_answer *answer);
+// Sets the cost of a job on the host that only checks it.
+void answer_set_check_cost(struct job *job, const struct part *part, const struct part_answer *answer);

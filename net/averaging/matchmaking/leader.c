@@ -1,6 +1,7 @@
 // The side of matchmaking that leads: it answers JoinRequests, and decides when and with whom the group forms.
 #include "net/averaging/bandwidths.h"
 #include "net/averaging/matchmaking/search.h"
+#include "net/averaging/planning/planning.h"
 #include "net/marks.h"
 #include "net/wire/proto.h"
 
@@ -64,6 +65,15 @@ bool leader_has_follower(const struct search *search, const struct peer_id *peer
         if (request->follows && peer_id_equal(&request->peer, peer))
             return true;
     return false;
+}
+
+size_t min_group_size_of(const struct search *search)
+{
+    size_t least = MAX(search->context->options.min_group_size, 2), helpers = search->info.has_no_values;
+    size_t target = search->context->options.target_group_size;
+    LIST_EACH (request, &search->join_requests, struct join_request, link)
+        helpers += request->follows && request->info.has_no_values;
+    return MAX(MIN(least + helpers, target ? target : SIZE_MAX), least);
 }
 
 static bool insists_on_atomic(const struct member_info *info)
@@ -271,8 +281,14 @@ static void form_group(struct search *search, size_t size)
             add_member(&begin, search, request, &arena);
     begin.address_hints = ARENA_ARRAY(&arena, ProtobufCBinaryData, begin.n_address_hints = size);
     struct group *group = group_read(&begin, &context->world->self, &context->world->self);
-    if (group)
+    if (group) {
         bandwidths_settle(group, &context->tensors, begin.gathered, &arena);
+        struct buffer map = {0};
+        planning_open(&map, context, group);
+        group->network_map = arena_copy(&group->arena, buffer_span(&map));
+        begin.network_map = proto_bytes(group->network_map);
+        buffer_free(&map);
+    }
     for (size_t i = 0; group && i < group->count; i++)
         begin.address_hints[i] =
             proto_bytes(arena_copy(&arena, world_address_hint(context->world, &group->members[i].peer)));

@@ -79,11 +79,6 @@ static inline struct world *world_of(const struct search *search)
     return search->context->world;
 }
 
-static inline size_t min_group_size_of(const struct search *search)
-{
-    return MAX(search->context->options.min_group_size, 2);
-}
-
 // matchmaking.c
 struct search *search_retain(struct search *search);
 void search_release(struct search *search);
@@ -113,6 +108,8 @@ handler_fn leader_handle_join;
 void leader_answer_requests(struct search *search);
 // Forms the group if it is due, which ends the search, or extends an overdue wait.
 void leader_decide(struct search *search);
+// Members without values do not count towards min_group_size, so this is larger by those that are present.
+size_t min_group_size_of(const struct search *search);
 bool leader_has_follower(const struct search *search, const struct peer_id *peer);
 // Sends GROUP_DISBANDED to the followers. `suggested` is the leader that they should ask next, or NULL.
 void leader_disband(struct search *search, const struct peer_id *suggested);

@@ -197,11 +197,16 @@ static void set_option(int descriptor, int level, int name, int value)
     setsockopt(descriptor, level, name, &value, sizeof value); // every option is only tuning, so errors are ignored
 }
 
+static bool is_loopback(const struct connection *connection)
+{
+    struct multiaddr remote;
+    return multiaddr_from_socket(&remote, &connection->address.any) && multiaddr_is_loopback(&remote);
+}
+
 static void tune_for_loopback(struct connection *connection)
 {
     static const char RENO[] = "reno";
-    struct multiaddr remote;
-    if (!multiaddr_from_socket(&remote, &connection->address.any) || !multiaddr_is_loopback(&remote))
+    if (!is_loopback(connection))
         return;
     // Loopback has no congestion to control, and where BBR is the default its pacing halves the rate. Choosing Reno
     // needs no privilege.
@@ -296,7 +301,9 @@ void connection_ready(struct connection *connection, const struct peer_id *remot
 
 struct link_stats connection_stats(const struct connection *connection)
 {
-    return tcp_stats_read(connection->reader.half.descriptor);
+    struct link_stats stats = tcp_stats_read(connection->reader.half.descriptor);
+    stats.is_loopback = is_loopback(connection);
+    return stats;
 }
 
 void connection_add_user(struct connection *connection)
