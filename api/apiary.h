@@ -191,7 +191,7 @@ typedef struct apiary_averager_options {
     const char *compression, *state_compression;
     size_t part_size_bytes;
     size_t connections_per_peer; // by default, as many as make it faster
-    double bandwidth;            // in any unit, as long as all peers use the same
+    double bandwidth;            // in any unit that all peers use; it counts until the group has measured its network
     double averaging_alpha;
     double min_matchmaking_time_s, request_timeout_s;
     double silence_timeout_s; // drop a member when no data has moved for this long; the default is 10
@@ -220,6 +220,11 @@ typedef struct apiary_averager_options {
     const apiary_state *further_state;
     // Other peers get only what apiary_give_state gives; see apiary_await_state_request.
     bool gives_state_on_request;
+    // "auto" (the default) measures the network where that pays, and reduces along trees where those are faster. "flat"
+    // keeps the whole group to hivemind's scheme, and "trees" takes trees in every group that can.
+    const char *plan;
+    // For an auxiliary peer: only the tensors' shapes count, and their `data` may be NULL. It takes no result.
+    bool has_no_values;
 } apiary_averager_options;
 
 typedef struct apiary_step_options {
@@ -259,6 +264,9 @@ typedef struct apiary_step_info {
     bool must_download;
     size_t retries;               // how many all-reduces were abandoned after a loss
     const apiary_member *slowest; // a member that held the group up, or NULL; it lives as long as the task
+    // How the all-reduce was laid out and what limited it, in a line for people, or ""; it lives as long as the task.
+    const char *plan;
+    double allreduce_s, survey_s; // the time after the group had formed, and the part of it spent measuring the network
 } apiary_step_info;
 
 // Creates an averager over `count` tensors, which must not overlap. Returns NULL on failure.

@@ -63,11 +63,12 @@ apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager
     creation.averager->peer = peer;
     if (options_read(&given, sizeof given, options, &creation.error) &&
         averager_options_translate(&creation.options, &given, &creation.error) &&
-        caller_tensors_borrow(averaged, tensors, count, &creation.error) &&
+        caller_tensors_borrow(averaged, tensors, count, !given.has_no_values, &creation.error) &&
         caller_state_borrow(&creation.further, given.further_state, averaged, &creation.error) &&
         tensor_codecs_translate(&creation.tensor_codecs, &creation.options.codec, &given, averaged->items, count,
                                 &creation.error) &&
         peer_gpu_choose(&peer->gpu, given.device, tensors, count, &creation.device, &creation.error)) {
+        creation.averager->has_no_values = given.has_no_values;
         creation.gives_state_on_request = given.gives_state_on_request;
         peer_run(peer, create, &creation);
     }

@@ -10,6 +10,7 @@ struct apiary_averager {
     apiary_peer *peer;
     struct averager *inner;
     struct caller_tensors averaged;
+    bool has_no_values;
 
     // Only the peer's thread may use the rest.
     struct list link;

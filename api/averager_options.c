@@ -45,12 +45,25 @@ static bool read_atomic(apiary_atomic given, enum atomic_setting *atomic, struct
     return true;
 }
 
+static bool read_plan(const char *given, enum planning_setting *planning, struct error *error)
+{
+    int choice = PLANNING_AUTO;
+    if (given && !text_choose(PLANNING_NAMES, given, &choice, error))
+        return FAIL_WITHIN(error, "plan");
+    *planning = (enum planning_setting)choice;
+    return true;
+}
+
 static bool check_contradictions(const apiary_averager_options *given, struct error *error)
 {
     if (given->owns_no_parts && given->bandwidth != 0)
         return FAIL(error, "owns_no_parts stands for the bandwidth 0, so state no other");
     if (given->owns_no_parts && given->auxiliary)
         return FAIL(error, "an auxiliary peer only reduces, so it must own parts and cannot have the bandwidth 0");
+    if (given->has_no_values && !given->auxiliary)
+        return FAIL(error, "only an auxiliary peer can do without values");
+    if (given->has_no_values && given->device && strcmp(given->device, "cpu") != 0)
+        return FAIL(error, "a peer without values reduces on the CPU, so give no device");
     if (given->keeps_values && given->averaging_alpha != 0)
         return FAIL(error, "keeps_values stands for the averaging_alpha 0, so state no other");
     if (given->small_compression && !given->compression_threshold)
@@ -73,6 +86,7 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
     options->initial_group_bits = given->initial_group_bits ? given->initial_group_bits : "";
     options->tags_rounds = given->tags_rounds;
     options->mode = given->auxiliary ? MODE_AUX : MODE_NODE;
+    options->has_no_values = given->has_no_values;
     options->bandwidth = given->bandwidth > 0 || given->owns_no_parts ? given->bandwidth : NAN;
     options->part_bytes = given->part_size_bytes ? given->part_size_bytes : options->part_bytes;
     options->alpha = given->averaging_alpha > 0 || given->keeps_values ? (float)given->averaging_alpha : options->alpha;
@@ -93,7 +107,8 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
            read_time("request_timeout", given->request_timeout_s, &options->request_timeout_ns, error) &&
            read_time("silence_timeout", given->silence_timeout_s, &options->silence_ns, error) &&
            read_time("allreduce_timeout", given->allreduce_timeout_s, &options->allreduce_timeout_ns, error) &&
-           read_atomic(given->atomic, &options->atomic, error) && check_contradictions(given, error);
+           read_atomic(given->atomic, &options->atomic, error) && read_plan(given->plan, &options->planning, error) &&
+           check_contradictions(given, error);
 }
 
 bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const apiary_averager_options *given,

@@ -82,6 +82,8 @@ apiary_task *apiary_download_with(apiary_averager *averager, const apiary_downlo
     struct error error;
     if (!options_read(&given, sizeof given, options, &error))
         return task_invalid(error.message);
+    if (averager->has_no_values)
+        return task_invalid("this auxiliary peer has no values that a download could replace");
     if (!(given.timeout_s >= 0))
         return task_invalid("the timeout is negative or not a number");
     return run_task(averager, begin_download, &given);

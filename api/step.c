@@ -22,7 +22,10 @@ static void on_stepped(void *context, const struct step_report *report)
         (apiary_step_info){.guarantee = GUARANTEES[report->guarantee],
                            .must_download = report->must_download,
                            .retries = report->retries,
-                           .slowest = report->slowest ? &task->members.items[report->slowest - report->members] : NULL};
+                           .slowest = report->slowest ? &task->members.items[report->slowest - report->members] : NULL,
+                           .plan = arena_print(&task->arena, "%s", report->plan ? report->plan : ""),
+                           .allreduce_s = to_seconds(report->allreduce_ns),
+                           .survey_s = to_seconds(report->survey_ns)};
     end_running(context, STATUSES[report->status], report->cause);
 }
 

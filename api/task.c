@@ -86,6 +86,7 @@ const apiary_member *apiary_member_at(const apiary_task *step, size_t index)
 void apiary_step_describe(const apiary_task *step, apiary_step_info *info)
 {
     apiary_step_info ours = task_has_ended(step) ? step->step : (apiary_step_info){0};
+    ours.plan = ours.plan ? ours.plan : "";
     ours.size = MIN(info->size, sizeof ours);
     memcpy(info, &ours, ours.size);
 }

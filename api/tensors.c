@@ -8,8 +8,10 @@
 
 // It travels in one message, with the list of pieces or with the first chunk.
 #define METADATA_MAX_BYTES (2 * MIB)
+// Shapes without values cost their caller nothing, while each part takes some memory here.
+#define VALUES_MAX ((size_t)1e12)
 
-static bool borrow(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
+static bool read_layout(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
 {
     if (!given->dtype || !dtype_parse(&tensor->dtype, span_of_text(given->dtype)))
         return FAIL(error, "its dtype \"%s\" is not one that can be sent", given->dtype ? given->dtype : "");
@@ -23,9 +25,14 @@ static bool borrow(struct tensor *tensor, const apiary_state_tensor *given, stru
             return FAIL(error, "the length of an axis must fit in 32 bits");
         tensor->shape[axis] = (uint32_t)given->shape[axis];
     }
+    return tensor_bytes(tensor) != SIZE_MAX || FAIL(error, "it is too large");
+}
+
+static bool borrow(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
+{
+    if (!read_layout(tensor, given, error))
+        return false;
     size_t size = tensor_bytes(tensor);
-    if (size == SIZE_MAX)
-        return FAIL(error, "it is too large");
     if ((size && !given->data) || (tensor->dtype == DTYPE_FLOAT32 && (uintptr_t)given->data % sizeof(float)))
         return FAIL(error, "its data are NULL, or not aligned");
     tensor->data = payload_of_block(size ? block_borrow(given->data) : block_allocate(0), size);
@@ -60,16 +67,20 @@ static bool check_apart(const struct caller_tensors *tensors, struct error *erro
     return true;
 }
 
-bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count,
+bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count, bool has_values,
                            struct error *error)
 {
     size_t values = 0;
     *tensors = (struct caller_tensors){NEW_ARRAY(struct tensor, count + 1), count};
     for (size_t i = 0; i < count; i++) {
-        if (!borrow(&tensors->items[i], &(apiary_state_tensor){given[i].data, given[i].shape, given[i].rank, "float32"},
-                    error))
+        apiary_state_tensor each = {given[i].data, given[i].shape, given[i].rank, "float32"};
+        if (!(has_values ? borrow : read_layout)(&tensors->items[i], &each, error))
             return FAIL_WITHIN(error, "tensor %zu", i);
-        values += tensor_count(&tensors->items[i]);
+        if (!has_values)
+            tensors->items[i].data = payload_copy_of((struct span){0});
+        values += MIN(tensor_count(&tensors->items[i]), VALUES_MAX + 1);
+        if (values > VALUES_MAX)
+            return FAIL(error, "there are more than %g values", (double)VALUES_MAX);
     }
     return check_apart(tensors, error) && (values > 0 || FAIL(error, "there are no values to average"));
 }

@@ -15,8 +15,8 @@ struct caller_state {
     struct caller_tensors tensors;
 };
 
-// For the averaged tensors.
-bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count,
+// For the averaged tensors. Without `has_values`, their data are empty.
+bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count, bool has_values,
                            struct error *error);
 // For tensors that a download writes, which therefore must not overlap. `given` may be NULL.
 bool caller_state_borrow(struct caller_state *state, const apiary_state *given, const struct caller_tensors *averaged,

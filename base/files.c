@@ -31,14 +31,14 @@ ssize_t read_some(int descriptor, struct buffer *buffer)
     return size;
 }
 
-static struct payload *read_contents(int descriptor, const char **fault)
+static struct payload *read_contents(int descriptor, size_t most_bytes, const char **fault)
 {
     struct stat status;
     if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
         *fault = "it is not a regular file";
         return NULL;
     }
-    size_t size = (size_t)status.st_size, done = 0;
+    size_t size = MIN((size_t)status.st_size, most_bytes), done = 0;
     struct block *block = block_try_allocate(size);
     *fault = "there is no memory for it";
     while (block && done < size) {
@@ -55,9 +55,14 @@ static struct payload *read_contents(int descriptor, const char **fault)
 
 struct payload *file_read_whole(const char *path, struct error *error)
 {
+    return file_read_start(path, SIZE_MAX, error);
+}
+
+struct payload *file_read_start(const char *path, size_t most_bytes, struct error *error)
+{
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     const char *fault = strerror(errno);
-    struct payload *contents = descriptor >= 0 ? read_contents(descriptor, &fault) : NULL;
+    struct payload *contents = descriptor >= 0 ? read_contents(descriptor, most_bytes, &fault) : NULL;
     if (descriptor >= 0)
         close(descriptor);
     if (!contents)

@@ -34,6 +34,21 @@ void tensor_file_free(struct tensor_file *file)
     *file = (struct tensor_file){0};
 }
 
+bool tensor_read_json_shape(struct tensor *tensor, const json_t *shape, struct error *error)
+{
+    if (json_array_size(shape) > TENSOR_MAX_RANK)
+        return FAIL(error, "it has more than %d axes", TENSOR_MAX_RANK);
+    tensor->rank = (unsigned)json_array_size(shape);
+    bool valid = json_is_array(shape);
+    for (unsigned axis = 0; axis < tensor->rank; axis++) {
+        const json_t *length = json_array_get(shape, axis);
+        valid &= json_is_integer(length) && json_integer_value(length) >= 0 && json_integer_value(length) <= UINT32_MAX;
+        tensor->shape[axis] = (uint32_t)json_integer_value(length);
+    }
+    return valid || FAIL(error, "its shape is not a list of lengths");
+}
+
+// Without `contents`, the tensor gets no data.
 static bool parse_tensor(struct tensor *tensor, json_t *entry, const struct payload *contents, size_t data_start,
                          struct error *error)
 {
@@ -46,17 +61,13 @@ static bool parse_tensor(struct tensor *tensor, json_t *entry, const struct payl
         return FAIL(error, "it needs a dtype, a shape and two data_offsets");
     if (text_choice_index(TYPE_NAMES, type) < 0)
         return FAIL(error, "its type, %.16s, is not supported", type);
-    if (json_array_size(shape) > TENSOR_MAX_RANK)
-        return FAIL(error, "it has more than %d axes", TENSOR_MAX_RANK);
-    *tensor = (struct tensor){(enum dtype)text_choice_index(TYPE_NAMES, type), (unsigned)json_array_size(shape)};
-    for (unsigned axis = 0; axis < tensor->rank; axis++) {
-        const json_t *length = json_array_get(shape, axis);
-        if (!json_is_integer(length) || json_integer_value(length) < 0 || json_integer_value(length) > UINT32_MAX)
-            return FAIL(error, "its shape is not a list of lengths");
-        tensor->shape[axis] = (uint32_t)json_integer_value(length);
-    }
+    *tensor = (struct tensor){(enum dtype)text_choice_index(TYPE_NAMES, type)};
+    if (!tensor_read_json_shape(tensor, shape, error))
+        return false;
     if (first < 0 || end < first || (size_t)(end - first) != tensor_bytes(tensor))
         return FAIL(error, "its data_offsets do not fit %s", tensor_describe(tensor).text);
+    if (!contents)
+        return true;
     if ((size_t)end > contents->size - data_start)
         return FAIL(error, "the file ends before its data do, so it was probably cut short");
     tensor->data = payload_part(contents, data_start + (size_t)first, (size_t)(end - first));
@@ -93,7 +104,7 @@ static json_t *parse_header(const struct payload *contents, uint64_t *size, stru
     return header;
 }
 
-bool tensor_file_parse(struct tensor_file *file, const struct payload *contents, struct error *error)
+static bool parse(struct tensor_file *file, const struct payload *contents, bool with_data, struct error *error)
 {
     uint64_t header_bytes;
     json_t *header = parse_header(contents, &header_bytes, error), *entry;
@@ -103,7 +114,8 @@ bool tensor_file_parse(struct tensor_file *file, const struct payload *contents,
     const char *name;
     json_object_foreach (header, name, entry) {
         struct tensor tensor;
-        if (parsed && (parsed = parse_tensor(&tensor, entry, contents, sizeof header_bytes + header_bytes, error) ||
+        if (parsed && (parsed = parse_tensor(&tensor, entry, with_data ? contents : NULL,
+                                             sizeof header_bytes + header_bytes, error) ||
                                 FAIL_WITHIN(error, "the tensor %.100s", name)))
             tensor_file_add(file, name, tensor);
     }
@@ -111,6 +123,20 @@ bool tensor_file_parse(struct tensor_file *file, const struct payload *contents,
     if (file->tensors.count)
         qsort(file->tensors.items, file->tensors.count, sizeof *file->tensors.items, by_name);
     return parsed;
+}
+
+bool tensor_file_parse(struct tensor_file *file, const struct payload *contents, struct error *error)
+{
+    return parse(file, contents, true, error);
+}
+
+bool tensor_file_read_header(struct tensor_file *file, const char *path, struct error *error)
+{
+    *file = (struct tensor_file){0};
+    struct payload *start = file_read_start(path, sizeof(uint64_t) + HEADER_MAX_BYTES, error);
+    bool read = start && (parse(file, start, false, error) || FAIL_WITHIN(error, "%s", path));
+    payload_release(start);
+    return read;
 }
 
 bool tensor_file_read(struct tensor_file *file, const char *path, struct error *error)

@@ -24,8 +24,12 @@ void tensor_file_add(struct tensor_file *file, const char *name, struct tensor t
 const struct tensor *tensor_file_find(const struct tensor_file *file, const char *name);
 void tensor_file_free(struct tensor_file *file);
 
+// Sets the tensor's rank and shape from a list of lengths.
+bool tensor_read_json_shape(struct tensor *tensor, const json_t *shape, struct error *error);
 // The tensors share the bytes of `contents`. Call tensor_file_free after a failure too.
 bool tensor_file_parse(struct tensor_file *file, const struct payload *contents, struct error *error);
 bool tensor_file_read(struct tensor_file *file, const char *path, struct error *error);
+// The tensors get no data, and the file may end after its header.
+bool tensor_file_read_header(struct tensor_file *file, const char *path, struct error *error);
 // The write is atomic: even if it is interrupted, a reader finds either the whole old file or the whole new one.
 bool tensor_file_write(const struct tensor_file *file, const char *path, struct error *error);

@@ -18,6 +18,7 @@ _apiary() {
     --backend) choices='sim real' ;;
     --status) choices='ok failed interrupted' ;;
     --atomic) choices='auto true false' ;;
+    --plan) choices='auto flat trees' ;;
     --compression | --small[_-]compression) choices='none float16 meanstd_16bit uniform_8bit quantile_8bit blockwise_8bit' ;;
     *)
         local name=${program##*/} help

@@ -24,14 +24,22 @@ static const char USAGE[] =
     "result to another file. Without --initial_peers it starts a swarm, and prints the address to join.\n"
     "\n"
     "  real average --tensors mine.safetensors --out mean.safetensors --target_group_size 2 --initial_peers ...\n"
+    "\n"
+    "With --auxiliary it reduces for the groups of a prefix until it is stopped, and needs only the tensors' shapes.\n"
+    "\n"
+    "  real average --auxiliary --shapes shapes.json --prefix my_run --host_maddrs /ip4/0.0.0.0/tcp/31337\n"
     "\n";
 
+// After a failure an auxiliary peer waits so long, since the cause may still be there.
+#define AUXILIARY_PAUSE_S 1
+
 struct average_command {
-    const char *tensors, *out, *prefix, *initial_group_bits, *connections_per_peer, *tensor_compression;
-    uint64_t target_group_size, min_group_size, num_rounds, compression_threshold;
+    const char *tensors, *shapes, *out, *prefix, *class_name, *initial_group_bits, *connections_per_peer,
+        *tensor_compression;
+    uint64_t target_group_size, min_group_size, num_rounds, part_size_bytes, compression_threshold;
     double weight, bandwidth, min_matchmaking_time_s, timeout_s, silence_timeout_s, allreduce_timeout_s;
-    int compression, small_compression, atomic;
-    bool allow_partial;
+    int compression, small_compression, atomic, plan;
+    bool allow_partial, auxiliary, tag_rounds, requires_grad;
 
     struct library_peer library_peer;
     struct model_file model;
@@ -60,6 +68,8 @@ static const struct field FIELDS[] = {
      .help = "after this long, go on without the slowest member"},
     {TYPED_FIELD("atomic", FIELD_CHOICE, C, atomic), .choices = ATOMIC_NAMES, .fallback = "auto",
      .help = "all or nothing: auto if all members can, true to insist on the same bits, or false"},
+    {TYPED_FIELD("plan", FIELD_CHOICE, C, plan), .choices = PLANNING_NAMES, .fallback = "auto",
+     .help = "auto measures the network and takes trees where they are faster; flat, or trees"},
     {TYPED_FIELD("compression", FIELD_CHOICE, C, compression), .choices = CODEC_NAMES, .fallback = "none"},
     {COUNT_FIELD("compression_threshold", C, compression_threshold), .least = 1,
      .help = "tensors of fewer values get --small_compression"},
@@ -74,6 +84,16 @@ static const struct field FIELDS[] = {
     {TYPED_FIELD("initial_group_bits", FIELD_TEXT, C, initial_group_bits), .help = "where on the grid to start"},
     {TYPED_FIELD("allow_partial", FIELD_BOOL, C, allow_partial), .fallback = "false",
      .help = "write the result even if a member was lost"},
+    {TYPED_FIELD("auxiliary", FIELD_BOOL, C, auxiliary), .fallback = "false",
+     .help = "only reduce for others, until stopped; of --tensors it reads the header alone"},
+    {TYPED_FIELD("shapes", FIELD_TEXT, C, shapes),
+     .help = "for --auxiliary: a JSON file such as [[768, 3072], [3072]]"},
+    {TYPED_FIELD("tag_rounds", FIELD_BOOL, C, tag_rounds), .fallback = "false",
+     .help = "meet only peers of the same round; --num_rounds above 1 implies it"},
+    {COUNT_FIELD("part_size_bytes", C, part_size_bytes), .fallback = "524288", .least = 4,
+     .help = "as the others have it"},
+    {TYPED_FIELD("requires_grad", FIELD_BOOL, C, requires_grad), .fallback = "false", .help = "as the others have it"},
+    {TYPED_FIELD("class_name", FIELD_TEXT, C, class_name), .help = "the others' subclass, such as GradientAverager"},
     {0},
 };
 #undef C
@@ -94,6 +114,25 @@ static bool check_files(const struct average_command *command, struct error *err
                        FAIL(error, "--out: cannot write %s: %s", command->out, strerror(errno));
     free(path);
     return is_writable;
+}
+
+static bool read_model(struct average_command *command, struct error *error)
+{
+    if (!command->auxiliary && command->shapes)
+        return FAIL(error, "--shapes gives no values, so it is only for --auxiliary");
+    if (!command->auxiliary)
+        return check_files(command, error) && model_file_read(&command->model, command->tensors, error);
+    if (command->out)
+        return FAIL(error, "an auxiliary peer gets no result, so leave --out out");
+    if (command->num_rounds > 1)
+        return FAIL(error,
+                    "an auxiliary peer serves until it is stopped; for others with --num_rounds, give --tag_rounds");
+    if (!command->tensors == !command->shapes)
+        return FAIL(error, "--auxiliary needs either --tensors or --shapes");
+    if (command->shapes && command->tensor_compression)
+        return FAIL(error, "--tensor_compression needs the names of --tensors, and --shapes has none");
+    return command->shapes ? model_file_read_shapes(&command->model, command->shapes, error)
+                           : model_file_read_header(&command->model, command->tensors, error);
 }
 
 static const char *codec_name(struct average_command *command, int codec)
@@ -171,7 +210,13 @@ static bool create_averager(struct average_command *command, struct error *error
         .bandwidth = isnan(command->bandwidth) ? 0 : command->bandwidth,
         .min_matchmaking_time_s = command->min_matchmaking_time_s,
         .withholds_state = true,
-        .tags_rounds = command->num_rounds > 1,
+        .tags_rounds = command->tag_rounds || command->num_rounds > 1,
+        .part_size_bytes = command->part_size_bytes,
+        .requires_grad = command->requires_grad,
+        .class_name = command->class_name,
+        .auxiliary = command->auxiliary,
+        .has_no_values = command->auxiliary,
+        .plan = arena_text(&command->model.arena, text_choice_at(PLANNING_NAMES, command->plan)),
         .silence_timeout_s = command->silence_timeout_s,
         .atomic = SETTINGS[command->atomic],
         .owns_no_parts = command->bandwidth == 0,
@@ -212,6 +257,8 @@ static void log_step_info(const struct average_command *command, apiary_status s
     apiary_step_describe(command->library_peer.task, &info);
     if (status == APIARY_DONE || status == APIARY_PARTIAL)
         log_info("the step was %s", GUARANTEES[info.guarantee]);
+    if (*info.plan)
+        log_info("the plan: %s", info.plan);
     if (info.retries)
         log_info("it abandoned %zu %s after a loss", info.retries, info.retries == 1 ? "attempt" : "attempts");
     if (info.slowest)
@@ -256,11 +303,29 @@ static bool take_step(struct average_command *command)
     return status == APIARY_DONE || (status == APIARY_PARTIAL && command->allow_partial);
 }
 
+// Returns after a signal. It gathers nothing, so that no member compares names with it.
+static void serve(struct average_command *command)
+{
+    struct library_peer *peer = &command->library_peer;
+    apiary_step_options options = {sizeof options, .timeout_s = command->timeout_s};
+    log_info("reducing for the groups under the prefix %s", command->prefix);
+    for (apiary_status status; (status = library_peer_await(peer, apiary_step(command->averager, 0, &options)));) {
+        apiary_step_info info = {sizeof info};
+        apiary_step_describe(peer->task, &info);
+        if (status == APIARY_DONE)
+            log_info("helped for %s: %s", unit_format(UNIT_SECONDS, info.allreduce_s).text, info.plan);
+        else
+            log_warning("%s: %s", status == APIARY_PARTIAL ? "a step was partial" : "nothing was reduced",
+                        apiary_message(peer->task));
+        if (status != APIARY_DONE && status != APIARY_PARTIAL)
+            library_peer_pause(peer, AUXILIARY_PAUSE_S);
+    }
+}
+
 static int average(struct average_command *command)
 {
     struct error error;
-    if (!check_files(command, &error) || !model_file_read(&command->model, command->tensors, &error) ||
-        !library_peer_start(&command->library_peer, &error))
+    if (!read_model(command, &error) || !library_peer_start(&command->library_peer, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
     if (!library_peer_join(&command->library_peer))
         return EXIT_FAILED;
@@ -268,6 +333,10 @@ static int average(struct average_command *command)
         return log_exit(EXIT_BAD_INPUT, &error);
     apiary_peer_info info = library_peer_describe(&command->library_peer);
     peer_print_ready(&info, false);
+    if (command->auxiliary) {
+        serve(command);
+        return EXIT_DONE;
+    }
     pack_binary(&command->names, span_of(command->model.names_digest, sizeof command->model.names_digest));
     for (uint64_t round = 0; round < command->num_rounds; round++)
         if (!take_step(command))

@@ -1,9 +1,13 @@
 #include "cli/real/model_file.h"
 
+#include "base/files.h"
+#include "base/text.h"
 #include "compute/half.h"
 #include "compute/parts.h"
 
 #include <stdlib.h>
+
+#define SHAPES_MAX_BYTES (16 * MIB)
 
 bool model_file_averages(const struct tensor *tensor)
 {
@@ -13,6 +17,14 @@ bool model_file_averages(const struct tensor *tensor)
 static float *floats_of(const struct payload *values)
 {
     return (float *)(void *)(values->slices->block->data + values->slices->offset);
+}
+
+static void add_shape(struct model_file *model, const struct tensor *tensor, float *values)
+{
+    int64_t *shape = ARENA_ARRAY(&model->arena, int64_t, tensor->rank);
+    for (unsigned axis = 0; axis < tensor->rank; axis++)
+        shape[axis] = tensor->shape[axis];
+    *ARRAY_APPEND(model->tensors) = (apiary_tensor){values, shape, tensor->rank};
 }
 
 // A float32 tensor is averaged in place, in the buffer that the file was read into, unless it is misaligned there.
@@ -25,22 +37,21 @@ static bool add_tensor(struct model_file *model, const struct tensor *tensor, st
         payload_release(values);
         values = payload_copy_of(slice_span(tensor->data->slices));
     }
-    int64_t *shape = ARENA_ARRAY(&model->arena, int64_t, tensor->rank);
-    for (unsigned axis = 0; axis < tensor->rank; axis++)
-        shape[axis] = tensor->shape[axis];
     *ARRAY_APPEND(model->values) = values;
-    *ARRAY_APPEND(model->tensors) = (apiary_tensor){floats_of(values), shape, tensor->rank};
+    add_shape(model, tensor, floats_of(values));
     return floats_are_finite(floats_of(values), tensor_count(tensor)) || FAIL(error, "it holds a NaN or an infinity");
 }
 
-bool model_file_read(struct model_file *model, const char *path, struct error *error)
+static bool add_tensors(struct model_file *model, const char *path, struct error *error)
 {
     struct buffer names = {0};
-    bool valid = tensor_file_read(&model->file, path, error);
+    bool valid = true;
     for (size_t i = 0; valid && i < model->file.tensors.count; i++) {
         const struct named_tensor *each = &model->file.tensors.items[i];
         if (each->tensor.dtype == DTYPE_FLOAT64)
             valid = FAIL(error, "it is float64, which averaging would round to float32");
+        else if (model_file_averages(&each->tensor) && !each->tensor.data)
+            add_shape(model, &each->tensor, NULL);
         else if (model_file_averages(&each->tensor))
             valid = add_tensor(model, &each->tensor, error);
         if (!valid)
@@ -50,6 +61,50 @@ bool model_file_read(struct model_file *model, const char *path, struct error *e
     digest_sha1(model->names_digest, buffer_span(&names));
     buffer_free(&names);
     return valid && (model->tensors.count || FAIL(error, "%s has no float32, float16 or bfloat16 values", path));
+}
+
+bool model_file_read(struct model_file *model, const char *path, struct error *error)
+{
+    return tensor_file_read(&model->file, path, error) && add_tensors(model, path, error);
+}
+
+bool model_file_read_header(struct model_file *model, const char *path, struct error *error)
+{
+    return tensor_file_read_header(&model->file, path, error) && add_tensors(model, path, error);
+}
+
+static bool add_listed_shapes(struct model_file *model, const json_t *list, struct error *error)
+{
+    if (json_array_size(list) == 0)
+        return FAIL(error, "it must be a list of shapes, such as [[768, 3072], [3072]]");
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        struct tensor tensor = {DTYPE_FLOAT32};
+        if (!tensor_read_json_shape(&tensor, json_array_get(list, i), error))
+            return FAIL_WITHIN(error, "tensor %zu", i);
+        add_shape(model, &tensor, NULL);
+    }
+    return true;
+}
+
+bool model_file_read_shapes(struct model_file *model, const char *path, struct error *error)
+{
+    struct payload *contents = file_read_start(path, SHAPES_MAX_BYTES + 1, error);
+    if (!contents)
+        return false;
+    struct buffer text = {0};
+    json_error_t problem;
+    if (contents->size > 0)
+        buffer_append(&text, slice_span(contents->slices));
+    text_decode_file(&text);
+    json_t *list = json_loadb(buffer_text(&text), text.size, 0, &problem);
+    bool valid = contents->size > SHAPES_MAX_BYTES ? FAIL(error, "it is over 16 MiB; give a model file as --tensors")
+                 : list
+                     ? add_listed_shapes(model, list, error)
+                     : FAIL(error, "line %d is not JSON, as in [[768, 3072], [3072]]: %s", problem.line, problem.text);
+    json_decref(list);
+    buffer_free(&text);
+    payload_release(contents);
+    return valid || FAIL_WITHIN(error, "%s", path);
 }
 
 bool model_file_write(struct model_file *model, const char *path, struct error *error)

@@ -18,6 +18,9 @@ struct model_file {
 bool model_file_averages(const struct tensor *tensor);
 // Call model_file_free after a failure too.
 bool model_file_read(struct model_file *model, const char *path, struct error *error);
+// These two give only shapes, from a safetensors file's header or from a JSON list such as [[768, 3072], [3072]].
+bool model_file_read_header(struct model_file *model, const char *path, struct error *error);
+bool model_file_read_shapes(struct model_file *model, const char *path, struct error *error);
 // Writes the current values, converted back to their original types. The other tensors and the metadata are unchanged.
 bool model_file_write(struct model_file *model, const char *path, struct error *error);
 void model_file_free(struct model_file *model);

@@ -167,6 +167,8 @@ class AveragerOptions(Sized):
         ("tensor_compressions", POINTER(c_char_p)),
         ("further_state", POINTER(State)),
         ("gives_state_on_request", c_bool),
+        ("plan", c_char_p),
+        ("has_no_values", c_bool),
     ]
 
 
@@ -191,6 +193,9 @@ class StepInfo(Sized):
         ("must_download", c_bool),
         ("retries", c_size_t),
         ("slowest", POINTER(Member)),
+        ("plan", c_char_p),
+        ("allreduce_s", c_double),
+        ("survey_s", c_double),
     ]
 
 

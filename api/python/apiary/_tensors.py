@@ -49,3 +49,13 @@ def borrow(tensor: Any, index: int) -> tuple[Tensor, object]:
         raise ValueError(f"tensor {index} is not contiguous")
     rank = len(tensor.shape)
     return Tensor(address_of(tensor), (ctypes.c_int64 * rank)(*tensor.shape), rank), view
+
+
+def is_only_a_shape(tensor: Any) -> bool:
+    return isinstance(tensor, tuple | list) or (is_torch(tensor) and tensor.is_meta)
+
+
+def describe_shape(tensor: Any) -> tuple[Tensor, object]:
+    """Like borrow, for what is_only_a_shape."""
+    shape = getattr(tensor, "shape", tensor)
+    return Tensor(None, (ctypes.c_int64 * len(shape))(*shape), len(shape)), None

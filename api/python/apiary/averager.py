@@ -31,7 +31,7 @@ from apiary._library import (
 from apiary._packing import pack
 from apiary._state import FurtherState
 from apiary._state_service import StateService
-from apiary._tensors import address_of, borrow, device_of, wait_for
+from apiary._tensors import address_of, borrow, describe_shape, device_of, is_only_a_shape, wait_for
 from apiary.compression import Codec, Compression, CompressionBase, codec_of, codecs_of, is_adaptive
 from apiary.dht import DHT, check_start
 from apiary.downloads import LoadedState, state_of
@@ -48,10 +48,10 @@ def _atomic(setting: object) -> Atomic:
     return Atomic.AUTO if setting is None else Atomic.TRUE if setting else Atomic.FALSE
 
 
-def _compression_options(compression: object, tensors: list[Any]) -> dict[str, object]:
+def _compression_options(compression: object, tensors: list[Tensor]) -> dict[str, object]:
     if not is_adaptive(compression):
         return {"compression": codec_of("compression", compression)}
-    codecs = codecs_of(compression, [math.prod(tensor.shape) for tensor in tensors])
+    codecs = codecs_of(compression, [math.prod(tensor.shape[: tensor.rank]) for tensor in tensors])
     return {"tensor_compressions": (c_char_p * len(codecs))(*map(c_text, codecs))}
 
 
@@ -114,7 +114,8 @@ class DecentralizedAverager:
 
     `atomic` makes steps all or nothing. With None they are whenever every member can. True also gives the same bits
     under every codec, and joins only groups that can. False needs no staging memory, and survivors of a loss may
-    differ. After `allreduce_timeout` the group goes on without its slowest member.
+    differ. After `allreduce_timeout` the group goes on without its slowest member. `plan` says whether the group
+    measures its network and reduces along trees. An auxiliary peer may give shapes, or meta tensors, for its tensors.
 
     Other peers download the averaged tensors. To give them more, pass `further_state` as for set_state, or override
     get_current_state.
@@ -137,6 +138,7 @@ class DecentralizedAverager:
         part_size_bytes: int = 2**19,
         allreduce_timeout: float | None = None,
         atomic: bool | None = None,
+        plan: Literal["auto", "flat", "trees"] = "auto",
         compression: Compression = "none",
         state_compression: Codec | CompressionBase = "none",
         connections_per_peer: int | None = None,
@@ -154,8 +156,12 @@ class DecentralizedAverager:
         if not isinstance(dht, DHT):
             raise TypeError(f"dht must be an apiary.DHT, and is a {type(dht).__module__}.{type(dht).__name__}")
         self._tensors = list(averaged_tensors)
-        self._device = device_of(self._tensors)
-        borrowed = [borrow(tensor, index) for index, tensor in enumerate(self._tensors)]
+        has_no_values = bool(auxiliary and self._tensors) and all(map(is_only_a_shape, self._tensors))
+        if has_no_values:
+            self._device, borrowed, self._tensors = "cpu", [*map(describe_shape, self._tensors)], []
+        else:
+            self._device = device_of(self._tensors)
+            borrowed = [borrow(tensor, index) for index, tensor in enumerate(self._tensors)]
         refuse_zeros(
             min_matchmaking_time=min_matchmaking_time,
             request_timeout=request_timeout,
@@ -182,6 +188,8 @@ class DecentralizedAverager:
             keeps_values=is_zero(averaging_alpha),
             allreduce_timeout_s=allreduce_timeout,
             atomic=_atomic(atomic),
+            plan=plan,
+            has_no_values=has_no_values,
             state_compression=codec_of("state_compression", state_compression),
             connections_per_peer=connections_per_peer,
             bandwidth=bandwidth,
@@ -194,7 +202,7 @@ class DecentralizedAverager:
             device=self._device,
             further_state=ctypes.pointer(self._further.description) if further_state else None,
             gives_state_on_request=is_on_request,
-            **_compression_options(compression, self._tensors),
+            **_compression_options(compression, [description for description, _ in borrowed]),
         )
         self.dht = dht
         self._addresses = [address_of(tensor) for tensor in self._tensors]

@@ -29,12 +29,18 @@ class StepReport:
     rounds_behind: Mapping[str, int] = MappingProxyType({})
     # The members whose state was so old that they had the weight 0, and only received the mean.
     stale: frozenset[str] = frozenset()
+    # How the all-reduce was laid out and what limited it, in a line for people.
+    plan: str = ""
+    # The seconds after the group had formed, and those of them in which it measured its network.
+    allreduce_time: float = 0.0
+    survey_time: float = 0.0
 
     def _read(self, task: Task) -> None:
         info, members = StepInfo(), {text(member.id): member for member in task.items(library.apiary_member_at)}
         library.apiary_step_describe(task.pointer, info)
         self.atomic = info.guarantee >= Guarantee.ATOMIC
         self.same_bits = info.guarantee >= Guarantee.SAME_BITS
+        self.plan, self.allreduce_time, self.survey_time = text(info.plan), info.allreduce_s, info.survey_s
         self.retries, self.must_download = info.retries, info.must_download
         self.slowest = text(info.slowest.contents.id) if info.slowest else None
         self.lost = {peer: text(member.loss) for peer, member in members.items() if member.loss is not None}
