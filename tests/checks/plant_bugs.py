@@ -122,6 +122,22 @@ BUGS = [
         "rounds_trial",
     ),
     Bug(
+        "site_counts_as_one_member",
+        "net/averaging/allreduce/tree.c",
+        "fields.weight = piece->weight;",
+        "fields.weight = piece->reducer->allreduce->plan.weight;",
+        "weighted_mean",
+        "rounds_trial",
+    ),
+    Bug(
+        "residue_kept_along_trees",
+        "net/averaging/allreduce/tree.c",
+        "return piece->reducer->allreduce->plan.encodes_means ||",
+        "return false ||",
+        "one_result",
+        "averaging_trial",
+    ),
+    Bug(
         "donors_mixed",
         "net/averaging/state/snapshot.c",
         "checksum_equal(&snapshot->pieces[own].checksum, &other->pieces[theirs].checksum)",

@@ -11,7 +11,7 @@
 
 static const struct fuzz_target *const TARGETS[] = {
     &FUZZ_MULTISTREAM, &FUZZ_NOISE,       &FUZZ_YAMUX, &FUZZ_FRAMING, &FUZZ_MESSAGES, &FUZZ_CODECS,
-    &FUZZ_ADDRESSES,   &FUZZ_SAFETENSORS, &FUZZ_UNITS, &FUZZ_CSV,     &FUZZ_SCENARIO,
+    &FUZZ_ADDRESSES,   &FUZZ_SAFETENSORS, &FUZZ_UNITS, &FUZZ_CSV,     &FUZZ_SCENARIO, &FUZZ_PLANNING,
 };
 
 static const struct fuzz_target *target;

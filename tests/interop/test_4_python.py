@@ -61,6 +61,21 @@ def test_arrays_and_parameters_are_averaged_in_place(dhts):
     assert (array == 2).all() and (parameter == 2).all() and first.round == 1
 
 
+@pytest.mark.parametrize("shape", [(300, 1000), torch.empty(300, 1000, device="meta")], ids=["tuple", "meta"])
+def test_an_auxiliary_peer_needs_only_shapes_and_a_step_tells_its_plan(dhts, shape):
+    tensors, options = [torch.full((300, 1000), value) for value in (1.0, 5.0)], {"target_group_size": 3}
+    with apiary.DHT(dhts[0].get_visible_maddrs()) as third:
+        helper = averager_of([shape], third, auxiliary=True, plan="trees", **options)
+        members = [helper, *(averager_of([each], dht, **options) for each, dht in zip(tensors, dhts, strict=True))]
+        results = [step.result(60) for step in [member.step(wait=False) for member in members]]
+        with pytest.raises(apiary.ApiaryError, match="no values"):
+            helper.load_state_from_peers()
+    assert all((tensor == 3).all() for tensor in tensors)
+    assert all("tree" in result.plan and 0 < result.survey_time < result.allreduce_time for result in results)
+    with pytest.raises(ValueError, match="plan"):
+        averager_of(tensors, dhts[0], prefix="other", plan="ring")
+
+
 @pytest.mark.parametrize(
     ("tensor", "error", "words"),
     [

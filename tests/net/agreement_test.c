@@ -375,7 +375,8 @@ Test(agreement, a_slow_member_is_named_and_with_a_timeout_left_behind)
         AWAIT(pending_count == 0);
         cr_expect_eq(test_peers[3].slowest, (int)slow, "case %u", i);
         expect_all(3, has_timeout ? STEP_PARTIAL : STEP_FULL, has_timeout ? (6 - slow) / 3.0 : 1.5);
-        cr_expect(has_timeout == (test_peers[3].report.allreduce_ns < 8 * NS_PER_S), "case %u", i);
+        cr_expect(has_timeout == (test_peers[3].report.allreduce_ns - test_peers[3].report.survey_ns < 8 * NS_PER_S),
+                  "case %u", i);
         averagers_close();
     }
     averagers_open(&SIM_BACKEND, 4, SLOW_LINKS);

@@ -137,6 +137,51 @@ Test(live_average, bad_files_are_refused_before_anything_starts)
     expect_refusal(2, "real average --tensors a --out x --prefix a.b", "dots");
 }
 
+// The helper starts the swarm, and serves two pairs in turn.
+static void expect_help(const char *helper, const char *flags)
+{
+    struct shell_result result =
+        shell("rm -f ready mean_?; flags='--target_group_size 3 --min_group_size 3 %s'\n"
+              "real average --auxiliary %s $flags >ready 2>log & helper=$!\n"
+              "until [ -s ready ]; do kill -0 $helper || exit; sleep 0.02; done\n"
+              "flags=\"$flags --initial_peers $(cut -d' ' -f2 ready)\"\n"
+              "for pair in 1 2; do\n"
+              "  real average --tensors a --out mean_a $flags >/dev/null &\n"
+              "  real average --tensors b --out mean_b $flags >/dev/null && wait $! && echo full\n"
+              "done\n"
+              "until (($(grep -c helped log) == 2)); do sleep 0.02; done; kill $helper; wait $helper; echo $?",
+              flags, helper);
+    cr_expect_str_eq(result.output, "full\nfull\n143\n", "%s", result.errors);
+    expect_contains(result.errors, strstr(flags, "trees") ? "limited by" : "the plan: flat, 3 of 3 members reducing");
+    struct tensor_file mean;
+    cr_assert(tensor_file_read(&mean, "mean_b", &(struct error){0}));
+    cr_expect_eq(floats_of(tensor_file_find(&mean, "b_float"))[399999], 3);
+    tensor_file_free(&mean);
+}
+
+Test(live_average, an_auxiliary_peer_needs_only_the_shapes_and_serves_one_group_after_another)
+{
+    write_model("a", false, "b_float", 400000);
+    write_model("b", true, "b_float", 400000);
+    shell_output("head -c 1000 a >header; printf '\\xef\\xbb\\xbf[[3],\\r\\n [400000], [7]]\\r\\n' >shapes");
+    expect_help("--tensors header", "");
+    expect_help("--shapes shapes", "--plan trees");
+}
+
+Test(live_average, an_auxiliary_peer_refuses_what_it_cannot_use)
+{
+    shell_output("echo '[[3], [2.5]]' >fraction; echo '[3, 4]' >flat; echo '[(3, 4)]' >tuples; : >empty\n"
+                 "echo '[[4000000000, 4000]]' >huge");
+    expect_refusal(2, "real average --auxiliary", "either --tensors or --shapes");
+    expect_refusal(2, "real average --auxiliary --shapes fraction", "tensor 1: its shape is not a list");
+    expect_refusal(2, "real average --auxiliary --shapes flat", "tensor 0: its shape is not a list");
+    expect_refusal(2, "real average --auxiliary --shapes tuples", "line 1 is not JSON");
+    expect_refusal(2, "real average --auxiliary --shapes empty", "not JSON");
+    expect_refusal(2, "real average --auxiliary --shapes huge", "more than 1e+12 values");
+    expect_refusal(2, "real average --auxiliary --shapes flat --out x", "no result");
+    expect_refusal(2, "real average --shapes flat --out x", "only for --auxiliary");
+}
+
 Test(live_average, a_signal_ends_the_wait)
 {
     write_model("a", false, "b_float", 10);

@@ -198,8 +198,9 @@ Test(averaging_at_scale, a_thousand_peers_in_groups_of_32_reach_the_exact_mean_i
 Test(averaging_at_scale, several_connections_are_eight_times_as_fast_between_continents)
 {
     const char *run = "sim --preset averaging_4continents --json --connections_per_peer";
-    cr_assert_gt(number_at(shell_json("%s 1", run), "metrics.mean_allreduce_time_s"),
-                 8 * number_at(shell_json("%s auto", run), "metrics.mean_allreduce_time_s"));
+    double time_s = number_at(shell_json("%s auto", run), "metrics.steady_allreduce_s");
+    cr_assert_leq(time_s, 3.5);
+    cr_assert_gt(number_at(shell_json("%s 1 --plan flat", run), "metrics.steady_allreduce_s"), 8 * time_s);
 }
 
 Test(averaging_at_scale, no_codec_sets_off_the_check_of_a_step)
@@ -246,14 +247,19 @@ Test(averaging_at_scale, staggered_starts_make_nobody_skip_a_round)
     shell_output(CASE "staggered_starts.toml");
 }
 
-Test(averaging_at_scale, a_full_link_between_two_sites_loses_nobody)
+Test(averaging_at_scale, two_sites_fill_their_link_with_one_copy_and_lose_nobody)
 {
     shell_output(CASE "two_sites.toml");
 }
 
-Test(averaging_at_scale, full_uplinks_of_volunteers_lose_nobody)
+Test(averaging_at_scale, volunteers_upload_one_copy_each_and_lose_nobody)
 {
     shell_output(CASE "home_volunteers.toml");
+}
+
+Test(averaging_at_scale, fast_links_do_the_reducing_for_slow_ones)
+{
+    shell_output(CASE "uneven_links.toml");
 }
 
 Test(averaging_at_scale, a_far_joiner_fills_its_link)

@@ -93,6 +93,7 @@ static void on_stepped(void *context, const struct step_report *report)
     test_peer->ended_s = testbed_now_s();
     test_peer->is_stepping = false;
     snprintf(test_peer->cause, sizeof test_peer->cause, "%s", report->cause ? report->cause : "");
+    snprintf(test_peer->plan, sizeof test_peer->plan, "%s", report->plan ? report->plan : "");
     memset(test_peer->gathered, '-', TEST_PEERS_MAX);
     for (size_t i = 0; i < report->member_count; i++)
         test_peer->gathered[report->members[i].user_data.data[0] - 'a'] = report->members[i].loss       ? 'x'

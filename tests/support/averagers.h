@@ -18,7 +18,7 @@ extern struct test_peer {
 
     // Of its latest step.
     struct step_report report;
-    char cause[2048];
+    char cause[2048], plan[512];
     char gathered[TEST_PEERS_MAX +
                   1]; // by peer: 'o' for a member, 'x' for a lost one, 's' for a stale one, else '-' or the end
     int slowest;      // a peer, or -1

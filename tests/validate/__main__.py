@@ -19,6 +19,7 @@ from validate.published import compare_published, fit_profile
 from validate.section import Point, Section
 from validate.slow_links import check_slow_links
 from validate.tables import TableError
+from validate.two_sites import compare_two_sites
 
 ROOT = Path(__file__).resolve().parents[2]
 NEEDS = {
@@ -29,6 +30,7 @@ COMPARISONS: dict[str, Callable[[Runner, argparse.Namespace], Section]] = {
     "local": lambda runner, options: compare_local(runner, options.output, options.rounds),
     "shaped": lambda runner, options: compare_shaped(runner, options.output, options.rounds),
     "connections": lambda runner, options: compare_connections(runner, options.output, options.rounds),
+    "two_sites": lambda runner, options: compare_two_sites(runner, options.output),
     "published": lambda runner, options: compare_published(runner, options.data),
     "consensus": lambda runner, options: compare_consensus(runner, options.data, options.rounds),
 }

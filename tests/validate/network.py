@@ -146,12 +146,16 @@ class Network(contextlib.ExitStack):
         self.callback(process.kill)
         return process.pid
 
-    def add_host(self, index: int, host: Host) -> None:
+    def add_namespace(self) -> int:
         namespace_pid = self.start_background("unshare", "--net", "cat")
         self.namespace_pids.append(namespace_pid)
         wait_until(
             lambda: os.readlink(f"/proc/{namespace_pid}/ns/net") != os.readlink("/proc/self/ns/net"), "a namespace"
         )
+        return namespace_pid
+
+    def add_host(self, index: int, host: Host) -> None:
+        namespace_pid = self.add_namespace()
         self.run(index, "sysctl -qw net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0")
         self.cap_buffers(index)
         self.add_veth_pair(f"down{index}", "in", namespace_pid)
@@ -183,13 +187,18 @@ class Network(contextlib.ExitStack):
     def add_veth_pair(self, at_router: str, at_host: str, namespace_pid: int) -> None:
         self.run(None, f"ip link add name {at_router} type veth peer name {at_host} netns {namespace_pid}")
 
-    def add_wirefilter(self, index: int, delay_s: float) -> None:
-        """Delays a host with wirefilter. Its -v flag splits at the first colon, so each end's address is in a file."""
+    def add_delayed_pair(self, ends: tuple[str, str], delay_s: float) -> None:
+        """Joins two new taps by wirefilter. Its -v flag splits at the first colon, so each address is in a file."""
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "host").write_text(f"tap://out{index}\n")
-        (folder / "router").write_text(f"tap://up{index}\n")
-        self.start_background("wirefilter", "-v", f"{folder}/host:{folder}/router", "-d", f"{delay_s * 1e3:g}")
-        wait_until(lambda: all(succeeds(f"ip link show {end}{index}") for end in ("out", "up")), "wirefilter's tap")
+        for end in ends:
+            (folder / end).write_text(f"tap://{end}\n")
+        self.start_background(
+            "wirefilter", "-v", ":".join(str(folder / end) for end in ends), "-d", f"{delay_s * 1e3:g}"
+        )
+        wait_until(lambda: all(succeeds(f"ip link show {end}") for end in ends), "wirefilter's tap")
+
+    def add_wirefilter(self, index: int, delay_s: float) -> None:
+        self.add_delayed_pair((f"out{index}", f"up{index}"), delay_s)
         self.run(None, f"ip link set out{index} netns {self.namespace_pids[index]} name out")
 
     def shape(self, index: int, host: Host) -> None:
