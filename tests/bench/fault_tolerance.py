@@ -116,6 +116,7 @@ def between_continents(run: Runner, peer_count: int, flags: str) -> tuple[Metric
         path = Path(folder, CONTINENTS.name)
         path.write_text(scenario)
         command = f"sim --scenario {path} --num_peers {peer_count} --target_group_size {peer_count} {flags}"
+        command += " --plan flat"  # as a step without agreement always is
         return with_and_without_agreement(run, command)
 
 

@@ -195,7 +195,7 @@ static bool is_much_slower(const struct network_map *map, size_t member)
 void planning_review_allreduce(struct verdict *verdict, const struct ballot *ballots, const struct step_plan *plan,
                                struct arena *arena)
 {
-    const Pb__Measurement *measurements[MAP_MEMBERS_MAX];
+    const Pb__Measurement *measurements[MAP_MEMBERS_MAX] = {0};
     struct arena scratch = {0};
     struct network_map map = plan->map;
     read_measurements(measurements, ballots, map.member_count, &scratch);
@@ -210,7 +210,7 @@ void planning_review_allreduce(struct verdict *verdict, const struct ballot *bal
 
 size_t planning_find_slowest(const struct ballot *ballots, const struct step_plan *plan)
 {
-    const Pb__Measurement *measurements[MAP_MEMBERS_MAX];
+    const Pb__Measurement *measurements[MAP_MEMBERS_MAX] = {0};
     struct arena arena = {0};
     size_t count = plan->map.member_count;
     read_measurements(measurements, ballots, count, &arena);
