@@ -137,7 +137,7 @@ static double relaying_bytes_per_s(const struct bound *bound)
 // Where nobody can be dialed, each of its holders does.
 static void check_partition(struct bound *bound, size_t block_count)
 {
-    double copies = 0, reachable_blocks = 0, both_ways[PARTITIONED_REGIONS_MAX];
+    double copies = 0, reachable_blocks = 0, both_ways[PARTITIONED_REGIONS_MAX] = {0};
     bool has_root = false;
     for (size_t block = 0; block < block_count; block++) {
         double cut_bytes_per_s;
