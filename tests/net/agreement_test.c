@@ -274,6 +274,7 @@ IN_BOTH_WORLDS(agreement, survivors_of_a_death_try_again_at_once)
 {
     for (unsigned victim = 0; victim < 4; victim++) {
         averagers_open(backend, 4, "");
+        test_options.planning = PLANNING_FLAT; // a survey would add its own time
         averagers_add_all(4, 2000000);
         start_steps(4);
         await_allreduce(victim);

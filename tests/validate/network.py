@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 ROUTER = "10.77.0.254"
 ROUTER_MAC = "02:00:00:00:00:fe"
@@ -83,6 +84,9 @@ def token_bucket(bits_per_s: float, queue_s: float) -> str:
     return f"tbf rate {bits_per_s:.0f}bit burst {burst_bytes:.0f} latency {queue_s * 1e3:.0f}ms"
 
 
+AnyNetwork = TypeVar("AnyNetwork", bound="Network")
+
+
 class Network(contextlib.ExitStack):
     """The emulated network. `tcp_buffer_bytes` caps each socket's buffers, and so its TCP window."""
 
@@ -93,7 +97,7 @@ class Network(contextlib.ExitStack):
         self.namespace_pids: list[int] = []  # the id of a process that keeps each host's namespace alive
         self.delayer = "netem"
 
-    def __enter__(self) -> "Network":
+    def __enter__(self: AnyNetwork) -> AnyNetwork:
         if any(line.split()[0] != "lo" for line in output_of(["ip", "-brief", "link", "show", "up"]).splitlines()):
             raise NetworkError("this needs a network namespace of its own, with only loopback; ./run makes one")
         self.delayer = "netem" if has_netem() else "wirefilter"
