@@ -42,7 +42,7 @@ apiary_library(apiary_net_core FOLDERS net/core LINKS apiary_net_wire)
 # The protocols are compiled once and linked into both worlds.
 apiary_library(apiary_net FOLDERS net/dht net/moe net/transfer
   net/averaging net/averaging/agreement net/averaging/allreduce net/averaging/matchmaking net/averaging/planning
-  net/averaging/state LINKS apiary_net_core)
+  net/averaging/state net/training LINKS apiary_net_core)
 apiary_library(apiary_net_real FOLDERS net/real net/real/addresses net/real/libp2p net/real/loop net/real/transports
   LINKS apiary_net_core PkgConfig::LIBEVENT PkgConfig::CARES ${CMAKE_DL_LIBS})
 

@@ -1,4 +1,4 @@
-// libapiary: run a peer of a hivemind swarm, with its DHT and decentralized averaging, inside your own program.
+// libapiary: run a peer of a hivemind swarm, with its DHT, averaging and DiLoCo, inside your own program.
 // docs/library.md is the manual, and examples/average.c a whole program.
 //
 // The usual order is apiary_peer_start, apiary_join, apiary_averager_create, apiary_step as often as you like,
@@ -26,6 +26,7 @@ extern "C" {
 
 typedef struct apiary_peer apiary_peer;
 typedef struct apiary_averager apiary_averager;
+typedef struct apiary_diloco apiary_diloco;
 typedef struct apiary_task apiary_task;
 
 typedef struct apiary_bytes {
@@ -119,7 +120,7 @@ apiary_peer *apiary_peer_start(const apiary_peer_options *options, apiary_error 
 apiary_task *apiary_join(apiary_peer *peer);
 // Fills in `info`. Set info->size to sizeof *info first.
 void apiary_peer_describe(apiary_peer *peer, apiary_peer_info *info);
-// Ends the peer's tasks, closes its averagers and frees it. You must still release the tasks.
+// Ends the peer's tasks, closes its averagers and outer optimizers, and frees it. You must still release the tasks.
 void apiary_peer_stop(apiary_peer *peer);
 
 // The DHT
@@ -137,8 +138,32 @@ apiary_task *apiary_store(apiary_peer *peer, const char *key, apiary_bytes subke
 // Looks a key up. With `latest` it searches for the newest value, and without it accepts the first copy that has not
 // expired. If the key has no value, the task still ends as APIARY_DONE, with no entries.
 apiary_task *apiary_get(apiary_peer *peer, const char *key, bool latest);
+// These two take a key that is no text: a byte string as it is, or any other value as msgpack.
+apiary_task *apiary_store_by_bytes(apiary_peer *peer, apiary_bytes key, apiary_bytes subkey, apiary_bytes value,
+                                   double expiration_s);
+apiary_task *apiary_get_by_bytes(apiary_peer *peer, apiary_bytes key, bool latest);
 // Returns an entry that an ended apiary_get has found, or NULL if `index` is past the last.
 const apiary_entry *apiary_entry_at(const apiary_task *get, size_t index);
+
+// Does what signs_records does, from now on. Unless the peer's identity is an RSA key, it signs with a new one, which
+// lasts as long as the peer. apiary_peer_describe then gives the owner tag.
+bool apiary_sign_records(apiary_peer *peer, apiary_error *error);
+
+// hivemind's RecordValidatorBase. It sees each record that comes from another peer or that this one stores, after the
+// signatures of owners have been checked and removed. Its functions run on the peer's thread, so they must be quick,
+// and must not call the library. `key` is the 20 bytes of the key's id.
+typedef struct apiary_validator {
+    size_t size;
+    bool (*validate)(void *context, apiary_bytes key, const apiary_entry *record);
+    // Optional, both or neither. `sign` gives what to store in place of the value, which must stay valid until its
+    // next call. `strip` returns how many of the first bytes are the value itself.
+    void (*sign)(void *context, apiary_bytes key, const apiary_entry *record, apiary_bytes *stored);
+    size_t (*strip)(void *context, apiary_bytes key, const apiary_entry *record);
+    void *context;
+} apiary_validator;
+
+// Replaces the peer's validator. `validator` may be NULL.
+bool apiary_set_validator(apiary_peer *peer, const apiary_validator *validator, apiary_error *error);
 
 // Averaging
 
@@ -159,6 +184,15 @@ typedef struct apiary_state_tensor {
     // "complex64", "complex128", "float8_e4m3fn" or "float8_e5m2".
     const char *dtype;
 } apiary_state_tensor;
+
+// Values in your own memory, of any type and in any dense layout. On the host they need no alignment.
+typedef struct apiary_typed_tensor {
+    void *data;
+    const int64_t *shape;
+    size_t rank;
+    const char *dtype;      // as above
+    const int64_t *strides; // in elements; NULL for contiguous and row-major
+} apiary_typed_tensor;
 
 // What other peers download besides the averaged tensors (apiary_set_state), or in their place (apiary_give_state).
 typedef struct apiary_state {
@@ -225,6 +259,7 @@ typedef struct apiary_averager_options {
     const char *plan;
     // For an auxiliary peer: only the tensors' shapes count, and their `data` may be NULL. It takes no result.
     bool has_no_values;
+    bool client_mode; // neither lead nor reduce nor share, although the peer can be dialed
 } apiary_averager_options;
 
 typedef struct apiary_step_options {
@@ -232,6 +267,14 @@ typedef struct apiary_step_options {
     apiary_bytes gather; // optional: one msgpack value, which every member of the group receives
     bool only_follows;   // only join a group that others begin; for a peer that has come late
     double timeout_s;    // how long to look for a group; by default there is no limit
+    // Find a group now, and average only after apiary_trigger. Until then you may write the tensors, under apiary_lock.
+    // A group waits for the trigger for timeout_s at most.
+    bool awaits_trigger;
+    bool forbids_retries; // fail if a member is lost, where the others of an atomic step try again
+    double least_wait_s;  // wait this long for a full group at first, if that is more than min_matchmaking_time_s
+    // Without a target_group_size: form the group as soon as so many members with a weight have come, and no other peer
+    // is known to be on its way.
+    size_t enough_members;
 } apiary_step_options;
 
 // One member of a step's group, with the `gather` value that it gave.
@@ -272,6 +315,10 @@ typedef struct apiary_step_info {
 // Creates an averager over `count` tensors, which must not overlap. Returns NULL on failure.
 apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager_options *options,
                                         const apiary_tensor *tensors, size_t count, apiary_error *error);
+// The same for tensors of the types "float32", "float16", "bfloat16" and "float64". They are averaged, and travel, as
+// float32 in row-major order, so each member may have its own types and layouts.
+apiary_averager *apiary_averager_create_typed(apiary_peer *peer, const apiary_averager_options *options,
+                                              const apiary_typed_tensor *tensors, size_t count, apiary_error *error);
 // Cancels any step or download, and closes the averager. When this returns, you may free the tensors.
 void apiary_averager_close(apiary_averager *averager);
 
@@ -280,6 +327,8 @@ void apiary_averager_close(apiary_averager *averager);
 
 // Finds a group, and replaces the tensors with its weighted mean. `options` may be NULL.
 apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_step_options *options);
+// Lets a step that awaits its trigger go on, with this weight; if the tensors are locked, once they are unlocked.
+void apiary_trigger(apiary_averager *averager, double weight);
 // Replaces the tensors and the round with the newest that other peers offer, all or nothing (hivemind's
 // load_state_from_peers). It takes no state that is older than its own, and after a step that said must_download only a
 // newer one. If nobody has one, it fails with the message that this peer goes on from its last committed state, which
@@ -303,6 +352,20 @@ uint64_t apiary_round(apiary_averager *averager);
 uint64_t apiary_revision(apiary_averager *averager);
 // Writes the bits that choose this peer's next group, as a text of '0' and '1'.
 void apiary_group_bits(apiary_averager *averager, char bits[65]);
+
+// Sets those bits, while no step or download is running.
+bool apiary_set_group_bits(apiary_averager *averager, const char *bits, apiary_error *error);
+
+// How far the running step is.
+typedef struct apiary_averager_info {
+    size_t size;
+    bool has_group;
+    bool is_awaited;  // other members of that group have begun to send
+    bool is_reducing; // it has taken the tensors
+} apiary_averager_info;
+
+// Fills in `info`. Set info->size to sizeof *info first.
+void apiary_averager_describe(apiary_averager *averager, apiary_averager_info *info);
 
 // Downloads
 
@@ -375,6 +438,100 @@ void apiary_withhold_state(apiary_averager *averager, const char *reason);
 apiary_task *apiary_lock_reading(apiary_averager *averager);
 // If the lock has not been granted yet, its task fails.
 void apiary_unlock_reading(apiary_averager *averager);
+
+// DiLoCo: an outer optimizer around your own training steps. docs/training.md is its manual.
+
+typedef struct apiary_model_tensor {
+    apiary_typed_tensor tensor; // unless it has one of the four types that are averaged, it only travels to joiners
+    size_t fragment;
+    bool is_buffer; // it becomes the group's mean, with no outer rate, momentum or compression
+} apiary_model_tensor;
+
+typedef struct apiary_diloco_options {
+    size_t size;
+    const char *run_id;              // required; without dots
+    uint64_t sync_every;             // local steps in a round; the default is 500
+    double outer_lr, outer_momentum; // the defaults are 0.7 and 0.9
+    bool has_no_momentum;            // an outer_momentum of 0
+    size_t fragments;                // that take turns within a round; the default is 1
+    uint64_t delay_steps;            // local steps that go on while a fragment travels
+    double mixing;                   // the share of its own values that the model keeps after a sync
+    const char *compression;         // a codec, as for an averager, or "sparse" for SparseLoCo
+    size_t top_k;                    // under "sparse", of each 4,096 values; the default is 64
+    double error_decay;              // under "sparse"; the default is 0.95
+    size_t min_group_size;           // the default is 2, and 1 lets a peer take outer steps alone
+    size_t target_group_size;        // the first sync begins at once with so many; no peer is ever left out for it
+    // How long a sync waits for slower peers. By default it is twice the time of a round's local steps, and a
+    // minute at least.
+    double timeout_s;
+    // The rest are as for an averager.
+    double min_matchmaking_time_s, request_timeout_s, silence_timeout_s, allreduce_timeout_s, bandwidth;
+    const char *plan, *device;
+    bool client_mode;
+} apiary_diloco_options;
+
+// What the task of an outer optimizer has done. One that is APIARY_FAILED means that nothing more will work.
+typedef enum apiary_outcome {
+    APIARY_OUTCOME_NOTHING,
+    APIARY_OUTCOME_SYNCED,     // an outer step; the message names any members that were lost
+    APIARY_OUTCOME_DOWNLOADED, // the model now has the weights of other peers, and its local steps are lost
+    APIARY_OUTCOME_MISSED,     // a sync or a download has failed, as the message says; go on training
+} apiary_outcome;
+
+// The scalars of a checkpoint.
+typedef struct apiary_diloco_progress {
+    uint64_t revision; // the outer steps so far, one for each fragment of each round
+    uint64_t digest;   // peers with the same one hold the same outer weights, bit for bit
+    double priority;
+    uint64_t run_steps; // the local steps of a peer that has been there from the start
+    uint64_t own_steps, steps_since_sync, steps_since_download;
+    apiary_outcome pending; // of a sync that has yet to be worked into the model
+} apiary_diloco_progress;
+
+typedef struct apiary_diloco_info {
+    size_t size;
+    apiary_outcome outcome;
+    apiary_diloco_progress progress; // afterwards
+    size_t fragment, member_count;
+    uint64_t bytes_sent;
+    double matchmaking_s, allreduce_s, download_s;
+    size_t value_count;           // of the tensors that are averaged
+    bool has_momenta, has_errors; // whether a checkpoint needs those arrays
+} apiary_diloco_info;
+
+// Each array is NULL, or has value_count floats in the host's memory: the tensors in their order, each row-major.
+typedef struct apiary_diloco_arrays {
+    float *weights, *momenta, *errors;
+} apiary_diloco_arrays;
+
+// The tensors must not overlap, and are borrowed until it is closed. Returns NULL on failure.
+apiary_diloco *apiary_diloco_create(apiary_peer *peer, const apiary_diloco_options *options,
+                                    const apiary_model_tensor *tensors, size_t count, apiary_error *error);
+// Ends its task, leaves the run and frees its memory.
+void apiary_diloco_close(apiary_diloco *diloco);
+
+// It runs one of these five tasks at a time. Leave the model alone, and finish your GPU work on it, until that has
+// ended.
+
+// Call it first. It takes the model as the first weights, and then the run's state if there is one.
+apiary_task *apiary_diloco_start(apiary_diloco *diloco);
+// Call it after each local step. Unless a sync is due, the task has ended when it returns.
+apiary_task *apiary_diloco_step(apiary_diloco *diloco);
+// Waits for a sync that is under way, and works it into the model ahead of its time.
+apiary_task *apiary_diloco_finish_sync(apiary_diloco *diloco);
+// Waits for a sync that is under way, and fills the arrays. The progress is in the task's info.
+apiary_task *apiary_diloco_save(apiary_diloco *diloco, const apiary_diloco_arrays *arrays);
+// Takes what was saved as its state, and leaves the model as it is. The arrays must last until the task has ended.
+apiary_task *apiary_diloco_load(apiary_diloco *diloco, const apiary_diloco_progress *progress,
+                                const apiary_diloco_arrays *arrays);
+
+// Whether the next apiary_diloco_step will touch the model, so that you need to finish your GPU work only then. If it
+// says no, that step will not.
+bool apiary_diloco_is_due(apiary_diloco *diloco);
+// Asks a sync or a download that is under way to end soon.
+void apiary_diloco_cancel(apiary_diloco *diloco);
+// Fills in `info` for one of its tasks that has ended. Set info->size to sizeof *info first.
+void apiary_diloco_describe(const apiary_task *task, apiary_diloco_info *info);
 
 #pragma GCC visibility pop
 

@@ -3,7 +3,6 @@
 #include "api/averager.h"
 
 #include "api/averager_options.h"
-#include "net/real/loop/workers.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,10 +38,7 @@ static void create(void *context)
         return;
     creation->options.tensor_codecs = creation->tensor_codecs;
     creation->options.on_device = creation->device != NULL;
-    if (creation->device) {
-        workers_take_device(averager->peer->self.loop->workers, creation->device);
-        io_pool_read_into(&averager->peer->self.loop->io, creation->device->host_pool);
-    }
+    peer_take_device(averager->peer, creation->device);
     averager->inner = averager_create(averager->peer->self.dht, &creation->options, averager->averaged.items,
                                       averager->averaged.count);
     averager->prefix = duplicate_text(creation->options.prefix);
@@ -54,9 +50,10 @@ static void create(void *context)
     averager_share_state(averager->inner);
 }
 
-apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager_options *options,
-                                        const apiary_tensor *tensors, size_t count, apiary_error *error)
+apiary_averager *apiary_averager_create_typed(apiary_peer *peer, const apiary_averager_options *options,
+                                              const apiary_typed_tensor *tensors, size_t count, apiary_error *error)
 {
+    struct part_traits *traits = NULL;
     struct creation creation = {NEW(apiary_averager)};
     struct caller_tensors *averaged = &creation.averager->averaged;
     apiary_averager_options given;
@@ -67,18 +64,32 @@ apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager
         caller_state_borrow(&creation.further, given.further_state, averaged, &creation.error) &&
         tensor_codecs_translate(&creation.tensor_codecs, &creation.options.codec, &given, averaged->items, count,
                                 &creation.error) &&
-        peer_gpu_choose(&peer->gpu, given.device, tensors, count, &creation.device, &creation.error)) {
+        peer_gpu_choose(&peer->gpu, given.device, averaged, &creation.device, &creation.error) &&
+        (traits = caller_tensors_as_floats(averaged, &creation.error))) {
+        creation.options.traits = traits;
         creation.averager->has_no_values = given.has_no_values;
         creation.gives_state_on_request = given.gives_state_on_request;
         peer_run(peer, create, &creation);
     }
     caller_tensors_free(&creation.further.tensors);
     free(creation.tensor_codecs);
+    free(traits);
     if (creation.averager->inner)
         return creation.averager;
     caller_tensors_free(averaged);
     free(creation.averager);
     return error_export(&creation.error, error);
+}
+
+apiary_averager *apiary_averager_create(apiary_peer *peer, const apiary_averager_options *options,
+                                        const apiary_tensor *tensors, size_t count, apiary_error *error)
+{
+    apiary_typed_tensor *typed = NEW_ARRAY(apiary_typed_tensor, count);
+    for (size_t i = 0; i < count; i++)
+        typed[i] = (apiary_typed_tensor){tensors[i].data, tensors[i].shape, tensors[i].rank, "float32"};
+    apiary_averager *averager = apiary_averager_create_typed(peer, options, typed, count, error);
+    free(typed);
+    return averager;
 }
 
 void peer_dismiss_owners(apiary_peer *peer)
@@ -109,13 +120,14 @@ void end_running(apiary_averager *averager, apiary_status status, const char *me
 {
     task_end(averager->running, status, message);
     averager->running = NULL;
+    averager->awaits_trigger = averager->has_trigger = false;
     if (averager->closing)
         averager_lock(averager->inner, retire, averager);
 }
 
 bool begin_running(const struct averager_call *call)
 {
-    if (call->averager->running || call->averager->is_locked) {
+    if (call->averager->running || call->averager->is_locked || call->averager->locking) {
         task_end(call->task, APIARY_INVALID,
                  call->averager->running ? "the averager is busy with a step or a download" : "the tensors are locked");
         return false;
@@ -137,10 +149,20 @@ static void on_held(void *context)
     end_running(context, APIARY_DONE, NULL);
 }
 
+static void on_held_before_trigger(void *context)
+{
+    apiary_averager *averager = context;
+    averager->is_locked = true;
+    end_waiting(&averager->locking, APIARY_DONE, NULL);
+}
+
 static void begin_lock(void *context)
 {
     struct averager_call *call = context;
-    if (begin_running(call))
+    if (call->averager->awaits_trigger && !call->averager->is_locked && !call->averager->locking) {
+        call->averager->locking = call->task;
+        averager_lock(call->averager->inner, on_held_before_trigger, call->averager);
+    } else if (begin_running(call))
         averager_lock(call->averager->inner, on_held, call->averager);
 }
 
@@ -155,6 +177,7 @@ static void unlock(void *context)
     if (averager->is_locked)
         averager_unlock(averager->inner);
     averager->is_locked = false;
+    trigger_if_due(averager);
 }
 
 void apiary_unlock(apiary_averager *averager)
@@ -194,7 +217,8 @@ void apiary_averager_close(apiary_averager *averager)
 
 struct progress {
     const struct averager *inner;
-    uint64_t round, revision;
+    uint64_t round;
+    struct averager_status status;
     char bits[GROUP_BITS_MAX + 1];
 };
 
@@ -202,7 +226,7 @@ static void read_progress(void *context)
 {
     struct progress *progress = context;
     progress->round = averager_round(progress->inner);
-    progress->revision = averager_status(progress->inner).revision;
+    progress->status = averager_status(progress->inner);
     snprintf(progress->bits, sizeof progress->bits, "%s", averager_group_bits(progress->inner));
 }
 
@@ -220,11 +244,40 @@ uint64_t apiary_round(apiary_averager *averager)
 
 uint64_t apiary_revision(apiary_averager *averager)
 {
-    return progress_of(averager).revision;
+    return progress_of(averager).status.revision;
 }
 
 void apiary_group_bits(apiary_averager *averager, char bits[GROUP_BITS_MAX + 1])
 {
     struct progress progress = progress_of(averager);
     memcpy(bits, progress.bits, sizeof progress.bits);
+}
+
+void apiary_averager_describe(apiary_averager *averager, apiary_averager_info *info)
+{
+    struct averager_status status = progress_of(averager).status;
+    apiary_averager_info ours = {MIN(info->size, sizeof ours), status.has_group, status.is_awaited, status.is_reducing};
+    memcpy(info, &ours, ours.size);
+}
+
+struct bits_call {
+    apiary_averager *averager;
+    const char *bits;
+    struct error error; // empty unless the call has failed
+};
+
+static void set_bits(void *context)
+{
+    struct bits_call *call = context;
+    if (call->averager->running)
+        error_set(&call->error, "the averager is busy with a step or a download");
+    else if (group_bits_check(call->bits, &call->error))
+        averager_set_group_bits(call->averager->inner, call->bits);
+}
+
+bool apiary_set_group_bits(apiary_averager *averager, const char *bits, apiary_error *error)
+{
+    struct bits_call call = {averager, bits};
+    peer_run(averager->peer, set_bits, &call);
+    return !call.error.message[0] || error_export(&call.error, error);
 }

@@ -19,6 +19,11 @@ struct apiary_averager {
     apiary_task *closing;
     bool is_locked, is_closed;
 
+    bool awaits_trigger;  // the running step does, and so the tensors may be locked
+    apiary_task *locking; // such a lock, until it is granted
+    bool has_trigger;     // which waits for the tensors to be unlocked
+    double trigger_weight;
+
     handle download_timer;
     bool has_timed_out;
 
@@ -46,6 +51,9 @@ apiary_task *run_task(apiary_averager *averager, void (*begin)(void *call), cons
 // Makes the task the running one. If the averager is busy or locked, ends the task and returns false.
 bool begin_running(const struct averager_call *call);
 void end_running(apiary_averager *averager, apiary_status status, const char *message);
+// Ends a task that may be NULL, and forgets it.
+void end_waiting(apiary_task **task, apiary_status status, const char *message);
+void trigger_if_due(apiary_averager *averager);
 // From now on, downloads get only what the owner answers.
 void sharing_begin_requests(apiary_averager *averager);
 // Fails the tasks that wait for a request or for the read lock, and takes that lock back.

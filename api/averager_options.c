@@ -60,6 +60,8 @@ static bool check_contradictions(const apiary_averager_options *given, struct er
         return FAIL(error, "owns_no_parts stands for the bandwidth 0, so state no other");
     if (given->owns_no_parts && given->auxiliary)
         return FAIL(error, "an auxiliary peer only reduces, so it must own parts and cannot have the bandwidth 0");
+    if (given->client_mode && given->auxiliary)
+        return FAIL(error, "an auxiliary peer must be reachable, so it cannot be in client_mode");
     if (given->has_no_values && !given->auxiliary)
         return FAIL(error, "only an auxiliary peer can do without values");
     if (given->has_no_values && given->device && strcmp(given->device, "cpu") != 0)
@@ -85,7 +87,7 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
     options->min_group_size = given->min_group_size ? given->min_group_size : options->min_group_size;
     options->initial_group_bits = given->initial_group_bits ? given->initial_group_bits : "";
     options->tags_rounds = given->tags_rounds;
-    options->mode = given->auxiliary ? MODE_AUX : MODE_NODE;
+    options->mode = given->auxiliary ? MODE_AUX : given->client_mode ? MODE_CLIENT : MODE_NODE;
     options->has_no_values = given->has_no_values;
     options->bandwidth = given->bandwidth > 0 || given->owns_no_parts ? given->bandwidth : NAN;
     options->part_bytes = given->part_size_bytes ? given->part_size_bytes : options->part_bytes;

@@ -26,11 +26,11 @@ static void store(void *context)
         dht_store(call->peer->self.dht, &call->record, 1, on_stored, call->task);
 }
 
-apiary_task *apiary_store(apiary_peer *peer, const char *key, apiary_bytes subkey, apiary_bytes value,
-                          double expiration_s)
+static apiary_task *store_under(apiary_peer *peer, struct dht_id key, apiary_bytes subkey, apiary_bytes value,
+                                double expiration_s)
 {
     struct buffer normal = {0};
-    struct dht_call call = {peer, task_create(), {dht_id_of_text(key), .value = span_of_bytes(value), expiration_s}};
+    struct dht_call call = {peer, task_create(), {key, .value = span_of_bytes(value), expiration_s}};
     if (subkey.size && !dht_subkey_normalize(&normal, span_of_bytes(subkey))) {
         task_end(call.task, APIARY_INVALID, "the subkey is not one msgpack value that can be a key");
     } else if (!isfinite(expiration_s)) {
@@ -41,6 +41,18 @@ apiary_task *apiary_store(apiary_peer *peer, const char *key, apiary_bytes subke
     }
     buffer_free(&normal);
     return call.task;
+}
+
+apiary_task *apiary_store(apiary_peer *peer, const char *key, apiary_bytes subkey, apiary_bytes value,
+                          double expiration_s)
+{
+    return store_under(peer, dht_id_of_text(key), subkey, value, expiration_s);
+}
+
+apiary_task *apiary_store_by_bytes(apiary_peer *peer, apiary_bytes key, apiary_bytes subkey, apiary_bytes value,
+                                   double expiration_s)
+{
+    return store_under(peer, dht_id_of_bytes(span_of_bytes(key)), subkey, value, expiration_s);
 }
 
 static void on_found(void *context, const struct dht_value *values, size_t count)
@@ -64,9 +76,19 @@ static void get(void *context)
         dht_get(call->peer->self.dht, &call->record.key, 1, call->latest, on_found, call->task);
 }
 
-apiary_task *apiary_get(apiary_peer *peer, const char *key, bool latest)
+static apiary_task *get_under(apiary_peer *peer, struct dht_id key, bool latest)
 {
-    struct dht_call call = {peer, task_create(), {dht_id_of_text(key)}, latest};
+    struct dht_call call = {peer, task_create(), {key}, latest};
     peer_run(peer, get, &call);
     return call.task;
+}
+
+apiary_task *apiary_get(apiary_peer *peer, const char *key, bool latest)
+{
+    return get_under(peer, dht_id_of_text(key), latest);
+}
+
+apiary_task *apiary_get_by_bytes(apiary_peer *peer, apiary_bytes key, bool latest)
+{
+    return get_under(peer, dht_id_of_bytes(span_of_bytes(key)), latest);
 }

@@ -7,8 +7,7 @@
 struct gpu_request {
     struct peer_gpu *gpu;
     struct device_choice choice;
-    const apiary_tensor *tensors;
-    size_t count;
+    const struct caller_tensors *tensors;
     struct error *error;
     bool succeeded;
 };
@@ -35,14 +34,6 @@ void peer_gpu_free(struct peer_gpu *gpu)
     pthread_mutex_destroy(&gpu->lock);
 }
 
-static bool is_empty(const apiary_tensor *tensor)
-{
-    for (size_t axis = 0; axis < tensor->rank; axis++)
-        if (tensor->shape[axis] == 0)
-            return true;
-    return false;
-}
-
 static bool open_and_check(const struct gpu_request *gpu_request)
 {
     struct peer_gpu *gpu = gpu_request->gpu;
@@ -51,9 +42,14 @@ static bool open_and_check(const struct gpu_request *gpu_request)
     gpu->index = gpu_request->choice.indices[0];
     if (!gpu->device && !(gpu->device = device_open_gpus(gpu_request->choice, gpu_request->error)))
         return false;
-    for (size_t i = 0; i < gpu_request->count; i++)
-        if (!is_empty(&gpu_request->tensors[i]) && !gpu->device->ops->holds(gpu->device, gpu_request->tensors[i].data))
+    for (size_t i = 0; i < gpu_request->tensors->count; i++) {
+        const struct tensor *tensor = &gpu_request->tensors->items[i];
+        const void *data = caller_tensor_address(tensor);
+        if (data && !gpu->device->ops->holds(gpu->device, data))
             return FAIL(gpu_request->error, "tensor %zu is not in the memory of cuda:%d", i, gpu->index);
+        if ((uintptr_t)data % dtype_bytes(tensor->dtype))
+            return FAIL(gpu_request->error, "tensor %zu is not aligned, as a GPU needs it to be", i);
+    }
     return true;
 }
 
@@ -66,10 +62,10 @@ static void *run_gpu_request(void *context)
     return NULL;
 }
 
-bool peer_gpu_choose(struct peer_gpu *gpu, const char *name, const apiary_tensor *tensors, size_t count,
+bool peer_gpu_choose(struct peer_gpu *gpu, const char *name, const struct caller_tensors *tensors,
                      struct device **device, struct error *error)
 {
-    struct gpu_request gpu_request = {gpu, {CHOOSE_CPU}, tensors, count, error};
+    struct gpu_request gpu_request = {gpu, {CHOOSE_CPU}, tensors, error};
     pthread_t thread;
     *device = NULL;
     if (name && !device_choice_parse(&gpu_request.choice, name, error))

@@ -1,6 +1,7 @@
 #include "api/peer.h"
 
 #include "base/thread.h"
+#include "net/real/loop/workers.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -55,6 +56,7 @@ static void peer_free(apiary_peer *peer)
     if (peer->wake_fd >= 0)
         close(peer->wake_fd);
     peer_free_averagers(peer);
+    peer_free_dilocos(peer);
     swarm_peer_close(&peer->self);
     peer_gpu_free(&peer->gpu);
     pthread_mutex_destroy(&peer->lock);
@@ -84,6 +86,7 @@ apiary_peer *apiary_peer_start(const apiary_peer_options *options, apiary_error 
     peer_gpu_init(&peer->gpu);
     list_init(&peer->commands);
     list_init(&peer->averagers);
+    list_init(&peer->dilocos);
     peer->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     if (start(peer, options, &cause))
         return peer;
@@ -110,6 +113,14 @@ void apiary_peer_stop(apiary_peer *peer)
 const char *peer_unready_reason(const apiary_peer *peer)
 {
     return peer->has_joined || peer->self.initial.peers.count == 0 ? NULL : "the peer has not joined its swarm yet";
+}
+
+void peer_take_device(apiary_peer *peer, struct device *device)
+{
+    if (!device)
+        return;
+    workers_take_device(peer->self.loop->workers, device);
+    io_pool_read_into(&peer->self.loop->io, device->host_pool);
 }
 
 struct peer_call {

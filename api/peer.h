@@ -5,6 +5,11 @@
 #include "api/swarm_peer.h"
 #include "api/task.h"
 
+struct caller_validator {
+    struct dht_validator validator;
+    apiary_validator given;
+};
+
 struct apiary_peer {
     struct swarm_peer self;
     pthread_t thread;
@@ -18,7 +23,8 @@ struct apiary_peer {
     // Only the peer's thread may use the rest.
     bool has_joined;
     apiary_task *joining;
-    struct list averagers;
+    struct list averagers, dilocos;
+    struct caller_validator validator;
 };
 
 // Runs the function on the peer's thread, and waits until it has returned.
@@ -28,3 +34,7 @@ const char *peer_unready_reason(const apiary_peer *peer);
 // Defined in averager.c. Call the first on the peer's thread when it begins to stop, and the second once it has.
 void peer_dismiss_owners(apiary_peer *peer);
 void peer_free_averagers(apiary_peer *peer);
+// Defined in diloco.c. Call it once the peer has stopped.
+void peer_free_dilocos(apiary_peer *peer);
+// Lets the peer's jobs and sockets use that GPU, which may be NULL. Call it on the peer's thread.
+void peer_take_device(apiary_peer *peer, struct device *device);

@@ -60,7 +60,7 @@ bool apiary_set_state(apiary_averager *averager, const apiary_state *state, apia
     return conclude(&call, error);
 }
 
-static void end_waiting(apiary_task **task, apiary_status status, const char *message)
+void end_waiting(apiary_task **task, apiary_status status, const char *message)
 {
     if (*task)
         task_end(*task, status, message);
@@ -181,5 +181,6 @@ void sharing_dismiss_owner(apiary_averager *averager, const char *reason)
 {
     end_waiting(&averager->awaiting_request, APIARY_FAILED, reason);
     end_waiting(&averager->awaiting_read, APIARY_FAILED, reason);
+    end_waiting(&averager->locking, APIARY_FAILED, reason);
     unlock_reading(averager);
 }

@@ -1,10 +1,11 @@
-// Implements apiary_step.
+// Implements apiary_step and its trigger.
 #include "api/averager.h"
 #include "net/wire/pack.h"
 
 #include <math.h>
 
 #define GATHER_MAX_BYTES (60 * KIB)
+#define WAIT_MAX_S 1e7
 
 static void on_stepped(void *context, const struct step_report *report)
 {
@@ -32,8 +33,11 @@ static void on_stepped(void *context, const struct step_report *report)
 static void begin_step(void *context)
 {
     struct averager_call *call = context;
-    if (begin_running(call))
-        averager_step(call->averager->inner, call->argument);
+    const struct step_request *request = call->argument;
+    if (!begin_running(call))
+        return;
+    call->averager->awaits_trigger = request->awaits_trigger;
+    averager_step(call->averager->inner, request);
 }
 
 static bool check_step(double weight, const apiary_step_options *options, struct error *error)
@@ -43,6 +47,8 @@ static bool check_step(double weight, const apiary_step_options *options, struct
         return FAIL(error, "the weight is negative or not finite");
     if (!(options->timeout_s >= 0))
         return FAIL(error, "the timeout is negative or not a number");
+    if (!(options->least_wait_s >= 0))
+        return FAIL(error, "least_wait_s is negative or not a number");
     if (options->gather.size == 0)
         return true;
     if (options->gather.size > GATHER_MAX_BYTES || !unpack_value(&value, span_of_bytes(options->gather)))
@@ -57,8 +63,32 @@ apiary_task *apiary_step(apiary_averager *averager, double weight, const apiary_
     struct error error;
     if (options_read(&given, sizeof given, options, &error) && check_step(weight, &given, &error))
         return run_task(averager, begin_step,
-                        &(struct step_request){weight, span_of_bytes(given.gather),
-                                               given.timeout_s > 0 ? to_ns(given.timeout_s) : INT64_MAX,
-                                               given.only_follows, on_stepped, averager});
+                        &(struct step_request){
+                            weight, span_of_bytes(given.gather),
+                            given.timeout_s > 0 ? to_ns(given.timeout_s) : INT64_MAX, given.only_follows, on_stepped,
+                            averager, .awaits_trigger = given.awaits_trigger, .forbids_retries = given.forbids_retries,
+                            .least_wait_ns = to_ns(MIN(given.least_wait_s, WAIT_MAX_S)),
+                            .enough_members = given.enough_members});
     return task_invalid(error.message);
+}
+
+void trigger_if_due(apiary_averager *averager)
+{
+    if (!averager->has_trigger || averager->is_locked || averager->locking)
+        return;
+    averager->awaits_trigger = averager->has_trigger = false;
+    averager_trigger(averager->inner, averager->trigger_weight);
+}
+
+static void trigger(void *context)
+{
+    const struct averager_call *call = context;
+    call->averager->has_trigger = call->averager->awaits_trigger;
+    call->averager->trigger_weight = *(const double *)call->argument;
+    trigger_if_due(call->averager);
+}
+
+void apiary_trigger(apiary_averager *averager, double weight)
+{
+    peer_run(averager->peer, trigger, &(struct averager_call){averager, .argument = &weight});
 }

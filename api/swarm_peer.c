@@ -56,6 +56,15 @@ static const char *describe_addresses(struct swarm_peer *self)
     return self->address_texts.items[index];
 }
 
+static bool accept_any(const struct dht_validator *self, const struct dht_record *record)
+{
+    (void)self;
+    (void)record;
+    return true;
+}
+
+const struct dht_validator ACCEPTS_ALL = {accept_any};
+
 bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options, bool outside_dht,
                      struct device *device, struct error *error)
 {
@@ -80,6 +89,7 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
         !signature_validator_init(&self->signatures, options->signs_records ? self->peer->identity.key : NULL, error))
         return false;
     self->validators[0] = &self->signatures.validator;
+    self->validators[1] = &ACCEPTS_ALL;
     self->dht_options.validators = self->validators;
     self->dht_options.validator_count = COUNT_OF(self->validators);
     self->dht_options.client = options->client_mode || outside_dht;

@@ -15,7 +15,7 @@ struct swarm_peer {
     struct initial_peers initial;
     struct dht_options dht_options;
     struct signature_validator signatures;
-    const struct dht_validator *validators[1];
+    const struct dht_validator *validators[2]; // the signatures, and then the owner's own
     struct buffer id_text;
     ARRAY(char *) address_texts; // each list of addresses that it has been described with
     dht_joined_fn *joined;
@@ -24,6 +24,8 @@ struct swarm_peer {
     int64_t join_deadline_ns;
     struct error probe_failure;
 };
+
+extern const struct dht_validator ACCEPTS_ALL;
 
 // `device` may be NULL. With `outside_dht` the peer listens, but is only a client of the DHT. Call swarm_peer_close
 // after a failure too.

@@ -29,6 +29,7 @@ struct apiary_task {
     ARRAY(apiary_donor) donors;
     ARRAY(struct downloaded_tensor) tensors;
     apiary_download_info download;
+    apiary_diloco_info diloco;
     struct arena arena;
 };
 

@@ -33,8 +33,8 @@ static bool borrow(struct tensor *tensor, const apiary_state_tensor *given, stru
     if (!read_layout(tensor, given, error))
         return false;
     size_t size = tensor_bytes(tensor);
-    if ((size && !given->data) || (tensor->dtype == DTYPE_FLOAT32 && (uintptr_t)given->data % sizeof(float)))
-        return FAIL(error, "its data are NULL, or not aligned");
+    if (size && !given->data)
+        return FAIL(error, "its data are NULL");
     tensor->data = payload_of_block(size ? block_borrow(given->data) : block_allocate(0), size);
     return true;
 }
@@ -67,22 +67,89 @@ static bool check_apart(const struct caller_tensors *tensors, struct error *erro
     return true;
 }
 
-bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count, bool has_values,
-                           struct error *error)
+const void *caller_tensor_address(const struct tensor *tensor)
+{
+    return memory_of(tensor).data;
+}
+
+// Dense means that the axes, in some order, make a contiguous tensor.
+static bool is_dense(const struct view *view)
+{
+    bool are_placed[VIEW_MAX_RANK] = {0};
+    size_t stride = 1;
+    for (unsigned placed = 0; placed < view->rank; placed++) {
+        unsigned axis = 0;
+        while (axis < view->rank && (are_placed[axis] || view->strides[axis] != stride))
+            axis++;
+        if (axis == view->rank)
+            return false;
+        are_placed[axis] = true;
+        stride *= view->shape[axis];
+    }
+    return true;
+}
+
+static bool read_view(struct view *view, const struct tensor *tensor, const apiary_typed_tensor *given,
+                      struct error *error)
+{
+    *view = (struct view){given->data, (enum element)MIN(tensor->dtype, DTYPE_FLOAT64)};
+    bool is_row_major = true;
+    size_t stride = 1;
+    for (unsigned axis = tensor->rank; given->strides && tensor_count(tensor) && axis-- > 0;) {
+        if (tensor->shape[axis] == 1)
+            continue;
+        is_row_major &= (size_t)given->strides[axis] == stride;
+        stride *= tensor->shape[axis];
+        view->shape[view->rank] = tensor->shape[axis];
+        view->strides[view->rank++] = (size_t)given->strides[axis];
+    }
+    view->rank = is_row_major ? 0 : view->rank;
+    return is_dense(view) || FAIL(error, "it is not contiguous, in any order of its axes");
+}
+
+static bool borrow_typed(struct tensor *tensor, struct view *view, const apiary_typed_tensor *given, bool has_values,
+                         struct error *error)
+{
+    if (!read_layout(tensor, &(apiary_state_tensor){given->data, given->shape, given->rank, given->dtype}, error))
+        return false;
+    size_t size = has_values ? tensor_bytes(tensor) : 0;
+    if (size && !given->data)
+        return FAIL(error, "its data are NULL");
+    tensor->data = payload_of_block(size ? block_borrow(given->data) : block_allocate(0), size);
+    return !size || read_view(view, tensor, given, error);
+}
+
+bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_typed_tensor *given, size_t count,
+                           bool has_values, struct error *error)
 {
     size_t values = 0;
-    *tensors = (struct caller_tensors){NEW_ARRAY(struct tensor, count + 1), count};
+    *tensors = (struct caller_tensors){NEW_ARRAY(struct tensor, count + 1), count, NEW_ARRAY(struct view, count)};
     for (size_t i = 0; i < count; i++) {
-        apiary_state_tensor each = {given[i].data, given[i].shape, given[i].rank, "float32"};
-        if (!(has_values ? borrow : read_layout)(&tensors->items[i], &each, error))
+        if (!borrow_typed(&tensors->items[i], &tensors->views[i], &given[i], has_values, error))
             return FAIL_WITHIN(error, "tensor %zu", i);
-        if (!has_values)
-            tensors->items[i].data = payload_copy_of((struct span){0});
         values += MIN(tensor_count(&tensors->items[i]), VALUES_MAX + 1);
         if (values > VALUES_MAX)
             return FAIL(error, "there are more than %g values", (double)VALUES_MAX);
     }
     return check_apart(tensors, error) && (values > 0 || FAIL(error, "there are no values to average"));
+}
+
+struct part_traits *caller_tensors_as_floats(struct caller_tensors *tensors, struct error *error)
+{
+    struct part_traits *traits = NEW_ARRAY(struct part_traits, tensors->count);
+    for (size_t i = 0; i < tensors->count; i++) {
+        const struct view *view = &tensors->views[i];
+        if (tensors->items[i].dtype > DTYPE_FLOAT64) {
+            error_set(error, "tensor %zu is %s, which cannot be averaged; give it as further_state", i,
+                      dtype_name(tensors->items[i].dtype));
+            free(traits);
+            return NULL;
+        }
+        if (view->element != ELEMENT_FLOAT32 || view->rank || (uintptr_t)view->data % sizeof(float))
+            traits[i].view = *view;
+        tensors->items[i].dtype = DTYPE_FLOAT32;
+    }
+    return traits;
 }
 
 static bool check_metadata(struct span metadata, struct error *error)
@@ -152,4 +219,5 @@ void caller_tensors_free(struct caller_tensors *tensors)
     for (size_t i = 0; i < tensors->count; i++)
         payload_release(tensors->items[i].data);
     free(tensors->items);
+    free(tensors->views);
 }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "api/apiary.h"
-#include "compute/tensor.h"
+#include "compute/parts.h"
 
 // Each tensor's data is one slice. Start with zeros, and call caller_tensors_free after a failure too.
 struct caller_tensors {
     struct tensor *items;
     size_t count;
+    struct view *views; // only after caller_tensors_borrow
 };
 
 struct caller_state {
@@ -15,9 +16,14 @@ struct caller_state {
     struct caller_tensors tensors;
 };
 
-// For the averaged tensors. Without `has_values`, their data are empty.
-bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_tensor *given, size_t count, bool has_values,
-                           struct error *error);
+// For tensors that are averaged or trained. Without `has_values`, their data are empty.
+bool caller_tensors_borrow(struct caller_tensors *tensors, const apiary_typed_tensor *given, size_t count,
+                           bool has_values, struct error *error);
+// Makes them float32 for an averager, and gives the traits of those that it must convert. The caller frees these. NULL
+// if one has a type that cannot be averaged.
+struct part_traits *caller_tensors_as_floats(struct caller_tensors *tensors, struct error *error);
+// NULL for a tensor without bytes.
+const void *caller_tensor_address(const struct tensor *tensor);
 // For tensors that a download writes, which therefore must not overlap. `given` may be NULL.
 bool caller_state_borrow(struct caller_state *state, const apiary_state *given, const struct caller_tensors *averaged,
                          struct error *error);

@@ -160,6 +160,17 @@ struct block *block_try_map(size_t size)
     return block_of_mapping(data, size);
 }
 
+bool block_has_room(size_t size)
+{
+    struct block *trial = block_try_map(MAX(size, 1));
+    if (!trial)
+        block_pool_empty();
+    trial = trial ? trial : block_try_map(MAX(size, 1));
+    bool has_room = trial != NULL;
+    block_release(trial);
+    return has_room;
+}
+
 struct block *block_shadow(size_t size, const float probes[SHADOW_PROBES])
 {
     struct block *block = allocate_with_trailer(size, SHADOW_PROBES * sizeof(float));

@@ -43,6 +43,8 @@ void block_release(struct block *block);
 // Wraps memory without owning it. The owner must keep the memory, which may be a device's, until the block's last
 // reference has gone.
 struct block *block_borrow(void *data);
+// Whether the process could get so much more memory now. It empties the pool before it says no.
+bool block_has_room(size_t size);
 // Frees the ordinary blocks that are pooled for reuse.
 void block_pool_empty(void);
 

@@ -13,7 +13,7 @@
 
 // Raise it with any change to this file, operations.h or the blocks of base: the CUDA module is built separately, and
 // refuses another version.
-#define DEVICE_INTERFACE_VERSION 7
+#define DEVICE_INTERFACE_VERSION 8
 
 // The precision of the operands of matrix products. Everything is stored and summed in float32 either way.
 #define PRECISION_NAMES "fp32|tf32|bf16"
@@ -61,6 +61,10 @@ struct device_ops {
     void (*delta)(struct device_queue *queue, const struct delta *operation);
     void (*pack_halves)(struct device_queue *queue, const struct pack_halves *operation);
     void (*flag_non_finite)(struct device_queue *queue, const struct flag_non_finite *operation);
+    void (*convert)(struct device_queue *queue, const struct convert *operation);
+    void (*combine)(struct device_queue *queue, const struct combine *operation);
+    void (*top_k)(struct device_queue *queue, const struct top_k *operation);
+    void (*scatter)(struct device_queue *queue, const struct scatter *operation);
     bool (*finish)(struct device_queue *queue, struct error *error);
     // Only a GPU has this. Returns whether an address that somebody else has allocated is in this device's memory.
     bool (*holds)(struct device *device, const void *address);

@@ -5,9 +5,9 @@
 // Keeps every array in the workspace fit for wide loads.
 #define ALIGNMENT_BYTES 16
 
-static bool note_failure(const struct part *part, const struct error *error)
+bool part_note_failure(const struct part *part, const struct error *error)
 {
-    if (!atomic_exchange(&part->device->has_failed, true))
+    if (part->device && !atomic_exchange(&part->device->has_failed, true))
         part->device->failure = *error;
     return false;
 }
@@ -17,14 +17,14 @@ static uint8_t *workspace_for(const struct part *part, struct device_queue *queu
     struct error error;
     uint8_t *workspace = device_queue_workspace(queue, MAX(bytes, ALIGNMENT_BYTES), &error);
     if (!workspace)
-        note_failure(part, &error);
+        part_note_failure(part, &error);
     return workspace;
 }
 
 static bool finish(const struct part *part, struct device_queue *queue)
 {
     struct error error;
-    return queue->device->ops->finish(queue, &error) || note_failure(part, &error);
+    return queue->device->ops->finish(queue, &error) || part_note_failure(part, &error);
 }
 
 // One kernel for all the parts of a tensor.

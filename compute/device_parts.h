@@ -15,3 +15,5 @@ bool device_part_deltas(const struct part *part, struct device_queue *queue, con
                         bool moves);
 bool device_part_mean(const struct part *part, struct device_queue *queue, const struct term *terms, size_t count,
                       struct slice mean);
+// Records the failure of the part's device, if it has one. Returns false.
+bool part_note_failure(const struct part *part, const struct error *error);

@@ -170,3 +170,90 @@ struct flag_non_finite {
     const float *values;
     size_t count;
 };
+
+// The arithmetic of outer optimizers, which gives the same bits on every device too.
+
+#define VIEW_MAX_RANK 8
+
+// In the order of enum dtype.
+enum element {
+    ELEMENT_FLOAT32,
+    ELEMENT_FLOAT16,
+    ELEMENT_BFLOAT16,
+    ELEMENT_FLOAT64,
+};
+
+// A tensor as its owner keeps it. On the host its elements need no alignment.
+struct view {
+    void *data;
+    enum element element;
+    unsigned rank;                                       // 0 if it is contiguous and row-major
+    size_t shape[VIEW_MAX_RANK], strides[VIEW_MAX_RANK]; // the last axis first; strides count elements
+};
+
+// Converts `count` elements of a view, from `first` on in row-major order, to float32 or back. It rounds to the
+// nearest, and clamps to the largest finite half.
+struct convert {
+    struct view view;
+    float *values;
+    size_t first, count;
+    bool writes_view;
+};
+
+// output = first_factor * first + second_factor * second. The output may be either input.
+struct combine {
+    float *output;
+    const float *first, *second;
+    size_t count;
+    float first_factor, second_factor;
+};
+
+#define CHUNK_VALUES 4096
+
+// A run of the chunks into which a matrix is cut, in row-major order. Those at its edges may be smaller. An index
+// within a chunk is row-major too.
+struct chunks {
+    size_t rows, columns;
+    unsigned chunk_rows, chunk_columns; // their product is CHUNK_VALUES at most
+    size_t first, count;
+    unsigned k; // each chunk has room for this many entries, and uses one for each of its values at most
+};
+
+struct chunk {
+    size_t offset; // of its first value in the matrix
+    unsigned width, size;
+};
+
+ON_ANY_DEVICE static inline struct chunk chunk_at(const struct chunks *chunks, size_t number)
+{
+    size_t across = (chunks->columns + chunks->chunk_columns - 1) / chunks->chunk_columns;
+    size_t row = (chunks->first + number) / across * chunks->chunk_rows;
+    size_t column = (chunks->first + number) % across * chunks->chunk_columns;
+    size_t height = chunks->rows - row < chunks->chunk_rows ? chunks->rows - row : chunks->chunk_rows;
+    size_t width = chunks->columns - column < chunks->chunk_columns ? chunks->columns - column : chunks->chunk_columns;
+    struct chunk chunk = {row * chunks->columns + column, (unsigned)width, (unsigned)(width * height)};
+    return chunk;
+}
+
+ON_ANY_DEVICE static inline size_t chunk_place(const struct chunks *chunks, struct chunk chunk, unsigned index)
+{
+    return chunk.offset + index / chunk.width * chunks->columns + index % chunk.width;
+}
+
+// Lists the k values of each chunk that are largest in size, by rising index. The lower index wins a tie, and a NaN
+// counts as larger than any number.
+struct top_k {
+    struct chunks chunks;
+    const float *values;
+    uint16_t *indices;
+    float *kept;
+};
+
+// Adds each entry times the factor to its value, in order. An index beyond its chunk is ignored.
+struct scatter {
+    struct chunks chunks;
+    float *values;
+    const uint16_t *indices;
+    const float *addends;
+    float factor;
+};

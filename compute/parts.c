@@ -3,7 +3,10 @@
 #include "base/memory.h"
 #include "compute/device.h"
 #include "compute/device_parts.h"
+#include "compute/gathered_parts.h"
 #include "compute/host_parts.h"
+#include "compute/host_training.h"
+#include "compute/view_parts.h"
 
 #include <stdlib.h>
 
@@ -12,13 +15,32 @@
 // The bits of 65,504, the largest half.
 #define HALF_LARGEST 0x7bff
 
+static bool open_view(const struct part *part, struct device_queue *queue, struct part *plain)
+{
+    struct error error;
+    return view_part_open(part, queue, true, plain, &error) || part_note_failure(part, &error);
+}
+
+static bool is_finite_on_host(const struct part *part, struct device_queue *queue)
+{
+    if (!part->is_view)
+        return part->is_blank || floats_are_finite(part_values(part), part_is_gathered(part) ? GATHERED_HEAD_VALUES
+                                                                                             : part_value_count(part));
+    struct part plain;
+    bool is_finite = open_view(part, queue, &plain) && floats_are_finite(part_values(&plain), plain.count);
+    block_release(plain.bytes.block);
+    return is_finite;
+}
+
 bool parts_are_finite(const struct part *parts, size_t count, struct device_queue *queue)
 {
-    if (count && parts->device)
-        return device_parts_are_finite(parts, count, queue);
     bool holds = true;
-    for (size_t i = 0; i < count; i++)
-        holds &= parts[i].is_blank || floats_are_finite(part_values(&parts[i]), part_value_count(&parts[i]));
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        while (end < count && parts[end].device && !parts[end].is_view)
+            end++;
+        holds &= end > first ? device_parts_are_finite(parts + first, end - first, queue)
+                             : is_finite_on_host(&parts[end++], queue);
+    }
     return holds;
 }
 
@@ -27,8 +49,20 @@ static size_t bytes_in(const struct part *parts, size_t count)
     return parts[count - 1].bytes.offset + parts[count - 1].bytes.size - parts->bytes.offset;
 }
 
+static struct part joined(const struct part *parts, size_t count)
+{
+    struct part whole = *parts;
+    whole.bytes.size = bytes_in(parts, count);
+    whole.count = part_value_count(&whole);
+    return whole;
+}
+
 bool parts_read(const struct part *parts, size_t count, struct device_queue *queue, void *host, struct error *error)
 {
+    if (parts->is_view) {
+        struct part whole = joined(parts, count);
+        return view_part_read(&whole, queue, host, error);
+    }
     if (!parts->device) {
         memcpy(host, part_values(parts), bytes_in(parts, count));
         return true;
@@ -40,6 +74,14 @@ bool parts_read(const struct part *parts, size_t count, struct device_queue *que
 bool parts_write(const struct part *parts, size_t count, struct device_queue *queue, const struct payload *values,
                  struct error *error)
 {
+    if (parts->is_view) {
+        struct part whole = joined(parts, count), plain;
+        bool is_written = view_part_open(&whole, queue, false, &plain, error) &&
+                          parts_write(&plain, 1, NULL, values, error) &&
+                          view_part_write(&whole, queue, part_values(&plain), error);
+        block_release(plain.bytes.block);
+        return is_written;
+    }
     if (!parts->device) {
         payload_read(values, 0, part_values(parts), bytes_in(parts, count));
         return true;
@@ -63,6 +105,18 @@ static struct source open_source(const struct part *part, const struct tensor *t
     return source;
 }
 
+static bool keeps_residues(const struct part *part)
+{
+    return part->traits && part->traits->residues && !part->shadow;
+}
+
+static void write_residues(const struct part *part, const float *values, const uint8_t *bytes, enum codec codec)
+{
+    float *residues = part->traits->residues + part->first, scale = part->residue_scale ? part->residue_scale : 1;
+    codec_decode(codec, residues, bytes, part->count, part->count);
+    host_combine(NULL, &(struct combine){residues, values, residues, part->count, scale, -scale});
+}
+
 // A shadow's probes go through the codec and back.
 static struct tensor encode(const struct part *part, const float *values, enum codec codec)
 {
@@ -75,6 +129,8 @@ static struct tensor encode(const struct part *part, const float *values, enum c
         payload_release(tensor.data);
         return encode(part, values, CODEC_NONE);
     }
+    if (keeps_residues(part))
+        write_residues(part, values, bytes, codec);
     if (!part->shadow)
         return tensor;
     float probes[SHADOW_PROBES];
@@ -87,7 +143,7 @@ static struct tensor encode(const struct part *part, const float *values, enum c
 // The codecs other than float16 look at the values as a whole, and run on the host.
 static struct tensor encode_from_device(const struct part *part, struct device_queue *queue, enum codec codec)
 {
-    bool as_halves = codec == CODEC_FLOAT16;
+    bool as_halves = codec == CODEC_FLOAT16 && !keeps_residues(part);
     uint8_t *bytes;
     struct payload *fetched = device_queue_allocate_payload(queue, part->bytes.size / (as_halves ? 2 : 1), &bytes);
     bool is_fetched = device_part_fetch(part, queue, fetched->slices[0], as_halves);
@@ -104,7 +160,13 @@ static struct tensor encode_from_device(const struct part *part, struct device_q
 
 struct tensor part_encode(const struct part *part, struct device_queue *queue)
 {
-    return part->device ? encode_from_device(part, queue, part->codec) : encode(part, part_values(part), part->codec);
+    if (!part->is_view)
+        return part->device ? encode_from_device(part, queue, part->codec)
+                            : encode(part, part_values(part), part->codec);
+    struct part plain;
+    struct tensor encoded = open_view(part, queue, &plain) ? part_encode_partial(&plain) : (struct tensor){0};
+    block_release(plain.bytes.block);
+    return encoded;
 }
 
 struct tensor part_borrow(const struct part *part)
@@ -211,6 +273,21 @@ static struct tensor answer_of(const struct part *part, const struct term *term,
 void part_reduce_to_deltas(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                            size_t count)
 {
+    if (part_is_gathered(part)) {
+        gathered_part_join(part, contributions, count);
+        return;
+    }
+    if (part->is_view) {
+        struct part plain;
+        if (open_view(part, queue, &plain))
+            part_reduce_to_deltas(&plain, NULL, contributions, count);
+        for (size_t i = 0; !plain.bytes.block && i < count; i++) {
+            payload_release(contributions[i].tensor.data);
+            contributions[i].tensor.data = NULL;
+        }
+        block_release(plain.bytes.block);
+        return;
+    }
     struct term *terms = compute_deltas(part, queue, contributions, count, true);
     if (has_clamped_delta(terms, count)) {
         free_terms(terms, count);
@@ -239,12 +316,32 @@ static bool compute_mean(const struct part *part, struct device_queue *queue, co
                          : host_part_mean(part, terms, count, (float *)(void *)mean->delta_bytes));
 }
 
+static float residue_scale_of(const struct contribution *contributions, size_t count)
+{
+    double total = 0, own = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += contributions[i].weight;
+        own += contributions[i].is_own ? contributions[i].weight : 0;
+    }
+    return own > 0 ? (float)(total / own) : 0;
+}
+
 bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                          size_t count)
 {
+    if (part_is_gathered(part))
+        return false;
+    if (part->is_view) {
+        struct part plain;
+        bool is_reduced = open_view(part, queue, &plain) && part_reduce_to_mean(&plain, NULL, contributions, count);
+        block_release(plain.bytes.block);
+        return is_reduced;
+    }
+    struct part scaled = *part;
+    scaled.residue_scale = residue_scale_of(contributions, count);
     struct term *terms = open_terms(part, contributions, count, true), mean = {0};
     bool is_sound = compute_mean(part, queue, contributions, terms, count, &mean);
-    struct tensor answer = is_sound ? answer_of(part, &mean, part->codec) : (struct tensor){0};
+    struct tensor answer = is_sound ? answer_of(&scaled, &mean, part->codec) : (struct tensor){0};
     for (size_t i = 0; is_sound && i < count; i++) {
         if (terms[i].source.data) {
             payload_release(contributions[i].tensor.data);
@@ -261,13 +358,23 @@ bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, st
 bool part_reduce_to_partial(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                             size_t count, struct part *partial)
 {
+    if (part->is_view) {
+        struct part plain;
+        bool is_reduced =
+            open_view(part, queue, &plain) && part_reduce_to_partial(&plain, NULL, contributions, count, partial);
+        block_release(plain.bytes.block);
+        return is_reduced;
+    }
     struct term *terms = open_terms(part, contributions, count, true), mean = {0};
     bool has_weight = set_shares(terms, contributions, count);
     for (size_t i = 0; !has_weight && i < count; i++)
         contributions[i].weight = 1;
     bool is_sound = compute_mean(part, queue, contributions, terms, count, &mean);
     if (is_sound) {
-        *partial = (struct part){part->count, mean.delta->slices[0], part->shadow, .codec = part->codec};
+        *partial = (struct part){part->count,           mean.delta->slices[0],
+                                 part->shadow,          .first = part->first,
+                                 .codec = part->codec,  .residue_scale = residue_scale_of(contributions, count),
+                                 .traits = part->traits};
         block_retain(partial->bytes.block);
     } else {
         leave_out_non_finite(part, terms, count);
@@ -303,6 +410,8 @@ void part_reduce_towards(const struct part *part, struct device_queue *queue, st
 
 bool part_accepts(const struct part *part, const struct part_answer *answer)
 {
+    if (part_is_gathered(part))
+        return gathered_part_accepts(part, &answer->tensor);
     struct source source = open_source(part, &answer->tensor, true);
     bool accepts = source.data && source_is_finite(&source, part_value_count(part));
     payload_release(source.data);
@@ -326,6 +435,15 @@ bool part_apply(const struct part *part, struct device_queue *queue, const struc
 {
     if (part->is_blank)
         return part_accepts(part, answer);
+    if (part->is_view) {
+        struct part plain;
+        struct error error;
+        bool is_applied =
+            open_view(part, queue, &plain) && part_apply(&plain, NULL, answer, share) &&
+            (view_part_write(part, queue, part_values(&plain), &error) || part_note_failure(part, &error));
+        block_release(plain.bytes.block);
+        return is_applied;
+    }
     struct source source = open_source(part, &answer->tensor, !(part->device && answer->is_mean));
     bool is_applied = source.data && apply_source(part, queue, &source, answer->is_mean, share);
     payload_release(source.data);

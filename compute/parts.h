@@ -2,6 +2,7 @@
 // for parts in the host's memory, and else a queue of the device that holds them.
 #pragma once
 
+#include "compute/operations.h"
 #include "compute/tensor.h"
 
 struct device_queue;
@@ -12,16 +13,37 @@ struct part_device {
     struct error failure;
 };
 
+// A gathered part begins with this many floats, which must be finite. The rest of it may be any bits.
+#define GATHERED_HEAD_VALUES 4
+
+// What is special about the parts of one tensor.
+struct part_traits {
+    struct view view;     // if it has data, the values are there, in whatever type and layout
+    const float *minuend; // if set, the values are these minus the view's, and cannot be written
+    // On the host, or NULL. Whoever encodes some values with a lossy codec writes here what that has lost. The loss in
+    // a mean is scaled up, to what this peer would have to add to its own values to make up for it.
+    float *residues;
+    bool is_gathered; // each part is a message on the host, and its answer is all members' messages in their order
+};
+
 // A run of one tensor's elements, which averaging changes in place.
 struct part {
     size_t count;
     struct slice bytes; // borrowed: the values, or for a shadow its SHADOW_PROBES probes
     bool shadow;
-    size_t tensor, first;       // the index of its tensor, and of its first element there
-    struct part_device *device; // NULL in the host's memory
-    enum codec codec;           // in which it travels
-    bool is_blank;              // it reads as zeros that it shares with others, and takes no answer
+    size_t tensor, first;             // the index of its tensor, and of its first element there
+    struct part_device *device;       // NULL in the host's memory
+    enum codec codec;                 // in which it travels
+    bool is_blank;                    // it reads as zeros that it shares with others, and takes no answer
+    bool is_view;                     // its values are in the traits' view, and `bytes` gives only their size
+    float residue_scale;              // for a mean: its weight over this peer's. 0 stands for 1
+    const struct part_traits *traits; // or NULL
 };
+
+static inline bool part_is_gathered(const struct part *part)
+{
+    return part->traits && part->traits->is_gathered;
+}
 
 static inline float *part_values(const struct part *part)
 {
@@ -49,8 +71,8 @@ bool parts_write(const struct part *parts, size_t count, struct device_queue *qu
 // Encodes the part as a tensor of one axis, in memory of its own. That has no data after a device's failure. Here and
 // below, values that are too large for float16 stay uncompressed instead: each message names its own codec.
 struct tensor part_encode(const struct part *part, struct device_queue *queue);
-// What part_encode gives without a codec, for a part on the host, but in a borrowed block over the part's own values.
-// It copies nothing, and so needs no job.
+// What part_encode gives without a codec, for a part on the host that is no view, but in a borrowed block over the
+// part's own values. It copies nothing, and so needs no job.
 struct tensor part_borrow(const struct part *part);
 // Whether a float16 tensor holds the largest half, to which stock and released peers clamp what does not fit.
 bool tensor_may_be_clamped(const struct tensor *tensor);
@@ -69,7 +91,8 @@ struct contribution {
 void part_reduce_to_deltas(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                            size_t count);
 // Answers all with the same mean, in the part's codec. It moves less memory than deltas do. False, with nothing
-// changed, if a contribution is bad, the total weight is 0 or the device fails; part_reduce_to_deltas handles those.
+// changed, if a contribution is bad, the total weight is 0 or the device fails; part_reduce_to_deltas handles those,
+// and gathered parts.
 bool part_reduce_to_mean(const struct part *part, struct device_queue *queue, struct contribution *contributions,
                          size_t count);
 

@@ -2,6 +2,7 @@
 #include "base/exact_math.h"
 #include "base/memory.h"
 #include "compute/host_memory.h"
+#include "compute/host_training.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -236,6 +237,10 @@ struct device *reference_device_open(void)
         .delta = host_delta,
         .pack_halves = host_pack_halves,
         .flag_non_finite = host_flag_non_finite,
+        .convert = host_convert,
+        .combine = host_combine,
+        .top_k = host_top_k,
+        .scatter = host_scatter,
         .finish = finish,
     };
     struct device *device = NEW(struct device);

@@ -31,7 +31,9 @@ static void cut_into_parts(struct tensor_set *set, size_t index, struct part_lay
 {
     struct tensor *tensor = &set->tensors[index];
     enum codec codec = layout.tensor_codecs ? layout.tensor_codecs[index] : layout.codec;
-    size_t capacity = part_capacity(codec, layout.part_bytes);
+    const struct part_traits *traits = set->traits ? &set->traits[index] : NULL;
+    bool is_gathered = traits && traits->is_gathered, is_view = traits && traits->view.data;
+    size_t capacity = is_gathered ? tensor_count(tensor) : part_capacity(codec, layout.part_bytes);
     // The parts keep their borders, so peers that do compress such a tensor still agree on those.
     if (!layout.tensor_codecs && codec > CODEC_FLOAT16 && tensor_count(tensor) <= SMALL_TENSOR_VALUES)
         codec = CODEC_NONE;
@@ -45,17 +47,21 @@ static void cut_into_parts(struct tensor_set *set, size_t index, struct part_lay
             shadow ? (struct slice){whole.block, i * PROBE_BYTES, PROBE_BYTES}
                    : (struct slice){whole.block, whole.offset + (zeros ? 0 : i * capacity * sizeof(float)),
                                     size * sizeof(float)};
-        *ARRAY_APPEND(set->parts) = (struct part){
-            size,  bytes,          shadow, index, i * capacity, on_device && !shadow && !zeros ? &set->device : NULL,
-            codec, layout.is_blank};
+        *ARRAY_APPEND(set->parts) =
+            (struct part){size,         bytes,
+                          shadow,       index,
+                          i * capacity, on_device && !shadow && !zeros && !is_gathered ? &set->device : NULL,
+                          codec,        layout.is_blank,
+                          is_view,      .traits = traits};
     }
 }
 
 void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_t count, struct part_layout layout,
                      bool on_device)
 {
-    *set = (struct tensor_set){duplicate(tensors, count * sizeof *tensors), count,
-                               .first_parts = NEW_ARRAY(size_t, count + 1)};
+    *set = (struct tensor_set){
+        duplicate(tensors, count * sizeof *tensors), count, .first_parts = NEW_ARRAY(size_t, count + 1),
+        .traits = layout.traits ? duplicate(layout.traits, count * sizeof *layout.traits) : NULL};
     struct payload *zeros =
         layout.is_blank ? allocate_zeros(part_capacity(CODEC_COUNT - 1, layout.part_bytes) * sizeof(float)) : NULL;
     for (size_t i = 0; i < count; i++) {
@@ -73,6 +79,7 @@ void tensor_set_free(struct tensor_set *set)
         payload_release(set->tensors[i].data);
     free(set->tensors);
     free(set->first_parts);
+    free(set->traits);
     free(set->parts.items);
 }
 
@@ -159,6 +166,7 @@ static struct part range_of(const struct tensor_set *set, size_t index, size_t f
 {
     struct part range = *first_part_of(set, index);
     range.count = count;
+    range.first = first;
     range.bytes.offset += first * sizeof(float);
     range.bytes.size = count * sizeof(float);
     return range;

@@ -1,5 +1,5 @@
-// The float32 tensors that an averager works on, cut into parts. They may be in the host's memory, in a device's, or
-// shadows (base/block.h). Only this file and parts.c know the difference.
+// The tensors that an averager works on, as float32 and cut into parts. They may be in the host's memory, in a
+// device's, or shadows (base/block.h). Only this file and parts.c know the difference.
 #pragma once
 
 #include "compute/parts.h"
@@ -15,6 +15,7 @@ struct tensor_set {
     size_t *first_parts;  // the index of each tensor's first part, followed by the count of parts
     size_t encoded_bytes; // of all parts
     struct part_device device;
+    struct part_traits *traits; // by tensor, or NULL
 };
 
 // How the tensors are cut into parts, and how those travel.
@@ -24,6 +25,7 @@ struct part_layout {
     // A codec for each tensor, in place of `codec`. If it is NULL, small tensors are spared the 8-bit codecs.
     const enum codec *tensor_codecs;
     bool is_blank; // only the shapes count: the parts are blank, and of the tensors' data only its absence is looked at
+    const struct part_traits *traits; // for each tensor, or NULL; a gathered tensor is one part
 };
 
 // Parts that are cut finer. They refer to the set's memory.
@@ -36,8 +38,8 @@ struct part_pieces {
 // How many elements of a tensor go into one part, by hivemind's rule.
 size_t part_capacity(enum codec codec, size_t part_bytes);
 
-// Each tensor's data must be one whole writable slice, which the set retains. A tensor without data becomes a shadow,
-// whose probes start as zeros. The set must not move afterwards, since its parts point into it.
+// Each tensor's data must be one whole writable slice, which the set retains; for a view it is empty. A tensor without
+// data becomes a shadow, whose probes start as zeros. The set must not move afterwards, since its parts point into it.
 void tensor_set_init(struct tensor_set *set, const struct tensor *tensors, size_t count, struct part_layout layout,
                      bool on_device);
 void tensor_set_free(struct tensor_set *set);

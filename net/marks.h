@@ -56,6 +56,10 @@
     X(PIECE_DUPLICATED, "averaging: an overdue piece is asked of a second source")                                     \
     X(CATCH_UP_PASS, "averaging: a download goes on to a newer revision")                                              \
     X(CANNOT_KEEP_UP, "averaging: a joiner's link cannot keep up with the swarm")                                      \
+    X(OTHER_STATE, "training: a member is left out, since its state is not the group's")                               \
+    X(TOLD_BEHIND, "training: a search ends, since a peer has a later revision")                                       \
+    X(SYNC_REPEATED, "training: a sync looks for a group once more")                                                   \
+    X(JOINER_HURRIED, "training: a joiner syncs early, since the others wait for it")                                  \
     X(FETCH_TOO_LATE, "transfer: a fetch comes after the release")                                                     \
     X(FETCH_BROKEN, "transfer: a fetch ends while its tensor is on the way")                                           \
     X(POOL_WAITS, "transfer: a claim waits for room in its pool")

@@ -163,13 +163,15 @@ void chart_sweeps(const json_t *records, struct buffer *html)
 
 static const char *name_run(struct plot *plot, const json_t *record)
 {
+    const char *algorithm = json_text_at(json_object_get(record, "params"), "algorithm");
     return arena_print(&plot->arena, "%lld: %s %s %s", json_integer_value(json_object_get(record, "run_id")),
-                       json_text_at(record, "backend"), text_or_none(record, "scenario"),
+                       json_text_at(record, "backend"), algorithm ? algorithm : text_or_none(record, "scenario"),
                        text_or_none(record, "label"));
 }
 
 // Draws a chart for each name under `part` ("samples" or "series"), with a curve for each of the newest runs.
-static void chart_part(const json_t *records, const char *part, struct axis x, struct axis y, struct buffer *html)
+static void chart_part(const json_t *records, const char *part, bool of_loss, struct axis x, struct axis y,
+                       struct buffer *html)
 {
     json_t *groups = json_object(), *group, *value, *record;
     const char *name;
@@ -177,7 +179,7 @@ static void chart_part(const json_t *records, const char *part, struct axis x, s
     json_array_foreach (records, i, record) {
         json_object_foreach (json_object_get(record, part), name, value) {
             struct buffer key = {0};
-            if (fnmatch(TIMELINE_PATTERN, name, 0) == 0)
+            if (fnmatch(TIMELINE_PATTERN, name, 0) == 0 || (strcmp(name, LOSS_SERIES) == 0) != of_loss)
                 continue;
             buffer_print(&key, "%s", name);
             add_to_group(groups, &key, record);
@@ -204,14 +206,20 @@ static void chart_part(const json_t *records, const char *part, struct axis x, s
 
 void chart_latencies(const json_t *records, struct buffer *html)
 {
-    chart_part(records, "samples", (struct axis){"duration", UNIT_SECONDS, true},
+    chart_part(records, "samples", false, (struct axis){"duration", UNIT_SECONDS, true},
                (struct axis){"share that took no longer", UNIT_FRACTION}, html);
 }
 
 void chart_rates(const json_t *records, struct buffer *html)
 {
-    chart_part(records, "series", (struct axis){"time since the start", UNIT_SECONDS, true},
+    chart_part(records, "series", false, (struct axis){"time since the start", UNIT_SECONDS, true},
                (struct axis){"rate", UNIT_PER_S, true}, html);
+}
+
+void chart_losses(const json_t *records, struct buffer *html)
+{
+    chart_part(records, "series", true, (struct axis){"time since the start", UNIT_SECONDS, true},
+               (struct axis){"held-out loss", UNIT_NUMBER, true}, html);
 }
 
 // The plot has a curve for each activity except ACTIVITY_IDLE, so an activity's curve is at its number minus one.

@@ -19,6 +19,7 @@ int metric_direction(const char *name)
         {"partial_*", -1},
         {"retried_*", -1},
         {"diverged_*", -1},
+        {"forked_*", -1},
         {"*_per_s", 1},
         {"*_success_rate", 1},
         {"*flops", 1},
@@ -43,11 +44,9 @@ bool metric_is_of_process(const char *name)
 
 const char *workload_main_metric(const char *workload)
 {
-    static const char *const METRICS[][2] = {{"dht", "mean_get_time_s"},
-                                             {"throughput", "samples_per_s"},
-                                             {"mixture", "final_loss"},
-                                             {"transfer", "transfer_time_s"},
-                                             {"averaging", "mean_step_time_s"}};
+    static const char *const METRICS[][2] = {{"dht", "mean_get_time_s"},        {"throughput", "samples_per_s"},
+                                             {"mixture", "final_loss"},         {"transfer", "transfer_time_s"},
+                                             {"averaging", "mean_step_time_s"}, {"training", "total_time_s"}};
     for (size_t i = 0; workload && i < COUNT_OF(METRICS); i++)
         if (strcmp(workload, METRICS[i][0]) == 0)
             return METRICS[i][1];

@@ -73,11 +73,9 @@ static void compose(const struct invocation *invocation, const json_t *records, 
     static const struct {
         const char *title;
         void (*chart)(const json_t *records, struct buffer *html);
-    } SECTIONS[] = {{"Sweeps", chart_sweeps},
-                    {"Simulated against real", chart_sim_against_real},
-                    {"Averaging", chart_timelines},
-                    {"Latency", chart_latencies},
-                    {"Throughput over time", chart_rates}};
+    } SECTIONS[] = {{"Sweeps", chart_sweeps},     {"Simulated against real", chart_sim_against_real},
+                    {"Training", chart_losses},   {"Averaging", chart_timelines},
+                    {"Latency", chart_latencies}, {"Throughput over time", chart_rates}};
     bool is_truncated = (double)json_array_size(records) == invocation->filter.limit;
     buffer_print(html,
                  "%s<p>%s%zu runs. A column's title sorts the table. Charts of single runs show the newest %d.</p>\n",

@@ -5,6 +5,8 @@
 #define TIMELINE_SERIES "peer_%u_activity"
 #define TIMELINE_PATTERN "peer_*_activity"
 #define TIMELINE_PEERS_MAX 32
+// A series beside the timelines, whose values are no rates but a training run's held-out loss.
+#define LOSS_SERIES "loss"
 
 // These values are stored in the database: do not renumber.
 #define ACTIVITY_NAMES "idle|compute|matchmaking|all-reduce|partial all-reduce|state download|down|failed"

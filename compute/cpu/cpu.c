@@ -5,6 +5,7 @@
 #include "compute/cpu/packed_product.h"
 #include "compute/cpu/thread_pool.h"
 #include "compute/host_memory.h"
+#include "compute/host_training.h"
 
 #include <dlfcn.h>
 #include <oneapi/dnnl/dnnl.h>
@@ -278,6 +279,10 @@ struct device *cpu_device_open(unsigned threads, const struct row_kernels *kerne
         .delta = host_delta,
         .pack_halves = host_pack_halves,
         .flag_non_finite = host_flag_non_finite,
+        .convert = host_convert,
+        .combine = host_combine,
+        .top_k = host_top_k,
+        .scatter = host_scatter,
         .finish = finish,
     };
     struct cpu_device *cpu = NEW(struct cpu_device);

@@ -1,34 +1,10 @@
 // The kernels of averaging. They round after every step, as the host does, so that a peer's results do not depend on
 // where its tensors live: the __f*_rn functions are never fused into a multiply-add.
 #include "compute/cuda/grid.h"
-
-#include <cuda_fp16.h>
+#include "compute/cuda/halves.h"
 
 namespace
 {
-
-constexpr float HALF_MAX = 65504;
-
-__device__ float widen(float value)
-{
-    return value;
-}
-
-__device__ float widen(uint16_t half)
-{
-    return __half2float(__ushort_as_half(half));
-}
-
-__device__ void assign(float &place, float value)
-{
-    place = value;
-}
-
-// Clamps with comparisons, since fminf would turn a NaN into a number.
-__device__ void assign(uint16_t &place, float value)
-{
-    place = __half_as_ushort(__float2half_rn(value > HALF_MAX ? HALF_MAX : value < -HALF_MAX ? -HALF_MAX : value));
-}
 
 template <int N, typename Value> __global__ void accumulate_kernel(accumulate pass)
 {

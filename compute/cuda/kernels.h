@@ -35,6 +35,11 @@ cudaError_t launch_delta(struct kernel_queue queue, const struct delta *pass);
 cudaError_t launch_pack_halves(struct kernel_queue queue, const struct pack_halves *pass);
 cudaError_t launch_flag_non_finite(struct kernel_queue queue, const struct flag_non_finite *pass);
 
+cudaError_t launch_convert(struct kernel_queue queue, const struct convert *pass);
+cudaError_t launch_combine(struct kernel_queue queue, const struct combine *pass);
+cudaError_t launch_top_k(struct kernel_queue queue, const struct top_k *pass);
+cudaError_t launch_scatter(struct kernel_queue queue, const struct scatter *pass);
+
 #ifdef __cplusplus
 }
 #endif

@@ -71,6 +71,10 @@ DEFINE_OPERATION(accumulate)
 DEFINE_OPERATION(delta)
 DEFINE_OPERATION(pack_halves)
 DEFINE_OPERATION(flag_non_finite)
+DEFINE_OPERATION(convert)
+DEFINE_OPERATION(combine)
+DEFINE_OPERATION(top_k)
+DEFINE_OPERATION(scatter)
 
 static const struct device_ops OPS = {
     .close = close_device,
@@ -94,6 +98,10 @@ static const struct device_ops OPS = {
     .delta = delta,
     .pack_halves = pack_halves,
     .flag_non_finite = flag_non_finite,
+    .convert = convert,
+    .combine = combine,
+    .top_k = top_k,
+    .scatter = scatter,
     .finish = cuda_finish,
     .holds = cuda_holds,
     .upload_slice = cuda_upload_slice,

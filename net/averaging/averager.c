@@ -21,6 +21,7 @@ struct averager {
     struct download *download; // likewise
     void (*stepped)(void *context, const struct step_report *report);
     void (*downloaded)(void *context, const struct download_report *report);
+    bool (*wants_state)(void *context, double priority);
     void *callback_context;
 
     // The owner's lock for reading.
@@ -105,7 +106,30 @@ void averager_step(struct averager *averager, const struct step_request *request
     own.context = averager;
     cache_drop_kept(&averager->donor.cache);
     donor_note_state(&averager->donor);
-    averager->step = step_start(&averager->services, &own);
+    averager->step = step_start(&averager->services, &own, request->context);
+}
+
+void averager_trigger(struct averager *averager, double weight)
+{
+    if (averager->step)
+        step_trigger(averager->step, weight);
+}
+
+void averager_ask_to_wait(struct averager *averager, bool asks)
+{
+    averager->keys.asks_to_wait = asks;
+}
+
+void averager_set_revision(struct averager *averager, uint64_t revision)
+{
+    averager->keys.revision = revision;
+    averager->keys.newest_revision = averager->keys.awaited_revision = 0;
+    averager->may_be_behind = false;
+}
+
+void averager_set_group_bits(struct averager *averager, const char *bits)
+{
+    matchmaker_set_bits(averager->services.matchmaker, bits);
 }
 
 static void on_adopted(void *owner, const uint64_t *revision, const uint64_t *round)
@@ -116,6 +140,7 @@ static void on_adopted(void *owner, const uint64_t *revision, const uint64_t *ro
     if (round)
         matchmaker_set_round(averager->services.matchmaker, *round);
     averager->may_be_behind = false;
+    averager->keys.newest_revision = 0;
     donor_note_state(&averager->donor);
 }
 
@@ -126,6 +151,12 @@ static void on_downloaded(void *context, const struct download_report *report)
     averager->downloaded(averager->callback_context, report);
 }
 
+static bool wants_state(void *context, double priority)
+{
+    const struct averager *averager = context;
+    return averager->wants_state(averager->callback_context, priority);
+}
+
 void averager_download(struct averager *averager, const struct download_request *request)
 {
     struct download_services services = {&averager->context, &averager->donor, &averager->lock, on_adopted, averager};
@@ -134,8 +165,12 @@ void averager_download(struct averager *averager, const struct download_request 
     averager->callback_context = request->context;
     own.done = on_downloaded;
     own.context = averager;
+    averager->wants_state = request->wants;
+    own.wants = request->wants ? wants_state : NULL;
+    averager->keys.newest_revision = 0;
+    bool takes_any_revision = request->allows_older || request->wants;
     averager->download =
-        download_start(&services, &own, request->allows_older ? 0 : averager->keys.revision + averager->may_be_behind);
+        download_start(&services, &own, takes_any_revision ? 0 : averager->keys.revision + averager->may_be_behind);
 }
 
 void averager_allow_sharing(struct averager *averager, bool is_allowed)
@@ -238,8 +273,16 @@ void averager_retire(struct averager *averager)
 
 struct averager_status averager_status(const struct averager *averager)
 {
-    return (struct averager_status){averager->lock.writer_is_busy, averager->keys.revision,
-                                    averager->donor.upload_count, (double)averager->context.tensors.encoded_bytes};
+    const struct key_manager *keys = &averager->keys;
+    return (struct averager_status){.is_reducing = averager->lock.writer_is_busy,
+                                    .revision = keys->revision,
+                                    .upload_count = averager->donor.upload_count,
+                                    .encoded_bytes = (double)averager->context.exchanged->encoded_bytes,
+                                    .has_group = keys->has_group,
+                                    .is_awaited = keys->has_group
+                                                      ? allreduce_holds_streams(averager->services.allreduce)
+                                                      : keys->awaited_revision == keys->revision + 1,
+                                    .is_behind = keys->newest_revision > keys->revision};
 }
 
 const struct part *averager_parts(const struct averager *averager, size_t *count)

@@ -45,10 +45,14 @@ struct averager_options {
     size_t target_group_size, min_group_size; // a target of 0 means no limit
     const char *initial_group_bits;
     bool tags_rounds; // only peers in the same round meet; stock peers do not know this
+    // All peers under the prefix make one group, which waits until the step's timeout for each that is alive and not
+    // behind. It needs no target size, bits or tagged rounds, and min_group_size may be 1.
+    bool keeps_one_group;
     enum averager_mode mode;
     double bandwidth; // in any unit that the swarm shares; NAN if it is not stated
     enum codec codec, state_codec;
-    const enum codec *tensor_codecs; // NULL, or a codec for each tensor in place of `codec`
+    const enum codec *tensor_codecs;  // NULL, or a codec for each tensor in place of `codec`
+    const struct part_traits *traits; // NULL, or one for each tensor; they are copied
     size_t part_bytes;
     enum atomic_setting atomic;
     enum planning_setting planning;
@@ -80,6 +84,8 @@ struct member_info {
     bool insists_on_trees, has_no_values;
     int64_t allreduce_ns;    // of its latest step, or 0
     int64_t survey_pause_ns; // how long it would rather go without a survey
+    uint64_t state_digest;   // these two are those of its exchange, or 0
+    double state_priority;
 };
 
 struct group_member {
@@ -128,6 +134,21 @@ struct step_report {
     int64_t survey_ns; // the part of allreduce_ns in which the group measured its network
 };
 
+// For an owner whose steps send something other than the averager's tensors, and work the result into those. It needs
+// ATOMIC_REQUIRED. Members whose digest is not that of the member with the highest priority are lost.
+struct exchange {
+    struct tensor_set *tensors;
+    uint64_t state_digest; // never 0
+    double state_priority;
+    // Takes the answer for one part, or a piece of one, in a job. Jobs for different parts run side by side.
+    bool (*apply)(void *context, const struct part *part, const struct part_answer *answer,
+                  const struct group_member *members, size_t member_count, struct device_queue *queue);
+    // What that costs a simulated host, beyond taking the answer.
+    double (*applied_bytes)(void *context, const struct part *part, size_t member_count);
+    // All of a result has been applied, and the tensors are still locked. `id` is the same on all members.
+    void (*applied)(void *context, struct span id, size_t member_count);
+};
+
 struct step_request {
     double weight;
     struct span user_data; // msgpack for the other members, or empty for nil; it is copied
@@ -135,6 +156,16 @@ struct step_request {
     bool only_follows;     // it joins the next group that others begin, and begins none
     void (*done)(void *context, const struct step_report *report);
     void *context;
+    const struct exchange *exchange; // NULL, or it lasts until `done`; its callbacks get the same context
+    // The tensors and the weight are not looked at before averager_trigger, for which a group waits `timeout_ns` at
+    // most.
+    bool awaits_trigger;
+    bool forbids_retries;  // it fails where the group goes on without a lost member
+    int64_t least_wait_ns; // its first wait for a full group lasts this long at least
+    // Without a target size: the group forms as soon as it has so many members with values, and nobody else is known to
+    // be coming. With 0, it forms early only if it keeps one group and has had one before, or after a loss.
+    size_t enough_members;
+    bool gives_up_alone; // where it keeps one group, it fails after one wait in which too few are expected
 };
 
 struct download_source {
@@ -168,7 +199,14 @@ struct download_request {
     bool allows_older; // it takes the donors' best state even if this peer's own is newer
     // It also takes a state that is not laid out like its own, as an averager with a state of its owner's always does.
     bool takes_any_state;
+    // If set, this says which donors' states it takes, by their priority and whatever this peer's revision is.
+    bool (*wants)(void *context, double priority);
 };
+
+static inline size_t averager_least_members(const struct averager_options *options)
+{
+    return MAX(options->min_group_size, options->keeps_one_group ? 1 : 2);
+}
 
 // hivemind's defaults.
 struct averager_options averager_default_options(const char *prefix);
@@ -181,6 +219,14 @@ struct averager *averager_create(struct dht *dht, const struct averager_options 
 void averager_free(struct averager *averager);
 
 void averager_step(struct averager *averager, const struct step_request *request);
+// Lets a step that awaits its trigger go on. The tensors must not be locked.
+void averager_trigger(struct averager *averager, double weight);
+// Where it keeps one group: the others wait for this peer although it is behind, or no longer do.
+void averager_ask_to_wait(struct averager *averager, bool asks);
+// For an idle averager whose owner has restored the state.
+void averager_set_revision(struct averager *averager, uint64_t revision);
+// For an idle averager. The bits must have passed group_bits_check.
+void averager_set_group_bits(struct averager *averager, const char *bits);
 // Lets others download this peer's state. Without this call, that begins with its first step.
 void averager_share_state(struct averager *averager);
 // Takes the newest state and its round from the donors, all or nothing, and goes on to newer ones until it is level.
@@ -203,8 +249,8 @@ void averager_withhold_state(struct averager *averager, const char *reason);
 
 // Ends the step or download that is under way, soon.
 void averager_cancel(struct averager *averager);
-// Locks the tensors of an idle averager for their owner. From `locked`, which may run at once, until averager_unlock,
-// no other peer's download reads them.
+// Locks the tensors for their owner, while the averager is idle or awaits a trigger. From `locked`, which may run at
+// once, until averager_unlock, no other peer's download reads them.
 void averager_lock(struct averager *averager, void (*locked)(void *context), void *context);
 void averager_unlock(struct averager *averager);
 // Keeps steps and downloads from writing the tensors, from `locked` until averager_unlock_reading. It may be called at
@@ -220,6 +266,10 @@ struct averager_status {
     uint64_t revision;     // how many rounds its state has been through
     unsigned upload_count; // of other peers' downloads from this one
     double encoded_bytes;  // of its tensors, as they travel in a step
+    bool has_group;        // a step has found its group, and may still await its trigger
+    // Others wait for it: members of its group have begun to send, or where it keeps one group, peers search for it.
+    bool is_awaited;
+    bool is_behind; // where it keeps one group: a peer that can be dialed has said that it has a later revision
 };
 
 struct averager_status averager_status(const struct averager *averager);

@@ -17,6 +17,8 @@ void averaging_context_init(struct averaging_context *context, struct dht *dht, 
                                           .random = world_random(dht_world(dht), options->prefix)};
     context->check_period_ns = options->silence_ns / CHECKS_PER_TIMEOUT;
     context->options.prefix = arena_print(&context->arena, "%s", options->prefix);
+    context->exchanged = &context->tensors;
+    context->options.traits = NULL;
     context->options.tensor_codecs = NULL; // the caller's array does not last, and the parts have their codecs
     context->join_handler = handler_name(context, "rpc_join_group");
     context->reduce_handler = handler_name(context, "rpc_aggregate_part");
@@ -29,10 +31,10 @@ void averaging_context_init(struct averaging_context *context, struct dht *dht, 
     context->ping_handler = handler_name(context, "apiary_ping");
     context->filler_handler = handler_name(context, "apiary_filler");
     context->has_group_bits = *options->initial_group_bits;
-    tensor_set_init(
-        &context->tensors, tensors, count,
-        (struct part_layout){options->part_bytes, options->codec, options->tensor_codecs, options->has_no_values},
-        options->on_device);
+    tensor_set_init(&context->tensors, tensors, count,
+                    (struct part_layout){options->part_bytes, options->codec, options->tensor_codecs,
+                                         options->has_no_values, options->traits},
+                    options->on_device);
 }
 
 void averaging_context_free(struct averaging_context *context)

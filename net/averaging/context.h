@@ -26,6 +26,7 @@ struct averaging_context {
     struct world *world;
     struct averager_options options;
     struct tensor_set tensors;
+    struct tensor_set *exchanged; // what travels in the latest step: `tensors`, unless it has an exchange
     struct random random;
     // How often members are watched, which also paces the keepalives. It suits the group's shortest silence_ns.
     int64_t check_period_ns;

@@ -76,12 +76,15 @@ void member_info_write(Pb__MemberInfo *fields, const struct member_info *info)
     fields->has_no_values = info->has_no_values;
     fields->allreduce_ns = info->allreduce_ns;
     fields->survey_pause_ns = info->survey_pause_ns;
+    fields->state_digest = info->state_digest;
+    fields->state_priority = info->state_priority;
 }
 
 struct member_info member_info_read(const Pb__MemberInfo *fields)
 {
     if (!fields || fields->atomic == 0 || fields->atomic > 1 + ATOMIC_OFF || fields->codec >= CODEC_COUNT ||
-        !(fields->weight >= 0 && fields->weight < WEIGHT_MAX) || fields->revision > ROUND_MAX)
+        !(fields->weight >= 0 && fields->weight < WEIGHT_MAX) || fields->revision > ROUND_MAX ||
+        !isfinite(fields->state_priority))
         return (struct member_info){0};
     return (struct member_info){.is_known = true,
                                 .atomic = (enum atomic_setting)(fields->atomic - 1),
@@ -98,7 +101,9 @@ struct member_info member_info_read(const Pb__MemberInfo *fields)
                                 .insists_on_trees = fields->insists_on_trees,
                                 .has_no_values = fields->has_no_values && fields->weight == 0,
                                 .allreduce_ns = fields->allreduce_ns,
-                                .survey_pause_ns = fields->survey_pause_ns};
+                                .survey_pause_ns = fields->survey_pause_ns,
+                                .state_digest = fields->state_digest,
+                                .state_priority = fields->state_priority};
 }
 
 static void set_leader(struct group *group, const struct peer_id *leader)

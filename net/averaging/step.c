@@ -10,6 +10,8 @@
 #define CAUSE_MAX_BYTES (4 * KIB)
 // A verdict may exclude nobody, when only a coordinator's connection broke. This bounds how often that is tried.
 #define SPARE_ATTEMPTS 3
+// About what an all-reduce has under way, besides what it stages.
+#define WORKING_BYTES_MAX (96 * MIB)
 
 // One all-reduce, or one probe of a survey, among the members that have not been lost.
 struct attempt {
@@ -30,7 +32,11 @@ struct step {
     struct step_request request;
     struct buffer gather;
     struct job check;
-    bool is_finite, is_cancelled;
+    void *exchange_context;
+    bool is_finite, has_memory, is_cancelled;
+    bool is_triggered, is_checking, is_checked, is_searching;
+    const char *refusal;  // why its own check has cancelled a step that was searching already, or NULL
+    handle trigger_timer; // runs while a group waits for the trigger
     int64_t started_ns, formed_ns;
 
     struct group *group; // as it formed, with the losses that all survivors are told
@@ -124,10 +130,13 @@ static void finish(struct step *step)
 {
     const struct step_services *services = step->services;
     struct step_report *report = &step->report;
-    struct part_device *device = &step->context->tensors.device;
+    struct part_device *device = &step->context->exchanged->device;
     agreement_end(services->agreement);
     prober_admit(services->prober, NULL);
     report_plan(step);
+    struct buffer result_id = {0};
+    size_t result_members = step->attempt ? step->attempt->group->count : 0;
+    buffer_append(&result_id, step->attempt ? step->attempt->group->id : (struct span){0});
     attempt_free(step, step->attempt);
     staging_free(&step->staging);
     if (atomic_exchange(&device->has_failed, false)) {
@@ -139,7 +148,7 @@ static void finish(struct step *step)
         buffer_print(&step->cause, "%s", device->failure.message);
     } else if (step->is_cancelled && report->status != STEP_FULL && report->guarantee == GUARANTEE_NONE) {
         step->cause.size = 0;
-        buffer_print(&step->cause, "it was cancelled");
+        buffer_print(&step->cause, "%s", step->refusal ? step->refusal : "it was cancelled");
     } else {
         describe_losses(step);
     }
@@ -151,6 +160,10 @@ static void finish(struct step *step)
     report->member_count = step->group ? step->group->count : 0;
     if (report->status != STEP_FAILED)
         advance_revision(step);
+    if (step->request.exchange && report->guarantee == GUARANTEE_SAME_BITS)
+        step->request.exchange->applied(step->exchange_context, buffer_span(&result_id), result_members);
+    buffer_free(&result_id);
+    services->keys->has_group = false;
     if (step->group)
         matchmaker_end_round(services->matchmaker, step->group);
     if (step->has_lock)
@@ -260,7 +273,7 @@ static void review(void *owner, struct verdict *verdict, const struct ballot *ba
     const struct step *step = owner;
     if (step->attempt->is_probe)
         planning_review_probe(verdict, ballots, step->map, step->attempt->group,
-                              (double)step->context->tensors.encoded_bytes,
+                              (double)step->context->exchanged->encoded_bytes,
                               to_seconds(world_now_ns(step->context->world) - step->formed_ns), arena);
     else if (step->attempt->plan)
         planning_review_allreduce(verdict, ballots, step->attempt->plan, arena);
@@ -316,13 +329,16 @@ static void start_allreduce(struct step *step)
                                   step->rules.is_strict,
                                   attempt->reason_to_leave != NULL,
                                   attempt->plan};
-    const struct tensor_set *tensors = &step->context->tensors;
+    const struct tensor_set *tensors = step->context->exchanged;
     attempt->is_started = true;
     attempt->started_ns = world_now_ns(step->context->world);
     if (step_plan_has_trees(attempt->plan))
         staging_begin(&step->staging, step->context, attempt->plan->pieces.items, attempt->plan->pieces.count);
     else if (step->rules.is_atomic)
         staging_begin(&step->staging, step->context, tensors->parts.items, tensors->parts.count);
+    step->staging.exchange = step->request.exchange;
+    step->staging.exchange_context = step->exchange_context;
+    step->staging.group = attempt->group;
     if (attempt->plan)
         attempt->meter = meter_start(step->context, attempt->group, attempt->plan);
     allreduce_start(step->services->allreduce, &plan, &EVENTS, step);
@@ -339,10 +355,15 @@ static void advance(struct step *step)
             allreduce_cancel(step->services->allreduce);
         return;
     }
-    if (step->wants_lock && !step->has_lock)
+    if (step->state == STEP_CONCLUDED)
+        world_cancel(step->context->world, step->trigger_timer);
+    if ((step->wants_lock && !step->has_lock) || step->is_checking ||
+        (step->trigger_timer && step->state != STEP_RUNNING))
         return;
     if (step->state == STEP_RUNNING && !step->attempt->is_started) {
-        (step->attempt->is_probe ? start_probe : start_allreduce)(step);
+        // A probe needs no tensors, and so uses the time before a trigger.
+        if (step->attempt->is_probe || step->has_lock)
+            (step->attempt->is_probe ? start_probe : start_allreduce)(step);
     } else if (step->state == STEP_COMMITTED) {
         step->state = STEP_APPLYING;
         staging_apply(&step->staging, on_applied, step);
@@ -363,7 +384,7 @@ static void on_decided(void *owner, const struct verdict *verdict);
 static bool can_go_on(struct step *step)
 {
     const struct group *group = step->group;
-    size_t survivors = group_survivor_count(group), least = MAX(step->context->options.min_group_size, 2);
+    size_t survivors = group_survivor_count(group), least = averager_least_members(&step->context->options);
     if (group->members[group->own].loss || step->is_cancelled) {
         step->report.must_download = survivors - !group->members[group->own].loss >= 2;
         conclude(step, STEP_FAILED, NULL);
@@ -374,6 +395,9 @@ static bool can_go_on(struct step *step)
     } else if (survivors < (step->rules.is_strict ? least : 2)) {
         step->report.must_download = survivors > 2; // the others may be content with fewer
         conclude(step, STEP_FAILED, "too few members are left to average");
+    } else if (step->report.retries && step->request.forbids_retries) {
+        step->report.must_download = survivors > 2;
+        conclude(step, STEP_FAILED, "it may not try again");
     } else if (step->report.retries > group->count + SPARE_ATTEMPTS) {
         conclude(step, STEP_FAILED, "the members' connections keep breaking");
     }
@@ -412,9 +436,9 @@ static void start_attempt(struct step *step)
     attempt->is_probe = step->map && step->map->next_probe != PROBE_NONE;
     attempt->ends = NEW_ARRAY(size_t, attempt->group->count);
     bool leaves;
-    const char *obstacle = step_divide_work(attempt->group, &step->context->tensors, attempt->ends, &leaves);
+    const char *obstacle = step_divide_work(attempt->group, step->context->exchanged, attempt->ends, &leaves);
     if (!obstacle && step->map && !attempt->is_probe)
-        attempt->plan = planning_make_plan(step->map, group, &step->context->tensors, attempt->ends);
+        attempt->plan = planning_make_plan(step->map, group, step->context->exchanged, attempt->ends);
     if (leaves && !step->rules.is_atomic)
         attempt->reason_to_leave = obstacle;
     else if (obstacle)
@@ -474,11 +498,35 @@ static void on_locked(void *owner)
     advance(step);
 }
 
+// Takes the next action too.
+static void lock_if_due(struct step *step)
+{
+    if (step->state != STEP_RUNNING || !step->is_checked || step->wants_lock) {
+        advance(step);
+        return;
+    }
+    step->wants_lock = true;
+    tensor_lock_write(step->services->lock, on_locked, step);
+}
+
+static void on_trigger_timer(void *owner, enum failure failure)
+{
+    struct step *step = owner;
+    step->trigger_timer = 0;
+    if (failure != FAILURE_CANCELLED) {
+        step->refusal = failure ? outcome_of(failure).detail : "its trigger did not come within the timeout";
+        step_cancel(step);
+    }
+    advance(step);
+}
+
 static void on_found(void *owner, struct group *group, const char *failure)
 {
     struct step *step = owner;
     const struct step_services *services = step->services;
     step->group = group;
+    step->is_searching = false;
+    services->keys->has_group = group != NULL;
     step->formed_ns = world_now_ns(step->context->world);
     if (group) {
         step->rules = step_rules_of(group, &step->context->options, services->keys->round);
@@ -494,19 +542,22 @@ static void on_found(void *owner, struct group *group, const char *failure)
         conclude(step, STEP_FAILED, "its leader formed a group that cannot be atomic");
     else
         start_attempt(step);
-    step->wants_lock = step->state == STEP_RUNNING;
-    if (!step->wants_lock) {
-        advance(step);
-        return;
-    }
-    allreduce_expect(services->allreduce, OUTLOOK_CERTAIN, step->group->id);
-    tensor_lock_write(services->lock, on_locked, step);
+    if (group && step->state == STEP_RUNNING)
+        allreduce_expect(services->allreduce, OUTLOOK_CERTAIN, group->id);
+    if (step->state == STEP_RUNNING && !step->is_triggered)
+        step->trigger_timer =
+            world_after(step->context->world, MIN(step->request.timeout_ns, INT64_MAX / 4), on_trigger_timer, step);
+    lock_if_due(step);
 }
 
 static void check_values(struct job *job, struct device_queue *queue)
 {
     struct step *step = CONTAINER_OF(job, struct step, check);
-    step->is_finite = parts_are_finite(step->context->tensors.parts.items, step->context->tensors.parts.count, queue);
+    const struct tensor_set *tensors = step->context->exchanged;
+    bool stages = step->context->options.atomic != ATOMIC_OFF && !step->context->options.has_no_values;
+    size_t bytes = stages ? tensors->encoded_bytes : MIN(tensors->encoded_bytes, WORKING_BYTES_MAX);
+    step->has_memory = tensors->parts.items->shadow || block_has_room(bytes + MIN(bytes, WORKING_BYTES_MAX));
+    step->is_finite = step->has_memory && parts_are_finite(tensors->parts.items, tensors->parts.count, queue);
 }
 
 static struct member_info own_info(const struct step *step)
@@ -514,49 +565,96 @@ static struct member_info own_info(const struct step *step)
     const struct averager_options *options = &step->context->options;
     struct member_info info = {.is_known = true,
                                .atomic = options->atomic,
-                               .weight = options->mode == MODE_AUX ? 0 : step->request.weight,
+                               .weight = options->mode == MODE_AUX ? 0
+                                         : step->is_triggered      ? step->request.weight
+                                                                   : 1,
                                .revision = step->services->keys->revision,
                                .guards_revision = options->tags_rounds || options->atomic == ATOMIC_REQUIRED,
-                               .layout_hash = tensor_set_layout_hash(&step->context->tensors),
+                               .layout_hash = tensor_set_layout_hash(step->context->exchanged),
                                .part_bytes = options->part_bytes,
                                .codec = options->codec,
-                               .is_uncompressed = tensor_set_is_uncompressed(&step->context->tensors),
+                               .is_uncompressed = tensor_set_is_uncompressed(step->context->exchanged),
                                .takes_whole_mean = options->alpha == 1,
                                .silence_ns = options->silence_ns};
+    if (step->request.exchange) {
+        info.state_digest = step->request.exchange->state_digest;
+        info.state_priority = step->request.exchange->state_priority;
+    }
     planning_add_info(&info, step->context);
     return info;
+}
+
+static void search(struct step *step)
+{
+    step->is_searching = true;
+    matchmaker_search(step->services->matchmaker, buffer_span(&step->gather), own_info(step), &step->request, on_found,
+                      step);
+}
+
+static const char *refusal_of(const struct step *step, enum failure failure)
+{
+    if (failure)
+        return outcome_of(failure).detail;
+    if (!step->has_memory)
+        return "there is too little memory for a step: an atomic one stages a copy of the tensors";
+    if (!step->is_finite)
+        return "this peer's own tensors hold a NaN or an infinity";
+    if (!(step->request.weight >= 0 && isfinite(step->request.weight)))
+        return "the weight is negative or not finite";
+    if (step->request.weight >= WEIGHT_MAX)
+        return "the weight is 1e30 or more, which overflows float32 sums: scale all weights down";
+    return NULL;
 }
 
 static void on_checked(struct job *job, enum failure failure)
 {
     struct step *step = CONTAINER_OF(job, struct step, check);
-    if (failure || step->is_cancelled)
-        conclude(step, STEP_FAILED, outcome_of(failure).detail);
-    else if (!step->is_finite)
-        conclude(step, STEP_FAILED, "this peer's own tensors hold a NaN or an infinity");
-    else if (!(step->request.weight >= 0 && isfinite(step->request.weight)))
-        conclude(step, STEP_FAILED, "the weight is negative or not finite");
-    else if (step->request.weight >= WEIGHT_MAX)
-        conclude(step, STEP_FAILED, "the weight is 1e30 or more, which overflows float32 sums: scale all weights down");
-    if (step->state == STEP_CONCLUDED)
-        advance(step);
-    else
-        matchmaker_search(step->services->matchmaker, buffer_span(&step->gather), own_info(step), &step->request,
-                          on_found, step);
+    const char *refusal = refusal_of(step, failure);
+    step->is_checking = false;
+    step->is_checked = !refusal && !step->is_cancelled;
+    if (step->request.awaits_trigger && refusal && !step->is_cancelled) {
+        step->refusal = refusal;
+        step_cancel(step);
+    } else if (!step->request.awaits_trigger && !step->is_checked) {
+        conclude(step, STEP_FAILED, refusal);
+    }
+    if (!step->request.awaits_trigger && step->is_checked)
+        search(step);
+    else if (!step->is_searching)
+        lock_if_due(step);
 }
 
-struct step *step_start(const struct step_services *services, const struct step_request *request)
+void step_trigger(struct step *step, double weight)
+{
+    if (step->is_triggered || step->is_cancelled)
+        return;
+    step->is_triggered = step->is_checking = true;
+    step->request.weight = weight;
+    world_cancel(step->context->world, step->trigger_timer);
+    step->check.bytes = (double)tensor_set_bytes(step->context->exchanged);
+    // A simulated host with a device pays for copying its model to the host for the step, and back.
+    step->check.staged_bytes = 2 * step->check.bytes;
+    averaging_compute(step->context, &step->check);
+}
+
+struct step *step_start(const struct step_services *services, const struct step_request *request,
+                        void *exchange_context)
 {
     struct averaging_context *context = services->context;
     struct step *step = NEW(struct step);
-    *step = (struct step){services, context, *request, .check = {check_values, on_checked, "check"},
+    *step = (struct step){services,
+                          context,
+                          *request,
+                          .check = {check_values, on_checked, "check"},
+                          .exchange_context = exchange_context,
                           .started_ns = world_now_ns(context->world)};
-    step->check.bytes = (double)tensor_set_bytes(&context->tensors);
-    // A simulated host with a device pays for copying its model to the host for the step, and back.
-    step->check.staged_bytes = 2 * step->check.bytes;
+    context->exchanged = request->exchange ? request->exchange->tensors : &context->tensors;
     gather_write(&step->gather, &context->options, request->user_data);
     allreduce_expect(services->allreduce, OUTLOOK_POSSIBLE, (struct span){0});
-    averaging_compute(context, &step->check);
+    if (request->awaits_trigger)
+        search(step);
+    else
+        step_trigger(step, request->weight);
     return step;
 }
 
@@ -564,10 +662,11 @@ void step_cancel(struct step *step)
 {
     step->is_cancelled = true;
     matchmaker_cancel(step->services->matchmaker);
+    world_cancel(step->context->world, step->trigger_timer);
     if (step->group && step->rules.is_atomic)
         agreement_leave(step->services->agreement);
     if (step->group && !step->reducing && !step->rules.is_atomic && step->state == STEP_RUNNING)
-        conclude(step, STEP_FAILED, NULL); // it waits for the lock
+        conclude(step, STEP_FAILED, NULL); // it waits for the lock or its trigger
     if (step->state != STEP_COMMITTED)
         allreduce_cancel(step->services->allreduce);
 }

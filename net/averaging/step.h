@@ -3,6 +3,7 @@
 // state     event                                      action
 // checking  its own tensors are finite                 searches for a group
 // matching  a group has formed                         works out the rules (step_rules.h), and locks the tensors
+//           ... and the step awaits its trigger        the same, but checks and locks the tensors only after that
 // probing   the verdict on a probe has a new map       starts the next attempt (planning/planning.h)
 // reducing  the all-reduce has ended, if not atomic    reports
 //           it has staged the result, or a complaint   votes (agreement/agreement.h)
@@ -31,6 +32,9 @@ struct step_services {
 struct step;
 
 // The services must outlive the step, which is freed when the request's callback returns.
-struct step *step_start(const struct step_services *services, const struct step_request *request);
+struct step *step_start(const struct step_services *services, const struct step_request *request,
+                        void *exchange_context);
+// Only the first call counts.
+void step_trigger(struct step *step, double weight);
 // Makes it end soon. A result that is being applied is applied whole.
 void step_cancel(struct step *step);

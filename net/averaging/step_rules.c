@@ -19,7 +19,7 @@ static const struct member_info *commonest_layout(const struct group *group)
         const struct member_info *info = &group->members[(group->leader + step) % group->count].info;
         size_t count = 0;
         for (size_t i = 0; i < group->count; i++)
-            count += group->members[i].info.layout_hash == info->layout_hash;
+            count += !group->members[i].loss && group->members[i].info.layout_hash == info->layout_hash;
         best = count > best_count ? info : best;
         best_count = MAX(count, best_count);
     }
@@ -43,6 +43,27 @@ static void exclude_other_layouts(struct group *group)
     }
 }
 
+const struct group_member *step_best_state(const struct group_member *members, size_t count)
+{
+    const struct group_member *best = NULL;
+    for (const struct group_member *each = members; each < members + count; each++)
+        if (each->mode != MODE_CLIENT && (!best || each->info.state_priority > best->info.state_priority))
+            best = each;
+    return best;
+}
+
+static void exclude_other_states(struct group *group)
+{
+    const struct group_member *best = step_best_state(group->members, group->count);
+    for (size_t i = 0; best && i < group->count; i++) {
+        const struct member_info *info = &group->members[i].info;
+        mark_if(info->state_digest != best->info.state_digest, MARK_OTHER_STATE);
+        if (info->state_digest != best->info.state_digest)
+            group_lose(group, i, "its state, of revision %" PRIu64 ", is not the group's, of revision %" PRIu64,
+                       info->revision, best->info.revision);
+    }
+}
+
 static void mark_old_states(struct group *group, uint64_t newest_revision)
 {
     for (size_t i = 0; i < group->count; i++) {
@@ -60,8 +81,10 @@ struct step_rules step_rules_of(struct group *group, const struct averager_optio
     bool are_known = true, guards_revision = false, is_uncompressed = true, takes_whole_mean = true;
     for (size_t i = 0; i < group->count; i++)
         are_known &= group->members[i].info.is_known;
-    if (are_known)
+    if (are_known) {
+        exclude_other_states(group);
         exclude_other_layouts(group);
+    }
     struct step_rules rules = {.is_atomic = are_known,
                                .least_revision = !are_known && options->tags_rounds ? round : 0};
     uint64_t newest_revision = rules.least_revision;

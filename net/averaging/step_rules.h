@@ -17,9 +17,13 @@ struct step_rules {
     int64_t check_period_ns; // see struct averaging_context
 };
 
-// It also marks the members that are behind, and as lost those whose parts are cut differently from most members'.
+// It also marks the members that are behind, and as lost those whose state is not the best one's, or whose parts are
+// cut differently from most members'.
 // `round` is this peer's, which stands for the revision of members that state none if rounds are tagged.
 struct step_rules step_rules_of(struct group *group, const struct averager_options *options, uint64_t round);
+// The member whose state an exchange builds on. It is never a client, since others could not download that. NULL if all
+// are clients.
+const struct group_member *step_best_state(const struct group_member *members, size_t count);
 // False if it is known that the members that are not lost all have the weight 0.
 bool step_has_weight(const struct group *group);
 // Shares out the parts. Returns NULL, or the reason why the members cannot agree on that.

@@ -41,7 +41,7 @@ struct host_group {
     double uplink_bits_per_s, downlink_bits_per_s;
     bool reachable;
     double clock_offset_s;
-    double compute_time_s;    // overrides the averaging workload's compute_time; NAN if unset
+    double compute_time_s;    // overrides the workload's compute_time; NAN if unset
     bool auxiliary;           // in that workload, its peers only reduce
     double stated_bits_per_s; // the bandwidth that they state to their groups; NAN if unset
     struct host_profile profile;

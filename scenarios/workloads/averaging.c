@@ -25,22 +25,10 @@ static const struct field PARAMS[] = {
     {TYPED_FIELD("tag_rounds", FIELD_BOOL, P, tag_rounds), .fallback = "true"},
     {QUANTITY_FIELD("sit_out_probability", P, sit_out_probability, UNIT_FRACTION), .fallback = "0", .most = 0.99},
     {QUANTITY_FIELD("duration", P, duration_s, UNIT_SECONDS), .least = 1e-3},
-    {QUANTITY_FIELD("averaging_expiration", P, averaging_expiration_s, UNIT_SECONDS), .fallback = "15 s", .least = 1e-3,
-     .most = 86400},
-    {QUANTITY_FIELD("min_matchmaking_time", P, min_matchmaking_time_s, UNIT_SECONDS), .least = 1e-3, .most = 86400},
+    AVERAGER_FIELDS(P, ),
     {QUANTITY_FIELD("round_timeout", P, round_timeout_s, UNIT_SECONDS), .fallback = "30 s", .least = 1e-3},
-    {QUANTITY_FIELD("request_timeout", P, request_timeout_s, UNIT_SECONDS), .fallback = "3 s", .least = 1e-3,
-     .most = 86400},
-    {QUANTITY_FIELD("silence_timeout", P, silence_timeout_s, UNIT_SECONDS), .fallback = "10 s", .least = 0.01,
-     .most = 86400},
-    {QUANTITY_FIELD("allreduce_timeout", P, allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3},
-    {TYPED_FIELD("atomic", FIELD_TEXT, P, atomic)},
-    {TYPED_FIELD("plan", FIELD_TEXT, P, plan)},
-    {QUANTITY_FIELD("spawn_dtime", P, spawn_dtime_s, UNIT_SECONDS), .fallback = "0.1 s"},
-    {TYPED_FIELD("compression", FIELD_CHOICE, P, compression), .choices = CODEC_NAMES, .fallback = "float16"},
     {QUANTITY_FIELD("compute_time", P, compute_time_s, UNIT_SECONDS), .fallback = "0 s"},
     {QUANTITY_FIELD("compute_jitter", P, compute_jitter_s, UNIT_SECONDS), .fallback = "0 s"},
-    {TYPED_FIELD("connections_per_peer", FIELD_TEXT, P, connections_per_peer), .fallback = "auto"},
     {TYPED_FIELD("overlap", FIELD_BOOL, P, overlap), .fallback = "false"},
     {0},
 };
@@ -99,16 +87,11 @@ void averaging_initial_bits(const struct averaging_params *params, uint32_t peer
     bits[count] = 0;
 }
 
-static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key, struct error *error)
+bool averaging_prepare_options(struct averaging_params *params, const char **faulty_key, struct error *error)
 {
-    struct averaging_params *params = untyped;
-    *peer_count = (uint32_t)params->num_peers + 1;
     if (!isnan(params->min_matchmaking_time_s))
         params->averaging_expiration_s = params->min_matchmaking_time_s;
     params->min_matchmaking_time_s = NAN;
-    *faulty_key = "initial_group_bits";
-    if (!is_auto(params->initial_group_bits) && !group_bits_check(params->initial_group_bits, error))
-        return false;
     *faulty_key = "atomic";
     if (!text_choose(ATOMIC_NAMES, params->atomic ? params->atomic : "auto", &params->atomicity, error))
         return false;
@@ -120,6 +103,27 @@ static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key
     params->plan = params->planning == PLANNING_AUTO ? NULL : params->planning == PLANNING_FLAT ? "flat" : "trees";
     *faulty_key = "connections_per_peer";
     return averager_parse_connections(params->connections_per_peer, &params->connections, error);
+}
+
+void averaging_set_options(struct averager_options *options, const struct averaging_params *params)
+{
+    options->planning = (enum planning_setting)params->planning;
+    options->codec = (enum codec)params->compression;
+    options->connections = params->connections;
+    options->matchmaking_ns = to_ns(params->averaging_expiration_s);
+    options->request_timeout_ns = to_ns(params->request_timeout_s);
+    options->silence_ns = to_ns(params->silence_timeout_s);
+    options->allreduce_timeout_ns = isnan(params->allreduce_timeout_s) ? 0 : to_ns(params->allreduce_timeout_s);
+    options->atomic = (enum atomic_setting)params->atomicity;
+}
+
+static bool prepare(void *untyped, uint32_t *peer_count, const char **faulty_key, struct error *error)
+{
+    struct averaging_params *params = untyped;
+    *peer_count = (uint32_t)params->num_peers + 1;
+    *faulty_key = "initial_group_bits";
+    return (is_auto(params->initial_group_bits) || group_bits_check(params->initial_group_bits, error)) &&
+           averaging_prepare_options(params, faulty_key, error);
 }
 
 static bool check_hosts(const struct scenario *scenario, struct error *error)

@@ -21,6 +21,31 @@ struct averaging_params {
     int planning;         // `plan`, as an enum planning_setting
 };
 
+// The fields that the training workload has too, for a struct P that holds the parameters under `path`.
+// NOLINTBEGIN(bugprone-macro-parentheses): `path` is a part of a member's name
+#define AVERAGER_FIELDS(P, path)                                                                                       \
+    {QUANTITY_FIELD("averaging_expiration", P, path averaging_expiration_s, UNIT_SECONDS), .fallback = "15 s",         \
+     .least = 1e-3, .most = 86400},                                                                                    \
+        {QUANTITY_FIELD("min_matchmaking_time", P, path min_matchmaking_time_s, UNIT_SECONDS), .least = 1e-3,          \
+         .most = 86400},                                                                                               \
+        {QUANTITY_FIELD("request_timeout", P, path request_timeout_s, UNIT_SECONDS), .fallback = "3 s", .least = 1e-3, \
+         .most = 86400},                                                                                               \
+        {QUANTITY_FIELD("silence_timeout", P, path silence_timeout_s, UNIT_SECONDS), .fallback = "10 s",               \
+         .least = 0.01, .most = 86400},                                                                                \
+        {QUANTITY_FIELD("allreduce_timeout", P, path allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3},               \
+        {TYPED_FIELD("atomic", FIELD_TEXT, P, path atomic)}, {TYPED_FIELD("plan", FIELD_TEXT, P, path plan)},          \
+        {QUANTITY_FIELD("spawn_dtime", P, path spawn_dtime_s, UNIT_SECONDS), .fallback = "0.1 s"},                     \
+        {TYPED_FIELD("compression", FIELD_CHOICE, P, path compression), .choices = CODEC_NAMES,                        \
+         .fallback = "float16"},                                                                                       \
+    {                                                                                                                  \
+        TYPED_FIELD("connections_per_peer", FIELD_TEXT, P, path connections_per_peer), .fallback = "auto"              \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+// These two validate those fields, and put them into an averager's options.
+bool averaging_prepare_options(struct averaging_params *params, const char **faulty_key, struct error *error);
+void averaging_set_options(struct averager_options *options, const struct averaging_params *params);
+
 // The workload's callbacks, defined in averaging_peers.c.
 void *averaging_begin(struct run *run);
 void averaging_start_peer(void *state, uint32_t peer);

@@ -1,12 +1,12 @@
 // Drives the peers of the averaging workload. Each peer joins the DHT, then alternates between computing and averaging.
-// Rank 0 decides when peers join, and counts the peers of all processes that the run still waits for.
+// Rank 0 counts the peers of all processes that the run still waits for.
 #include "net/wire/pack.h"
+#include "scenarios/workloads/admission.h"
 #include "scenarios/workloads/averaging_downloads.h"
 
 #include <stdlib.h>
 
 #define PREFIX "benchmark"
-#define JOINS_AT_A_TIME 32
 // In a grid, fast peers get ahead of slow ones until they meet them in a group.
 #define ROUNDS_AHEAD_MAX 4
 
@@ -20,7 +20,6 @@ struct worker {
     uint64_t turns, reported_rounds; // a turn is a step, or a round that the peer skipped
     int64_t working_since_ns;
     double computing_s;
-    bool is_joining;   // the join phase waits for it
     bool is_awaited;   // the run waits for it
     bool is_lingering; // searches without a group have used up its turns; it goes on only while others are awaited
     bool is_working, is_busy; // is_busy while the averager steps or downloads
@@ -35,14 +34,15 @@ struct swarm {
     struct model model;
     struct averaging_stats stats;
     struct download_watch downloads;
-    uint32_t started, joining, awaited, lingering, finished; // counted on rank 0 only
+    uint32_t awaited, lingering, finished; // counted on rank 0 only
     uint64_t round_limit;
     uint64_t rounds_begun; // the highest count that any process reported at its deadline
     double longest_compute_s;
     double max_error;
     bool is_ending; // no peer is awaited any more
     bool is_settled;
-    struct task admission, deadline;
+    struct admission admission;
+    struct task deadline;
 };
 
 static uint32_t peer_number(const struct worker *worker)
@@ -62,7 +62,7 @@ static const struct host_group *host_group_of(const struct worker *worker)
 
 static void record_activity(struct worker *worker, enum peer_activity activity)
 {
-    stats_add_activity(&worker->swarm->stats, peer_number(worker), activity, 0);
+    run_add_activity(worker->swarm->run, peer_number(worker), activity, 0);
 }
 
 static void set_awaited(struct worker *worker, bool is_awaited)
@@ -301,14 +301,6 @@ static void catch_up(struct worker *worker)
     download(worker);
 }
 
-static void end_joining(struct worker *worker)
-{
-    if (!worker->is_joining)
-        return;
-    worker->is_joining = false;
-    run_send_to_rank_zero(worker->swarm->run, json_pack("{s:b}", "joined", true));
-}
-
 static bool start_averager(struct worker *worker)
 {
     const struct averaging_params *params = worker->swarm->params;
@@ -323,14 +315,7 @@ static bool start_averager(struct worker *worker)
     options.shares_state = !options.has_no_values;
     options.mode = options.has_no_values ? MODE_AUX : worker->is_client ? MODE_CLIENT : MODE_NODE;
     options.bandwidth = host_group_of(worker)->stated_bits_per_s;
-    options.planning = (enum planning_setting)params->planning;
-    options.codec = (enum codec)params->compression;
-    options.connections = params->connections;
-    options.matchmaking_ns = to_ns(params->averaging_expiration_s);
-    options.request_timeout_ns = to_ns(params->request_timeout_s);
-    options.silence_ns = to_ns(params->silence_timeout_s);
-    options.allreduce_timeout_ns = isnan(params->allreduce_timeout_s) ? 0 : to_ns(params->allreduce_timeout_s);
-    options.atomic = (enum atomic_setting)params->atomicity;
+    averaging_set_options(&options, params);
     worker->averager = model_start_averager(&worker->swarm->model, peer_number(worker), worker->dht, &options);
     if (worker->averager)
         worker->values = model_sample(&worker->swarm->model, peer_number(worker), worker->averager);
@@ -344,7 +329,7 @@ static void on_joined(void *context, struct dht_joined joined)
     bool is_root = peer_number(worker) == worker->swarm->params->num_peers;
     if (!is_up(worker))
         return;
-    end_joining(worker);
+    admission_end_joining(&worker->swarm->admission, peer_number(worker));
     if (joined.error) {
         run_warn(run, "peer %u cannot join: %s", peer_number(worker), joined.error);
         run_peer_stop(run, peer_number(worker));
@@ -356,7 +341,6 @@ static void on_joined(void *context, struct dht_joined joined)
     }
 }
 
-// The peer joins through the root. While the root is down, it uses the last peer that is alive and reachable.
 void averaging_start_peer(void *state, uint32_t peer)
 {
     struct swarm *swarm = state;
@@ -364,17 +348,13 @@ void averaging_start_peer(void *state, uint32_t peer)
     struct world *world = run_peer_start(swarm->run, peer, true);
     if (!world)
         return;
-    uint32_t candidates = swarm->run->scenario->peer_count;
-    while (candidates > 0 && (candidates - 1 == peer || !run_peer_is_alive(swarm->run, candidates - 1) ||
-                              !run_peer_is_reachable(swarm->run, candidates - 1)))
-        candidates--;
-    struct peer_id bootstrap_peer =
-        candidates ? run_peer_introduce(swarm->run, peer, candidates - 1) : (struct peer_id){0};
+    struct peer_id bootstrap;
+    size_t bootstrap_count = admission_find_bootstrap(swarm->run, peer, &bootstrap);
     struct dht_options options = dht_default_options();
     worker->dht = dht_create(world, &options);
     worker->random = world_random(world, "workload");
     set_awaited(worker, peer < swarm->params->num_peers && !host_group_of(worker)->auxiliary);
-    dht_join(worker->dht, &bootstrap_peer, candidates > 0, on_joined, worker);
+    dht_join(worker->dht, &bootstrap, bootstrap_count, on_joined, worker);
 }
 
 // When `duration` is over, the rounds that any peer has begun are completed, and no further one starts.
@@ -407,21 +387,11 @@ static void start_all_working(struct swarm *swarm)
     }
 }
 
-// The root joins first and alone, because the others need its address.
-static void admit(struct task *task)
+static void on_all_joined(struct admission *admission)
 {
-    struct swarm *swarm = CONTAINER_OF(task, struct swarm, admission);
+    struct swarm *swarm = CONTAINER_OF(admission, struct swarm, admission);
     struct run *run = swarm->run;
     const struct averaging_params *params = swarm->params;
-    uint32_t count = run->scenario->peer_count;
-    while (!run->finished && swarm->started < count &&
-           swarm->joining < (run->peers[count - 1].state == PEER_NOT_STARTED ? 1 : JOINS_AT_A_TIME)) {
-        uint32_t peer = (swarm->started++ + count - 1) % count;
-        swarm->joining++;
-        run_send_to_host_of(run, peer, json_pack("{s:I}", "join", (json_int_t)peer));
-    }
-    if (run->finished || swarm->joining > 0 || run->phase != PHASE_JOIN)
-        return;
     run_send_to_all(run, json_pack("{s:b}", "work", true));
     run_begin_phase(run, PHASE_AVERAGE, isnan(params->duration_s) ? swarm->model.holder_count * params->num_rounds : 0,
                     "steps");
@@ -454,15 +424,9 @@ void averaging_on_message(void *state, const json_t *message)
     struct swarm *swarm = state;
     const json_t *awaited = json_object_get(message, "awaited"), *begun = json_object_get(message, "rounds_begun");
     const json_t *lingers = json_object_get(message, "lingers");
-    uint32_t peer;
-    if (message_get_peer(swarm->run, message, "join", &peer)) {
-        swarm->workers[peer].is_joining = true;
-        averaging_start_peer(swarm, peer);
-    } else if (json_object_get(message, "joined")) {
-        swarm->joining--;
-        run_advance(swarm->run, 1);
-        run_after_pause(swarm->run, &swarm->admission, 0);
-    } else if (json_object_get(message, "work")) {
+    if (admission_on_message(&swarm->admission, message))
+        return;
+    if (json_object_get(message, "work")) {
         start_all_working(swarm);
     } else if (awaited) {
         swarm->awaited = json_is_true(awaited) ? swarm->awaited + 1 : swarm->awaited - 1;
@@ -498,7 +462,6 @@ void *averaging_begin(struct run *run)
                             NEW_ARRAY(struct worker, run->scenario->peer_count),
                             .stats.run = run,
                             .max_error = NAN,
-                            .admission.run = admit,
                             .deadline.run = on_deadline};
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++) {
         swarm->workers[peer].swarm = swarm;
@@ -508,9 +471,7 @@ void *averaging_begin(struct run *run)
     download_watch_init(&swarm->downloads, &swarm->stats);
     if (run_is_rank_zero(run))
         warn_of_stranding(run, swarm->params);
-    if (run_is_rank_zero(run))
-        run_after_pause(run, &swarm->admission, 0);
-    run_begin_phase(run, PHASE_JOIN, run->scenario->peer_count, "peers");
+    admission_begin(&swarm->admission, run, on_all_joined);
     return swarm;
 }
 
@@ -518,7 +479,7 @@ void averaging_peer_lost(void *state, uint32_t peer, bool permanent)
 {
     struct swarm *swarm = state;
     struct worker *worker = &swarm->workers[peer];
-    end_joining(worker);
+    admission_end_joining(&swarm->admission, peer);
     if (!permanent && run_peer_is_up(swarm->run, peer))
         return;
     if (worker->is_working)
@@ -581,7 +542,7 @@ void averaging_report(void *state)
 void averaging_end(void *state)
 {
     struct swarm *swarm = state;
-    scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->admission);
+    admission_free(&swarm->admission);
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->deadline);
     download_watch_free(&swarm->downloads);
     stats_free(&swarm->stats);

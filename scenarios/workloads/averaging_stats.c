@@ -1,27 +1,10 @@
 #include "scenarios/workloads/averaging_stats.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #define SPREAD_ROUNDS_MAX 1024
-#define TIMELINE_POINTS_MAX 192
 #define STEP_WARNINGS_MAX 3
 #define PLAN_NOTES_MAX 4
-
-void stats_add_activity(struct averaging_stats *stats, uint32_t peer, enum peer_activity activity, int64_t ago_ns)
-{
-    struct run *run = stats->run;
-    if (peer >= TIMELINE_PEERS_MAX)
-        return;
-    char name[32];
-    snprintf(name, sizeof name, TIMELINE_SERIES, peer);
-    if (!json_object_get(run->rates, name))
-        json_object_set_new(run->rates, name, json_array());
-    json_t *points = json_object_get(run->rates, name), *last = json_array_get(points, json_array_size(points) - 1);
-    double time_s = to_seconds(run_now_ns(run) - ago_ns - run->env->opened_ns);
-    if (json_array_size(points) < TIMELINE_POINTS_MAX && (!last || time_s > json_number_value(json_array_get(last, 0))))
-        json_array_append_new(points, json_pack("[f, i]", time_s, activity));
-}
 
 static uint64_t *region_bytes_of(struct averaging_stats *stats)
 {
@@ -113,7 +96,7 @@ void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct s
     stats->allreduce_s += to_seconds(report->allreduce_ns);
     stats->total_s = to_seconds(run_now_ns(stats->run) - stats->run->phase_started_ns);
     samples_add(&stats->steps_s, step_s);
-    stats_add_activity(stats, peer, has_group ? ACTIVITY_MATCHMAKING : ACTIVITY_FAILED, report->allreduce_ns);
+    run_add_activity(stats->run, peer, has_group ? ACTIVITY_MATCHMAKING : ACTIVITY_FAILED, report->allreduce_ns);
     if (!has_group)
         return;
     samples_add(&stats->allreduces_s, to_seconds(report->allreduce_ns));
@@ -124,11 +107,11 @@ void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct s
     if (report->plan && stats->planning_peer == peer + 1 && stats->noted_plans < PLAN_NOTES_MAX &&
         run_is_rank_zero(stats->run))
         note_plan(stats, report);
-    stats_add_activity(stats, peer,
-                       report->status == STEP_FULL      ? ACTIVITY_ALLREDUCE
-                       : report->status == STEP_PARTIAL ? ACTIVITY_PARTIAL
-                                                        : ACTIVITY_FAILED,
-                       0);
+    run_add_activity(stats->run, peer,
+                     report->status == STEP_FULL      ? ACTIVITY_ALLREDUCE
+                     : report->status == STEP_PARTIAL ? ACTIVITY_PARTIAL
+                                                      : ACTIVITY_FAILED,
+                     0);
 }
 
 // Merges variances by the method of Chan, Golub and LeVeque. Plain sums of squares would not do, because the variance

@@ -1,7 +1,7 @@
 // Collects and reports the averaging workload's statistics.
 #pragma once
 
-#include "results/timeline.h"
+#include "scenarios/runner/activity.h"
 #include "scenarios/workloads/averaging_outcomes.h"
 #include "scenarios/workloads/averaging_values.h"
 
@@ -38,8 +38,6 @@ void stats_add_traffic(struct averaging_stats *stats, uint32_t peer, const struc
                        double encoded_bytes);
 // Records a peer's values for each round from `first` up to, but not including, `end`.
 void stats_add_values(struct averaging_stats *stats, const struct value_sample *values, uint64_t first, uint64_t end);
-// Extends the peer's timeline: it did `activity` from its previous entry until `ago_ns` before now.
-void stats_add_activity(struct averaging_stats *stats, uint32_t peer, enum peer_activity activity, int64_t ago_ns);
 void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge);
 void stats_report(struct averaging_stats *stats);
 void stats_free(struct averaging_stats *stats);

@@ -2,8 +2,8 @@
 
 #include <fnmatch.h>
 
-const struct workload *const WORKLOADS[] = {&DHT_WORKLOAD, &THROUGHPUT_WORKLOAD, &MIXTURE_WORKLOAD, &AVERAGING_WORKLOAD,
-                                            &TRANSFER_WORKLOAD};
+const struct workload *const WORKLOADS[] = {&DHT_WORKLOAD,       &THROUGHPUT_WORKLOAD, &MIXTURE_WORKLOAD,
+                                            &AVERAGING_WORKLOAD, &TRANSFER_WORKLOAD,   &TRAINING_WORKLOAD};
 
 const struct metric_spec COMMON_METRICS[] = {
     {"messages", UNIT_COUNT, true},        {"bytes_sent", UNIT_BYTES, true},

@@ -77,9 +77,10 @@ struct workload {
 };
 
 // In the order of WORKLOADS.
-#define WORKLOAD_NAMES "dht|throughput|mixture|averaging|transfer"
+#define WORKLOAD_NAMES "dht|throughput|mixture|averaging|transfer|training"
 extern const struct workload *const WORKLOADS[];
-extern const struct workload DHT_WORKLOAD, THROUGHPUT_WORKLOAD, MIXTURE_WORKLOAD, AVERAGING_WORKLOAD, TRANSFER_WORKLOAD;
+extern const struct workload DHT_WORKLOAD, THROUGHPUT_WORKLOAD, MIXTURE_WORKLOAD, AVERAGING_WORKLOAD, TRANSFER_WORKLOAD,
+    TRAINING_WORKLOAD;
 extern const struct metric_spec COMMON_METRICS[];
 
 // Finds a metric among the workload's own and the common ones. Returns NULL if there is none of that name.

@@ -264,6 +264,26 @@ static void draw_averaging(struct generator *generator)
     generator->slow_bits_per_s = is_large ? 1e8 : 2e5;
 }
 
+static void draw_training(struct generator *generator)
+{
+    bool is_large = chance(generator, 0.3);
+    generator->peers = 1 + put_count(generator, "num_peers", 2, 6);
+    put_choice(generator, "algorithm", "'data_parallel'|'local_sgd'|'diloco'|'streaming_diloco'|'sparse_loco'");
+    unsigned steps = put_count(generator, "sync_every", 1, 4);
+    steps *= put_count(generator, "num_rounds", 2, 6);
+    put_choice(generator, "num_parameters", is_large ? "10000000" : "1|30000");
+    put_choice(generator, "compression", "'none'|'float16'|'uniform_8bit'");
+    put_choice(generator, "min_group_size", "1|2|2");
+    put_choice(generator, "min_matchmaking_time", "1|5");
+    put_choice(generator, "round_timeout", "10|60");
+    put_choice(generator, "compute_time", "1");
+    put_choice(generator, "compute_jitter", "0|0.9");
+    put_choice(generator, "plan", "'auto'|'trees'");
+    generator->storm_s = steps * (1 + 5 * generator->rtt_s);
+    generator->tolerates_losses = generator->tolerates_nat = generator->has_crowds = true;
+    generator->slow_bits_per_s = is_large ? 1e8 : 1e6;
+}
+
 static void draw_transfer(struct generator *generator)
 {
     bool is_large = chance(generator, 0.5);
@@ -289,6 +309,7 @@ static const struct {
     {"mixture", 1, draw_mixture},
     {"averaging", 1, draw_averaging},
     {"transfer", 1, draw_transfer},
+    {"training", 1, draw_training},
     {"dht_trial", 3, draw_dht_trial},
     {"experts_trial", 2, draw_experts_trial},
     {"averaging_trial", 3, draw_averaging_trial},

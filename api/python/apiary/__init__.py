@@ -1,4 +1,7 @@
-"""hivemind's DHT and decentralized averaging, in C. docs/library.md is the manual."""
+"""hivemind's DHT, averaging and optimizer, and DiLoCo, in C. docs/library.md and docs/training.md are the manual."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from apiary._library import ApiaryError
 from apiary._library import version as _version
@@ -13,15 +16,28 @@ from apiary.compression import (
     SizeAdaptiveCompression,
     Uniform8BitQuantization,
 )
+from apiary.controls import AveragingStage
 from apiary.dht import DHT, ValueWithExpiration, get_dht_time
 from apiary.downloads import LoadedState
+from apiary.peer_id import PeerID
+from apiary.validators import DHTRecord, RecordValidatorBase, RSASignatureValidator, SchemaValidator
+
+if TYPE_CHECKING:
+    from apiary.diloco import DiLoCo as DiLoCo
+    from apiary.optimizer import Optimizer as Optimizer
 
 __version__ = _version()
 __all__ = [
     "DHT",
     "ApiaryError",
     "AveragingError",
+    "AveragingStage",
+    "DHTRecord",
     "DecentralizedAverager",
+    "PeerID",
+    "RSASignatureValidator",
+    "RecordValidatorBase",
+    "SchemaValidator",
     "DownloadControl",
     "LoadedState",
     "StepControl",
@@ -37,3 +53,10 @@ __all__ = [
     "ValueWithExpiration",
     "get_dht_time",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The optimizers need PyTorch, and nothing else does."""
+    if name in ("DiLoCo", "Optimizer"):
+        return getattr(importlib.import_module(f"apiary.{name.lower()}"), name)
+    raise AttributeError(f"module 'apiary' has no attribute {name!r}")

@@ -16,7 +16,7 @@ SIGNAL_DELAY_MAX_S = 0.05
 
 
 class Handle:
-    """Owns a C peer or averager, and keeps `borrowed` alive until it is closed. Later calls raise ApiaryError."""
+    """Owns a C peer, averager or outer optimizer, and keeps `borrowed` alive until it is closed. Later calls raise ApiaryError."""
 
     def __init__(
         self, pointer: int, closer: Callable[[int], None], parent: "Handle | None" = None, borrowed: object = None
@@ -25,6 +25,7 @@ class Handle:
         self.lock: threading.RLock = parent.lock if parent else threading.RLock()
         self.children: set[Handle] = set()
         self.process = os.getpid()
+        self.absence = "it has been shut down"  # why there is no pointer
         if parent:
             parent.children.add(self)
 
@@ -33,7 +34,7 @@ class Handle:
             raise ApiaryError("it belongs to the process that this one was forked from")
         with self.lock:
             if not self.pointer:
-                raise ApiaryError("it has been shut down")
+                raise ApiaryError(self.absence)
             return function(self.pointer, *arguments)
 
     def close(self) -> None:
@@ -72,3 +73,6 @@ class Task:
         """Iterates over the task's entries or members, which are valid as long as the task lives."""
         pointers = (item_at(self.pointer, index) for index in itertools.count())
         return (pointer.contents for pointer in itertools.takewhile(bool, pointers))
+
+    def has_members(self) -> bool:
+        return bool(library.apiary_member_at(self.pointer, 0))

@@ -36,6 +36,13 @@ class Guarantee(enum.IntEnum):
     SAME_BITS = 2
 
 
+class Outcome(enum.IntEnum):
+    NOTHING = 0
+    SYNCED = 1
+    DOWNLOADED = 2
+    MISSED = 3
+
+
 class Bytes(ctypes.Structure):
     _fields_ = [("data", POINTER(c_char)), ("size", c_size_t)]
 
@@ -124,8 +131,23 @@ class Entry(ctypes.Structure):
     _fields_ = [("subkey", Bytes), ("value", Bytes), ("expiration_s", c_double)]
 
 
-class Tensor(ctypes.Structure):
-    _fields_ = [("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_size_t)]
+VALIDATE = ctypes.CFUNCTYPE(c_bool, c_void_p, Bytes, POINTER(Entry))
+SIGN = ctypes.CFUNCTYPE(None, c_void_p, Bytes, POINTER(Entry), POINTER(Bytes))
+STRIP = ctypes.CFUNCTYPE(c_size_t, c_void_p, Bytes, POINTER(Entry))
+
+
+class Validator(Sized):
+    _fields_ = [("size", c_size_t), ("validate", VALIDATE), ("sign", SIGN), ("strip", STRIP), ("context", c_void_p)]
+
+
+class TypedTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("rank", c_size_t),
+        ("dtype", c_char_p),
+        ("strides", POINTER(c_int64)),
+    ]
 
 
 class StateTensor(ctypes.Structure):
@@ -169,11 +191,25 @@ class AveragerOptions(Sized):
         ("gives_state_on_request", c_bool),
         ("plan", c_char_p),
         ("has_no_values", c_bool),
+        ("client_mode", c_bool),
     ]
 
 
+class AveragerInfo(Sized):
+    _fields_ = [("size", c_size_t), ("has_group", c_bool), ("is_awaited", c_bool), ("is_reducing", c_bool)]
+
+
 class StepOptions(Sized):
-    _fields_ = [("size", c_size_t), ("gather", Bytes), ("only_follows", c_bool), ("timeout_s", c_double)]
+    _fields_ = [
+        ("size", c_size_t),
+        ("gather", Bytes),
+        ("only_follows", c_bool),
+        ("timeout_s", c_double),
+        ("awaits_trigger", c_bool),
+        ("forbids_retries", c_bool),
+        ("least_wait_s", c_double),
+        ("enough_members", c_size_t),
+    ]
 
 
 class Member(ctypes.Structure):
@@ -225,6 +261,72 @@ class Donor(ctypes.Structure):
     _fields_ = [("id", c_char_p), ("bytes", c_uint64)]
 
 
+class ModelTensor(ctypes.Structure):
+    _fields_ = [("tensor", TypedTensor), ("fragment", c_size_t), ("is_buffer", c_bool)]
+
+
+class DilocoOptions(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("run_id", c_char_p),
+        ("sync_every", c_uint64),
+        ("outer_lr", c_double),
+        ("outer_momentum", c_double),
+        ("has_no_momentum", c_bool),
+        ("fragments", c_size_t),
+        ("delay_steps", c_uint64),
+        ("mixing", c_double),
+        ("compression", c_char_p),
+        ("top_k", c_size_t),
+        ("error_decay", c_double),
+        ("min_group_size", c_size_t),
+        ("target_group_size", c_size_t),
+        ("timeout_s", c_double),
+        ("min_matchmaking_time_s", c_double),
+        ("request_timeout_s", c_double),
+        ("silence_timeout_s", c_double),
+        ("allreduce_timeout_s", c_double),
+        ("bandwidth", c_double),
+        ("plan", c_char_p),
+        ("device", c_char_p),
+        ("client_mode", c_bool),
+    ]
+
+
+class DilocoProgress(ctypes.Structure):
+    _fields_ = [
+        ("revision", c_uint64),
+        ("digest", c_uint64),
+        ("priority", c_double),
+        ("run_steps", c_uint64),
+        ("own_steps", c_uint64),
+        ("steps_since_sync", c_uint64),
+        ("steps_since_download", c_uint64),
+        ("pending", c_int),
+    ]
+
+
+class DilocoInfo(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("outcome", c_int),
+        ("progress", DilocoProgress),
+        ("fragment", c_size_t),
+        ("member_count", c_size_t),
+        ("bytes_sent", c_uint64),
+        ("matchmaking_s", c_double),
+        ("allreduce_s", c_double),
+        ("download_s", c_double),
+        ("value_count", c_size_t),
+        ("has_momenta", c_bool),
+        ("has_errors", c_bool),
+    ]
+
+
+class DilocoArrays(ctypes.Structure):
+    _fields_ = [("weights", c_void_p), ("momenta", c_void_p), ("errors", c_void_p)]
+
+
 # Each function's result type and argument types.
 SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "version": (c_char_p, []),
@@ -235,12 +337,20 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "join": (c_void_p, [c_void_p]),
     "peer_describe": (None, [c_void_p, POINTER(PeerInfo)]),
     "peer_stop": (None, [c_void_p]),
-    "store": (c_void_p, [c_void_p, c_char_p, Bytes, Bytes, c_double]),
-    "get": (c_void_p, [c_void_p, c_char_p, c_bool]),
+    "store_by_bytes": (c_void_p, [c_void_p, Bytes, Bytes, Bytes, c_double]),
+    "get_by_bytes": (c_void_p, [c_void_p, Bytes, c_bool]),
+    "sign_records": (c_bool, [c_void_p, POINTER(Error)]),
+    "set_validator": (c_bool, [c_void_p, POINTER(Validator), POINTER(Error)]),
     "entry_at": (POINTER(Entry), [c_void_p, c_size_t]),
-    "averager_create": (c_void_p, [c_void_p, POINTER(AveragerOptions), POINTER(Tensor), c_size_t, POINTER(Error)]),
+    "averager_create_typed": (
+        c_void_p,
+        [c_void_p, POINTER(AveragerOptions), POINTER(TypedTensor), c_size_t, POINTER(Error)],
+    ),
     "averager_close": (None, [c_void_p]),
     "step": (c_void_p, [c_void_p, c_double, POINTER(StepOptions)]),
+    "trigger": (None, [c_void_p, c_double]),
+    "averager_describe": (None, [c_void_p, POINTER(AveragerInfo)]),
+    "set_group_bits": (c_bool, [c_void_p, c_char_p, POINTER(Error)]),
     "lock": (c_void_p, [c_void_p]),
     "unlock": (None, [c_void_p]),
     "cancel": (None, [c_void_p]),
@@ -262,6 +372,16 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "withhold_state": (None, [c_void_p, c_char_p]),
     "lock_reading": (c_void_p, [c_void_p]),
     "unlock_reading": (None, [c_void_p]),
+    "diloco_create": (c_void_p, [c_void_p, POINTER(DilocoOptions), POINTER(ModelTensor), c_size_t, POINTER(Error)]),
+    "diloco_close": (None, [c_void_p]),
+    "diloco_start": (c_void_p, [c_void_p]),
+    "diloco_step": (c_void_p, [c_void_p]),
+    "diloco_finish_sync": (c_void_p, [c_void_p]),
+    "diloco_save": (c_void_p, [c_void_p, POINTER(DilocoArrays)]),
+    "diloco_load": (c_void_p, [c_void_p, POINTER(DilocoProgress), POINTER(DilocoArrays)]),
+    "diloco_is_due": (c_bool, [c_void_p]),
+    "diloco_cancel": (None, [c_void_p]),
+    "diloco_describe": (None, [c_void_p, POINTER(DilocoInfo)]),
 }
 
 library = ctypes.CDLL(os.environ.get("APIARY_LIBRARY") or os.path.join(os.path.dirname(__file__), "libapiary.so"))

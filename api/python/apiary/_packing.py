@@ -10,6 +10,8 @@ TUPLE_CODE = 0x40
 def _pack_other(value: object) -> object:
     if isinstance(value, tuple):
         return msgpack.ExtType(TUPLE_CODE, pack(list(value)))
+    if isinstance(value, str):  # such as a PeerID
+        return "".join(value)
     raise TypeError(f"a {type(value).__name__} cannot be sent; use numbers, str, bytes, lists, tuples and dicts")
 
 
@@ -27,3 +29,8 @@ def unpack(data: bytes) -> Any:
         return msgpack.unpackb(data, ext_hook=_unpack_other, strict_map_key=False)
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
         return data
+
+
+def key_source(key: object) -> bytes:
+    """The bytes whose hash is a DHT key's id."""
+    return key if isinstance(key, bytes) else pack(key)

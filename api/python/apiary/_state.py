@@ -71,11 +71,28 @@ class FurtherState:
             if address_of(tensor) != self.addresses[index]:
                 raise ApiaryError(f"tensor {index} of the state has other memory now; call set_state again")
 
-    def take_metadata(self, task: Task, averaged_count: int) -> None:
-        """Follows the library, which takes a download's metadata if it has written all tensors."""
-        if not self.is_given:
-            return
+    def take_download(self, task: Task, averaged_count: int) -> bool:
+        """Whether the task was a download that has written all tensors. The library then takes its metadata too."""
         info = DownloadInfo()
         library.apiary_download_describe(task.pointer, info)
-        if info.written_count == info.tensor_count == averaged_count + len(self.tensors):
+        is_written = bool(info.written_count == info.tensor_count == averaged_count + len(self.tensors))
+        if is_written and self.is_given:
             self.metadata = metadata_of(info)
+        return is_written
+
+
+class CarriedTensors:
+    """The integer tensors among an averager's. One that is not contiguous on the host travels as a copy, its mirror."""
+
+    def __init__(self, tensors: list[Any]) -> None:
+        views = [on_host(tensor) for tensor in tensors]
+        self.copies = [pair for pair in zip(tensors, views, strict=True) if address_of(pair[0]) != address_of(pair[1])]
+        self.mirrors = views
+
+    def read(self) -> None:
+        for tensor, mirror in self.copies:
+            mirror[...] = tensor
+
+    def write_back(self) -> None:
+        for tensor, mirror in self.copies:
+            tensor[...] = mirror

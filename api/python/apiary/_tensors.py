@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from apiary._library import Tensor
+from apiary._library import ApiaryError, TypedTensor, c_text
+
+AVERAGED_TYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def is_torch(tensor: object) -> bool:
@@ -30,32 +32,58 @@ def wait_for(device: str) -> None:
         sys.modules["torch"].cuda.synchronize(device)
 
 
-def borrow(tensor: Any, index: int) -> tuple[Tensor, object]:
-    """Returns the tensor's C description, and a view that keeps its memory alive and in place."""
+def dtype_of(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def check_kind(tensor: Any, index: int) -> None:
     if not is_torch(tensor) and not hasattr(tensor, "__array_interface__"):
         raise TypeError(f"tensor {index} is a {type(tensor).__name__}, and not a NumPy array or a PyTorch tensor")
-    if str(tensor.dtype).removeprefix("torch.") != "float32":
-        raise TypeError(f"tensor {index} is {tensor.dtype}; only float32 is averaged, so keep a float32 copy")
-    if is_torch(tensor) and (tensor.device.type not in ("cpu", "cuda") or tensor.is_sparse):
+    if dtype_of(tensor) not in AVERAGED_TYPES and not dtype_of(tensor).startswith(("int", "uint", "bool")):
+        raise TypeError(f"tensor {index} is {tensor.dtype}; the types {', '.join(AVERAGED_TYPES)} are averaged")
+    if is_torch(tensor) and (
+        tensor.device.type not in ("cpu", "cuda") or tensor.layout != sys.modules["torch"].strided
+    ):
         raise TypeError(f"tensor {index} is not a dense tensor on the CPU or on a CUDA device")
-    if is_torch(tensor) and tensor.device.type == "cuda":
-        view, is_contiguous = tensor.detach(), tensor.is_contiguous()
+
+
+def untied(tensors: Sequence[Any]) -> list[int]:
+    """Returns the indices of the tensors, without those that only show the memory of an earlier one again."""
+    firsts: dict[object, int] = {}
+    for index, tensor in enumerate(tensors):
+        firsts.setdefault((address_of(tensor), tensor.nbytes, dtype_of(tensor)) if tensor.nbytes else index, index)
+    return list(firsts.values())
+
+
+def borrow(tensor: Any, index: int) -> tuple[TypedTensor, object]:
+    """Returns the C description of a tensor that has passed check_kind, and a view that keeps its memory in place."""
+    if is_torch(tensor):
+        view, strides = tensor.detach(), tensor.stride()
+        if tensor.device.type == "cpu" and tensor.numel():
+            # PyTorch does not move a storage that NumPy has seen.
+            view = sys.modules["torch"].empty(0, dtype=sys.modules["torch"].uint8).set_(view.untyped_storage()).numpy()
     else:
-        view = memoryview(tensor.detach().numpy() if is_torch(tensor) else tensor)
-        is_contiguous = view.c_contiguous
+        view, strides = memoryview(tensor), [stride // tensor.itemsize for stride in tensor.strides]
         if view.readonly:
             raise ValueError(f"tensor {index} is read-only, and averaging is in place")
-    if not is_contiguous:
-        raise ValueError(f"tensor {index} is not contiguous")
-    rank = len(tensor.shape)
-    return Tensor(address_of(tensor), (ctypes.c_int64 * rank)(*tensor.shape), rank), view
+        if any(stride % tensor.itemsize for stride in tensor.strides):
+            raise ValueError(f"tensor {index} is not contiguous")
+    axes = ctypes.c_int64 * len(tensor.shape)
+    dtype = c_text(dtype_of(tensor))
+    return TypedTensor(address_of(tensor), axes(*tensor.shape), len(tensor.shape), dtype, axes(*strides)), view
+
+
+def check_addresses(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+    for index, tensor in enumerate(tensors):
+        if address_of(tensor) != addresses[index]:
+            raise ApiaryError(f"tensor {index} has other memory than at the start; change tensors in place")
 
 
 def is_only_a_shape(tensor: Any) -> bool:
     return isinstance(tensor, tuple | list) or (is_torch(tensor) and tensor.is_meta)
 
 
-def describe_shape(tensor: Any) -> tuple[Tensor, object]:
+def describe_shape(tensor: Any) -> tuple[TypedTensor, object]:
     """Like borrow, for what is_only_a_shape."""
     shape = getattr(tensor, "shape", tensor)
-    return Tensor(None, (ctypes.c_int64 * len(shape))(*shape), len(shape)), None
+    return TypedTensor(None, (ctypes.c_int64 * len(shape))(*shape), len(shape), b"float32"), None

@@ -15,13 +15,14 @@ from apiary._library import (
     INSTANT_S,
     ApiaryError,
     Atomic,
+    AveragerInfo,
     AveragerOptions,
     Bytes,
     DownloadOptions,
     Error,
     Status,
     StepOptions,
-    Tensor,
+    TypedTensor,
     c_text,
     is_zero,
     library,
@@ -29,13 +30,27 @@ from apiary._library import (
     text,
 )
 from apiary._packing import pack
-from apiary._state import FurtherState
+from apiary._state import CarriedTensors, FurtherState, list_of
 from apiary._state_service import StateService
-from apiary._tensors import address_of, borrow, describe_shape, device_of, is_only_a_shape, wait_for
+from apiary._tensors import (
+    AVERAGED_TYPES,
+    address_of,
+    borrow,
+    check_addresses,
+    check_kind,
+    describe_shape,
+    device_of,
+    dtype_of,
+    is_only_a_shape,
+    untied,
+    wait_for,
+)
 from apiary.compression import Codec, Compression, CompressionBase, codec_of, codecs_of, is_adaptive
-from apiary.dht import DHT, check_start
-from apiary.downloads import LoadedState, state_of
-from apiary.results import AveragingError, StepResult, log_warnings, result_of
+from apiary.controls import DownloadControl, StepControl
+from apiary.dht import DHT, check_dht, get_dht_time
+from apiary.downloads import LoadedState
+from apiary.peer_id import PeerID
+from apiary.results import AveragingError, StepResult, log_warnings
 
 __all__ = ["AveragingError", "Codec", "DecentralizedAverager", "DownloadControl", "StepControl", "StepResult"]
 
@@ -48,69 +63,19 @@ def _atomic(setting: object) -> Atomic:
     return Atomic.AUTO if setting is None else Atomic.TRUE if setting else Atomic.FALSE
 
 
-def _compression_options(compression: object, tensors: list[Tensor]) -> dict[str, object]:
+def _compression_options(compression: object, tensors: list[Any], indices: list[int]) -> dict[str, object]:
+    """The indices are those of the tensors that are averaged."""
     if not is_adaptive(compression):
         return {"compression": codec_of("compression", compression)}
-    codecs = codecs_of(compression, [math.prod(tensor.shape[: tensor.rank]) for tensor in tensors])
-    return {"tensor_compressions": (c_char_p * len(codecs))(*map(c_text, codecs))}
-
-
-class StepControl:
-    """A step that runs in the background. Leave the tensors alone until it is done."""
-
-    def __init__(self, averager: "DecentralizedAverager", task: Task) -> None:
-        self._averager, self._task = averager, task
-
-    def done(self) -> bool:
-        is_done = self._task.wait(0) != Status.PENDING
-        self._averager._warn_of_last_step()
-        return is_done
-
-    def cancel(self) -> None:
-        """Cancels the step, and returns once it has ended."""
-        self._averager._cancel(self._task)
-
-    def result(self, timeout: float | None = None) -> StepResult:
-        """Raises TimeoutError if the step still runs after that time, and AveragingError if it has failed."""
-        if self._task.wait(timeout) == Status.PENDING:
-            raise TimeoutError("the step is still running")
-        self._averager._warn_of_last_step()
-        return result_of(self._task)
-
-
-class DownloadControl:
-    """A download that runs in the background. Leave the tensors alone until it is done."""
-
-    def __init__(self, averager: "DecentralizedAverager", task: Task, is_any_state: bool) -> None:
-        self._averager, self._further, self._is_any_state = averager, averager._further, is_any_state
-        self._task: Task | None = task  # None once it has been read, which frees its copy of the tensors
-        self._state: LoadedState | None = None
-        self._lock = threading.Lock()
-
-    def done(self) -> bool:
-        task = self._task
-        return task is None or task.wait(0) != Status.PENDING
-
-    def cancel(self) -> None:
-        """Cancels the download, and returns once it has ended."""
-        if task := self._task:
-            self._averager._cancel(task)
-
-    def result(self, timeout: float | None = None) -> LoadedState | None:
-        """As load_state_from_peers. It also raises TimeoutError if the download still runs after that time."""
-        task = self._task
-        if task and task.wait(timeout) == Status.PENDING:
-            raise TimeoutError("the download is still running")
-        with self._lock:
-            if self._task:
-                self._state = state_of(self._task, self._averager._tensors, self._further.tensors, self._is_any_state)
-                self._averager._forget(self._task)
-                self._task = None
-        return self._state
+    codecs = codecs_of(compression, [math.prod(getattr(tensor, "shape", tensor)) for tensor in tensors])
+    return {"tensor_compressions": (c_char_p * len(indices))(*(c_text(codecs[index]) for index in indices))}
 
 
 class DecentralizedAverager:
-    """Averages the caller's own float32 tensors, which it keeps alive and never copies. The options are hivemind's.
+    """Averages the caller's own tensors in place, and keeps them alive. The options are hivemind's.
+
+    The tensors may be float32, float16, bfloat16 or float64, in any dense layout, and tied ones may come twice. Those
+    of integers are not averaged, and only travel with the state.
 
     `atomic` makes steps all or nothing. With None they are whenever every member can. True also gives the same bits
     under every codec, and joins only groups that can. False needs no staging memory, and survivors of a loss may
@@ -133,7 +98,7 @@ class DecentralizedAverager:
         initial_group_bits: str = "",
         min_matchmaking_time: float = 5,
         request_timeout: float = 3,
-        silence_timeout: float = 10,
+        silence_timeout: float | None = None,
         averaging_alpha: float = 1,
         part_size_bytes: int = 2**19,
         allreduce_timeout: float | None = None,
@@ -149,19 +114,39 @@ class DecentralizedAverager:
         requires_grad: bool = False,
         class_name: str = "DecentralizedAverager",
         further_state: tuple[Any, Iterable[Any]] | None = None,
+        client_mode: bool | None = None,
+        next_chunk_timeout: float | None = None,
+        sender_timeout: float | None = None,
+        reducer_timeout: float | None = None,
+        shutdown_timeout: float | None = None,
+        declare_state_period: float | None = None,
+        daemon: bool = True,
     ) -> None:
-        check_start(start)
         if hasattr(averaged_tensors, "shape"):
             raise TypeError("averaged_tensors is a list of tensors; put a single one in brackets")
-        if not isinstance(dht, DHT):
-            raise TypeError(f"dht must be an apiary.DHT, and is a {type(dht).__module__}.{type(dht).__name__}")
-        self._tensors = list(averaged_tensors)
-        has_no_values = bool(auxiliary and self._tensors) and all(map(is_only_a_shape, self._tensors))
+        check_dht(dht)
+        given = list(averaged_tensors)
+        has_no_values = bool(auxiliary and given) and all(map(is_only_a_shape, given))
+        self._tensors = [] if has_no_values else given
+        for index, tensor in enumerate(self._tensors):
+            check_kind(tensor, index)
+        distinct = untied(self._tensors)
+        indices = [index for index in distinct if dtype_of(given[index]) in AVERAGED_TYPES]
+        self._averaged = [given[index] for index in indices]
+        self._carried = CarriedTensors([given[i] for i in distinct if dtype_of(given[i]) not in AVERAGED_TYPES])
+        self._device = device_of(self._averaged)
+        self._borrowed = [borrow(given[index], index) for index in indices]
         if has_no_values:
-            self._device, borrowed, self._tensors = "cpu", [*map(describe_shape, self._tensors)], []
-        else:
-            self._device = device_of(self._tensors)
-            borrowed = [borrow(tensor, index) for index, tensor in enumerate(self._tensors)]
+            self._borrowed, indices = [*map(describe_shape, given)], list(range(len(given)))
+        if client_mode is False and dht.client_mode:
+            raise ValueError("client_mode cannot be False on a DHT that is a client")
+        self.client_mode = bool(client_mode or dht.client_mode)
+        # hivemind's three limits on waiting for a member are one here, which counts only while nothing moves.
+        waits = {"next_chunk_timeout": next_chunk_timeout, "sender_timeout": sender_timeout}
+        waits["reducer_timeout"] = reducer_timeout
+        refuse_zeros(**waits)
+        if silence_timeout is None:
+            silence_timeout = max((wait for wait in waits.values() if wait is not None), default=None)
         refuse_zeros(
             min_matchmaking_time=min_matchmaking_time,
             request_timeout=request_timeout,
@@ -170,12 +155,12 @@ class DecentralizedAverager:
             part_size_bytes=part_size_bytes,
         )
         if allow_state_sharing is None:
-            allow_state_sharing = not dht.client_mode and not auxiliary
+            allow_state_sharing = not self.client_mode and not auxiliary
         is_on_request = type(self).get_current_state is not DecentralizedAverager.get_current_state
         if further_state is not None and not (isinstance(further_state, tuple) and len(further_state) == 2):
             raise TypeError("further_state is a tuple of the metadata and a list of tensors")
-        self._further = FurtherState(*further_state or (None, []))
-        options = AveragerOptions(
+        self._further = self._with_carried(*further_state or (None, []))
+        self._options = AveragerOptions(
             prefix=prefix,
             target_group_size=target_group_size,
             min_group_size=min_group_size,
@@ -200,30 +185,68 @@ class DecentralizedAverager:
             requires_grad=requires_grad,
             class_name=class_name,
             device=self._device,
-            further_state=ctypes.pointer(self._further.description) if further_state else None,
+            further_state=ctypes.pointer(self._further.description)
+            if (further_state or self._carried.mirrors) and not (is_on_request and not further_state)
+            else None,
             gives_state_on_request=is_on_request,
-            **_compression_options(compression, [description for description, _ in borrowed]),
+            client_mode=client_mode and not dht.client_mode,
+            **_compression_options(compression, given, indices),
         )
-        self.dht = dht
+        self.dht, self.prefix, self.auxiliary = dht, prefix, auxiliary
+        self.matchmaking_kwargs = {
+            "prefix": prefix,
+            "initial_group_bits": initial_group_bits,
+            "target_group_size": target_group_size,
+            "min_group_size": min_group_size,
+            "request_timeout": request_timeout,
+            "min_matchmaking_time": min_matchmaking_time,
+        }
         self._addresses = [address_of(tensor) for tensor in self._tensors]
-        self._can_share = not dht.client_mode and not auxiliary
+        self._can_share = not self.client_mode and not auxiliary
         self._shares_state = bool(allow_state_sharing) and self._can_share
         self._sharing_priority = 0.0
-        self._borrowed = borrowed
         self._lock_holder: int | None = None  # the thread that is within get_tensors
         self._running: Task | None = None
         self._unreported_step: Task | None = None
-        descriptions, error = (Tensor * len(borrowed))(*(description for description, _ in borrowed)), Error()
+        self._untriggered_step: Task | None = None
+        self._state_service: StateService | None = None
+        self._handle = Handle(0, library.apiary_averager_close)
+        self._handle.absence = "it has not been started; call run_in_background"
+        if start:
+            self.run_in_background()
+
+    def _with_carried(self, metadata: Any, tensors: Iterable[Any]) -> FurtherState:
+        further = FurtherState(metadata, [*self._carried.mirrors, *list_of(tensors)])
+        further.is_given = metadata is not None or len(further.tensors) > len(self._carried.mirrors)
+        return further
+
+    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
+        """Starts an averager that was created with start=False. It is ready when this returns."""
+        if self._handle.parent:
+            raise ApiaryError("it has been started already")
+        count, error, peer = len(self._borrowed), Error(), self.dht._handle
+        descriptions = (TypedTensor * count)(*(description for description, _ in self._borrowed))
+        self.dht.wait_until_ready(timeout)
         wait_for(self._device)
-        with dht._handle.lock:
-            pointer = dht._handle.call(library.apiary_averager_create, options, descriptions, len(borrowed), error)
+        with peer.lock:
+            pointer = peer.call(library.apiary_averager_create_typed, self._options, descriptions, count, error)
             if not pointer:
                 raise ValueError(str(error))
-            self._handle = Handle(pointer, library.apiary_averager_close, dht._handle, (borrowed, self._further))
+            self._handle = Handle(pointer, library.apiary_averager_close, peer, (self._borrowed, self._further))
         weakref.finalize(self, self._handle.close)
-        self._state_service = StateService(self, self._handle) if is_on_request else None
-        if self._state_service:
+        if self._options.gives_state_on_request:
+            self._state_service = StateService(self, self._handle)
             self._state_service.start()
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        self._handle.call(lambda _: None)
+
+    def is_alive(self) -> bool:
+        return bool(self._handle.pointer)
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self.dht.peer_id
 
     @property
     def round(self) -> int:
@@ -268,10 +291,31 @@ class DecentralizedAverager:
             self._handle.call(library.apiary_set_priority, float(priority))
             self._sharing_priority = float(priority)
 
-    def get_group_bits(self) -> str:
+    def get_group_bits(self, wait: bool = True) -> str:
         bits = ctypes.create_string_buffer(GROUP_BITS_MAX + 1)
         self._handle.call(library.apiary_group_bits, bits)
         return text(bits.value)
+
+    def set_group_bits(self, group_bits: str, wait: bool = True) -> None:
+        error = Error()
+        if not self._handle.call(library.apiary_set_group_bits, c_text(group_bits), error):
+            raise ValueError(str(error))
+
+    def _describe(self, step: Task) -> AveragerInfo | None:
+        """Returns None once that step has ended."""
+        info = AveragerInfo()
+        with self._handle.lock:
+            if step.wait(0) == Status.PENDING:
+                self._handle.call(library.apiary_averager_describe, info)
+            return info if step.wait(0) == Status.PENDING else None
+
+    def _trigger(self, step: Task, weight: float) -> None:
+        check_addresses(self._tensors, self._addresses)
+        wait_for(self._device)
+        with self._handle.lock:
+            if step.wait(0) == Status.PENDING:
+                self._handle.call(library.apiary_trigger, weight)
+                self._untriggered_step = None
 
     def _warn_of_last_step(self) -> None:
         """Logs an ended step's warnings at whichever call comes first, since its result may never be asked for."""
@@ -283,22 +327,25 @@ class DecentralizedAverager:
         log_warnings(task, self.dht.peer_id)
 
     def _begin(self, function: Any, *arguments: object) -> Task:
-        for index, tensor in enumerate(self._tensors):
-            if address_of(tensor) != self._addresses[index]:
-                raise ApiaryError(f"tensor {index} has other memory than at the start; change tensors in place")
+        check_addresses(self._tensors, self._addresses)
         wait_for(self._device)
         with self._handle.lock:
             task = Task(self._handle.call(function, *arguments))
-            self._forget(self._running)
-            self._running = task
+            if not self._awaits_trigger():
+                self._forget(self._running)
+                self._running = task
         self._warn_of_last_step()
         return task
+
+    def _awaits_trigger(self) -> bool:
+        return self._untriggered_step is not None and self._untriggered_step.wait(0) == Status.PENDING
 
     def _forget(self, task: Task | None) -> None:
         """Lets go of the last task, which has ended. If it was a download, its metadata may now be this peer's."""
         with self._handle.lock:
             if task and task is self._running:
-                self._further.take_metadata(task, len(self._tensors))
+                if self._further.take_download(task, len(self._averaged)):
+                    self._carried.write_back()
                 self._running = None
 
     def _cancel(self, task: Task) -> None:
@@ -319,48 +366,78 @@ class DecentralizedAverager:
     def step(
         self,
         gather: object = ...,
-        *,
+        scheduled_time: float | None = ...,
         weight: float | None = ...,
         timeout: float | None = ...,
-        only_follow: bool = ...,
+        allow_retries: bool = ...,
+        require_trigger: bool = ...,
         wait: Literal[True] = ...,
+        *,
+        only_follow: bool = ...,
+        enough_members: int | None = ...,
     ) -> StepResult: ...
 
     @overload
     def step(
         self,
         gather: object = ...,
-        *,
+        scheduled_time: float | None = ...,
         weight: float | None = ...,
         timeout: float | None = ...,
-        only_follow: bool = ...,
+        allow_retries: bool = ...,
+        require_trigger: bool = ...,
+        *,
         wait: Literal[False],
+        only_follow: bool = ...,
+        enough_members: int | None = ...,
     ) -> StepControl: ...
 
     def step(
         self,
         gather: object = None,
-        *,
+        scheduled_time: float | None = None,
         weight: float | None = None,
         timeout: float | None = None,
-        only_follow: bool = False,
+        allow_retries: bool = True,
+        require_trigger: bool = False,
         wait: bool = True,
+        *,
+        only_follow: bool = False,
+        enough_members: int | None = None,
     ) -> StepResult | StepControl:
         """Finds a group within `timeout`, and replaces the tensors with its weighted mean.
 
         The weight is 1 by default. A timeout of None sets no limit, and 0 gives up at once. If it fails, it raises
-        AveragingError. With `only_follow` it only joins a group that others begin, as a late peer should.
+        AveragingError. With `only_follow` it only joins a group that others begin, as a late peer should. A group that
+        is not full waits until `scheduled_time` at least, or without a target size until it has `enough_members`. With
+        `require_trigger` it reads the tensors and the weight only at the control's allow_allreduce.
         """
-        timeout_s = INSTANT_S if is_zero(timeout) else timeout
-        options = StepOptions(gather=Bytes.of(pack(gather)), only_follows=only_follow, timeout_s=timeout_s)
-        self._further.check_addresses()
-        task = self._unreported_step = self._begin(
-            library.apiary_step, 1.0 if weight is None else float(weight), options
+        if require_trigger and wait:
+            raise ValueError("require_trigger needs wait=False, since only the control can give the trigger")
+        now, weight = get_dht_time(), 1.0 if weight is None else float(weight)
+        options = StepOptions(
+            gather=Bytes.of(pack(gather)),
+            only_follows=only_follow,
+            timeout_s=INSTANT_S if is_zero(timeout) else timeout,
+            awaits_trigger=require_trigger,
+            forbids_retries=not allow_retries,
+            least_wait_s=None if scheduled_time is None else max(scheduled_time - now, 0),
+            enough_members=enough_members,
         )
+        self._further.check_addresses()
+        if not self._running or self._running.wait(0) != Status.PENDING:
+            self._forget(self._running)
+            self._carried.read()
+        task = self._unreported_step = self._begin(library.apiary_step, weight, options)
+        self._untriggered_step = task if require_trigger else None
+        if scheduled_time is None:
+            scheduled_time = now + (self._options.min_matchmaking_time_s or 0)
+        deadline = math.inf if timeout is None else now + timeout
+        control = StepControl(self, task, weight, not require_trigger, scheduled_time, deadline, allow_retries)
         if not wait:
-            return StepControl(self, task)
+            return control
         self._await(task)
-        return StepControl(self, task).result()
+        return control.result()
 
     @overload
     def load_state_from_peers(
@@ -403,11 +480,11 @@ class DecentralizedAverager:
         have any type, shape and device, and are copied. There, get_tensors takes a read lock that lasts until they
         have been copied, so take any locks of your own before it. An exception refuses the download.
         """
-        with self.get_tensors() as tensors:
+        with self.get_tensors():
             metadata = self._further.metadata
             if metadata is None:
                 metadata = {"group_key": self.get_group_bits()}
-            return metadata, tensors + self._further.tensors, None
+            return metadata, self._averaged + self._further.tensors, None
 
     def set_state(self, metadata: Any, tensors: Iterable[Any] = ()) -> None:
         """Makes metadata and further tensors a part of the state, after the averaged ones and in place of earlier ones.
@@ -417,7 +494,7 @@ class DecentralizedAverager:
         """
         if self._state_service:
             raise ApiaryError("this class overrides get_current_state, which gives the whole state")
-        further, error = FurtherState(metadata, tensors), Error()
+        further, error = self._with_carried(metadata, tensors), Error()
         is_locked = self._lock_holder == threading.get_ident()
         with contextlib.nullcontext() if is_locked else self.get_tensors(), self._handle.lock:
             if not self._handle.call(library.apiary_set_state, further.description, error):
@@ -427,12 +504,12 @@ class DecentralizedAverager:
 
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[list[Any]]:
-        """Locks the tensors for writing, after any running step. Other peers' downloads wait, so keep it short."""
+        """Locks the tensors for writing, after any step that has its trigger. Other peers' downloads wait, so keep it short."""
         if self._state_service and self._state_service is threading.current_thread():
             self._state_service.lock_reading()
             yield list(self._tensors)
             return
-        if running := self._running:
+        if (running := self._running) and not self._awaits_trigger():
             running.wait()
         task = self._begin(library.apiary_lock)
         try:
@@ -440,6 +517,7 @@ class DecentralizedAverager:
             self._lock_holder = threading.get_ident()
             yield list(self._tensors)
             wait_for(self._device)
+            self._carried.read()
         finally:
             self._lock_holder = None
             with contextlib.suppress(ApiaryError):  # if it was shut down meanwhile

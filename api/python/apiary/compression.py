@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 Codec = Literal["none", "float16", "meanstd_16bit", "uniform_8bit", "quantile_8bit", "blockwise_8bit"]
+
+WIRE_ORDER = ("none", "meanstd_16bit", "float16", "quantile_8bit", "uniform_8bit", "blockwise_8bit")
 
 
 class CompressionBase:
@@ -65,8 +67,9 @@ Compression: TypeAlias = (
 
 
 def is_adaptive(compression: object) -> bool:
-    kinds = (SizeAdaptiveCompression, PerTensorCompression, Sequence, Mapping)
-    return isinstance(compression, kinds) and not isinstance(compression, str | bytes)
+    """hivemind's own adaptive classes have the same attributes as the two above."""
+    is_container = isinstance(compression, Sequence | Mapping) and not isinstance(compression, str | bytes)
+    return is_container or hasattr(compression, "greater_equal") or hasattr(compression, "tensor_compressions")
 
 
 def codec_of(argument: str, compression: object) -> str:
@@ -77,6 +80,8 @@ def codec_of(argument: str, compression: object) -> str:
         return compression.codec
     if isinstance(compression, str | bytes):
         return compression if isinstance(compression, str) else compression.decode()
+    if hasattr(compression, "compression_type"):  # one of hivemind's own
+        return WIRE_ORDER[compression.compression_type]
     if is_adaptive(compression):
         raise TypeError(f"{argument} takes one codec for all tensors")
     raise TypeError(f"{argument} takes a codec's name or one of apiary's compression classes, and not {compression!r}")
@@ -87,14 +92,14 @@ def codecs_of(compression: object, sizes: Sequence[int]) -> list[str]:
     return [_choose(compression, index, sizes) for index in range(len(sizes))]
 
 
-def _choose(compression: object, index: int, sizes: Sequence[int]) -> str:
-    if isinstance(compression, SizeAdaptiveCompression):
+def _choose(compression: Any, index: int, sizes: Sequence[int]) -> str:
+    if hasattr(compression, "greater_equal"):
         threshold: object = compression.threshold
         if isinstance(threshold, bool) or not isinstance(threshold, Real):
             raise TypeError(f"compression: the threshold is a number of values, and not {threshold!r}")
         is_small = sizes[index] < compression.threshold
         return _choose(compression.less if is_small else compression.greater_equal, index, sizes)
-    if isinstance(compression, PerTensorCompression):
+    if hasattr(compression, "tensor_compressions"):
         return _choose(compression.tensor_compressions, index, sizes)
     if isinstance(compression, Mapping):
         if index not in compression:

@@ -5,10 +5,11 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
+from apiary._futures import Future, Waiters
 from apiary._handles import Handle, Task
 from apiary._library import (
     INSTANT_S,
@@ -18,13 +19,14 @@ from apiary._library import (
     PeerInfo,
     PeerOptions,
     Status,
-    c_text,
     is_zero,
     library,
     refuse_zeros,
     text,
 )
-from apiary._packing import pack, unpack
+from apiary._packing import key_source, pack, unpack
+from apiary.peer_id import PeerID
+from apiary.validators import RecordValidatorBase, ValidatorChain
 
 logger = logging.getLogger("apiary")
 IO_THREADS_MAX = 256
@@ -56,10 +58,27 @@ def _path(name: str, path: object) -> str | bytes | None:
     return os.fspath(path)
 
 
-def _key(key: str) -> bytes:
-    if not isinstance(key, str):
-        raise TypeError(f"a key is a str, and not a {type(key).__name__}")
-    return c_text(key)
+def _key(key: object) -> Bytes:
+    return Bytes.of(key_source(key))
+
+
+def _value_of(task: Task) -> ValueWithExpiration | None:
+    task.wait()
+    entries = {
+        bytes(entry.subkey): ValueWithExpiration(unpack(bytes(entry.value)), entry.expiration_s)
+        for entry in task.items(library.apiary_entry_at)
+    }
+    if not entries or b"" in entries:
+        return entries.get(b"")
+    expiration_time = max(entry.expiration_time for entry in entries.values())
+    return ValueWithExpiration({unpack(subkey): entry for subkey, entry in entries.items()}, expiration_time)
+
+
+def _is_stored(task: Task, key: object) -> bool:
+    stored = task.wait() == Status.DONE
+    if not stored:
+        logger.info("%r was not stored: %s", key, task.message)
+    return stored
 
 
 def _io_threads(count: object) -> int | None:
@@ -70,13 +89,23 @@ def _io_threads(count: object) -> int | None:
     return int(count)
 
 
-def check_start(start: bool) -> None:
-    if not start:
-        raise ValueError("start=False is not supported: it starts as it is created")
+def check_dht(dht: object) -> None:
+    if not isinstance(dht, DHT):
+        raise TypeError(f"dht must be an apiary.DHT, and is a {type(dht).__module__}.{type(dht).__name__}")
 
 
 class DHT:
-    """Joins the swarm of `initial_peers`, or without any starts one. It listens on loopback unless told otherwise."""
+    """Joins the swarm of `initial_peers`, or without any starts one. It listens on loopback unless told otherwise.
+
+    With `start=False` it does so in run_in_background. `daemon`, `num_workers` and `shutdown_timeout` have no effect,
+    since it has no process of its own.
+    """
+
+    peer_id: PeerID
+    client_mode: bool
+    io_threads: int
+    # With sign_records, only this peer can write an entry whose subkey is bytes that contain this tag.
+    local_public_key: bytes
 
     def __init__(
         self,
@@ -94,12 +123,16 @@ class DHT:
         allow_peers: str | os.PathLike[str] | None = None,
         max_queued_bytes: int | None = None,
         io_threads: int | Literal["auto"] = "auto",
+        record_validators: Iterable[RecordValidatorBase] = (),
+        await_ready: bool = True,
+        daemon: bool = True,
+        num_workers: int | None = None,
+        shutdown_timeout: float | None = None,
     ) -> None:
-        check_start(start)
         if security not in ("noise", "none"):
             raise ValueError(f"security is 'noise' or 'none', and not {security!r}")
         refuse_zeros(wait_timeout=wait_timeout, max_queued_bytes=max_queued_bytes)
-        options = PeerOptions(
+        self._options = PeerOptions(
             initial_peers=_address_list(initial_peers),
             host_maddrs=_address_list(host_maddrs),
             announce_maddrs=_address_list(announce_maddrs),
@@ -113,72 +146,137 @@ class DHT:
             max_queued_bytes=max_queued_bytes,
             io_threads=_io_threads(io_threads),
         )
+        self._handle = Handle(0, library.apiary_peer_stop)
+        self._handle.absence = "it has not been started; call run_in_background"
+        self._validators, self._waiters = ValidatorChain(), Waiters()
+        self._first_validators = list(record_validators)
+        self._joining: Task | None = None
+        self._addresses: list[str] = []
+        self.client_mode = bool(client_mode)
+        if start:
+            self.run_in_background(await_ready)
+
+    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
+        """Starts the peer. Without `await_ready` it returns before it has joined, and later calls wait for that."""
+        if self._joining:
+            raise ApiaryError("it has been started already")
         error = Error()
-        pointer = library.apiary_peer_start(options, error)
+        pointer = library.apiary_peer_start(self._options, error)
         if not pointer:
             raise ApiaryError(str(error))
-        self._handle = Handle(pointer, library.apiary_peer_stop)
+        self._handle = Handle(pointer, library.apiary_peer_stop, borrowed=self._validators)
         weakref.finalize(self, self._handle.close)
+        with self._shut_down_on_error():
+            self.add_validators(self._first_validators)
+            self._describe()
+            self._joining, self._has_joined = Task(self._handle.call(library.apiary_join)), False
+        if await_ready:
+            self.wait_until_ready(timeout)
+
+    @contextlib.contextmanager
+    def _shut_down_on_error(self) -> Iterator[None]:
         try:
-            self._join()
+            yield
         except BaseException:
             self.shutdown()
             raise
 
-    def _join(self) -> None:
-        task = Task(self._handle.call(library.apiary_join))
-        if task.wait() != Status.DONE:
-            raise ApiaryError(f"cannot join the swarm: {task.message}")
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Raises ApiaryError if the peer cannot join, and TimeoutError if it still tries after that time."""
+        task = self._joining
+        if task is None or self._has_joined:
+            self._handle.call(lambda _: None)
+            return
+        with self._shut_down_on_error():
+            status = task.wait(timeout)
+            if status not in (Status.DONE, Status.PENDING):
+                raise ApiaryError(f"cannot join the swarm: {task.message}")
+        if status == Status.PENDING:
+            raise TimeoutError("the peer is still joining")
         if task.message:
             logger.warning("%s", task.message)
-        info = PeerInfo()
-        self._handle.call(library.apiary_peer_describe, info)
-        self.peer_id: str = text(info.id)
-        self.client_mode: bool = info.is_client
-        self.io_threads: int = info.io_threads
-        # With sign_records, only this peer can write an entry whose subkey is bytes that contain this tag.
-        self.local_public_key: bytes = info.owner
-        self._addresses = text(info.addresses).split()
+        self._describe()
+        self._has_joined = True
 
-    def get_visible_maddrs(self) -> list[str]:
-        """Returns this peer's present addresses, which other peers can pass as their initial_peers."""
-        # A peer that is shut down keeps its last ones, and so does a forked child.
-        if os.getpid() != self._handle.process:
-            return list(self._addresses)
-        with contextlib.suppress(ApiaryError), self._handle.lock:
+    def is_alive(self) -> bool:
+        return bool(self._handle.pointer)
+
+    def _describe(self) -> None:
+        with self._handle.lock:
             info = PeerInfo()
             self._handle.call(library.apiary_peer_describe, info)
-            self._addresses = text(info.addresses).split()
+            self.peer_id, self.client_mode, self.io_threads = PeerID(text(info.id)), info.is_client, info.io_threads
+            self.local_public_key, self._addresses = info.owner, text(info.addresses).split()
+
+    def sign_records(self) -> bytes:
+        """Signs from now on, with a new key unless the peer's identity is an RSA key. Returns local_public_key."""
+        error = Error()
+        if not self._handle.call(library.apiary_sign_records, error):
+            raise ApiaryError(str(error))
+        self._describe()
+        return self.local_public_key
+
+    def add_validators(self, record_validators: Iterable[RecordValidatorBase]) -> None:
+        """They run on the peer's own thread, and so must not call the DHT."""
+        validators, error = list(record_validators), Error()
+        if not validators:
+            return
+        self._validators.extend(validators, self.sign_records)
+        if not self._handle.call(library.apiary_set_validator, self._validators.description, error):
+            raise ApiaryError(str(error))
+
+    def get_visible_maddrs(self, latest: bool = False) -> list[str]:
+        """Returns this peer's present addresses, which other peers can pass as their initial_peers."""
+        # A peer that is shut down keeps its last ones, and so does a forked child.
+        if os.getpid() == self._handle.process:
+            with contextlib.suppress(ApiaryError):
+                self._describe()
         return list(self._addresses)
 
-    def store(self, key: str, value: object, expiration_time: float, subkey: object = None) -> bool:
-        """Stores the value until `expiration_time`. Returns False, and logs the reason, if the swarm refused it."""
-        packed_subkey = b"" if subkey is None else pack(subkey)
-        task = Task(
-            self._handle.call(
-                library.apiary_store, _key(key), Bytes.of(packed_subkey), Bytes.of(pack(value)), float(expiration_time)
-            )
-        )
-        stored = task.wait() == Status.DONE
-        if not stored:
-            logger.info("%r was not stored: %s", key, task.message)
-        return stored
+    @overload
+    def store(
+        self,
+        key: object,
+        value: object,
+        expiration_time: float,
+        subkey: object = ...,
+        return_future: Literal[False] = ...,
+    ) -> bool: ...
 
-    def get(self, key: str, latest: bool = False) -> ValueWithExpiration | None:
+    @overload
+    def store(
+        self, key: object, value: object, expiration_time: float, subkey: object = ..., *, return_future: Literal[True]
+    ) -> Future[bool]: ...
+
+    def store(
+        self, key: object, value: object, expiration_time: float, subkey: object = None, return_future: bool = False
+    ) -> bool | Future[bool]:
+        """Stores the value until `expiration_time`. Returns False, and logs the reason, if the swarm refused it."""
+        record = _key(key), Bytes.of(b"" if subkey is None else pack(subkey)), Bytes.of(pack(value))
+        self.wait_until_ready()
+        task = Task(self._handle.call(library.apiary_store_by_bytes, *record, float(expiration_time)))
+        return self._waiters.submit(lambda: _is_stored(task, key)) if return_future else _is_stored(task, key)
+
+    @overload
+    def get(
+        self, key: object, latest: bool = ..., return_future: Literal[False] = ...
+    ) -> ValueWithExpiration | None: ...
+
+    @overload
+    def get(
+        self, key: object, latest: bool = ..., *, return_future: Literal[True]
+    ) -> Future[ValueWithExpiration | None]: ...
+
+    def get(
+        self, key: object, latest: bool = False, return_future: bool = False
+    ) -> ValueWithExpiration | Future[ValueWithExpiration | None] | None:
         """Returns None if the key has no value. The value of a key with subkeys is a dict of ValueWithExpiration."""
-        task = Task(self._handle.call(library.apiary_get, _key(key), latest))
-        task.wait()
-        entries = {
-            bytes(entry.subkey): ValueWithExpiration(unpack(bytes(entry.value)), entry.expiration_s)
-            for entry in task.items(library.apiary_entry_at)
-        }
-        if not entries or b"" in entries:
-            return entries.get(b"")
-        expiration_time = max(entry.expiration_time for entry in entries.values())
-        return ValueWithExpiration({unpack(subkey): entry for subkey, entry in entries.items()}, expiration_time)
+        self.wait_until_ready()
+        task = Task(self._handle.call(library.apiary_get_by_bytes, _key(key), latest))
+        return self._waiters.submit(lambda: _value_of(task)) if return_future else _value_of(task)
 
     def shutdown(self) -> None:
-        """Stops the peer, and shuts down its averagers."""
+        """Stops the peer, and shuts down its averagers and optimizers."""
         self._handle.close()
 
     def __enter__(self) -> "DHT":

@@ -8,6 +8,7 @@ from apiary._handles import Task
 from apiary._library import ApiaryError, Guarantee, Status, StepInfo, library, text
 from apiary._packing import unpack
 from apiary.dht import logger
+from apiary.peer_id import PeerID
 
 
 class StepReport:
@@ -63,22 +64,18 @@ class StepResult(dict[str, Any], StepReport):
     lost: dict[str, str]
 
 
-def result_of(task: Task) -> StepResult:
+def result_of(task: Task, error_class: type[AveragingError] = AveragingError) -> StepResult:
     """Returns the result of a step that has ended, or raises its AveragingError."""
     status = task.wait(0)
     if status == Status.FAILED:
-        raise _error_of(task)
+        error = error_class(task.message)
+        error._read(task)
+        raise error
     members = task.items(library.apiary_member_at)
-    result = StepResult({text(member.id): unpack(bytes(member.gather)) for member in members})
+    result = StepResult({PeerID(text(member.id)): unpack(bytes(member.gather)) for member in members})
     result.status = "full" if status == Status.DONE else "partial"
     result._read(task)
     return result
-
-
-def _error_of(task: Task) -> AveragingError:
-    error = AveragingError(task.message)
-    error._read(task)
-    return error
 
 
 def log_warnings(task: Task, own_id: str) -> None:

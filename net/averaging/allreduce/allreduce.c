@@ -120,6 +120,11 @@ void allreduce_expect(struct allreduce_service *service, enum allreduce_outlook 
     routing_route_early_streams(service);
 }
 
+bool allreduce_holds_streams(const struct allreduce_service *service)
+{
+    return !list_is_empty(&service->early_streams);
+}
+
 struct allreduce_service *allreduce_service_create(struct averaging_context *context)
 {
     struct allreduce_service *service = NEW(struct allreduce_service);

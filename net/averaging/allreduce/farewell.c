@@ -74,8 +74,8 @@ handle farewell_send(struct allreduce *allreduce, size_t member)
     const struct averaging_context *context = allreduce->context;
     const struct group_member *to = &allreduce->group->members[member];
     struct farewell *farewell = NEW(struct farewell);
-    *farewell =
-        (struct farewell){allreduce, member, to->mode == MODE_AUX && !to->is_apiary ? context->tensors.parts.count : 1};
+    *farewell = (struct farewell){allreduce, member,
+                                  to->mode == MODE_AUX && !to->is_apiary ? context->exchanged->parts.count : 1};
     farewell->stream = world_open(context->world, &to->peer, context->reduce_handler,
                                   &(struct stream_reader){&EVENTS, farewell, STREAM_MESSAGE_MAX_BYTES,
                                                           STOCK_REDUCER_FACTOR * context->options.silence_ns});

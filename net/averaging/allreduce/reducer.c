@@ -62,7 +62,7 @@ static const struct part *part_of(const struct slot *slot)
 {
     if (slot->reducer->allreduce->plan.is_leaving)
         return &slot->stand_in;
-    return &slot->reducer->allreduce->context->tensors.parts.items[part_index_of(slot)];
+    return &slot->reducer->allreduce->context->exchanged->parts.items[part_index_of(slot)];
 }
 
 static struct contribution *contribution_to(struct slot *slot, size_t member)

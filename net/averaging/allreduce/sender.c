@@ -83,7 +83,7 @@ static struct group_member *reducer_of(const struct sender *sender)
 
 static const struct part *part_at(const struct sender *sender, size_t index)
 {
-    return &context_of(sender)->tensors.parts.items[index];
+    return &context_of(sender)->exchanged->parts.items[index];
 }
 
 static size_t encoded_bytes(const struct sender *sender, size_t index)
@@ -168,7 +168,8 @@ static void on_encoded(struct job *job, enum failure failure)
     struct sender *sender = CONTAINER_OF(job, struct sender, encoding);
     sender->is_encoding = false;
     if (!failure && !sender->encoded.data) {
-        allreduce_lose(sender->allreduce, sender->allreduce->group->own, "", "its device failed");
+        allreduce_lose(sender->allreduce, sender->allreduce->group->own, "",
+                       "its device failed, or its memory ran out");
         cancel_streams(sender);
     } else if (!failure) {
         send_parts(sender);
@@ -181,7 +182,7 @@ static bool have_next_part(struct sender *sender)
 {
     const struct averaging_context *context = context_of(sender);
     const struct part *part = part_at(sender, sender->next_part);
-    if (!sender->encoded.data && part->codec == CODEC_NONE && !context->options.on_device) {
+    if (!sender->encoded.data && part->codec == CODEC_NONE && !context->options.on_device && !part->is_view) {
         // No copy is needed, since the values do not change until their answer comes.
         sender->encoded = part_borrow(part);
         sender->borrowed =

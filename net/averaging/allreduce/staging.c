@@ -34,15 +34,22 @@ bool staging_is_complete(const struct staging *staging)
     return staging->staged_count == staging->part_count;
 }
 
+static bool apply_answer(const struct staging *staging, size_t index, struct device_queue *queue)
+{
+    const struct part *part = &staging->parts[index];
+    if (!staging->exchange)
+        return part_apply(part, queue, &staging->answers[index], staging->context->options.alpha);
+    return staging->exchange->apply(staging->exchange_context, part, &staging->answers[index], staging->group->members,
+                                    staging->group->count, queue);
+}
+
 static void apply(struct job *job, struct device_queue *queue)
 {
     struct apply_job *self = CONTAINER_OF(job, struct apply_job, job);
-    const struct averaging_context *context = self->staging->context;
     self->is_applied = true;
     for (size_t i = self->first_part; i < self->end_part; i++) {
         struct part_answer *answer = &self->staging->answers[i];
-        self->is_applied &=
-            !answer->tensor.data || part_apply(&self->staging->parts[i], queue, answer, context->options.alpha);
+        self->is_applied &= !answer->tensor.data || apply_answer(self->staging, i, queue);
         payload_release(answer->tensor.data);
         answer->tensor.data = NULL;
     }
@@ -71,6 +78,9 @@ void staging_apply(struct staging *staging, void (*applied)(void *owner, bool is
                 continue;
             bytes += staging->parts[next].count * sizeof(float);
             answer_add_cost(&self->job, &staging->parts[next], &staging->answers[next]);
+            if (staging->exchange)
+                self->job.bytes += staging->exchange->applied_bytes(staging->exchange_context, &staging->parts[next],
+                                                                    staging->group->count);
         }
         self->end_part = next;
         staging->running_jobs++;

@@ -3,12 +3,18 @@
 #pragma once
 
 #include "net/averaging/context.h"
+#include "net/averaging/group.h"
 
 struct staging {
     struct averaging_context *context;
     const struct part *parts;
     struct part_answer *answers; // by part
     size_t part_count, staged_count;
+
+    // If the owner sets these after staging_begin, the exchange takes the answers in place of the parts.
+    const struct exchange *exchange;
+    void *exchange_context;
+    const struct group *group;
 
     size_t running_jobs;
     bool is_applied;

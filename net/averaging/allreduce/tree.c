@@ -303,7 +303,7 @@ static void count_arrival(struct piece *piece)
         job.done = on_answer_ready;
         job.bytes = is_answered_by_mean(piece) ? job.bytes : 2 * all_bytes;
         job.coded_bytes = is_answered_by_mean(piece) ? all_bytes : 2 * (all_bytes - own_bytes);
-    } else if (is_leaf(piece) && part->codec == CODEC_NONE && !part->device) {
+    } else if (is_leaf(piece) && part->codec == CODEC_NONE && !part->device && !part->is_view) {
         // No copy is needed, since the values do not change before the all-reduce has ended.
         piece->outgoing = part_borrow(part);
         send_to_parent(piece);

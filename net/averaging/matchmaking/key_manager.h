@@ -17,6 +17,12 @@ struct key_manager {
     // How many rounds its state has been through. A failed step and a jump to a later round leave it behind the round.
     uint64_t revision;
     bool has_sat_out; // the round before, so it does not know whether that has had a group
+    bool has_group;   // a step has found one, and has not ended
+
+    // Where it keeps one group.
+    uint64_t newest_revision;  // that a peer which can be dialed has told it of
+    uint64_t awaited_revision; // 1 + that of the last peer that has probed it
+    bool asks_to_wait;
 };
 
 void key_manager_init(struct key_manager *keys, const struct averaging_context *context);

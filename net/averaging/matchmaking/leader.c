@@ -69,7 +69,7 @@ bool leader_has_follower(const struct search *search, const struct peer_id *peer
 
 size_t min_group_size_of(const struct search *search)
 {
-    size_t least = MAX(search->context->options.min_group_size, 2), helpers = search->info.has_no_values;
+    size_t least = averager_least_members(&search->context->options), helpers = search->info.has_no_values;
     size_t target = search->context->options.target_group_size;
     LIST_EACH (request, &search->join_requests, struct join_request, link)
         helpers += request->follows && request->info.has_no_values;
@@ -282,7 +282,7 @@ static void form_group(struct search *search, size_t size)
     begin.address_hints = ARENA_ARRAY(&arena, ProtobufCBinaryData, begin.n_address_hints = size);
     struct group *group = group_read(&begin, &context->world->self, &context->world->self);
     if (group) {
-        bandwidths_settle(group, &context->tensors, begin.gathered, &arena);
+        bandwidths_settle(group, context->exchanged, begin.gathered, &arena);
         struct buffer map = {0};
         planning_open(&map, context, group);
         group->network_map = arena_copy(&group->arena, buffer_span(&map));
@@ -343,6 +343,10 @@ static void end_wait(struct search *search)
     bool is_cut_short = target && wanted_ns > now_ns;
     if (allowed_ns - now_ns > UNLIMITED_NS && search->extensions >= target + SPARE_EXTENSIONS)
         is_cut_short = false;
+    if (search_awaits_peer(search)) {
+        is_cut_short = true;
+        wanted_ns = now_ns + search_wait_ns(search);
+    }
     if (is_cut_short && allowed_ns > now_ns) {
         mark_reached(MARK_WAIT_EXTENDED);
         search->extensions++;
@@ -373,12 +377,25 @@ static bool is_counting(struct search *search, size_t remaining)
     return is;
 }
 
-void leader_decide(struct search *search)
+// Whether a group that is not full need not wait for peers that nobody knows of.
+static bool expects_no_strangers(const struct search *search)
 {
     const struct roster *roster = &search->matchmaker->roster;
+    size_t holders = !search->info.has_no_values && search->info.weight > 0;
+    LIST_EACH (request, &search->join_requests, struct join_request, link)
+        holders += request->follows && (!request->info.is_known || request->info.weight > 0);
+    if (roster_is_complete(roster) || !roster_is_kept(roster) || roster->has_overflowed)
+        return roster_is_complete(roster);
+    if (search->enough_members && holders >= search->enough_members)
+        return true;
+    return search->context->options.keeps_one_group && roster->sources[0];
+}
+
+void leader_decide(struct search *search)
+{
     size_t present = search->followers + 1, least = min_group_size_of(search);
     size_t target = search->context->options.target_group_size;
-    if (!search->followers)
+    if (!search->followers && (least > 1 || search->only_follows || search->is_cancelled || !search->has_read_presence))
         return;
     bool is_full = target && present >= target;
     size_t expected = is_full ? expected_count(search) : 0, left = is_full ? present - target + expected : 0;
@@ -389,7 +406,7 @@ void leader_decide(struct search *search)
         form_group(search, strands ? present - least : target);
     } else if (search->is_overdue) {
         end_wait(search);
-    } else if (!is_full && present >= least && search->has_read_presence && roster_is_complete(roster) &&
+    } else if (!is_full && present >= least && search->has_read_presence && expects_no_strangers(search) &&
                search_coming_count(search) == 0) {
         mark_reached(MARK_EARLY_GROUP);
         form_group(search, present);

@@ -169,6 +169,16 @@ size_t search_coming_count(struct search *search)
     return count;
 }
 
+bool search_awaits_peer(const struct search *search)
+{
+    const struct roster *roster = &search->matchmaker->roster;
+    bool awaits = false;
+    for (const struct roster_entry *each = roster->entries.items; each < roster->entries.items + roster->entries.count;
+         each++)
+        awaits |= !each->is_present && each->state == ROSTER_COMING && (each->has_answered || !each->is_client);
+    return awaits && search->context->options.keeps_one_group;
+}
+
 static void take_declaration(struct search *search, struct dht_record record)
 {
     struct candidate_leader seen = {.expiration_s = record.expiration_s,
@@ -225,7 +235,7 @@ static void enter_current_key(struct search *search)
     search->poll_pause_ns = FIRST_POLL_PAUSE_NS;
     key_manager_write_key(matchmaker->keys, matchmaker->keys->round, matchmaker->keys->bits, &search->key);
     presence_begin_search(&matchmaker->presence);
-    search_begin_wait(search, search_wait_ns(search));
+    search_begin_wait(search, MAX(search_wait_ns(search), search->least_wait_ns));
 }
 
 // Whether others have formed a group under this key.
@@ -323,7 +333,8 @@ static size_t poll_key_count(const struct search *search)
 {
     const struct roster *roster = &search->matchmaker->roster;
     if (!search->context->options.tags_rounds)
-        return roster->has_lost ? POLL_ROUNDS : POLL_PRESENCE;
+        return roster->has_lost || search->enough_members || search->context->options.keeps_one_group ? POLL_ROUNDS
+                                                                                                      : POLL_PRESENCE;
     if (!roster->is_newcomer && !roster->expects_gap && !roster->has_lost && search->poll_count < PLAIN_POLLS)
         return POLL_PRESENCE;
     // All peers would read the one rounds key, so only those do that have a reason to think that they are late.
@@ -391,7 +402,7 @@ void search_poll_afresh(struct search *search)
 void matchmaker_cancel(struct matchmaker *matchmaker)
 {
     struct search *search = matchmaker->search;
-    if (!search)
+    if (!search || search->is_cancelled)
         return;
     search->is_cancelled = true;
     world_after(world_of(search), 0, on_expiration, search_retain(search));
@@ -405,6 +416,7 @@ static bool wait_again(struct search *search)
         search_log(search, "only %zu joined this peer", search->followers);
     // Without a timeout, a search would never get to name a jump of the clock.
     if (world_now_ns(world_of(search)) >= search->deadline_ns ||
+        (search->gives_up_alone && search->has_read_presence && !search_awaits_peer(search)) ||
         (search->has_waited_in_vain && clock_jump_s(matchmaker) != 0 && !matchmaker->has_named_jump)) {
         search_end(search, NULL, NULL);
         return false;
@@ -426,6 +438,12 @@ void search_proceed(struct search *search)
 {
     if (search->is_over || search->state != SEARCHING)
         return;
+    if (search->matchmaker->keys->newest_revision > search->matchmaker->keys->revision) {
+        mark_reached(MARK_TOLD_BEHIND);
+        search_log(search, "others have a later revision");
+        matchmaker_cancel(search->matchmaker);
+        return;
+    }
     leader_answer_requests(search);
     if (!search->is_over)
         leader_decide(search);
@@ -454,6 +472,9 @@ void matchmaker_search(struct matchmaker *matchmaker, struct span gather, struct
                               context,
                               info,
                               .deadline_ns = world_now_ns(context->world) + MIN(request->timeout_ns, INT64_MAX / 2),
+                              .enough_members = request->enough_members,
+                              .least_wait_ns = request->least_wait_ns,
+                              .gives_up_alone = request->gives_up_alone,
                               .only_follows = request->only_follows || context->options.mode == MODE_CLIENT,
                               .found = found,
                               .owner = owner};
@@ -479,6 +500,14 @@ void matchmaker_set_round(struct matchmaker *matchmaker, uint64_t round)
         return;
     roster_reset(&matchmaker->roster);
     presence_list_self(&matchmaker->presence);
+}
+
+void matchmaker_set_bits(struct matchmaker *matchmaker, const char *bits)
+{
+    snprintf(matchmaker->keys->bits, sizeof matchmaker->keys->bits, "%s", bits);
+    roster_reset(&matchmaker->roster);
+    if (matchmaker->context->options.tags_rounds)
+        presence_list_self(&matchmaker->presence);
 }
 
 static void on_roster_changed(void *owner, bool is_on_its_way)

@@ -19,11 +19,13 @@
 //            BEGIN_ALLREDUCE                            withdraws its declaration                         has a group
 //            GROUP_DISBANDED, or silence                asks the suggested leader, if any                 SEARCHING
 //
-// These three are Apiary's own:
+// These four are Apiary's own:
 // 1. With tagged rounds, a leader whose full group would leave one peer alone waits for it, and splits the key evenly.
 // 2. See roster.h.
 // 3. Towards a target size, a wait goes on until matchmaking_ns after the latest follower has come, or an expected
 //    peer was seen on its way (presence.h). All members' timeouts bound that.
+// 4. Where it keeps one group, a wait goes on for as long as an expected peer answers that it is coming, within all
+//    members' timeouts. A search ends at once when a peer answers that it has a later revision.
 //
 // deadline                      length
 // one wait for a full group     matchmaking_ns (hivemind's min_matchmaking_time), and at least 12 round trips
@@ -56,5 +58,7 @@ void matchmaker_search(struct matchmaker *matchmaker, struct span gather, struct
 void matchmaker_end_round(struct matchmaker *matchmaker, const struct group *group);
 // Moves an idle peer to another round.
 void matchmaker_set_round(struct matchmaker *matchmaker, uint64_t round);
+// Moves an idle peer to another key.
+void matchmaker_set_bits(struct matchmaker *matchmaker, const char *bits);
 // Makes a running search end soon, without a group.
 void matchmaker_cancel(struct matchmaker *matchmaker);

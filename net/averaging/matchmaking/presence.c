@@ -13,8 +13,9 @@
 // A vacancy is read by peers that search at about the same time, and a closed key by one that is late for it.
 #define VACANCY_LIFETIME_S 60.0
 #define CLOSED_LIFETIME_S 600.0
-// A probe's answer besides those of enum roster_state. It is sent on the wire: do not renumber.
+// A probe's answers besides those of enum roster_state. They are sent on the wire: do not renumber.
 #define ANSWER_ON_ITS_WAY 100
+#define ANSWER_AHEAD 101
 #define MSGPACK_TRUE "\xc3"
 #define MSGPACK_CLOSED                                                                                                 \
     "\xa6"                                                                                                             \
@@ -191,6 +192,8 @@ void presence_end_search(struct presence *presence, bool has_group)
     presence->is_searching = false;
     presence->searched_ns = world_now_ns(presence->context->world);
     presence->generation++;
+    if (presence->context->options.keeps_one_group)
+        return; // it stays listed, so that two halves of a swarm find each other again
     if (has_group || !presence->context->options.tags_rounds)
         unlist_self(presence);
     else if (presence->is_listed && presence->is_listed_as_searching)
@@ -225,7 +228,7 @@ static void take_waiting(struct presence *presence, struct dht_record record)
     bool is_searching = fields[1] != 0 && !keys_of(presence)->bits[0];
     bool is_expected = presence->context->options.tags_rounds
                            ? fields[0] == round || (fields[0] < round && is_searching)
-                           : is_searching;
+                           : is_searching || presence->context->options.keeps_one_group;
     struct roster_entry *entry = is_expected ? roster_add(presence->roster, &peer) : NULL;
     if (entry)
         entry->is_client = fields[2] != 0;
@@ -295,12 +298,27 @@ static uint8_t own_state_at(const struct presence *presence, uint64_t round, str
     return bits.size && !presence->is_searching ? ANSWER_ON_ITS_WAY : ROSTER_COMING;
 }
 
+// A peer that is in a group may be about to reach the other's revision.
+static uint8_t own_state_in_one_group(const struct presence *presence, const Pb__RosterProbe *probe)
+{
+    struct key_manager *keys = presence->roster->keys;
+    if (probe->revision < keys->revision)
+        return presence->context->options.mode == MODE_CLIENT ? ROSTER_COMING : ANSWER_AHEAD;
+    keys->awaited_revision = probe->revision + 1;
+    if (!probe->is_client)
+        keys->newest_revision = MAX(keys->newest_revision, probe->revision);
+    return probe->revision == keys->revision || keys->has_group || keys->asks_to_wait ? ROSTER_COMING : ROSTER_ABSENT;
+}
+
 static void handle_probe(void *context, const struct request *request)
 {
     struct presence *presence = context;
     struct arena arena = {0};
     const Pb__RosterProbe *probe = proto_unpack_payload(&pb__roster_probe__descriptor, request->message, &arena);
-    uint8_t state = probe ? own_state_at(presence, probe->round, proto_span(probe->bits)) : ROSTER_ABSENT;
+    uint8_t state = !probe ? ROSTER_ABSENT
+                    : presence->context->options.keeps_one_group
+                        ? own_state_in_one_group(presence, probe)
+                        : own_state_at(presence, probe->round, proto_span(probe->bits));
     world_reply(presence->context->world, request->id, payload_copy_of(span_of(&state, 1)));
     arena_free(&arena);
 }
@@ -334,7 +352,11 @@ static void on_probed(void *context, struct outcome outcome, struct payload *rep
     uint8_t state = ROSTER_DEAD;
     if (reply && reply->size == 1)
         payload_read(reply, 0, &state, 1);
-    take_answer(presence->roster, entry, outcome.failure, state == ANSWER_ON_ITS_WAY ? ROSTER_COMING : state);
+    struct key_manager *keys = presence->roster->keys;
+    if (state == ANSWER_AHEAD && presence->context->options.keeps_one_group)
+        keys->newest_revision = MAX(keys->newest_revision, keys->revision + 1);
+    take_answer(presence->roster, entry, outcome.failure,
+                state == ANSWER_ON_ITS_WAY || state == ANSWER_AHEAD ? ROSTER_COMING : state);
     presence->changed(presence->owner, state == ANSWER_ON_ITS_WAY);
 }
 
@@ -344,6 +366,10 @@ void presence_probe_absent(struct presence *presence)
     struct world *world = presence->context->world;
     Pb__RosterProbe request = PB__ROSTER_PROBE__INIT;
     request.round = roster->round;
+    if (presence->context->options.keeps_one_group) {
+        request.revision = keys_of(presence)->revision;
+        request.is_client = presence->context->options.mode == MODE_CLIENT;
+    }
     request.bits = proto_bytes(span_of_text(keys_of(presence)->bits));
     for (size_t i = 0; !roster->has_overflowed && i < roster->entries.count; i++) {
         struct roster_entry *entry = &roster->entries.items[i];
@@ -368,7 +394,7 @@ void presence_init(struct presence *presence, struct roster *roster, void (*chan
     const struct averaging_context *context = roster->keys->context;
     *presence = (struct presence){roster, context, .changed = changed, .owner = owner};
     world_serve(context->world, context->probe_handler, HANDLER_CALL, handle_probe, presence);
-    if (context->options.tags_rounds)
+    if (context->options.tags_rounds || context->options.keeps_one_group)
         presence_list_self(presence);
 }
 

@@ -7,6 +7,8 @@
 // KEY.gaps               "closed"  true                        a leader that formed a group without all that might come
 // KEY.gaps               a leader  a Roster                    a leader that left expected peers for another group
 //
+// A peer that keeps one group stays under the waiting key for as long as it lives.
+//
 // A leader also probes each expected peer that has not asked to join, after every poll. A peer that refuses the
 // connection, or does not answer within request_timeout_ns, is dead.
 #pragma once

@@ -67,6 +67,9 @@ struct search {
     handle stream, leader_timer;
 
     handle expiration_timer, poll_timer;
+    size_t enough_members; // these three are the step's
+    int64_t least_wait_ns;
+    bool gives_up_alone;
     bool only_follows; // it never declares itself, and so never leads
     bool is_polling, is_overdue, is_cancelled, is_over;
     unsigned references; // one for each pending operation
@@ -98,6 +101,8 @@ bool search_precedes(double expiration_s, const struct peer_id *peer, double oth
                      const struct peer_id *other);
 // The peers that may still ask to join: those on the roster, and others that are declared.
 size_t search_coming_count(struct search *search);
+// Whether it keeps one group, and a peer that has yet to join has answered that it is coming.
+bool search_awaits_peer(const struct search *search);
 
 // follower.c
 void follower_ask(struct search *search, struct peer_id leader);

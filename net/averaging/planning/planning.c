@@ -66,7 +66,7 @@ static bool survey_pays(const struct averaging_context *context, const struct gr
     bool serves_many_steps = !context->has_group_bits && !is_on_one_machine;
     double round_trip_s = to_seconds(round_trip_ns), expected_s = to_seconds(allreduce_ns);
     // In the flat scheme a member moves about two copies, and whoever reduces a part gets it from all the others.
-    size_t bytes = context->tensors.encoded_bytes;
+    size_t bytes = context->exchanged->encoded_bytes;
     if (allreduce_ns == 0)
         expected_s = (double)MAX(2 * bytes, (group->count - 1) * MIN(bytes, context->options.part_bytes)) /
                      (serves_many_steps ? SLOW_GUESS_BYTES_PER_S : FAST_GUESS_BYTES_PER_S);

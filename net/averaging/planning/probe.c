@@ -191,7 +191,7 @@ static void on_timed(struct job *job, enum failure failure)
 // The pings come afterwards, so that busy cores do not delay them.
 static void time_processor(struct prober *prober)
 {
-    const struct tensor_set *tensors = &prober->context->tensors;
+    const struct tensor_set *tensors = prober->context->exchanged;
     size_t count = MIN(tensors->parts.count / TIMED_SHARE_DIVISOR, TIMED_PARTS_MAX);
     prober->timed_bytes = 0;
     prober->phase_started_ns = world_now_ns(world_of(prober));
@@ -290,7 +290,7 @@ static struct filler_stream *add_stream(struct prober *prober, const struct peer
     *self = (struct filler_stream){prober, .peer = *peer};
     list_append(&prober->streams, &self->link);
     if (!prober->filler)
-        prober->filler = tensor_set_filler(&prober->context->tensors, FILLER_MAX_BYTES);
+        prober->filler = tensor_set_filler(prober->context->exchanged, FILLER_MAX_BYTES);
     return self;
 }
 
@@ -433,7 +433,7 @@ void prober_start(struct prober *prober, const struct group *group, const struct
     }
     struct member_roles roles = member_roles_of(group);
     findings->round_count = map->round_count;
-    findings->schedule = survey_schedule(map, &roles, group->own, (double)prober->context->tensors.encoded_bytes);
+    findings->schedule = survey_schedule(map, &roles, group->own, (double)prober->context->exchanged->encoded_bytes);
     for (size_t i = 0; i < group->count; i++)
         open_streams(prober, i);
     prober->pending = 1;

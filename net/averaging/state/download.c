@@ -105,7 +105,7 @@ static void fail_for_lack_of_donors(struct download *download)
         error_set(&error, "no peer under the prefix %s shares its state", context_of(download)->options.prefix);
     if (download->least_revision > download->services.donor->keys->revision)
         error_prefix(&error, "no newer state was found, so this peer goes on from its last committed one");
-    download->report.is_newest = download->least_revision > 0 && !download->has_had_offer;
+    download->report.is_newest = (download->least_revision > 0 || download->request.wants) && !download->has_had_offer;
     finish(download, error.message);
 }
 
@@ -338,6 +338,8 @@ static bool on_offered(void *owner, const struct offer *offer)
 {
     struct download *download = owner;
     if (offer->is_stock && download->report.passes)
+        return false;
+    if (download->request.wants && !download->request.wants(download->request.context, offer->priority))
         return false;
     if (!offer->is_stock && offer->revision < download->least_revision) {
         struct error cause;

@@ -22,6 +22,8 @@
 #define __fadd_rn(a, b) ((a) + (b))
 #define __fsub_rn(a, b) ((a) - (b))
 #define __fmul_rn(a, b) ((a) * (b))
+#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
+#define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define rsqrtf(x) (1 / sqrtf(x))
 
 struct dim3 {

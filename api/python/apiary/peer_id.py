@@ -1,0 +1,17 @@
+"""PeerID: a peer's id as text, with the methods of hivemind's class."""
+
+import base58
+
+
+class PeerID(str):
+    def to_bytes(self) -> bytes:
+        return bytes(base58.b58decode(str(self)))
+
+    def to_base58(self) -> str:
+        return str(self)
+
+    to_string = to_base58
+
+    @classmethod
+    def from_base58(cls, text: str) -> "PeerID":
+        return cls(text)
