@@ -26,8 +26,7 @@ static void combine(const struct scratch *scratch, size_t count, float *output, 
     scratch->ops->combine(scratch->queue, &(struct combine){output, first, second, count, first_factor, second_factor});
 }
 
-// Either array may be NULL.
-static bool clear(struct outer_range range, float *one, float *other, struct error *error)
+bool outer_clear(struct outer_range range, float *one, float *other, struct error *error)
 {
     struct scratch host, target;
     if (!one && !other)
@@ -77,7 +76,7 @@ bool outer_read_model(struct outer_range range, uint64_t *digest, struct error *
         return false;
     read_model(&scratch, range, range.tensor->weights + range.first);
     return scratch_close(&scratch, error) && add_to_digest(range, digest, error) &&
-           clear(range, range.tensor->momenta, range.tensor->second_moments, error);
+           outer_clear(range, range.tensor->momenta, range.tensor->second_moments, error);
 }
 
 bool outer_write_model(struct outer_range range, float mixing, struct error *error)
@@ -98,7 +97,7 @@ bool outer_forget(struct outer_range range, struct error *error)
 {
     if (range.tensor->residues)
         memset(range.tensor->residues + range.first, 0, bytes_of(range));
-    return clear(range, range.tensor->errors, NULL, error);
+    return outer_clear(range, range.tensor->errors, NULL, error);
 }
 
 bool outer_take_deltas(struct outer_range range, float residue_factor, struct error *error)

@@ -34,6 +34,8 @@ struct outer_range {
 bool outer_read_model(struct outer_range range, uint64_t *digest, struct error *error);
 // model = mixing * model + (1 - mixing) * weights
 bool outer_write_model(struct outer_range range, float mixing, struct error *error);
+// Sets two of its arrays to 0. Either may be NULL.
+bool outer_clear(struct outer_range range, float *one, float *other, struct error *error);
 // Sets the errors and the residues to 0.
 bool outer_forget(struct outer_range range, struct error *error);
 // deltas = weights - model + residue_factor * residues

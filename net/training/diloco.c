@@ -169,7 +169,8 @@ static void start_pass(struct diloco *diloco, enum pass_kind kind, unsigned frag
     // A peer that has come late has trained less than the others.
     uint64_t period = diloco->options.sync_every, trained = MAX(diloco->progress.steps_since_download, 1);
     double weight = (double)MIN(trained, period) / (double)period;
-    diloco->pass = (struct pass){kind, fragment, weight, diloco->checkpoint, on_passed, diloco};
+    diloco->pass =
+        (struct pass){kind, fragment, diloco->progress.revision, weight, diloco->checkpoint, on_passed, diloco};
     diloco->is_passing = true;
     averager_lock(diloco->averager, on_locked, diloco);
 }

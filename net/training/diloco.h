@@ -13,7 +13,8 @@
 //           it has just joined, and others wait for it   an extra sync at once, with a smaller weight
 //           a peer has said that it is further           downloads, and overwrites the model
 // syncing   the step commits                             takes the outer step
-//           its state is not the group's, or is behind   downloads; without a better state, as in the next line
+//           its state is not the group's, or is behind   downloads; without a better state, starts another step
+//           it has downloaded a state of its revision    starts another step, with the weight 0
 //           the step fails in a group                    starts another, until the timeout
 //           there is no group                            gives up; the next sync then covers these local steps too
 // synced    delay_steps have passed since it began       waits for the above, and mixes the weights into the model

@@ -13,7 +13,7 @@ struct sync {
     double wanted_priority; // above 0, its group has had a better state, which has this priority
     bool is_running, is_cancelled;
     bool may_step_again; // after a download that finds nothing
-    bool has_captured;
+    bool has_captured, has_downloaded;
     struct diloco_report report;
     struct buffer cause, plan;
 };

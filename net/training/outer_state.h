@@ -54,6 +54,7 @@ enum pass_kind {
 struct pass {
     enum pass_kind kind;
     unsigned fragment;
+    uint64_t revision;
     double weight;                        // for PASS_CAPTURE
     struct diloco_checkpoint *checkpoint; // for the last two
     // `error` is NULL after success. The digest is that of the weights, after PASS_READ_MODEL.

@@ -39,7 +39,12 @@ struct pass_job {
 static bool is_in_pass(const struct pass *pass, const struct outer_entry *entry)
 {
     if (!entry->is_trained)
-        return pass->kind != PASS_WITHDRAW && pass->kind != PASS_MERGE && pass->kind != PASS_SAVE;
+        return pass->kind == PASS_WRITE_MODEL
+                   ? pass->revision > 0
+                   : pass->kind != PASS_WITHDRAW && pass->kind != PASS_MERGE && pass->kind != PASS_SAVE;
+    // Buffers change before a first step, and so are no part of the first weights. They are 0 there until their sync.
+    if (entry->given.is_buffer && pass->kind == PASS_WRITE_MODEL)
+        return pass->revision > entry->given.fragment;
     bool has_work = entry->is_sparse || entry->codec != CODEC_NONE;
     if (pass->kind == PASS_CAPTURE)
         has_work |= entry->tensor.deltas != NULL;
@@ -51,9 +56,10 @@ static bool is_in_pass(const struct pass *pass, const struct outer_entry *entry)
 static bool copy_checkpoint(const struct pass *pass, const struct outer_entry *entry, struct outer_range range,
                             struct error *error)
 {
-    // What a checkpoint lacks is 0, and reading the model clears the momenta.
+    // What a checkpoint lacks is 0.
     bool is_copied =
-        pass->kind == PASS_SAVE || (outer_read_model(range, &(uint64_t){0}, error) && outer_forget(range, error));
+        pass->kind == PASS_SAVE ||
+        (outer_clear(range, entry->tensor.momenta, entry->tensor.second_moments, error) && outer_forget(range, error));
     for (enum outer_array which = 0; is_copied && which < OUTER_ARRAY_COUNT; which++) {
         float *array = outer_entry_array(entry, which), *host = pass->checkpoint->arrays[which];
         host = host ? host + entry->first_value + range.first : NULL;
@@ -72,7 +78,8 @@ static bool pass_over_range(struct pass_job *self, const struct outer_entry *ent
     struct error *error = &self->error;
     switch (running->pass.kind) {
     case PASS_READ_MODEL:
-        return outer_read_model(range, &self->digest, error) && outer_forget(range, error);
+        return entry->given.is_buffer ? outer_clear(range, entry->tensor.weights, NULL, error)
+                                      : outer_read_model(range, &self->digest, error) && outer_forget(range, error);
     case PASS_CAPTURE:
         return entry->is_sparse ? outer_add_to_errors(range, options->error_decay, 1, error)
                                 : outer_take_deltas(range, running->residue_factor, error);

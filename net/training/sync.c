@@ -25,7 +25,7 @@ static void note_cause(struct sync *sync, const char *cause)
 static void end(struct diloco *diloco, enum diloco_outcome outcome)
 {
     diloco->sync.is_running = false;
-    diloco->progress.pending = outcome;
+    diloco->progress.pending = diloco->sync.has_downloaded && outcome != DILOCO_BROKEN ? DILOCO_DOWNLOADED : outcome;
     diloco_proceed(diloco);
 }
 
@@ -68,11 +68,15 @@ static void on_downloaded(void *context, const struct download_report *report)
         averager_allow_sharing(diloco->averager, false);
         end(diloco, DILOCO_BROKEN);
     } else {
+        // Its group may still wait for it, and then need not do so for a whole round of its local steps.
+        sync->may_step_again = sync->has_captured && report->revision == diloco->progress.revision;
+        sync->has_downloaded = true;
+        sync->weight = 0;
         diloco->progress.revision = report->revision;
         diloco->has_had_company |= report->revision > 0;
         diloco->missed_in_a_row++;
         averager_set_priority(diloco->averager, diloco->progress.priority);
-        end(diloco, DILOCO_DOWNLOADED);
+        step_again_or_miss(diloco);
     }
 }
 
@@ -118,7 +122,7 @@ static void on_stepped(void *context, const struct step_report *report)
     diloco->has_had_company |= report->member_count > 0;
     sync->wanted_priority =
         best && best->info.state_digest != sync->exchange.state_digest ? best->info.state_priority : 0;
-    sync->may_step_again = report->member_count > 0 || is_behind;
+    sync->may_step_again = (report->member_count > 0 || is_behind) && sync->weight > 0;
     if (report->status != STEP_FAILED) {
         diloco->missed_in_a_row = 0;
         end(diloco, report->guarantee == GUARANTEE_SAME_BITS ? DILOCO_SYNCED : DILOCO_BROKEN);
@@ -165,7 +169,14 @@ static void on_applied(void *context, struct span id, size_t member_count)
 static void step(struct diloco *diloco)
 {
     struct sync *sync = &diloco->sync;
+    const struct diloco_progress *progress = &diloco->progress;
     sync->step_count++;
+    sync->exchange = (struct exchange){&diloco->state.fragments[sync->report.fragment].set,
+                                       progress->digest,
+                                       progress->priority,
+                                       apply,
+                                       applied_bytes,
+                                       on_applied};
     averager_step(diloco->averager,
                   &(struct step_request){.weight = sync->weight,
                                          .timeout_ns = sync->deadline_ns - world_now_ns(diloco->world),
@@ -179,15 +190,8 @@ static void step(struct diloco *diloco)
 void sync_start(struct diloco *diloco, double weight, int64_t timeout_ns)
 {
     struct sync *sync = &diloco->sync;
-    const struct diloco_progress *progress = &diloco->progress;
     reset(sync);
-    sync->report.fragment = fragment_of(diloco, progress->revision);
-    sync->exchange = (struct exchange){&diloco->state.fragments[sync->report.fragment].set,
-                                       progress->digest,
-                                       progress->priority,
-                                       apply,
-                                       applied_bytes,
-                                       on_applied};
+    sync->report.fragment = fragment_of(diloco, diloco->progress.revision);
     sync->weight = weight;
     sync->has_captured = true;
     sync->deadline_ns = world_now_ns(diloco->world) + timeout_ns;

@@ -5,14 +5,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cases, fault_tolerance, joining, planning, transfer
+from bench import cases, fault_tolerance, joining, planning, training, transfer
 from bench.builds import current_build, released_build
 from bench.processes import RunError
 from bench.runner import Runner
 from bench.table import HEADER, NOISE_ALLOWANCE, Table
 
-CASES = cases.CASES | fault_tolerance.CASES | joining.CASES | planning.CASES | transfer.CASES
-ONE_ROUND_ONLY = cases.ONE_ROUND_ONLY | set(joining.CASES) | set(planning.CASES) | transfer.BY_NAME_ONLY
+CASES = cases.CASES | fault_tolerance.CASES | joining.CASES | planning.CASES | training.CASES | transfer.CASES
+ONE_ROUND_ONLY = (
+    cases.ONE_ROUND_ONLY | set(joining.CASES) | set(planning.CASES) | {"sim_training"} | transfer.BY_NAME_ONLY
+)
 CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")  # ./run gives us a network namespace of our own
 
 

@@ -68,6 +68,20 @@ BUGS = [
         "{tensor, fields->weight}",
         "{tensor, fields->weight * (index == 1 ? 2 : 1)}",
     ),
+    Bug(
+        "other_state_let_in",
+        "net/averaging/step_rules.c",
+        "        exclude_other_states(group);\n",
+        "        (void)exclude_other_states;\n",
+        workload="training",
+    ),
+    Bug(
+        "messages_in_own_order",
+        "net/training/passes.c",
+        "messages, i * bytes, factor",
+        "messages, (i + state->world->self.bytes[9]) % member_count * bytes, factor",
+        workload="training",
+    ),
     Bug("lost_member_kept_secret", "net/averaging/allreduce/reducer.c", "? slot->missing : 0;", "? 0 : 0;"),
     Bug(
         "followers_told_another_group",

@@ -1,6 +1,8 @@
 // The device suite's cases for single operations. The shapes lie on both sides of a group of four, a warp, a block, and
 // what the threads of one row hold in registers.
 #include "compute/half.h"
+#include "compute/host_training.h"
+#include "compute/sparse.h"
 #include "tests/devices/trial.h"
 
 #include <math.h>
@@ -26,6 +28,8 @@ static const struct shape COLUMNS[] = {
     {1, 1}, {7, 33}, {9, 132}, {129, 5}, {200, 260}, {200, 43692, true}, {8192, 1024, true}, {130, 65540, true}, {0}};
 static const struct shape PRODUCTS[] = {{1, 1}, {1, 7}, {5, 4}, {6, 10}, {33, 68}, {130, 256, true}, {0}};
 static const struct shape SQUARES[] = {{1, 1}, {1, 8196}, {1, 65540}, {1, 4 << 20, true}, {0}};
+static const struct shape VIEWS[] = {{1, 2}, {37, 45}, {1500, 1025, true}, {0}};
+static const struct shape CHUNKED[] = {{1, 5}, {1, 4200}, {70, 130}, {2000, 1030, true}, {0}};
 // The larger shapes are more than all of a queue's pinned buffers hold, in many pieces or in one.
 static const struct shape COPIES[] = {
     {1, 1}, {300, 7}, {1, 1300001}, {300, 4099}, {1, 50000001, true}, {4500, 4099, true}, {0}};
@@ -279,6 +283,47 @@ static void flag_non_finite(struct trial *trial)
         &(struct flag_non_finite){trial_upload(trial, CONTENTS_FLOATS, &(uint32_t){0}, 1), values, count_of(trial)});
 }
 
+// Each type, either way, contiguous or transposed, and from the second value on.
+static void convert(struct trial *trial)
+{
+    size_t count = count_of(trial);
+    struct view view = {NULL, trial->variant % 4, 2 * has_bit(trial, 2), {trial->width, trial->rows}, {trial->rows, 1}};
+    float *values = NEW_ARRAY(float, count);
+    double *elements = NEW_ARRAY(double, count + 1);
+    random_floats(&trial->random, values, count, 1e5F);
+    host_convert(NULL, &(struct convert){{elements, view.element}, values, 0, count, true});
+    view.data = trial_upload(trial, CONTENTS_BYTES, elements, count * sizeof *elements);
+    trial->ops->convert(trial->queue, &(struct convert){view, trial_floats(trial, count, -1e5F, 1e5F), 1, count - 1,
+                                                        has_bit(trial, 3)});
+    free(values);
+    free(elements);
+}
+
+static void combine(struct trial *trial)
+{
+    float *first = spread_values(trial, false), *second = trial_floats(trial, count_of(trial), -3, 3);
+    float *output = trial->variant == 0 ? first : trial->variant == 1 ? second : trial_unset(trial, count_of(trial));
+    trial->ops->combine(trial->queue, &(struct combine){output, first, second, count_of(trial), 0.9F, -0.7F});
+}
+
+// The second variant has only a few sizes, and so many ties. Then half of what was kept is taken away.
+static void top_k_and_scatter(struct trial *trial)
+{
+    struct tensor layout = {.rank = trial->rows > 1 ? 2 : 1, .shape = {(uint32_t)trial->width, (uint32_t)trial->rows}};
+    struct chunks chunks = sparse_chunks_of(&layout, trial->variant ? 700 : 64);
+    size_t count = count_of(trial), entries = chunks.count * chunks.k;
+    float *host = NEW_ARRAY(float, MAX(count, entries));
+    uint16_t *indices = trial_upload(trial, CONTENTS_HALVES, host, entries);
+    float *kept = trial_upload(trial, CONTENTS_FLOATS, host, entries);
+    random_floats(&trial->random, host, count, 3);
+    for (size_t i = 0; trial->variant && i < count; i++)
+        host[i] = roundf(host[i]);
+    float *values = trial_upload(trial, CONTENTS_FLOATS, host, count);
+    trial->ops->top_k(trial->queue, &(struct top_k){chunks, values, indices, kept});
+    trial->ops->scatter(trial->queue, &(struct scatter){chunks, values, indices, kept, -0.5F});
+    free(host);
+}
+
 const struct suite_case OPERATION_CASES[] = {
     {"copies", copies, 1, COPIES, .ignores_margin = true},
     {"pinned_copies", pinned_copies, 1, SLICES, .ignores_margin = true},
@@ -296,5 +341,8 @@ const struct suite_case OPERATION_CASES[] = {
     {"delta", delta, 4, FLAT},
     {"pack_halves", pack_halves, 1, FLAT},
     {"flag_non_finite", flag_non_finite, 3, FLAT},
+    {"convert", convert, 16, VIEWS, .ignores_margin = true},
+    {"combine", combine, 3, FLAT},
+    {"top_k_and_scatter", top_k_and_scatter, 2, CHUNKED},
     {0},
 };

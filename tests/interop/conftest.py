@@ -144,3 +144,23 @@ def release_identity(tmp_path_factory):
     path = tmp_path_factory.mktemp("identity") / "peer.id"
     command = [os.path.join(os.environ["APIARY_RELEASE_BUILD"], "bin/real"), "dht", "id", "--identity_path", path]
     return path, subprocess.check_output(command, text=True).strip()
+
+
+@pytest.fixture
+def start_process():
+    """Returns a function that runs another in a process group of its own, which is killed when the test ends."""
+    from training import PROCESSES, lead_process_group
+
+    processes = []
+
+    def start(function, *arguments):
+        processes.append(PROCESSES.Process(target=lead_process_group, args=(function, *arguments)))
+        processes[-1].start()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()

@@ -79,11 +79,10 @@ def test_an_auxiliary_peer_needs_only_shapes_and_a_step_tells_its_plan(dhts, sha
 @pytest.mark.parametrize(
     ("tensor", "error", "words"),
     [
-        (numpy.zeros(3), TypeError, "float64"),
+        (numpy.zeros(3, numpy.complex64), TypeError, "complex64"),
         (numpy.zeros(3, ">f4"), TypeError, ">f4"),
-        (torch.zeros(3, dtype=torch.bfloat16), TypeError, "bfloat16"),
         ([1.0], TypeError, "list"),
-        (torch.zeros(3, 4).T, ValueError, "not contiguous"),
+        (torch.zeros(3).expand(4, 3), ValueError, "not contiguous"),
         (numpy.zeros(6, numpy.float32)[::2], ValueError, "not contiguous"),
         (numpy.frombuffer(bytes(8), numpy.float32), ValueError, "read-only"),
     ],
@@ -555,7 +554,7 @@ def test_four_workers_train_with_one_late_and_one_killed(tmp_path):
     assert first_of_late["round"] > 3 and alone["round"] == 30
     assert all(end["round"] == 30 and end["held_out_loss"] < alone["held_out_loss"] for end in ends)
     weights = [torch.load(tmp_path / f"{shard}.pt") for shard in (0, 2, 3)]
-    assert all((weights[0][name] - other[name]).abs().max() < 1e-3 for name in weights[0] for other in weights)
+    assert all(torch.equal(weights[0][name], other[name]) for name in weights[0] for other in weights)
 
 
 def test_io_threads_is_a_count_or_auto():
