@@ -360,7 +360,7 @@ bool apiary_set_group_bits(apiary_averager *averager, const char *bits, apiary_e
 typedef struct apiary_averager_info {
     size_t size;
     bool has_group;
-    bool is_awaited;  // other members of that group have begun to send
+    bool is_awaited;  // Apiary members of that group have begun to send
     bool is_reducing; // it has taken the tensors
 } apiary_averager_info;
 

@@ -151,6 +151,11 @@ struct payload *tensor_set_filler(const struct tensor_set *set, size_t bytes)
     return set->parts.items->shadow ? payload_of_block(block_shadow(bytes, ZEROS), bytes) : allocate_zeros(bytes);
 }
 
+bool tensor_set_has_room(const struct tensor_set *set, size_t bytes)
+{
+    return set->parts.items->shadow || block_has_room(bytes);
+}
+
 static const struct part *first_part_of(const struct tensor_set *set, size_t index)
 {
     return &set->parts.items[set->first_parts[index]];

@@ -58,6 +58,8 @@ size_t tensor_set_part_values(const struct tensor_set *set, size_t index);
 
 // The rest look inside payloads, so they belong in jobs.
 
+// Whether the process could get memory for so many more bytes of such tensors.
+bool tensor_set_has_room(const struct tensor_set *set, size_t bytes);
 // Gives a copy of a run of one tensor's values, in the host's memory. NULL if memory ran out or the device failed.
 struct payload *tensor_set_read(const struct tensor_set *set, size_t index, size_t first, size_t count,
                                 struct device_queue *queue);

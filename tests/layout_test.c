@@ -34,7 +34,8 @@ Test(layout, the_top_of_scenarios_holds_only_presets)
 // Whether a payload has bytes is known to payloads and jobs alone.
 Test(layout, protocols_do_not_ask_for_shadows)
 {
-    cr_assert_str_eq(shell_output("cd " SOURCE_DIR "/net && ls -d averaging dht moe transfer >/dev/null && "
-                                  "{ grep -rin shadow averaging dht moe transfer || true; }"),
-                     "");
+    cr_assert_str_eq(
+        shell_output("cd " SOURCE_DIR "/net && ls -d averaging dht moe transfer >/dev/null && "
+                     "{ grep -rin shadow averaging dht moe transfer training/{diloco,lineage,sync}.c || true; }"),
+        "");
 }

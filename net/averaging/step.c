@@ -556,7 +556,7 @@ static void check_values(struct job *job, struct device_queue *queue)
     const struct tensor_set *tensors = step->context->exchanged;
     bool stages = step->context->options.atomic != ATOMIC_OFF && !step->context->options.has_no_values;
     size_t bytes = stages ? tensors->encoded_bytes : MIN(tensors->encoded_bytes, WORKING_BYTES_MAX);
-    step->has_memory = tensors->parts.items->shadow || block_has_room(bytes + MIN(bytes, WORKING_BYTES_MAX));
+    step->has_memory = tensor_set_has_room(tensors, bytes + MIN(bytes, WORKING_BYTES_MAX));
     step->is_finite = step->has_memory && parts_are_finite(tensors->parts.items, tensors->parts.count, queue);
 }
 

@@ -1,5 +1,6 @@
 // A DiLoCo peer's tensors: their memory, what travels of each fragment, and the jobs that pass over them. It is private
-// to this folder.
+// to this folder. As with compute/tensor_set.h, only its two files know where the tensors are, or that they are
+// shadows.
 #pragma once
 
 #include "compute/outer_step.h"
@@ -79,3 +80,6 @@ bool outer_state_apply(const struct outer_state *state, unsigned fragment, uint6
                        struct device_queue *queue);
 double outer_state_applied_bytes(const struct outer_state *state, unsigned fragment, const struct part *part,
                                  size_t member_count);
+// `parts` are those of the shared tensors, and the digest is the new state's.
+void outer_state_end_sync(const struct outer_state *state, unsigned fragment, const struct part *parts, size_t count,
+                          uint64_t digest);

@@ -248,3 +248,12 @@ double outer_state_applied_bytes(const struct outer_state *state, unsigned fragm
                ? SCATTERED_BYTES_PER_MESSAGE_BYTE * bytes * (double)(member_count + 1)
                : ARRAYS_PER_PASS * bytes;
 }
+
+// A download skips what a joiner holds already, so the probes of shadows must change as values would.
+void outer_state_end_sync(const struct outer_state *state, unsigned fragment, const struct part *parts, size_t count,
+                          uint64_t digest)
+{
+    for (const struct part *part = parts; part < parts + count; part++)
+        if (part->shadow && state->shared_fragments.items[part->tensor] == fragment)
+            part_values(part)[0] = (float)(uint32_t)digest;
+}

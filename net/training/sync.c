@@ -147,22 +147,14 @@ static double applied_bytes(void *context, const struct part *part, size_t membe
     return outer_state_applied_bytes(&diloco->state, diloco->sync.report.fragment, part, member_count);
 }
 
-// A download skips what a joiner holds already, so the probes of shadows must change as values would.
-static void change_shadows(const struct diloco *diloco)
-{
-    size_t count;
-    const struct part *parts = averager_parts(diloco->averager, &count);
-    for (const struct part *part = parts; part < parts + count; part++)
-        if (part->shadow && diloco->state.shared_fragments.items[part->tensor] == diloco->sync.report.fragment)
-            part_values(part)[0] = (float)(uint32_t)diloco->progress.digest;
-}
-
 static void on_applied(void *context, struct span id, size_t member_count)
 {
     struct diloco *diloco = context;
     diloco->sync.report.member_count = member_count;
     lineage_advance(&diloco->progress, id, member_count);
-    change_shadows(diloco);
+    size_t count;
+    const struct part *parts = averager_parts(diloco->averager, &count);
+    outer_state_end_sync(&diloco->state, diloco->sync.report.fragment, parts, count, diloco->progress.digest);
     sync_publish(diloco);
 }
 

@@ -11,9 +11,9 @@ Test(explore, every_bug_that_it_has_found_stays_fixed)
 
 Test(explore, its_seeds_draw_every_workload_and_shards_divide_them)
 {
-    const json_t *results = shell_json("echo [; sim explore --json --runs 120 --shard 0/2; echo ,\n"
-                                       "sim explore --json --runs 120 --shard 1/2; echo ]");
-    cr_assert(number_at(results, "0.runs") == 60 && number_at(results, "1.runs") == 60);
+    const json_t *results = shell_json("echo [; sim explore --json --runs 160 --shard 0/2; echo ,\n"
+                                       "sim explore --json --runs 160 --shard 1/2; echo ]");
+    cr_assert(number_at(results, "0.runs") == 80 && number_at(results, "1.runs") == 80);
     const char *name;
     json_t *runs;
     cr_assert_gt(json_object_size(at(results, "0.workloads")), 1);

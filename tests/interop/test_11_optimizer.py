@@ -5,10 +5,10 @@ import threading
 import time
 
 import apiary
-import hivemind
 import numpy
 import pytest
 import torch
+from hivemind.compression import Float16Compression
 from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 from training import PROCESSES, held_out_loss, in_threads, loss_of, new_model, run_optimizer_peer, values_of
 
@@ -61,7 +61,7 @@ def optimizer_of(model, dht, **options):
     [
         {},
         {"offload_optimizer": False, "delay_state_averaging": False, "reuse_grad_buffers": True},
-        {"delay_grad_averaging": True, "grad_compression": hivemind.Float16Compression()},
+        {"delay_grad_averaging": True, "grad_compression": Float16Compression()},
         {"delay_optimizer_step": True, "average_opt_statistics": ["exp_avg_sq"], "average_state_every": 2},
         {"use_local_updates": True},
         {"use_local_updates": True, "offload_optimizer": True, "delay_optimizer_step": True},

@@ -47,7 +47,7 @@ def test_a_dht_starts_later_and_gives_futures_and_takes_any_key(swarm):
 
     assert [found.value for found in asyncio.run(fetch())] == list(range(8))
     assert dht.store("id", dht.peer_id, later) and stock.get("id").value == dht.peer_id
-    assert dht.peer_id.to_bytes() == hivemind.PeerID.from_base58(dht.peer_id).to_bytes() and dht.is_alive()
+    assert dht.peer_id.to_bytes() == hivemind.p2p.PeerID.from_base58(dht.peer_id).to_bytes() and dht.is_alive()
     dht.shutdown()
     assert not dht.is_alive()
 

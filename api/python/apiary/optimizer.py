@@ -209,8 +209,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """A peer that is one epoch behind has usually just not noticed its end, unless it was so from the beginning."""
         if self._checks_epoch and self.tracker.has_fetched_this_epoch:
             self._checks_epoch = False
-            is_in_round = self._gradient_round and self._gradient_round.stage == AveragingStage.AWAITING_TRIGGER
-            if not is_in_round:
+            # Peers that delay their averaging go to the next epoch without waiting for the others.
+            if not (self.delay_grad_averaging and self._gradient_round):
                 return self.local_epoch != self.tracker.global_epoch
         return not self.is_synchronized_with_peers()
 
@@ -329,18 +329,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._checks_epoch = True
         self.tracker.report_local_progress(epoch, 0)
 
-    def _leave_gradient_round(self) -> None:
-        """A group that has formed would wait for this peer, so it takes part without a weight."""
-        control = self._gradient_round
-        if control and not control.triggered and control.stage == AveragingStage.AWAITING_TRIGGER:
-            control.weight = 0
-            control.allow_allreduce()
-        elif control and not control.triggered:
-            control.cancel()
-
     def load_state_from_peers(self) -> None:
-        """Takes the parameters, the optimizer's state and the epoch of the peer that is furthest."""
-        self._leave_gradient_round()
+        """Takes the parameters, the optimizer's state and the epoch of the peer that is furthest.
+
+        It stays in a group that has formed, so that the others cannot leave it behind again meanwhile.
+        """
         self._apply_delayed_updates(waits=True)
         with self.tracker.pause_updates():
             if self.state_averager.load_newest_state(self.load_state_timeout):

@@ -122,7 +122,10 @@ void allreduce_expect(struct allreduce_service *service, enum allreduce_outlook 
 
 bool allreduce_holds_streams(const struct allreduce_service *service)
 {
-    return !list_is_empty(&service->early_streams);
+    LIST_EACH (incoming, &service->early_streams, struct incoming_stream, link)
+        if (incoming->is_apiary)
+            return true;
+    return false;
 }
 
 struct allreduce_service *allreduce_service_create(struct averaging_context *context)

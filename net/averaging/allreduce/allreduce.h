@@ -87,5 +87,6 @@ void allreduce_start(struct allreduce_service *service, const struct allreduce_p
 struct allreduce_status allreduce_status(const struct allreduce_service *service);
 // Makes a running all-reduce end soon.
 void allreduce_cancel(struct allreduce_service *service);
-// Whether other members have opened streams for an all-reduce that this peer has yet to start.
+// Whether Apiary members have opened streams for an all-reduce that this peer has yet to start. Stock members do not
+// count: one that must resynchronize sends at once, with the weight 0.
 bool allreduce_holds_streams(const struct allreduce_service *service);
