@@ -7,6 +7,8 @@ matchmaking_time, which gives hivemind its best case: the group has formed befor
 import importlib
 import json
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import time
@@ -19,6 +21,7 @@ BATCH_S, EPOCH_S, MATCHMAKING_S = 0.05, 4, 2
 
 
 def train(package: Any, addresses: Any, times_s: Any, barrier: Any, is_first: bool) -> None:
+    os.setpgid(0, 0)  # so that hivemind's own processes end with it
     torch.set_num_threads(1)
     parameters = [torch.nn.Parameter(torch.zeros(VALUE_COUNT // 8)) for _ in range(8)]
     dht = package.DHT([] if is_first else addresses.get(), start=True)
@@ -60,7 +63,8 @@ def main() -> None:
         results = [times_s.get(timeout=300) for _ in peers]
     finally:
         for peer in peers:
-            peer.kill()
+            if peer.pid:
+                os.killpg(peer.pid, signal.SIGKILL)
     values = [value for _, value in results]
     if max(values) - min(values) > 1e-4:
         sys.exit(f"the peers have not averaged their gradients: they end with {values}")

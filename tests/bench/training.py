@@ -13,11 +13,14 @@ BILLION = "sim --preset training_diloco --num_parameters 1e9 --compute_time 20s 
 def optimizer(run: Runner) -> list[Row]:
     # This run only supplies the scenario under which the epochs below are recorded.
     run.run_once(run.ours, "real --preset training_diloco --num_peers 4 --num_rounds 1 --algorithm data_parallel")
-    command, key = [sys.executable, "-m", "bench.epochs"], "epoch_end_s"
-    ours = json.loads(output_of([*command, "apiary"], environment=run.ours.environment, may_idle=True))
-    stock = run.other("hivemind", [*command, "hivemind"])[key]
+
+    def measure(backend: str, package: str) -> float:
+        output = output_of([sys.executable, "-m", "bench.epochs", package], "", run.ours.environment, may_idle=True)
+        return run.record(backend, json.loads(output))["epoch_end_s"]
+
+    figure = Figure(measure("apiary-python", "apiary"), SKIPPED)
+    stock = measure("hivemind", "hivemind") if run.with_others else SKIPPED
     what = "the end of an `Optimizer`'s epoch, 4 processes x 4 million parameters"
-    figure = Figure(run.record("apiary-python", ours)[key], SKIPPED)
     return [Row(what, "s", figure, [Baseline("hivemind", stock, 5)], lower_is_better=True)]
 
 

@@ -299,7 +299,7 @@ def test_it_takes_at_most_four_times_the_float32_parameters(new_dht, dtype):
     command = [sys.executable, "-c", MEMORY_WORKER, dtype, *new_dht().get_visible_maddrs()]
     factors = in_threads(lambda _: float(subprocess.check_output(command, timeout=200)), 2)
     print(factors)
-    assert 2 < min(factors) and max(factors) <= 4
+    assert min(factors) > 2 and max(factors) <= 4
 
 
 @pytest.mark.slow
@@ -320,7 +320,7 @@ def test_two_workers_fine_tune_distilgpt2(tmp_path, dtype):
         tmp_path / "text",
     ]
     command += ["--dtype", dtype, "--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
-    command += "--rounds 2 --sync_every 3 --batch_size 1 --length 32 --lr 2e-4".split()
+    command += ["--rounds", "2", "--sync_every", "3", "--batch_size", "1", "--length", "32", "--lr", "2e-4"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as first:
         try:

@@ -17,29 +17,31 @@ from training import PROCESSES, held_out_loss, in_threads, loss_of, new_model, r
     ("first", "late"), [("apiary", "stock"), pytest.param("stock", "apiary", marks=pytest.mark.slow)]
 )
 def test_two_peers_of_each_kind_train_one_model_and_one_kind_joins_late(new_dht, start_process, first, late):
-    addresses, reports, seen, epochs = new_dht().get_visible_maddrs(), PROCESSES.Queue(), {}, 15
+    addresses, reports, seen = new_dht().get_visible_maddrs(), PROCESSES.Queue(), {}
+    # Stock peers miss rounds while they start. Unless their moments are averaged too, those then differ for good.
+    options = {"average_opt_statistics": ["exp_avg", "exp_avg_sq"]}
 
-    def await_epoch(epoch, shards):
-        while not all(seen.get(shard) and max(seen[shard]) >= epoch for shard in shards):
-            shard, number, values, _ = reports.get(timeout=90)
-            seen.setdefault(shard, {})[number] = values
+    def await_equal_epochs(count, peers):
+        run = []
+        while len(run) < count:
+            shard, epoch, values, _ = reports.get(timeout=90)
+            assert epoch < 50, seen.keys()
+            of_epoch = seen.setdefault(epoch, {})
+            of_epoch[shard] = values
+            if epoch > 0 and len(of_epoch) == peers:
+                are_equal = numpy.ptp([*of_epoch.values()], axis=0).max() < 1e-5
+                run = [*run, epoch] if are_equal and epoch - 1 in run else [epoch] * int(are_equal)
+        return run
 
     for shard in (0, 1):
-        start_process(run_optimizer_peer, first, shard, addresses, 99, {}, reports)
-    await_epoch(2, [0, 1])
+        start_process(run_optimizer_peer, first, shard, addresses, 99, options, reports)
+    joined = await_equal_epochs(2, peers=2)[-1]
     for shard in (2, 3):
-        start_process(run_optimizer_peer, late, shard, addresses, 99, {"seed": shard}, reports)
-    await_epoch(1, [2, 3])
-    joined = max(min(set(seen[shard]) - {-1}) for shard in (2, 3))
-    await_epoch(epochs := joined + 10, range(4))
-    distances = [
-        max(abs(seen[shard][epoch] - seen[0][epoch]).max() for shard in range(4))
-        for epoch in range(joined + 1, epochs + 1)
-        if all(epoch in each for each in seen.values())
-    ]
-    print(joined, distances)
-    assert len(distances) >= 8 and max(distances[-5:]) < 1e-5
-    assert abs(seen[0][epochs] - seen[0][joined]).max() > 0.01
+        start_process(run_optimizer_peer, late, shard, addresses, 99, options | {"seed": shard}, reports)
+    run = await_equal_epochs(10, peers=4)
+    print(joined, run)
+    assert all(2 not in seen[epoch] for epoch in seen if 0 < epoch < joined), "it has not loaded the state"
+    assert abs(seen[run[-1]][2] - seen[run[0]][2]).max() > 0.01
 
 
 def optimizer_of(model, dht, **options):
@@ -50,7 +52,7 @@ def optimizer_of(model, dht, **options):
         "params": model.parameters(),
         "optimizer": lambda groups: torch.optim.Adam(groups, lr=0.01),
         "matchmaking_time": 1,
-        "averaging_timeout": 10,
+        "averaging_timeout": 4,
         "tracker_opts": {"min_refresh_period": 0.05, "default_refresh_period": 0.05},
     }
     return apiary.Optimizer(dht=dht, **settings | options)

@@ -16,7 +16,7 @@ SIGNAL_DELAY_MAX_S = 0.05
 
 
 class Handle:
-    """Owns a C peer, averager or outer optimizer, and keeps `borrowed` alive until it is closed. Later calls raise ApiaryError."""
+    """Owns one of the C objects, and keeps `borrowed` alive until it is closed. Later calls raise ApiaryError."""
 
     def __init__(
         self, pointer: int, closer: Callable[[int], None], parent: "Handle | None" = None, borrowed: object = None

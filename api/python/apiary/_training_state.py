@@ -51,7 +51,7 @@ def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class TrainingStateAverager(DecentralizedAverager):
-    """Averages float32 copies on the CPU, so training can go on meanwhile. `lock` guards the optimizer and the epoch."""
+    """Averages float32 copies on the CPU, so training goes on meanwhile. `lock` guards the optimizer and the epoch."""
 
     def __init__(
         self,

@@ -504,7 +504,7 @@ class DecentralizedAverager:
 
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[list[Any]]:
-        """Locks the tensors for writing, after any step that has its trigger. Other peers' downloads wait, so keep it short."""
+        """Locks the tensors for writing, after any triggered step. Other peers' downloads wait, so be brief."""
         if self._state_service and self._state_service is threading.current_thread():
             self._state_service.lock_reading()
             yield list(self._tensors)

@@ -1,10 +1,10 @@
 """PeerID: a peer's id as text, with the methods of hivemind's class."""
 
-import base58
-
 
 class PeerID(str):
     def to_bytes(self) -> bytes:
+        import base58  # nothing else needs it
+
         return bytes(base58.b58decode(str(self)))
 
     def to_base58(self) -> str:
