@@ -23,7 +23,7 @@
 // Fills in what this peer tells its group about planning.
 void planning_add_info(struct member_info *info, const struct averaging_context *context);
 // For a leader. Appends the packed map with which the group begins, or nothing if it is to use the flat scheme.
-void planning_open(struct buffer *map, const struct averaging_context *context, const struct group *group);
+void planning_open(struct buffer *bytes, const struct averaging_context *context, const struct group *group);
 // Keeps the map of a step that has ended, whose members are those of `group`. `map` may be NULL.
 void planning_remember(struct averaging_context *context, const struct network_map *map, const struct group *group,
                        int64_t allreduce_ns, int64_t survey_ns);
