@@ -35,7 +35,7 @@ def train(package: Any, addresses: Any, times_s: Any, barrier: Any, is_first: bo
         params=parameters,
         optimizer=lambda groups: torch.optim.SGD(groups, lr=0.1),
         matchmaking_time=MATCHMAKING_S,
-        next_chunk_timeout=20,  # by default it is matchmaking_time, and hivemind would drop members that are merely slow
+        next_chunk_timeout=20,  # with its default, matchmaking_time, hivemind drops slow members
     )
     for parameter in parameters:
         parameter.grad = torch.full_like(parameter, 1.0 + is_first)

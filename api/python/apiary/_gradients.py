@@ -23,6 +23,8 @@ class GradientAverager(DecentralizedAverager):
         self.local_samples_accumulated += batch_size
         self._batch_count += 1
         for parameter, total in zip(self.parameters, self._sums, strict=False):
+            if self._batch_count == 1:  # and not at the epoch's end, when the group is waiting
+                total.zero_()
             if parameter.grad is not None:
                 total.add_(parameter.grad, alpha=batch_size / self._first_batch_size)
 
@@ -36,11 +38,11 @@ class GradientAverager(DecentralizedAverager):
                 if total is None or not self._batch_count:
                     gradient.zero_()
                 else:
-                    gradient.copy_(total).mul_(1 / self._batch_count)
+                    torch.mul(total.detach().to(gradient), 1 / self._batch_count, out=gradient)
         self.reset()
 
     def reset(self) -> None:
         self.local_samples_accumulated = self._batch_count = self._first_batch_size = 0
-        for total in self._accumulators():
-            if total is not None:
-                total.zero_()
+        for parameter in self.parameters if self.reuse_grad_buffers else ():
+            if parameter.grad is not None:
+                parameter.grad.zero_()

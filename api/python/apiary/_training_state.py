@@ -111,12 +111,17 @@ class TrainingStateAverager(DecentralizedAverager):
                 if main is not optimized:
                     main.copy_(optimized)
 
-    def step_optimizer(self, gradients: Sequence[torch.Tensor | None] | None) -> None:
-        """Without `gradients`, it takes those that the optimizer's parameters have."""
+    def step_optimizer(self, gradients: Sequence[torch.Tensor | None] | None, may_overwrite: bool = False) -> None:
+        """Without `gradients`, it takes those that the optimizer's parameters have.
+
+        With `may_overwrite` they are float32 on the CPU, and an offloaded optimizer uses them without a copy.
+        """
         with self.lock, torch.no_grad():
             for parameter, gradient in zip(self.optimized_parameters, gradients or (), strict=False):
                 if gradient is None or not parameter.requires_grad:
                     parameter.grad = None
+                elif may_overwrite and self.is_offloaded:
+                    parameter.grad = gradient
                 elif parameter.grad is None:
                     parameter.grad = torch.empty_like(parameter).copy_(gradient)
                 else:

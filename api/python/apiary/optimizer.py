@@ -291,7 +291,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             state.end_round(waits=True, gives_up_search=True)
         with state.lock:
             if self.grad_averager and not self.auxiliary:
-                state.step_optimizer(self.grad_averager.gradients)
+                state.step_optimizer(self.grad_averager.gradients, may_overwrite=True)
             state.set_epoch(epoch)
         if averages_state and not state.averaging_in_progress:
             keeps_local_steps = self.use_local_updates and self.delay_state_averaging
