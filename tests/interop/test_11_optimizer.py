@@ -18,8 +18,6 @@ from training import PROCESSES, held_out_loss, in_threads, loss_of, new_model, r
 )
 def test_two_peers_of_each_kind_train_one_model_and_one_kind_joins_late(new_dht, start_process, first, late):
     addresses, reports, seen = new_dht().get_visible_maddrs(), PROCESSES.Queue(), {}
-    # Stock peers miss rounds while they start. Unless their moments are averaged too, those then differ for good.
-    options = {"average_opt_statistics": ["exp_avg", "exp_avg_sq"]}
 
     def await_equal_epochs(count, peers):
         run = []
@@ -34,10 +32,10 @@ def test_two_peers_of_each_kind_train_one_model_and_one_kind_joins_late(new_dht,
         return run
 
     for shard in (0, 1):
-        start_process(run_optimizer_peer, first, shard, addresses, 99, options, reports)
+        start_process(run_optimizer_peer, first, shard, addresses, 99, {}, reports)
     joined = await_equal_epochs(2, peers=2)[-1]
     for shard in (2, 3):
-        start_process(run_optimizer_peer, late, shard, addresses, 99, options | {"seed": shard}, reports)
+        start_process(run_optimizer_peer, late, shard, addresses, 99, {"seed": shard}, reports)
     run = await_equal_epochs(10, peers=4)
     print(joined, run)
     assert all(2 not in seen[epoch] for epoch in seen if 0 < epoch < joined), "it has not loaded the state"

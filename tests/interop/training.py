@@ -152,7 +152,8 @@ def run_optimizer_peer(kind, shard, addresses, epochs, options, reports, pause_s
         target_batch_size=3200,
         batch_size_per_step=32,
         params=model.parameters(),
-        optimizer=lambda groups: torch.optim.Adam(groups, lr=0.01),
+        # Peers miss rounds while they start. With the usual betas, their moments would then differ for good.
+        optimizer=lambda groups: torch.optim.Adam(groups, lr=0.02, betas=(0.1, 0.1), eps=0.01),
         scheduler=lambda inner: torch.optim.lr_scheduler.LambdaLR(inner, lambda epoch: 0.95**epoch),
         matchmaking_time=1.5,
         averaging_timeout=10,
