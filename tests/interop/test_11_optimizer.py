@@ -13,9 +13,8 @@ from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 from training import PROCESSES, held_out_loss, in_threads, loss_of, new_model, run_optimizer_peer, values_of
 
 
-@pytest.mark.parametrize(
-    ("first", "late"), [("apiary", "stock"), pytest.param("stock", "apiary", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "late"), [("apiary", "stock"), ("stock", "apiary")])
 def test_two_peers_of_each_kind_train_one_model_and_one_kind_joins_late(new_dht, start_process, first, late):
     addresses, reports, seen = new_dht().get_visible_maddrs(), PROCESSES.Queue(), {}
 

@@ -149,7 +149,7 @@ def run_optimizer_peer(kind, shard, addresses, epochs, options, reports, pause_s
     optimizer = package.Optimizer(
         dht=package.DHT(addresses, start=True, host_maddrs=["/ip4/127.0.0.1/tcp/0"]),
         run_id="run",
-        target_batch_size=3200,
+        target_batch_size=12800,  # hivemind keeps up only if an epoch outlasts matchmaking_time
         batch_size_per_step=32,
         params=model.parameters(),
         # Peers miss rounds while they start. With the usual betas, their moments would then differ for good.
@@ -157,6 +157,7 @@ def run_optimizer_peer(kind, shard, addresses, epochs, options, reports, pause_s
         scheduler=lambda inner: torch.optim.lr_scheduler.LambdaLR(inner, lambda epoch: 0.95**epoch),
         matchmaking_time=1.5,
         averaging_timeout=10,
+        next_chunk_timeout=10,
         tracker_opts={"min_refresh_period": 0.1, "default_refresh_period": 0.2},
         **options,
     )
