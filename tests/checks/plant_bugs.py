@@ -131,7 +131,8 @@ BUGS = [
         "waits_for_the_dead",
         "net/averaging/matchmaking/leader.c",
         "!is_full && present >= least &&",
-        "!is_full && (!roster->has_lost || roster->keys->bits[0]) && present >= least &&",
+        "!is_full && (!search->matchmaker->roster.has_lost || search->matchmaker->roster.keys->bits[0]) &&"
+        " present >= least &&",
         "speed_returns",
         "rounds_trial",
     ),
