@@ -11,7 +11,7 @@
 //                                                               join_timeout_ns would pass.
 //   looking  rpc_find for its own id        see lookup.h        The same again, up to 8 lookups, while replies are
 //                                                               short and new nodes turn up. Then filling; a client has
-//                                                               joined.
+//                                                               joined. If no node has answered, waiting.
 //   filling  rpc_find, then rpc_ping        call timeout each   Joined (gaps.h). Upkeep and redial.h start.
 //
 // Deadlines stretch with the measured round trip. If a slow reply leaves the clock or the call back in doubt, up to 3
@@ -92,6 +92,7 @@ static void report(struct join *join, const char *error)
 }
 
 static void look_for_neighbours(struct join *join);
+static void decide(struct join *join);
 
 static void on_result(void *context, uint32_t key, const struct contact *from, const struct find_result *result)
 {
@@ -106,6 +107,15 @@ static void on_gaps_filled(void *context, bool stopped)
     report(context, stopped ? outcome_of(FAILURE_STOPPED).detail : NULL);
 }
 
+// A node that knows nobody would take the swarm for empty.
+static void start_over(struct join *join)
+{
+    error_set(&join->error, "%s answered a ping, and then fell silent", peer_id_to_text(&join->first_responder).text);
+    join->looking = false;
+    join->good_replies = join->callbacks_arrived = join->lookups = 0;
+    decide(join);
+}
+
 // Peers that join together first see each other's nearly empty tables, and stock peers then stay in separate cliques.
 // Repeating the lookup, while tables are sparse and new nodes still turn up, merges them into one swarm.
 static void on_looked_up(void *context, const struct lookup *lookup)
@@ -113,6 +123,8 @@ static void on_looked_up(void *context, const struct lookup *lookup)
     struct join *join = context;
     if (lookup_was_stopped(lookup))
         report(join, outcome_of(FAILURE_STOPPED).detail);
+    else if (join->number > 0 && join->dht->routing.node_count == 0)
+        start_over(join);
     else if (join->saw_sparse_table && join->dht->routing.node_count > join->nodes_before_lookup &&
              join->lookups < LOOKUPS_MAX)
         look_for_neighbours(join);

@@ -68,6 +68,7 @@ struct diloco_report {
     const char *cause; // of a failure, of a download, or of the losses in a sync; else NULL
     unsigned fragment;
     size_t member_count; // whose pseudo-gradients count
+    uint64_t sync_id;    // the same for all members of a sync that has committed
     uint64_t bytes_sent;
     int64_t matchmaking_ns, allreduce_ns, download_ns;
     const char *plan; // as in struct step_report

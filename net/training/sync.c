@@ -151,6 +151,7 @@ static void on_applied(void *context, struct span id, size_t member_count)
 {
     struct diloco *diloco = context;
     diloco->sync.report.member_count = member_count;
+    diloco->sync.report.sync_id = hash_bytes(0, id);
     lineage_advance(&diloco->progress, id, member_count);
     size_t count;
     const struct part *parts = averager_parts(diloco->averager, &count);

@@ -80,7 +80,7 @@ static void measure_loss(struct worker *worker)
         training_stats_add_loss(&swarm->stats, run_steps, worker->loss);
 }
 
-static void record_state(struct worker *worker)
+static void record_state(struct worker *worker, uint64_t sync_id)
 {
     uint64_t hash = 0;
     size_t count;
@@ -89,7 +89,7 @@ static void record_state(struct worker *worker)
         if (!part->shadow && part->first == 0)
             hash = hash_bytes(hash, span_of(part_values(part), MIN(part->count, TASK_PARAMETERS) * sizeof(float)));
     struct diloco_status status = diloco_status(worker->diloco);
-    training_stats_add_state(&worker->swarm->stats, &status.progress, hash);
+    training_stats_add_state(&worker->swarm->stats, &status.progress, hash, sync_id);
 }
 
 static void proceed(struct worker *worker);
@@ -108,7 +108,7 @@ static void on_done(void *context, const struct diloco_report *report)
     training_stats_add(&swarm->stats, peer_number(worker), report);
     run_advance(swarm->run, 0);
     if (report->outcome == DILOCO_SYNCED || report->outcome == DILOCO_DOWNLOADED)
-        record_state(worker);
+        record_state(worker, report->outcome == DILOCO_SYNCED ? report->sync_id : 0);
     if (report->outcome != DILOCO_NOTHING)
         measure_loss(worker);
     proceed(worker);

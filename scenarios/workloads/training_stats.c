@@ -12,6 +12,7 @@
 // Doubles hold these exactly, so that ranks can send them.
 struct recorded_state {
     double revision, digest, weights_hash;
+    double sync_id; // 0 for a state that was downloaded
 };
 
 void training_stats_add(struct training_stats *stats, uint32_t peer, const struct diloco_report *report)
@@ -41,13 +42,14 @@ void training_stats_add(struct training_stats *stats, uint32_t peer, const struc
 }
 
 void training_stats_add_state(struct training_stats *stats, const struct diloco_progress *progress,
-                              uint64_t weights_hash)
+                              uint64_t weights_hash, uint64_t sync_id)
 {
     if (stats->states.values.count >= STATES_MAX)
         return;
     samples_add(&stats->states, (double)progress->revision);
     samples_add(&stats->states, (double)(progress->digest >> 12));
     samples_add(&stats->states, (double)(weights_hash >> 12));
+    samples_add(&stats->states, (double)(sync_id >> 12));
 }
 
 bool training_stats_wants_loss(const struct training_stats *stats, uint64_t run_steps)
@@ -99,6 +101,12 @@ static int by_state(const void *a, const void *b)
     return 0;
 }
 
+static int by_sync(const void *a, const void *b)
+{
+    const struct recorded_state *first = a, *second = b;
+    return first->sync_id != second->sync_id ? (first->sync_id < second->sync_id ? -1 : 1) : by_state(a, b);
+}
+
 static void report_states(struct training_stats *stats)
 {
     struct recorded_state *states = (struct recorded_state *)stats->states.values.items;
@@ -112,6 +120,13 @@ static void report_states(struct training_stats *stats)
             run_fail(stats->run, "peers hold different outer weights as the same state of revision %.0f",
                      states[i].revision);
     }
+    if (count)
+        qsort(states, count, sizeof *states, by_sync);
+    for (size_t i = 1; i < count; i++)
+        if (states[i].sync_id != 0 && states[i].sync_id == states[i - 1].sync_id &&
+            states[i].weights_hash != states[i - 1].weights_hash && diverged++ == 0)
+            run_fail(stats->run, "the members of one sync hold different outer weights after it, at revision %.0f",
+                     states[i].revision);
     run_set_metric(stats->run, "forked_syncs", (double)forked);
     run_set_metric(stats->run, "diverged_steps", (double)diverged);
 }

@@ -11,14 +11,14 @@ struct training_stats {
     double compute_s, working_s; // working_s is all the time from a peer's start to its end
     double total_s, message_bytes, initial_loss;
     struct samples final_losses; // of the peers that have trained until the end
-    struct samples states;       // for each sync of each peer: its revision, its digest, and a hash of the weights
+    struct samples states;       // for each sync of each peer: a struct recorded_state
     uint64_t drawn_steps, steps_per_point;
 };
 
 // Records what an operation of that peer has reported.
 void training_stats_add(struct training_stats *stats, uint32_t peer, const struct diloco_report *report);
 void training_stats_add_state(struct training_stats *stats, const struct diloco_progress *progress,
-                              uint64_t weights_hash);
+                              uint64_t weights_hash, uint64_t sync_id);
 // Whether the curve of the loss wants a point from a peer that has come so far.
 bool training_stats_wants_loss(const struct training_stats *stats, uint64_t run_steps);
 void training_stats_add_loss(struct training_stats *stats, uint64_t run_steps, double loss);

@@ -139,7 +139,7 @@ def run_diloco_worker(shard, addresses, rounds, reports):
     time.sleep(60)  # stays as a donor, until the test ends it
 
 
-def run_optimizer_peer(kind, shard, addresses, epochs, options, reports, pause_s=0.02):
+def run_optimizer_peer(kind, shard, addresses, epochs, options, reports, pause_s=0.1):
     """Reports (shard, epoch, parameters, the seconds of the step that ended the epoch before) at each new epoch."""
     import apiary
     import hivemind
@@ -149,7 +149,7 @@ def run_optimizer_peer(kind, shard, addresses, epochs, options, reports, pause_s
     optimizer = package.Optimizer(
         dht=package.DHT(addresses, start=True, host_maddrs=["/ip4/127.0.0.1/tcp/0"]),
         run_id="run",
-        target_batch_size=12800,  # hivemind keeps up only if an epoch outlasts matchmaking_time
+        target_batch_size=3200,  # hivemind keeps up only if an epoch outlasts matchmaking_time
         batch_size_per_step=32,
         params=model.parameters(),
         # Peers miss rounds while they start. With the usual betas, their moments would then differ for good.

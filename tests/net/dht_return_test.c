@@ -256,6 +256,25 @@ Test(dht_return, a_newcomer_that_has_waited_through_the_outage_joins_soon)
     }
 }
 
+Test(dht_return, a_join_is_not_over_if_the_initial_peer_falls_silent_after_its_first_answer)
+{
+    for (unsigned is_client = 0; is_client < 2; is_client++) {
+        begin(1, 4);
+        store_records(1, "old");
+        options.client = is_client;
+        start_joining(4, 0, 1);
+        while (dht_status(nodes[4]).nodes == 0)
+            testbed_run_for(0.001);
+        cut_off(0, 1);
+        testbed_run_for(15);
+        cr_assert_eq(pending, 1);
+        cut_off(0, 0);
+        AWAIT(pending == 0);
+        cr_assert_eq(dht_status(nodes[4]).nodes, 4);
+        end();
+    }
+}
+
 Test(dht_return, redialing_slows_down_with_the_outage_and_with_the_swarm)
 {
     begin(1, 2);

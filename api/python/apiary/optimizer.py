@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ from apiary.progress import LocalTrainingProgress, ProgressTracker
 
 # While it waits for a group, it looks this often whether the others have gone on without it.
 LOOK_PAUSE_S = 0.1
+# A stock peer may learn of an epoch's end this much later: its DHT's process sometimes stalls for a timeout of 3 s.
+STOCK_LAG_S = 5.0
 
 
 def _refuse_factory(factory: object) -> None:
@@ -239,9 +242,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self.state_averager.end_round()
 
     def _search(self, averager: GradientAverager, end_time: float) -> StepControl:
-        """Stock peers begin their search a little later, so a group waits for all that it knows of beyond that time."""
+        """A group forms as soon as all known peers are in it, and waits for late ones beyond the epoch's end."""
+        patience_s = max(self.matchmaking_time, min(STOCK_LAG_S, (self.averaging_timeout or math.inf) / 2))
         return averager.step(
-            scheduled_time=max(end_time, get_dht_time()) + self.matchmaking_time,
+            scheduled_time=max(end_time, get_dht_time()) + patience_s,
             timeout=self.averaging_timeout,
             require_trigger=True,
             wait=False,

@@ -96,11 +96,19 @@ static void finish(struct download *download, const char *error)
     free(download);
 }
 
+static bool is_cut_off(const struct download *download)
+{
+    struct dht_status status = dht_status(context_of(download)->dht);
+    return status.nodes == 0 && status.silent_peers > 0;
+}
+
 static void fail_for_lack_of_donors(struct download *download)
 {
     struct error error = download->last_failure;
     if (download->excluded.count)
         error_prefix(&error, "none of %zu donors gave its state", download->excluded.count);
+    else if (is_cut_off(download))
+        error_set(&error, "no donor can be found, since all peers that this one knew have stopped answering");
     else
         error_set(&error, "no peer under the prefix %s shares its state", context_of(download)->options.prefix);
     if (download->least_revision > download->services.donor->keys->revision)
@@ -430,7 +438,8 @@ static void start_fetch(struct download *download)
 static bool awaits_records(const struct download *download)
 {
     const struct averaging_context *context = context_of(download);
-    return !download->services.donor->has_state && dht_status(context->dht).silent_peers >= DEATHS_OF_A_RECORD &&
+    return !download->services.donor->has_state &&
+           (dht_status(context->dht).silent_peers >= DEATHS_OF_A_RECORD || is_cut_off(download)) &&
            world_now_ns(context->world) - download->began_ns < DONOR_RENEWAL_NS + context->options.request_timeout_ns;
 }
 
