@@ -65,6 +65,8 @@ apiary_status apiary_wait(apiary_task *task, double timeout_s);
 // Returns why the task failed, or a warning, or "" if there is nothing to say or the task is still running. This text,
 // and a task's entries and members, stay valid until the task is released.
 const char *apiary_message(const apiary_task *task);
+// Returns the bytes that an ended task has made, where its function says so, and else none.
+apiary_bytes apiary_result(const apiary_task *task);
 // Frees the task. You may do so at any time, also after its peer has stopped. It does not cancel the work.
 void apiary_release(apiary_task *task);
 

@@ -1,5 +1,6 @@
 #include "api/averager_options.h"
 
+#include "api/tensors.h"
 #include "base/text.h"
 
 #include <math.h>
@@ -7,15 +8,6 @@
 #define PREFIX_MAX_BYTES 200
 #define PART_MAX_BYTES (2 * MIB)
 #define TIME_MAX_S 1e7
-
-static bool read_codec(const char *name, const char *given, enum codec *codec, struct error *error)
-{
-    int choice = CODEC_NONE;
-    if (given && !text_choose(CODEC_NAMES, given, &choice, error))
-        return FAIL_WITHIN(error, "%s", name);
-    *codec = (enum codec)choice;
-    return true;
-}
 
 static bool check_range(const char *name, double value, double least, double most, struct error *error)
 {
@@ -99,8 +91,8 @@ bool averager_options_translate(struct averager_options *options, const apiary_a
            check_range("min_group_size", (double)given->min_group_size, 2,
                        (double)(given->target_group_size ? given->target_group_size : GROUP_MEMBERS_MAX), error) &&
            group_bits_check(options->initial_group_bits, error) &&
-           read_codec("compression", given->compression, &options->codec, error) &&
-           read_codec("state_compression", given->state_compression, &options->state_codec, error) &&
+           caller_codec_read("compression", given->compression, &options->codec, error) &&
+           caller_codec_read("state_compression", given->state_compression, &options->state_codec, error) &&
            check_range("part_size_bytes", (double)given->part_size_bytes, sizeof(float), PART_MAX_BYTES, error) &&
            check_range("connections_per_peer", (double)given->connections_per_peer, 1, CONNECTIONS_MAX, error) &&
            check_range("bandwidth", given->bandwidth, 1e-9, 1e18, error) &&
@@ -119,7 +111,7 @@ bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const 
     enum codec small, large = *main_codec;
     if (!given->tensor_compressions && !given->compression_threshold)
         return true;
-    if (!read_codec("small_compression", given->small_compression, &small, error))
+    if (!caller_codec_read("small_compression", given->small_compression, &small, error))
         return false;
     *codecs = NEW_ARRAY(enum codec, count);
     size_t largest = 0;
@@ -128,7 +120,7 @@ bool tensor_codecs_translate(enum codec **codecs, enum codec *main_codec, const 
             (*codecs)[i] = tensor_count(&tensors[i]) < given->compression_threshold ? small : large;
         else if (!given->tensor_compressions[i])
             return FAIL(error, "tensor %zu: tensor_compressions has no codec for it", i);
-        else if (!read_codec("compression", given->tensor_compressions[i], &(*codecs)[i], error))
+        else if (!caller_codec_read("compression", given->tensor_compressions[i], &(*codecs)[i], error))
             return FAIL_WITHIN(error, "tensor %zu", i);
         largest = tensor_count(&tensors[i]) > tensor_count(&tensors[largest]) ? i : largest;
     }

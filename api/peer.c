@@ -57,6 +57,8 @@ static void peer_free(apiary_peer *peer)
         close(peer->wake_fd);
     peer_free_averagers(peer);
     peer_free_dilocos(peer);
+    for (struct attachment *each; (each = LIST_POP(&peer->attachments, struct attachment, link));)
+        each->destroy(each);
     swarm_peer_close(&peer->self);
     peer_gpu_free(&peer->gpu);
     pthread_mutex_destroy(&peer->lock);
@@ -72,6 +74,7 @@ static bool start(apiary_peer *peer, const apiary_peer_options *given, struct er
     if (!options_read(&options, sizeof options, given, error) ||
         !swarm_peer_open(&peer->self, &options, false, NULL, error))
         return false;
+    peer->is_client_by_choice = options.client_mode;
     peer->wake_event = event_new(peer->self.loop->events, peer->wake_fd, EV_READ | EV_PERSIST, run_commands, peer);
     event_add(peer->wake_event, NULL);
     return thread_try_start(&peer->thread, "apiary-io", run_loop, peer->self.loop, error);
@@ -87,6 +90,7 @@ apiary_peer *apiary_peer_start(const apiary_peer_options *options, apiary_error 
     list_init(&peer->commands);
     list_init(&peer->averagers);
     list_init(&peer->dilocos);
+    list_init(&peer->attachments);
     peer->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     if (start(peer, options, &cause))
         return peer;
@@ -98,6 +102,9 @@ static void stop(void *context)
 {
     apiary_peer *peer = context;
     peer_dismiss_owners(peer);
+    LIST_EACH (attachment, &peer->attachments, struct attachment, link)
+        if (attachment->dismiss)
+            attachment->dismiss(attachment);
     swarm_peer_stop(&peer->self);
 }
 

@@ -10,6 +10,13 @@ struct caller_validator {
     apiary_validator given;
 };
 
+// Something that lives as long as its peer, since the peer's operations may refer to it.
+struct attachment {
+    void (*dismiss)(struct attachment *attachment); // optional; on the peer's thread, when that begins to stop
+    void (*destroy)(struct attachment *attachment); // once it has stopped
+    struct list link;
+};
+
 struct apiary_peer {
     struct swarm_peer self;
     pthread_t thread;
@@ -19,11 +26,14 @@ struct apiary_peer {
     pthread_cond_t command_done;
     struct list commands;
     struct peer_gpu gpu;
+    bool is_client_by_choice;
 
     // Only the peer's thread may use the rest.
     bool has_joined;
     apiary_task *joining;
-    struct list averagers, dilocos;
+    struct list averagers, dilocos, attachments;
+    apiary_server *server;       // NULL unless one is serving
+    struct transfers *transfers; // NULL until the first offer or fetch
     struct caller_validator validator;
 };
 

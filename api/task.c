@@ -15,16 +15,29 @@ const char *apiary_version(void)
     return APIARY_VERSION;
 }
 
-apiary_task *task_create(void)
+void condition_init(pthread_cond_t *condition)
 {
-    apiary_task *task = NEW(apiary_task);
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&task->ended, &attributes);
+    pthread_cond_init(condition, &attributes);
     pthread_condattr_destroy(&attributes);
+}
+
+apiary_task *task_create(void)
+{
+    apiary_task *task = NEW(apiary_task);
+    condition_init(&task->ended);
     pthread_mutex_init(&task->lock, NULL);
     task->references = 2;
+    return task;
+}
+
+apiary_task *task_retain(apiary_task *task)
+{
+    pthread_mutex_lock(&task->lock);
+    task->references++;
+    pthread_mutex_unlock(&task->lock);
     return task;
 }
 
@@ -50,9 +63,37 @@ apiary_bytes task_keep(apiary_task *task, struct span bytes)
     return (apiary_bytes){arena_copy(&task->arena, bytes).data, bytes.size};
 }
 
+const apiary_state_tensor *task_keep_tensors(apiary_task *task, const struct tensor_list *tensors)
+{
+    apiary_state_tensor *descriptions = ARENA_ARRAY(&task->arena, apiary_state_tensor, tensors->count);
+    for (size_t i = 0; i < tensors->count; i++) {
+        const struct tensor *tensor = &tensors->items[i];
+        int64_t *shape = ARENA_ARRAY(&task->arena, int64_t, tensor->rank);
+        for (unsigned axis = 0; axis < tensor->rank; axis++)
+            shape[axis] = tensor->shape[axis];
+        *ARRAY_APPEND(task->kept) = payload_retain(tensor->data);
+        descriptions[i] = (apiary_state_tensor){(void *)slice_span(tensor->data->slices).data, shape, tensor->rank,
+                                                dtype_name(tensor->dtype)};
+    }
+    return descriptions;
+}
+
+int64_t task_deadline_ns(double timeout_s)
+{
+    return machine_monotonic_ns() + to_ns(timeout_s >= 0 ? MIN(timeout_s, WAIT_MAX_S) : WAIT_MAX_S);
+}
+
+bool timeout_read(const char *name, double timeout_s, int64_t *timeout_ns, struct error *error)
+{
+    if (!(timeout_s >= 0 && timeout_s <= WAIT_MAX_S))
+        return FAIL(error, "%s must be a positive number of seconds, and is %g", name, timeout_s);
+    *timeout_ns = timeout_s > 0 ? to_ns(timeout_s) : *timeout_ns;
+    return true;
+}
+
 apiary_status apiary_wait(apiary_task *task, double timeout_s)
 {
-    int64_t deadline_ns = machine_monotonic_ns() + to_ns(timeout_s >= 0 ? MIN(timeout_s, WAIT_MAX_S) : WAIT_MAX_S);
+    int64_t deadline_ns = task_deadline_ns(timeout_s);
     struct timespec deadline = {deadline_ns / NS_PER_S, deadline_ns % NS_PER_S};
     pthread_mutex_lock(&task->lock);
     while (task->status == APIARY_PENDING && timeout_s != 0 &&
@@ -71,6 +112,11 @@ bool task_has_ended(const apiary_task *task)
 const char *apiary_message(const apiary_task *task)
 {
     return task_has_ended(task) ? task->message : "";
+}
+
+apiary_bytes apiary_result(const apiary_task *task)
+{
+    return task_has_ended(task) ? task->result : (apiary_bytes){0};
 }
 
 const apiary_entry *apiary_entry_at(const apiary_task *get, size_t index)
@@ -108,6 +154,11 @@ void apiary_release(apiary_task *task)
     for (size_t i = 0; i < task->tensors.count; i++)
         payload_release(task->tensors.items[i].data);
     free(task->tensors.items);
+    for (size_t i = 0; i < task->kept.count; i++)
+        payload_release(task->kept.items[i]);
+    free(task->kept.items);
+    free(task->experts.items);
+    free(task->replies.items);
     arena_free(&task->arena);
     free(task);
 }

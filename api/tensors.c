@@ -1,7 +1,10 @@
 #include "api/tensors.h"
 
 #include "api/task.h"
+#include "base/text.h"
 #include "net/averaging/state/snapshot.h"
+#include "net/moe/directory.h"
+#include "net/moe/messages.h"
 #include "net/wire/pack.h"
 
 #include <stdlib.h>
@@ -11,7 +14,7 @@
 // Shapes without values cost their caller nothing, while each part takes some memory here.
 #define VALUES_MAX ((size_t)1e12)
 
-static bool read_layout(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
+bool caller_tensor_read_layout(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
 {
     if (!given->dtype || !dtype_parse(&tensor->dtype, span_of_text(given->dtype)))
         return FAIL(error, "its dtype \"%s\" is not one that can be sent", given->dtype ? given->dtype : "");
@@ -30,7 +33,7 @@ static bool read_layout(struct tensor *tensor, const apiary_state_tensor *given,
 
 static bool borrow(struct tensor *tensor, const apiary_state_tensor *given, struct error *error)
 {
-    if (!read_layout(tensor, given, error))
+    if (!caller_tensor_read_layout(tensor, given, error))
         return false;
     size_t size = tensor_bytes(tensor);
     if (size && !given->data)
@@ -110,7 +113,8 @@ static bool read_view(struct view *view, const struct tensor *tensor, const apia
 static bool borrow_typed(struct tensor *tensor, struct view *view, const apiary_typed_tensor *given, bool has_values,
                          struct error *error)
 {
-    if (!read_layout(tensor, &(apiary_state_tensor){given->data, given->shape, given->rank, given->dtype}, error))
+    if (!caller_tensor_read_layout(tensor, &(apiary_state_tensor){given->data, given->shape, given->rank, given->dtype},
+                                   error))
         return false;
     size_t size = has_values ? tensor_bytes(tensor) : 0;
     if (size && !given->data)
@@ -220,4 +224,39 @@ void caller_tensors_free(struct caller_tensors *tensors)
         payload_release(tensors->items[i].data);
     free(tensors->items);
     free(tensors->views);
+}
+
+bool caller_tensors_copy_list(struct tensor_list *list, const apiary_state_tensor *given, size_t count,
+                              struct error *error)
+{
+    if (count > TENSOR_LIST_MAX)
+        return FAIL(error, "there are %zu tensors, and the most is %d", count, TENSOR_LIST_MAX);
+    for (size_t i = 0; i < count; i++) {
+        struct tensor *tensor = &list->items[list->count];
+        *tensor = (struct tensor){0};
+        if (!borrow(tensor, &given[i], error))
+            return FAIL_WITHIN(error, "tensor %zu", i);
+        list->count++;
+        if (!tensor_make_contiguous(tensor, error))
+            return false;
+    }
+    return true;
+}
+
+bool caller_codec_read(const char *name, const char *given, enum codec *codec, struct error *error)
+{
+    int choice = CODEC_NONE;
+    if (given && !text_choose(CODEC_NAMES, given, &choice, error))
+        return FAIL_WITHIN(error, "%s", name);
+    *codec = (enum codec)choice;
+    return true;
+}
+
+// A server reads a uid as printable ASCII, so it would not know any other again.
+bool caller_uid_check(const char *uid, struct error *error)
+{
+    char printable[EXPERT_UID_MAX_BYTES];
+    text_sanitize(printable, sizeof printable, span_of_text(uid ? uid : ""));
+    return (uid && strcmp(uid, printable) == 0 && expert_uid_is_valid(uid) && !strchr(uid, '/')) ||
+           FAIL(error, "\"%s\" is no uid; that is a word, and then numbers after dots", printable);
 }

@@ -29,3 +29,12 @@ bool caller_state_borrow(struct caller_state *state, const apiary_state *given, 
                          struct error *error);
 bool caller_state_copy(struct caller_state *state, const apiary_state *given, struct error *error);
 void caller_tensors_free(struct caller_tensors *tensors);
+
+// Sets the type and the shape, and leaves the rest as it is.
+bool caller_tensor_read_layout(struct tensor *tensor, const apiary_state_tensor *given, struct error *error);
+// Appends copies to the list. Clear it after a failure too.
+bool caller_tensors_copy_list(struct tensor_list *list, const apiary_state_tensor *given, size_t count,
+                              struct error *error);
+// `name` is the option's. A `given` of NULL stands for no compression.
+bool caller_codec_read(const char *name, const char *given, enum codec *codec, struct error *error);
+bool caller_uid_check(const char *uid, struct error *error);

@@ -13,9 +13,9 @@ struct block {
     atomic_uint references;
     bool is_mapping;  // its pages go back to the kernel with the last reference, and never to a pool
     bool is_borrowed; // see block_borrow
-    // Set only on a mapping. It lets the kernel send straight from the pages, which the kernel may then read after the
-    // sender has dropped all its references. The owner must not write to them again until the receiver has confirmed
-    // what was sent.
+    // Set only on a mapping or a borrowed block. It lets the kernel send straight from the pages, which the kernel may
+    // then read after the sender has dropped all its references. The owner must not write to them again until the
+    // receiver has confirmed what was sent.
     bool allows_zero_copy;
     size_t capacity;
     struct block *slab;  // the larger block that it is cut from, or NULL

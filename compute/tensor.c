@@ -8,6 +8,7 @@
 
 #define COUNT_MAX ((size_t)1 << 48)
 #define PIECE_VALUES 2048
+#define ALIGNMENT_BYTES 64
 
 static const struct {
     const char *name;
@@ -228,6 +229,56 @@ bool tensor_to_plain(struct tensor *tensor, struct error *error)
                                FAIL(error, "there is no memory to decode %s", tensor_describe(tensor).text));
     payload_release(floats);
     return is_plain;
+}
+
+void tensor_compress(struct tensor *tensor, enum codec codec)
+{
+    struct error ignored;
+    struct tensor encoded = *tensor;
+    if (!codec || tensor->dtype > DTYPE_FLOAT64 || tensor->data->size == 0 ||
+        !(encoded.data = tensor_decode(tensor, &ignored)))
+        return;
+    encoded.dtype = DTYPE_FLOAT32;
+    if (tensor_encode_as(&encoded, tensor->dtype, codec)) {
+        payload_release(tensor->data);
+        *tensor = encoded;
+    } else {
+        payload_release(encoded.data);
+    }
+}
+
+uint8_t *tensor_allocate(struct tensor *tensor, struct error *error)
+{
+    size_t size = tensor_bytes(tensor);
+    struct block *block = size == SIZE_MAX ? NULL : block_try_allocate(size + ALIGNMENT_BYTES);
+    if (!block) {
+        error_set(error, "there is no memory for %s", tensor_describe(tensor).text);
+        return NULL;
+    }
+    size_t offset = -(uintptr_t)block->data % ALIGNMENT_BYTES;
+    tensor->data = payload_with_slices(1, size);
+    tensor->data->slices[0] = (struct slice){block, offset, size};
+    return block->data + offset;
+}
+
+bool tensor_make_contiguous(struct tensor *tensor, struct error *error)
+{
+    struct payload *scattered = tensor->data;
+    uint8_t *bytes = tensor_allocate(tensor, error);
+    if (!bytes)
+        return false;
+    payload_read(scattered, 0, bytes, scattered->size);
+    payload_release(scattered);
+    return true;
+}
+
+struct tensor tensor_rows(const struct tensor *tensor, size_t first, size_t count)
+{
+    struct tensor rows = *tensor;
+    size_t row_bytes = tensor->data->size / tensor->shape[0];
+    rows.shape[0] = (uint32_t)count;
+    rows.data = payload_part(tensor->data, first * row_bytes, count * row_bytes);
+    return rows;
 }
 
 size_t tensor_list_bytes(const struct tensor_list *list)

@@ -7,7 +7,7 @@
 #include "compute/codec.h"
 
 #define TENSOR_MAX_RANK 8
-#define TENSOR_LIST_MAX 4
+#define TENSOR_LIST_MAX 16
 
 // The order matters: only the types up to DTYPE_FLOAT64 can be averaged and compressed.
 enum dtype {
@@ -73,6 +73,15 @@ bool tensor_encode_as(struct tensor *tensor, enum dtype dtype, enum codec codec)
 // Replaces compressed or wide data by elements of the tensor's own type, dtype_bytes each. Other data is not touched.
 // Returns false, with the cause and the tensor unchanged, if the data is malformed or there is no memory.
 bool tensor_to_plain(struct tensor *tensor, struct error *error);
+
+// Compresses a plain tensor of a floating-point type. Any other stays as it is, as does one that memory is short for.
+void tensor_compress(struct tensor *tensor, enum codec codec);
+// Gives a tensor without data one slice of memory, aligned for any type. Returns that for the caller to fill, or NULL.
+uint8_t *tensor_allocate(struct tensor *tensor, struct error *error);
+// Replaces the data by a copy in such memory. A failure changes nothing.
+bool tensor_make_contiguous(struct tensor *tensor, struct error *error);
+// Returns some rows of a plain tensor that has any, with a reference of their own to its data.
+struct tensor tensor_rows(const struct tensor *tensor, size_t first, size_t count);
 
 size_t tensor_list_bytes(const struct tensor_list *list);
 void tensor_list_clear(struct tensor_list *list);

@@ -55,7 +55,8 @@ void tensor_memory_free(struct tensor_memory *memory)
 {
     rope_clear(&memory->partial_shadow);
     block_release(memory->block);
-    device_release(memory->device, memory->device_bytes, memory->size);
+    if (!memory->is_borrowed)
+        device_release(memory->device, memory->device_bytes, memory->size);
 }
 
 struct slice tensor_memory_slice(const struct tensor_memory *memory, size_t offset, size_t size)

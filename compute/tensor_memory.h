@@ -20,6 +20,7 @@ struct tensor_memory {
     struct block *block; // the host's bytes, or the shadow that was last written; else NULL
     struct device *device;
     uint8_t *device_bytes;
+    bool is_borrowed;           // somebody else frees device_bytes
     struct rope partial_shadow; // the slices of a shadow that have been written so far
 };
 

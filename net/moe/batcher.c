@@ -24,9 +24,10 @@ struct batch {
 
 static void dispatch(struct batcher *batcher);
 
-void batched_expert_init(struct batched_expert *expert, struct batcher *batcher)
+void batched_expert_init(struct batched_expert *expert, struct batcher *batcher, size_t index, size_t min_batch_rows,
+                         size_t max_batch_rows)
 {
-    *expert = (struct batched_expert){batcher};
+    *expert = (struct batched_expert){batcher, NULL, index, min_batch_rows, max_batch_rows};
     for (size_t kind = 0; kind < WORK_KINDS; kind++) {
         expert->queues[kind].owner = expert;
         list_init(&expert->queues[kind].tasks);
@@ -53,6 +54,9 @@ static void run_batch(struct job *job, struct device_queue *device_queue)
     struct batch *batch = CONTAINER_OF(job, struct batch, job);
     if (batch->kind == WORK_SNAPSHOT)
         batch->succeeded = task_at(batch, 0)->read_state(task_at(batch, 0), device_queue, &batch->error);
+    else if (batch->owner->batcher->host)
+        batch->succeeded = hosted_run(batch->owner->batcher->host, batch->owner->index, (enum direction)batch->kind,
+                                      batch->tasks.items, batch->tasks.count, &batch->error);
     else
         batch->succeeded = expert_run(batch->owner->expert, device_queue, (enum direction)batch->kind,
                                       batch->tasks.items, batch->tasks.count, batch->number, &batch->error);
@@ -80,7 +84,7 @@ static bool is_gathering(struct batched_expert *expert)
     struct world *world = expert->batcher->world;
     int64_t left_ns = expert->awaited_until_ns - world_now_ns(world);
     if (left_ns <= 0 || expert->awaited_callers == 0 ||
-        expert->queues[WORK_BACKWARD].rows >= MIN(GATHERED_ROWS_MAX, expert->batcher->max_batch_rows))
+        expert->queues[WORK_BACKWARD].rows >= MIN(GATHERED_ROWS_MAX, expert->max_batch_rows))
         return false;
     if (!expert->gather_timer)
         expert->gather_timer = world_after(world, left_ns, on_gathered, expert);
@@ -129,7 +133,7 @@ static void schedule_queue(struct batch_queue *queue)
 {
     struct batcher *batcher = queue->owner->batcher;
     const struct batch_task *first = LIST_FIRST(&queue->tasks, struct batch_task, in_queue);
-    if (first && (queue->rows >= batcher->min_batch_rows || queue->is_due || first->read_state)) {
+    if (first && (queue->rows >= queue->owner->min_batch_rows || queue->is_due || first->read_state)) {
         world_cancel(batcher->world, queue->min_batch_timer);
         queue->min_batch_timer = 0;
         heap_set(&batcher->queues, &queue->by_arrival, first->arrival);
@@ -143,8 +147,11 @@ static void fill(struct batch *batch, struct batch_queue *queue)
     struct batcher *batcher = batch->owner->batcher;
     LIST_EACH (task, &queue->tasks, struct batch_task, in_queue) {
         bool wanted = task->read_state || world_is_pending(batcher->world, task->request);
-        if (wanted && batch->tasks.count && (task->read_state || batch->rows + rows_of(task) > batcher->max_batch_rows))
+        bool follows = wanted && batch->tasks.count;
+        if (follows && (task->read_state || batch->rows + rows_of(task) > batch->owner->max_batch_rows))
             break;
+        if (follows && batcher->host && !hosted_can_merge(&batch->tasks.items[0]->inputs, &task->work.inputs))
+            continue;
         list_remove(&task->in_queue);
         queue->rows -= rows_of(task);
         if (wanted) {
@@ -166,12 +173,22 @@ static void start_job(void *context, enum failure failure)
     world_compute(batch->owner->batcher->world, &batch->job);
 }
 
+static struct expert_cost cost_of(const struct batch *batch)
+{
+    const struct batcher *batcher = batch->owner->batcher;
+    if (batcher->host)
+        return (struct expert_cost){0};
+    if (batch->kind == WORK_SNAPSHOT)
+        return (struct expert_cost){.traffic_bytes = (double)expert_parameter_bytes(batcher->spec)};
+    return expert_cost(batcher->spec, (enum direction)batch->kind, batch->rows, task_positions(batch->tasks.items[0]));
+}
+
 static void begin_batch(struct batch_queue *queue)
 {
     static const char *const NAMES[] = {"forward", "backward", "snapshot"};
     struct batcher *batcher = queue->owner->batcher;
     struct batch *batch = NEW(struct batch);
-    *batch = (struct batch){{run_batch, on_batch_done, NAMES[kind_of(queue)], true},
+    *batch = (struct batch){{run_batch, on_batch_done, NAMES[kind_of(queue)], !batcher->host},
                             queue->owner,
                             kind_of(queue),
                             .number = batcher->batches_begun++,
@@ -181,10 +198,7 @@ static void begin_batch(struct batch_queue *queue)
         free(batch);
         return;
     }
-    struct expert_cost cost = {.traffic_bytes = (double)expert_parameter_bytes(batcher->spec)};
-    if (batch->kind != WORK_SNAPSHOT)
-        cost =
-            expert_cost(batcher->spec, (enum direction)batch->kind, batch->rows, task_positions(batch->tasks.items[0]));
+    struct expert_cost cost = cost_of(batch);
     batch->job.flops = cost.flops;
     batch->job.bytes = cost.traffic_bytes;
     queue->owner->readers += batch->kind != WORK_BACKWARD;
@@ -202,8 +216,9 @@ static void begin_batch(struct batch_queue *queue)
 static void dispatch(struct batcher *batcher)
 {
     ARRAY(struct batch_queue *) passed_over = {0};
+    unsigned room = batcher->host ? batcher->host->batches_at_once : batcher->world->device_queues;
     batcher->rounds++;
-    while (batcher->running < batcher->world->device_queues && heap_first(&batcher->queues)) {
+    while (batcher->running < room && heap_first(&batcher->queues)) {
         struct batch_queue *queue = CONTAINER_OF(heap_first(&batcher->queues)->node, struct batch_queue, by_arrival);
         struct batched_expert *owner = queue->owner;
         heap_remove(&batcher->queues, &queue->by_arrival);

@@ -17,7 +17,7 @@
 
 #include "base/heap.h"
 #include "base/list.h"
-#include "compute/expert.h"
+#include "net/moe/hosted.h"
 #include "net/world.h"
 
 enum work_kind {
@@ -38,7 +38,9 @@ struct batch_queue {
 
 struct batched_expert {
     struct batcher *batcher;
-    struct expert *expert;
+    struct expert *expert; // NULL if it is hosted
+    size_t index;          // in the server
+    size_t min_batch_rows, max_batch_rows;
     struct batch_queue queues[WORK_KINDS];
     unsigned readers;
     bool has_writer;
@@ -66,11 +68,11 @@ struct batch_counts {
     int64_t busy_ns; // while at least one batch was on the device
 };
 
-// Set the first four fields and zero the rest.
+// Set the first three fields and zero the rest.
 struct batcher {
     struct world *world;
     const struct expert_spec *spec; // at its full size, from which the cost of a job follows
-    size_t min_batch_rows, max_batch_rows;
+    struct expert_host *host;       // if it is set, it computes the batches, and `spec` does not count
     struct heap queues;
     int64_t arrivals;
     uint64_t rounds, batches_begun;
@@ -79,7 +81,8 @@ struct batcher {
     struct batch_counts counts;
 };
 
-void batched_expert_init(struct batched_expert *expert, struct batcher *batcher);
+void batched_expert_init(struct batched_expert *expert, struct batcher *batcher, size_t index, size_t min_batch_rows,
+                         size_t max_batch_rows);
 // The task must not have more than max_batch_rows rows.
 void batcher_submit(struct batched_expert *expert, enum work_kind kind, struct batch_task *task);
 struct batch_counts batcher_counts(const struct batcher *batcher);

@@ -36,7 +36,7 @@ struct beam_searcher {
 struct search {
     struct beam_searcher *searcher;
     float *scores;
-    size_t rows, beam_size;
+    size_t rows, beam_size, least_count; // least_count becomes 0 once it has looked anew
     int64_t started_ns;
     ARRAY(struct prefix *) wanted;
     handle deadline;
@@ -99,7 +99,7 @@ void beam_searcher_exclude(struct beam_searcher *searcher, const struct grid_cel
             prefix->successors.items[i] = prefix->successors.items[--prefix->successors.count];
 }
 
-void beam_searcher_forget(struct beam_searcher *searcher)
+static void forget(struct beam_searcher *searcher)
 {
     TABLE_EACH (prefix, &searcher->prefixes, struct prefix)
         prefix->known_until_ns = INT64_MIN;
@@ -272,6 +272,14 @@ static void on_deadline(void *context, enum failure failure)
         proceed(search);
 }
 
+static bool some_row_lacks_experts(const struct search *search)
+{
+    for (size_t row = 0; row < search->rows; row++)
+        if (search->counts[row] < search->least_count)
+            return true;
+    return false;
+}
+
 static void proceed(struct search *search)
 {
     if (search->reported) {
@@ -284,14 +292,19 @@ static void proceed(struct search *search)
     }
     search->wanted.count = 0;
     search_rows(search);
+    if (search->wanted.count == 0 && some_row_lacks_experts(search)) {
+        search->least_count = 0;
+        forget(search->searcher);
+        search_rows(search);
+    }
     if (search->wanted.count)
         look_up_wanted(search);
     else
         world_cancel(dht_world(search->searcher->dht), search->deadline);
 }
 
-void beam_search(struct beam_searcher *searcher, const float *scores, size_t rows, size_t beam_size, int64_t timeout_ns,
-                 beams_found_fn *done, void *context)
+void beam_search(struct beam_searcher *searcher, const float *scores, size_t rows, size_t beam_size, size_t least_count,
+                 int64_t timeout_ns, beams_found_fn *done, void *context)
 {
     struct world *world = dht_world(searcher->dht);
     struct search *search = NEW(struct search);
@@ -299,6 +312,7 @@ void beam_search(struct beam_searcher *searcher, const float *scores, size_t row
                               duplicate(scores, rows * grid_scores(&searcher->grid) * sizeof *scores),
                               rows,
                               beam_size,
+                              least_count,
                               world_now_ns(world),
                               .experts = NEW_ARRAY(struct found_expert, rows * beam_size),
                               .counts = NEW_ARRAY(size_t, rows),

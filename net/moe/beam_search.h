@@ -29,13 +29,12 @@ typedef void beams_found_fn(void *context, const struct found_expert *experts, c
 struct beam_searcher *beam_searcher_create(struct dht *dht, const char *prefix, const struct expert_grid *grid);
 // Call it only after the peer has stopped.
 void beam_searcher_free(struct beam_searcher *searcher);
-// `scores` is [rows, grid_scores], and is copied. An index whose score is -infinity is never chosen.
-void beam_search(struct beam_searcher *searcher, const float *scores, size_t rows, size_t beam_size, int64_t timeout_ns,
-                 beams_found_fn *done, void *context);
+// `scores` is [rows, grid_scores], and is copied. An index whose score is -infinity is never chosen. If the cache
+// leaves a row with fewer than `least_count` experts, all is looked up once more: some may have appeared or recovered.
+void beam_search(struct beam_searcher *searcher, const float *scores, size_t rows, size_t beam_size, size_t least_count,
+                 int64_t timeout_ns, beams_found_fn *done, void *context);
 // Makes searches skip the expert until its prefix is next looked up.
 void beam_searcher_exclude(struct beam_searcher *searcher, const struct grid_cell *cell);
-// Expires the cache, so that the next search looks every prefix up again.
-void beam_searcher_forget(struct beam_searcher *searcher);
 // Appends the uid of a cell to `name`. With a smaller `depth`, it appends a prefix without its final dot.
 void beam_searcher_name(const struct beam_searcher *searcher, const struct grid_cell *cell, size_t depth,
                         struct buffer *name);

@@ -68,6 +68,7 @@ handle expert_call(struct world *world, const struct expert_call *call)
     size_t plain_bytes = 0;
     for (const struct tensor *input = call->inputs->items; input < call->inputs->items + call->inputs->count; input++)
         plain_bytes += tensor_count(input) * dtype_bytes(input->dtype == DTYPE_BFLOAT16 ? DTYPE_FLOAT32 : input->dtype);
+    plain_bytes = MAX(plain_bytes, call->expected_reply_bytes);
     if (MAX(plain_bytes, tensor_list_bytes(call->inputs)) <= MOE_UNARY_MAX_BYTES)
         return world_call(world, &(struct call){.to = call->server,
                                                 .name = call->direction == FORWARD ? MOE_FORWARD : MOE_BACKWARD,

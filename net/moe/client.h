@@ -24,6 +24,7 @@ struct expert_call {
     int64_t timeout_ns; // time in the server's queue counts against it
     expert_reply_fn *done;
     void *context;
+    size_t expected_reply_bytes; // for an expert whose outputs may be larger than its inputs; else 0
 };
 
 // Returns a handle for world_cancel.

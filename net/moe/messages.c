@@ -85,7 +85,24 @@ static void pack_descriptor(struct buffer *info, const struct tensor *tensor, bo
     pack_wrap(info, start, PACK_DESCRIPTOR);
 }
 
-struct payload *moe_write_info(const struct expert_spec *spec)
+static void pack_descriptors(struct buffer *info, const struct tensor_list *tensors, bool require_grad)
+{
+    msgpack_packer packer = pack_into(info);
+    size_t start = info->size;
+    msgpack_pack_array(&packer, tensors->count);
+    for (size_t i = 0; i < tensors->count; i++)
+        pack_descriptor(info, &tensors->items[i], require_grad && tensors->items[i].dtype <= DTYPE_FLOAT64);
+    pack_wrap(info, start, PACK_TUPLE);
+}
+
+static struct payload *wrap_info(struct span info)
+{
+    Pb__ExpertInfo message = PB__EXPERT_INFO__INIT;
+    message.serialized_info = proto_bytes(info);
+    return proto_pack(&message.base);
+}
+
+static struct payload *write_info(const struct tensor_list *inputs, const struct tensor_list *outputs, bool has_weights)
 {
     struct buffer info = {0};
     msgpack_packer packer = pack_into(&info);
@@ -94,30 +111,35 @@ struct payload *moe_write_info(const struct expert_spec *spec)
     pack_word(&info, "forward_schema");
     size_t schema_start = info.size;
     msgpack_pack_array(&packer, 2);
-    size_t positional_start = info.size;
-    struct tensor_list inputs = expert_schema(spec, 1);
-    struct tensor output = inputs.items[0];
-    inputs.items[0].codec = spec->input_codec;
-    msgpack_pack_array(&packer, inputs.count);
-    for (size_t i = 0; i < inputs.count; i++)
-        pack_descriptor(&info, &inputs.items[i], false);
-    pack_wrap(&info, positional_start, PACK_TUPLE);
+    pack_descriptors(&info, inputs, false);
     msgpack_pack_map(&packer, 0);
     pack_wrap(&info, schema_start, PACK_TUPLE);
 
     pack_word(&info, "outputs_schema");
-    pack_descriptor(&info, &output, expert_parameter_bytes(spec) > 0);
+    if (outputs->count == 1)
+        pack_descriptor(&info, outputs->items, has_weights && outputs->items->dtype <= DTYPE_FLOAT64);
+    else
+        pack_descriptors(&info, outputs, has_weights);
 
     pack_word(&info, "keyword_names");
-    size_t names_start = info.size;
-    msgpack_pack_array(&packer, 0);
-    pack_wrap(&info, names_start, PACK_TUPLE);
+    pack_descriptors(&info, &(struct tensor_list){0}, false);
 
-    Pb__ExpertInfo message = PB__EXPERT_INFO__INIT;
-    message.serialized_info = proto_bytes(buffer_span(&info));
-    struct payload *packed = proto_pack(&message.base);
+    struct payload *packed = wrap_info(buffer_span(&info));
     buffer_free(&info);
     return packed;
+}
+
+struct payload *moe_write_info(const struct expert_spec *spec)
+{
+    struct tensor_list inputs = expert_schema(spec, 1), outputs = {{inputs.items[0]}, 1};
+    inputs.items[0].codec = spec->input_codec;
+    return write_info(&inputs, &outputs, expert_parameter_bytes(spec) > 0);
+}
+
+struct payload *moe_write_hosted_info(const struct expert_signature *signature)
+{
+    return signature->info.size ? wrap_info(signature->info)
+                                : write_info(&signature->inputs, &signature->outputs, true);
 }
 
 void moe_sender_pump(struct moe_sender *sender, struct world *world, handle stream)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "compute/expert.h"
+#include "net/moe/hosted.h"
 #include "net/wire/tensors.h"
 #include "net/world.h"
 
@@ -25,6 +25,7 @@ bool moe_read(const struct payload *message, char uid[EXPERT_UID_MAX_BYTES], str
               struct error *error);
 // Writes the ExpertInfo from which a stock client learns an expert's inputs and outputs.
 struct payload *moe_write_info(const struct expert_spec *spec);
+struct payload *moe_write_hosted_info(const struct expert_signature *signature);
 
 // Sends tensors in chunks whenever a stream has room. Set the first two fields and zero the rest. The uid and the
 // tensors must outlive the sender.

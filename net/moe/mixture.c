@@ -2,18 +2,17 @@
 
 #include "base/table.h"
 #include "net/marks.h"
-#include "net/moe/client.h"
+#include "net/moe/fan_out.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 // The rows of a pass that are routed to one expert, and the call that carries them.
 struct expert_share {
-    struct mixture *mixture;
     struct found_expert expert;
-    ARRAY(size_t) routes;
-    struct tensor_list request, reply;
-    handle call;
+    struct buffer uid;
+    ARRAY(size_t) routes, rows; // each route, and its row
+    struct fan_call call;
     bool answered; // in the latest direction, forward or backward
 };
 
@@ -27,15 +26,15 @@ struct mixture {
     struct gate_pass pass;
     ARRAY(struct expert_share *) shares;
     enum direction direction;
-    bool trains, searched_anew;
+    bool trains;
     size_t rows;
     float *given; // the inputs, and later the gradient with respect to the outputs
     float *input_gradient;
     double balancing_weight;
     size_t *answers; // the number of answers for each row
-    size_t calls_left, rows_short;
     int64_t deadline_ns, search_started_ns;
-    handle cutoff_timer;
+    ARRAY(struct fan_call *) calls; // of the shares that take part in this direction
+    struct fan_out fan_out;
     struct job job;
     void (*then)(struct mixture *mixture); // called when the job is done
     struct error last_failure;
@@ -55,9 +54,11 @@ struct mixture *mixture_create(struct dht *dht, const struct mixture_options *op
 static void forget_pass(struct mixture *mixture)
 {
     for (size_t i = 0; i < mixture->shares.count; i++) {
-        tensor_list_clear(&mixture->shares.items[i]->request);
-        tensor_list_clear(&mixture->shares.items[i]->reply);
+        tensor_list_clear(&mixture->shares.items[i]->call.request);
+        tensor_list_clear(&mixture->shares.items[i]->call.reply);
         free(mixture->shares.items[i]->routes.items);
+        free(mixture->shares.items[i]->rows.items);
+        buffer_free(&mixture->shares.items[i]->uid);
         free(mixture->shares.items[i]);
     }
     mixture->shares.count = 0;
@@ -71,6 +72,7 @@ void mixture_free(struct mixture *mixture)
 {
     forget_pass(mixture);
     free(mixture->shares.items);
+    free(mixture->calls.items);
     gate_free(&mixture->gate);
     beam_searcher_free(mixture->searcher);
     free(mixture);
@@ -111,8 +113,8 @@ static bool take_reply(struct mixture *mixture, const struct expert_share *share
 {
     size_t width = width_of(mixture), count = share->routes.count * width;
     struct error ignored;
-    struct payload *decoded = tensors_have_same_shape(share->reply.items, share->request.items)
-                                  ? tensor_decode(share->reply.items, &ignored)
+    struct payload *decoded = tensors_have_same_shape(share->call.reply.items, share->call.request.items)
+                                  ? tensor_decode(share->call.reply.items, &ignored)
                                   : NULL;
     float *values = NEW_ARRAY(float, count);
     bool valid = decoded != NULL;
@@ -139,8 +141,8 @@ static void combine(struct job *job, struct device_queue *queue)
     memset(mixture->answers, 0, mixture->rows * sizeof *mixture->answers);
     for (size_t i = 0; i < mixture->shares.count; i++) {
         struct expert_share *share = mixture->shares.items[i];
-        share->answered = share->reply.count && take_reply(mixture, share);
-        if (share->reply.count && !share->answered)
+        share->answered = share->call.reply.count && take_reply(mixture, share);
+        if (share->call.reply.count && !share->answered)
             error_set(&mixture->last_failure, "an answer had a wrong shape, a NaN or an infinity");
         for (size_t j = 0; share->answered && j < share->routes.count; j++) {
             mixture->pass.routes[share->routes.items[j]].answered = true;
@@ -156,12 +158,12 @@ static void conclude(struct mixture *mixture)
     size_t rows_short = 0;
     for (size_t i = 0; i < mixture->shares.count; i++) {
         struct expert_share *share = mixture->shares.items[i];
-        mixture->counts.calls += share->call != 0;
-        mixture->counts.failed_calls += share->call && !share->answered;
-        if (share->reply.count && !share->answered)
+        mixture->counts.calls += share->call.operation != 0;
+        mixture->counts.failed_calls += share->call.operation && !share->answered;
+        if (share->call.operation && !share->answered)
             beam_searcher_exclude(mixture->searcher, &share->expert.cell);
-        tensor_list_clear(&share->reply);
-        share->call = 0;
+        tensor_list_clear(&share->call.reply);
+        share->call.operation = 0;
     }
     for (size_t row = 0; row < mixture->rows; row++)
         rows_short += mixture->answers[row] < least_answers(mixture);
@@ -173,67 +175,37 @@ static void conclude(struct mixture *mixture)
     mixture->done(mixture->context, rows_short ? NULL : result, rows_short ? error.message : NULL);
 }
 
-static void cancel_remaining_calls(void *context, enum failure failure)
+static void on_called(struct fan_out *fan_out)
 {
-    struct mixture *mixture = context;
-    for (size_t i = 0; !failure && i < mixture->shares.count; i++)
-        world_cancel(mixture->world, mixture->shares.items[i]->call);
+    struct mixture *mixture = CONTAINER_OF(fan_out, struct mixture, fan_out);
+    if (fan_out->last_failure)
+        mixture->last_failure = *fan_out->last_failure;
+    compute(mixture, "combine", combine, conclude);
 }
 
-static void end_call(struct mixture *mixture)
-{
-    if (--mixture->calls_left == 0) {
-        world_cancel(mixture->world, mixture->cutoff_timer);
-        compute(mixture, "combine", combine, conclude);
-    } else if (mixture->rows_short == 0 &&
-               mixture->deadline_ns - world_now_ns(mixture->world) > mixture->options.timeout_after_k_min_ns) {
-        mixture->deadline_ns = world_now_ns(mixture->world) + mixture->options.timeout_after_k_min_ns;
-        world_cancel(mixture->world, mixture->cutoff_timer);
-        mixture->cutoff_timer =
-            world_after(mixture->world, mixture->options.timeout_after_k_min_ns, cancel_remaining_calls, mixture);
-    }
-}
-
-static void on_reply(void *context, struct outcome outcome, const struct tensor_list *outputs)
-{
-    struct expert_share *share = context;
-    struct mixture *mixture = share->mixture;
-    if (outputs) {
-        share->reply = tensor_list_share(outputs);
-        for (size_t i = 0; i < share->routes.count; i++)
-            mixture->rows_short -=
-                ++mixture->answers[mixture->pass.routes[share->routes.items[i]].row] == MAX(least_answers(mixture), 1);
-    } else {
-        error_set(&mixture->last_failure, "%s",
-                  outcome.failure == FAILURE_CANCELLED ? "the time was up" : outcome.detail);
-        beam_searcher_exclude(mixture->searcher, &share->expert.cell);
-    }
-    end_call(mixture);
-}
-
-// A streamed call has no deadline while its bytes move, so one timer cancels all calls.
 static void call_experts(struct mixture *mixture)
 {
-    struct buffer uid = {0};
-    memset(mixture->answers, 0, mixture->rows * sizeof *mixture->answers);
-    mixture->rows_short = mixture->rows;
-    mixture->calls_left = 1;
-    mixture->cutoff_timer = world_after(mixture->world, mixture->deadline_ns - world_now_ns(mixture->world),
-                                        cancel_remaining_calls, mixture);
-    for (size_t i = 0; i < mixture->shares.count; i++, uid.size = 0) {
+    mixture->calls.count = 0;
+    for (size_t i = 0; i < mixture->shares.count; i++) {
         struct expert_share *share = mixture->shares.items[i];
-        if (share->request.count != (mixture->direction == FORWARD ? 1 : 2))
+        if (share->call.request.count != (mixture->direction == FORWARD ? 1 : 2))
             continue;
-        beam_searcher_name(mixture->searcher, &share->expert.cell, mixture->options.gate.grid.axes, &uid);
-        mixture->calls_left++;
-        share->call = expert_call(mixture->world,
-                                  &(struct expert_call){&share->expert.server, buffer_text(&uid), mixture->direction,
-                                                        &share->request,
-                                                        4 * tensor_count(share->request.items) * sizeof(float) + MIB,
-                                                        INT64_MAX, on_reply, share});
+        share->call.reply_limit_bytes = 4 * tensor_count(share->call.request.items) * sizeof(float) + MIB;
+        share->call.samples = share->rows.items;
+        share->call.sample_count = share->rows.count;
+        *ARRAY_APPEND(mixture->calls) = &share->call;
     }
-    buffer_free(&uid);
-    end_call(mixture);
+    mixture->fan_out = (struct fan_out){.world = mixture->world,
+                                        .direction = mixture->direction,
+                                        .calls = mixture->calls.items,
+                                        .call_count = mixture->calls.count,
+                                        .sample_count = mixture->rows,
+                                        .least_answers = least_answers(mixture),
+                                        .deadline_ns = mixture->deadline_ns,
+                                        .grace_ns = mixture->options.timeout_after_k_min_ns,
+                                        .call_timeout_ns = NEVER_NS,
+                                        .done = on_called};
+    fan_out_start(&mixture->fan_out);
 }
 
 // Appends the expert's rows of `given` to its request as one tensor. With `weighs`, each row is multiplied by its
@@ -251,7 +223,7 @@ static void add_rows(struct mixture *mixture, struct expert_share *share, bool w
             values[i * width + j] = (float)(mixture->given[route->row * width + j] * (weighs ? route->weight : 1));
     }
     tensor_encode(&tensor, mixture->options.codec); // if memory is short, it is sent uncompressed
-    share->request.items[share->request.count++] = tensor;
+    share->call.request.items[share->call.request.count++] = tensor;
 }
 
 static void pack_inputs(struct job *job, struct device_queue *queue)
@@ -267,27 +239,19 @@ static bool is_for_cell(const void *share, const void *cell)
     return grid_cells_equal(&((const struct expert_share *)share)->expert.cell, cell);
 }
 
-static void search(struct mixture *mixture);
-
-static bool some_row_lacks_experts(const struct mixture *mixture, const size_t *counts)
+static struct expert_share *add_share(struct mixture *mixture, const struct found_expert *expert)
 {
-    for (size_t row = 0; row < mixture->rows; row++)
-        if (counts[row] < mixture->options.k_min)
-            return true;
-    return false;
+    struct expert_share *share = *ARRAY_APPEND(mixture->shares) = NEW(struct expert_share);
+    share->expert = *expert;
+    beam_searcher_name(mixture->searcher, &expert->cell, mixture->options.gate.grid.axes, &share->uid);
+    share->call.server = expert->server;
+    share->call.uid = buffer_text(&share->uid);
+    return share;
 }
 
 static void on_searched(void *context, const struct found_expert *experts, const size_t *counts)
 {
     struct mixture *mixture = context;
-    // With the cached prefixes the pass would fail. Experts may have appeared or recovered since, so search once more
-    // without the cache.
-    if (!mixture->searched_anew && some_row_lacks_experts(mixture, counts)) {
-        mixture->searched_anew = true;
-        beam_searcher_forget(mixture->searcher);
-        search(mixture);
-        return;
-    }
     struct gate_pass *pass = &mixture->pass;
     struct table shares = {0};
     size_t k_best = mixture->options.k_best;
@@ -301,10 +265,11 @@ static void on_searched(void *context, const struct found_expert *experts, const
         uint64_t hash = hash_bytes(0, span_of(&expert->cell, sizeof expert->cell));
         struct expert_share *share = table_find(&shares, hash, is_for_cell, &expert->cell);
         if (!share) {
-            share = *ARRAY_APPEND(mixture->shares) = duplicate(&(struct expert_share){mixture, *expert}, sizeof *share);
+            share = add_share(mixture, expert);
             table_add(&shares, hash, share);
         }
         *ARRAY_APPEND(share->routes) = pass->route_count;
+        *ARRAY_APPEND(share->rows) = place / k_best;
         pass->routes[pass->route_count++] = (struct route){place / k_best, expert->cell};
     }
     table_free(&shares);
@@ -320,12 +285,9 @@ static void score(struct job *job, struct device_queue *queue)
 
 static void search(struct mixture *mixture)
 {
-    int64_t now_ns = world_now_ns(mixture->world);
-    if (!mixture->searched_anew)
-        mixture->search_started_ns = now_ns;
-    int64_t ends_ns = mixture->search_started_ns + (mixture->deadline_ns - mixture->search_started_ns) / 2;
-    beam_search(mixture->searcher, mixture->pass.scores, mixture->rows, mixture->options.k_best,
-                MAX(ends_ns - now_ns, 0), on_searched, mixture);
+    mixture->search_started_ns = world_now_ns(mixture->world);
+    beam_search(mixture->searcher, mixture->pass.scores, mixture->rows, mixture->options.k_best, mixture->options.k_min,
+                MAX(mixture->deadline_ns - mixture->search_started_ns, 0) / 2, on_searched, mixture);
 }
 
 static void begin(struct mixture *mixture, enum direction direction, mixture_done_fn *done, void *context)
@@ -344,7 +306,6 @@ void mixture_forward(struct mixture *mixture, const float *inputs, size_t rows, 
     forget_pass(mixture);
     begin(mixture, FORWARD, done, context);
     mixture->trains = trains;
-    mixture->searched_anew = false;
     mixture->rows = rows;
     mixture->given = copy;
     mixture->input_gradient = NEW_ARRAY(float, rows *width_of(mixture));

@@ -7,7 +7,7 @@
 //   scoring    forward  a job runs the gate                                none
 //   searching  forward  beam_search.h, twice if a row lacks k_min experts  half of timeout_ns
 //   packing    both     a job builds each expert's request                 none
-//   calling    both     rpc_forward or rpc_backward (client.h)             timeout_ns from the start of the pass, or
+//   calling    both     rpc_forward or rpc_backward (fan_out.h)            timeout_ns from the start of the pass, or
 //                                                                          timeout_after_k_min_ns after every row has
 //                                                                          enough answers
 //   combining  both     a job checks and sums the replies                  none

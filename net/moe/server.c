@@ -45,6 +45,7 @@ struct expert_server {
     size_t expert_count;
     struct table experts_by_uid;
     struct batcher batcher;
+    size_t request_limit_bytes;
     size_t held_bytes, held_bytes_limit;
     size_t shared_bytes;    // like held_bytes, but each caller counts for at most its share
     size_t submitted_bytes; // bytes of complete requests, as opposed to sizes that streams have announced
@@ -199,10 +200,7 @@ static struct served_request *begin_request(const struct handler_context *handle
     server->requests++;
     served->task = (struct batch_task){.request = request->id, .done = on_computed};
     served->sender.tensors = &served->task.work.outputs;
-    // The limit leaves room for a batch that has too many rows or is of doubles, so that it is refused for that reason
-    // and not for its size.
-    struct tensor_list largest = expert_schema(&server->spec, server->batcher.max_batch_rows);
-    served->inputs.limit_bytes = MIN(8 * MIN(tensor_bytes(largest.items), REQUEST_MAX_BYTES) + MIB, REQUEST_MAX_BYTES);
+    served->inputs.limit_bytes = server->request_limit_bytes;
     return served;
 }
 
@@ -211,12 +209,15 @@ static bool check_request(struct served_request *served, bool complete, struct e
 {
     struct expert_server *server = served->server;
     const struct tensor_list *inputs = &served->inputs.list;
-    if (!find_expert(server, served->uid, error) ||
-        !expert_accepts(&server->spec, served->direction, inputs, complete, error))
+    const struct served_expert *expert = find_expert(server, served->uid, error);
+    const struct expert_host *host = server->batcher.host;
+    if (!expert ||
+        !(host ? hosted_accepts(&host->signatures[expert->batched.index], served->direction, inputs, complete, error)
+               : expert_accepts(&server->spec, served->direction, inputs, complete, error)))
         return false;
-    return inputs->items[0].shape[0] <= server->batcher.max_batch_rows ||
+    return inputs->items[0].shape[0] <= expert->batched.max_batch_rows ||
            FAIL(error, "the request has %u rows, and max_batch_size is %zu", inputs->items[0].shape[0],
-                server->batcher.max_batch_rows);
+                expert->batched.max_batch_rows);
 }
 
 // True if the batcher has taken the request, which may then have been freed already.
@@ -320,8 +321,13 @@ static void on_info(void *context, const struct request *request)
     char uid[EXPERT_UID_MAX_BYTES];
     struct tensor_reader none = {0};
     struct error error;
-    if (moe_read(request->message, uid, &none, &error) && find_expert(server, uid, &error))
-        world_reply(server->world, request->id, moe_write_info(&server->spec));
+    const struct expert_host *host = server->batcher.host;
+    const struct served_expert *expert =
+        moe_read(request->message, uid, &none, &error) ? find_expert(server, uid, &error) : NULL;
+    if (expert)
+        world_reply(server->world, request->id,
+                    host ? moe_write_hosted_info(&host->signatures[expert->batched.index])
+                         : moe_write_info(&server->spec));
     else
         refuse(server, request->id, error.message);
     tensor_reader_clear(&none);
@@ -330,6 +336,8 @@ static void on_info(void *context, const struct request *request)
 static void create_experts(struct job *job, struct device_queue *queue)
 {
     struct expert_server *server = CONTAINER_OF(job, struct expert_server, creation);
+    if (server->batcher.host)
+        return;
     for (struct served_expert *served = server->experts; served < server->experts + server->expert_count; served++) {
         struct expert_spec spec = server->spec;
         spec.seed = expert_seed(spec.seed, served->uid);
@@ -357,13 +365,31 @@ static void on_created(struct job *job, enum failure failure)
     server->ready(server->ready_context, NULL);
 }
 
+static void add_expert(struct expert_server *server, const struct expert_server_options *options, size_t index)
+{
+    const struct expert_signature *signature = options->host ? &options->host->signatures[index] : NULL;
+    struct served_expert *expert = &server->experts[index];
+    expert->uid = duplicate_text(options->uids[index]);
+    batched_expert_init(&expert->batched, &server->batcher, index,
+                        signature ? signature->min_batch_rows : options->min_batch_rows,
+                        signature ? signature->max_batch_rows : options->max_batch_rows);
+    table_add(&server->experts_by_uid, hash_uid(expert->uid), expert);
+    // The limit leaves room for a batch that has too many rows, is of doubles or has longer sequences, so that it is
+    // not refused for its size.
+    double row_bytes =
+        signature ? (double)tensor_list_bytes(&signature->inputs) + (double)tensor_list_bytes(&signature->outputs)
+                  : (double)tensor_bytes(expert_schema(&server->spec, 1).items);
+    double limit_bytes = MIN(8 * row_bytes * (double)expert->batched.max_batch_rows + MIB, (double)REQUEST_MAX_BYTES);
+    server->request_limit_bytes = MAX(server->request_limit_bytes, (size_t)limit_bytes);
+}
+
 struct expert_server *expert_server_start(struct world *world, const struct expert_server_options *options,
                                           server_ready_fn *ready, void *context)
 {
     struct expert_server *server = NEW(struct expert_server);
     server->world = world;
     server->spec = options->spec;
-    server->batcher = (struct batcher){world, &server->spec, options->min_batch_rows, options->max_batch_rows};
+    server->batcher = (struct batcher){world, &server->spec, options->host};
     server->handlers[FORWARD] = (struct handler_context){server, FORWARD};
     server->handlers[BACKWARD] = (struct handler_context){server, BACKWARD};
     server->restore = options->restore;
@@ -374,17 +400,14 @@ struct expert_server *expert_server_start(struct world *world, const struct expe
     list_init(&server->admission_queue);
     server->expert_count = options->expert_count;
     server->experts = NEW_ARRAY(struct served_expert, options->expert_count);
-    for (size_t i = 0; i < options->expert_count; i++) {
-        server->experts[i].uid = duplicate_text(options->uids[i]);
-        batched_expert_init(&server->experts[i].batched, &server->batcher);
-        table_add(&server->experts_by_uid, hash_uid(options->uids[i]), &server->experts[i]);
-    }
+    for (size_t i = 0; i < options->expert_count; i++)
+        add_expert(server, options, i);
     server->creation = (struct job){
         .run = create_experts,
         .done = on_created,
         .name = "create experts",
-        .on_device = true,
-        .bytes = (double)options->expert_count * (double)expert_parameter_bytes(&options->spec),
+        .on_device = !options->host,
+        .bytes = options->host ? 0 : (double)options->expert_count * (double)expert_parameter_bytes(&options->spec),
     };
     world_compute(world, &server->creation);
     return server;

@@ -34,6 +34,9 @@ struct expert_server_options {
     // Optional. It is called inside a job for each newly created expert, with the same context as `ready`.
     bool (*restore)(void *context, size_t index, struct expert *expert, struct device_queue *queue,
                     struct error *error);
+    // Optional. It computes the experts, and must outlive the server. Its signatures then stand in place of `spec` and
+    // the two batch sizes, and there are no snapshots.
+    struct expert_host *host;
 };
 
 struct server_status {

@@ -150,17 +150,23 @@ static void conclude(void *context, enum failure failure)
     drop_pending(fetching);
 }
 
+bool transfer_read_reference(const Pb__TensorReference *fields, struct peer_id *owner, struct tensor_layout *layout)
+{
+    if (!fields || fields->n_shape > TENSOR_MAX_RANK || !peer_id_from_bytes(owner, proto_span(fields->owner)) ||
+        !dtype_parse(&layout->dtype, proto_span(fields->dtype)))
+        return false;
+    for (layout->rank = 0; layout->rank < fields->n_shape; layout->rank++)
+        layout->shape[layout->rank] = fields->shape[layout->rank];
+    return tensor_layout_bytes(layout) != SIZE_MAX;
+}
+
 static bool read_fields(struct pending_fetch *fetching, const Pb__TensorReference *fields)
 {
-    if (!fields || fields->n_shape > TENSOR_MAX_RANK ||
-        !peer_id_from_bytes(&fetching->owner, proto_span(fields->owner)) ||
-        !dtype_parse(&fetching->layout.dtype, proto_span(fields->dtype)))
+    if (!transfer_read_reference(fields, &fetching->owner, &fetching->layout))
         return false;
     fetching->offer = fields->offer;
-    for (; fetching->layout.rank < fields->n_shape; fetching->layout.rank++)
-        fetching->layout.shape[fetching->layout.rank] = fields->shape[fetching->layout.rank];
     size_t size = tensor_layout_bytes(&fetching->layout);
-    return size > 0 && size != SIZE_MAX &&
+    return size > 0 && (!fetching->fetch.destination || fetching->fetch.destination->size == size) &&
            (!fetching->elements || (fetching->elements->size == size && size <= TRANSFER_INLINE_MAX_BYTES));
 }
 
@@ -189,6 +195,9 @@ static void find_room(struct pending_fetch *fetching)
         error_set(&error, "the tensor has %s, and the most is %s", unit_format(UNIT_BYTES, (double)size).text,
                   unit_format(UNIT_BYTES, (double)fetching->fetch.max_bytes).text);
         decide(fetching, (struct outcome){FAILURE_TOO_LARGE, error.message});
+    } else if (fetching->fetch.destination) {
+        fetching->region = region_retain(fetching->fetch.destination);
+        start_or_enqueue(fetching);
     } else if (tensor_transport_hands_over(fetching->fetch.transport)) {
         fetching->region = region_create_empty(size);
         start_or_enqueue(fetching);

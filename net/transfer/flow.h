@@ -30,7 +30,7 @@ struct flow_options {
     handle stream; // 0 for an inflow whose bytes came inside the reference
     const struct peer_id *remote;
     struct region *region;              // the flow retains it; for a hand-over, it has no memory yet
-    struct tensor_transport *transport; // for an inflow; an outflow uses the one that the invitation names
+    struct tensor_transport *transport; // an outflow allows this and the region's, and takes the invitation's
     flow_fn *done;
     void *context;
 };

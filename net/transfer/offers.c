@@ -15,6 +15,7 @@ struct offer {
     struct region *region;
     struct tensor_layout layout;
     struct peer_id receiver; // its size is 0 if anybody may fetch
+    struct tensor_transport *further;
 };
 
 // One fetch, at the sender.
@@ -22,7 +23,8 @@ struct served_fetch {
     struct transfer_node *node;
     handle stream;
     struct peer_id receiver;
-    struct region *region; // set once the offer's number has arrived
+    struct region *region;            // set once the offer's number has arrived
+    struct tensor_transport *further; // the offer's
     struct flow *flow;
     bool confirmed;
 };
@@ -41,16 +43,24 @@ static struct offer *find_offer(struct transfer_node *node, uint64_t number)
     return table_find(&node->offers, hash_word(number), NULL, NULL);
 }
 
-uint64_t transfer_offer(struct transfer_node *node, struct region *region, const struct tensor_layout *layout,
-                        const struct peer_id *receiver)
+void transfer_offer_as(struct transfer_node *node, uint64_t number, struct region *region,
+                       const struct tensor_layout *layout, const struct peer_id *receiver,
+                       struct tensor_transport *further)
 {
     assert(tensor_layout_bytes(layout) == region->size);
     struct offer *offer = NEW(struct offer);
-    *offer = (struct offer){.number = random_next(&node->random), .region = region_retain(region), .layout = *layout};
+    *offer = (struct offer){.number = number, .region = region_retain(region), .layout = *layout, .further = further};
     if (receiver)
         offer->receiver = *receiver;
-    table_add(&node->offers, hash_word(offer->number), offer);
-    return offer->number;
+    table_add(&node->offers, hash_word(number), offer);
+}
+
+uint64_t transfer_offer(struct transfer_node *node, struct region *region, const struct tensor_layout *layout,
+                        const struct peer_id *receiver)
+{
+    uint64_t number = random_next(&node->random);
+    transfer_offer_as(node, number, region, layout, receiver, NULL);
+    return number;
 }
 
 struct payload *transfer_reference(struct transfer_node *node, uint64_t number)
@@ -110,10 +120,12 @@ static void take_number(struct served_fetch *fetch, const struct payload *messag
     payload_read(message, 0, number, sizeof number);
     const struct offer *offer = find_offer(fetch->node, read_big_endian(number, sizeof number));
     mark_if(!offer, MARK_FETCH_TOO_LATE);
-    if (offer && (offer->receiver.size == 0 || peer_id_equal(&offer->receiver, &fetch->receiver)))
-        fetch->region = region_retain(offer->region);
-    else
+    if (!offer || (offer->receiver.size && !peer_id_equal(&offer->receiver, &fetch->receiver))) {
         refuse(fetch, "the tensor has been released, or was never offered to this peer");
+        return;
+    }
+    fetch->region = region_retain(offer->region);
+    fetch->further = offer->further;
 }
 
 static void take_invitation(struct served_fetch *fetch, const struct payload *message)
@@ -123,6 +135,7 @@ static void take_invitation(struct served_fetch *fetch, const struct payload *me
                                    .stream = fetch->stream,
                                    .remote = &fetch->receiver,
                                    .region = fetch->region,
+                                   .transport = fetch->further,
                                    .done = on_flow_failed,
                                    .context = fetch};
     if (!(fetch->flow = outflow_start(&options, message, &error)))

@@ -98,10 +98,13 @@ static bool accept_invitation(struct flow *flow, const Pb__TensorInvitation *inv
         outflow_writable(flow);
         return true;
     }
-    if (!span_equal(wanted, span_of_text(tensor_transport_name(region->transport))))
-        return FAIL(error, "the tensor is offered through tcp%s%s only", region->transport ? " and " : "",
-                    region->transport ? region->transport->name : "");
-    flow->transfer_side.transport = region->transport;
+    struct tensor_transport *further = flow->options.transport;
+    if (span_equal(wanted, span_of_text(tensor_transport_name(region->transport))))
+        flow->transfer_side.transport = region->transport;
+    else if (!span_equal(wanted, span_of_text(tensor_transport_name(further))))
+        return FAIL(error, "the tensor is offered through tcp%s%s%s%s only", region->transport ? " and " : "",
+                    region->transport ? region->transport->name : "", further ? " and " : "",
+                    further ? further->name : "");
     return answer(flow, proto_span(invitation->note), error);
 }
 

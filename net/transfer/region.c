@@ -229,12 +229,25 @@ struct region_pool *region_pool_open(struct world *world, const struct region_po
     return pool;
 }
 
+void region_pool_trim(struct region_pool *pool, size_t count, size_t bytes)
+{
+    size_t idle_count = 0, idle_bytes = 0;
+    LIST_EACH (region, &pool->idle, struct region, in_idle) {
+        idle_count++;
+        idle_bytes += region->size;
+    }
+    for (; idle_count > count || idle_bytes > bytes; idle_count--) {
+        struct region *oldest = LIST_FIRST(&pool->idle, struct region, in_idle);
+        idle_bytes -= oldest->size;
+        destroy(oldest);
+    }
+}
+
 void region_pool_close(struct region_pool *pool)
 {
     if (!pool)
         return;
     pool->closed = true;
-    for (struct region *region; (region = LIST_POP(&pool->idle, struct region, in_idle));)
-        destroy(region);
+    region_pool_trim(pool, 0, 0);
     drop_user(pool);
 }

@@ -42,6 +42,9 @@ struct region_pool *region_pool_open(struct world *world, const struct region_po
 // ignored.
 void region_pool_close(struct region_pool *pool);
 
+// Frees idle regions, the least recently used first, until no more than so many regions and bytes are left idle.
+void region_pool_trim(struct region_pool *pool, size_t count, size_t bytes);
+
 // Takes a region once the pool has room; requests are served in order. `size` is at least 1. Returns a handle for
 // world_cancel.
 handle region_take(struct region_pool *pool, size_t size, region_fn *done, void *context);

@@ -19,6 +19,7 @@
 
 #include "compute/tensor.h"
 #include "net/transfer/region.h"
+#include "net/wire/transfer.pb-c.h"
 
 #define TRANSFER_FETCH_HANDLER "TensorTransfer.rpc_fetch"
 // A host tensor of up to this size is sent inside its reference, which saves a round trip.
@@ -45,6 +46,7 @@ struct fetch {
     size_t max_bytes;                   // a larger tensor is refused
     fetched_fn *done;
     void *context;
+    struct region *destination; // optional: the memory to receive into, in place of the pool's; the fetch retains it
 };
 
 // A fetch fails at either end once the other end has been silent for `timeout_ns`.
@@ -57,6 +59,11 @@ void transfer_free(struct transfer_node *node);
 // guesses the number.
 uint64_t transfer_offer(struct transfer_node *node, struct region *region, const struct tensor_layout *layout,
                         const struct peer_id *receiver);
+// The same under a number of the caller's, which no live offer has. `further` may be NULL, or a transport that needs no
+// memory of its own and outlives the offer. A receiver may then take that too.
+void transfer_offer_as(struct transfer_node *node, uint64_t number, struct region *region,
+                       const struct tensor_layout *layout, const struct peer_id *receiver,
+                       struct tensor_transport *further);
 // Returns a reference to send to a receiver, or NULL once the offer has been released.
 struct payload *transfer_reference(struct transfer_node *node, uint64_t number);
 // Fetches that have begun still finish, and a reference that has the tensor inside still works.
@@ -65,5 +72,7 @@ void transfer_release(struct transfer_node *node, uint64_t number);
 // Returns a handle for world_cancel.
 handle transfer_fetch(struct transfer_node *node, const struct fetch *fetch);
 
+// False if the fields, which may be NULL, do not describe a tensor that could exist.
+bool transfer_read_reference(const Pb__TensorReference *fields, struct peer_id *owner, struct tensor_layout *layout);
 // Returns SIZE_MAX for a shape that no machine could hold.
 size_t tensor_layout_bytes(const struct tensor_layout *layout);

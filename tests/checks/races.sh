@@ -5,7 +5,7 @@ set -euo pipefail
 # Reports go to files, since those of a server that a test has started would otherwise be lost with its log.
 reports=$(mktemp --directory)
 trap 'rm -r "$reports"' EXIT
-pattern=${1:-'@(*_real/*|library/*|live_*|misbehaving_clients/*|expert/the_cpu*)'}
+pattern=${1:-'@(*_real/*|library/*|library_experts/*|library_transfer/each*|live_*|misbehaving_clients/*|expert/the_cpu*)'}
 status=0
 # The sanitizer cannot cope with the widest randomization of addresses that newer kernels use.
 # UCX hooks mmap and related calls unless told not to, and the sanitizer has hooked them already.

@@ -43,6 +43,14 @@ class Swarm:
         command = [real or self.real, *map(str, arguments), "--host_maddrs", listen]
         if command[0] == self.real:  # The release does not have this flag.
             command += ["--io_threads", IO_THREADS]
+        return self._start(command, joins)
+
+    def apiary_server(self, *flags, joins=(), without=()):
+        """Starts apiary-server, for which the packages `without` are not installed. Returns its addresses."""
+        code = f"import sys; sys.modules |= dict.fromkeys({without!r}); from apiary.server_command import main"
+        return self._start([sys.executable, "-c", f"{code}; sys.exit(main())", *map(str, flags)], joins)
+
+    def _start(self, command, joins):
         command += ["--initial_peers", *map(str, joins)]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.processes.append(process)

@@ -73,7 +73,7 @@ Test(live_server, what_cannot_apply_is_refused_by_name)
     write_file("bad.yml", "hidden_dim: 16\nnum_expert: 2\n");
     write_file("torch.pt", "PK\x03\x04 and so on");
     static const char *const CASES[][2] = {
-        {"--custom_module_path x.py", "runs no Python"},
+        {"--custom_module_path x.py", "apiary-server"},
         {"--use_auto_relay", "no relays"},
         {"-c bad.yml", "bad.yml:2"},
         {"--config bad.yml", "did you mean \"--num_experts\""},

@@ -124,7 +124,7 @@ Test(mixture, beam_search_finds_what_hivemind_finds)
                 *next++ = (float)json_number_value(score);
         }
         searcher = beam_searcher_create(nodes[1], "expert", &grid);
-        beam_search(searcher, scores, 1, (size_t)number_at(vector, "beam_size"), NS_PER_S, check_beam, vector);
+        beam_search(searcher, scores, 1, (size_t)number_at(vector, "beam_size"), 0, NS_PER_S, check_beam, vector);
         await_done();
         beam_searcher_free(searcher);
         end();

@@ -69,6 +69,16 @@ class Task:
     def message(self) -> str:
         return text(library.apiary_message(self.pointer))
 
+    def check(self) -> "Task":
+        """Waits, and raises ApiaryError unless all went well."""
+        if self.wait() != Status.DONE:
+            raise ApiaryError(self.message)
+        return self
+
+    @property
+    def result(self) -> bytes:
+        return bytes(library.apiary_result(self.pointer))
+
     def items(self, item_at: Callable[[int, int], Any]) -> Iterator[Any]:
         """Iterates over the task's entries or members, which are valid as long as the task lives."""
         pointers = (item_at(self.pointer, index) for index in itertools.count())

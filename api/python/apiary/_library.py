@@ -332,6 +332,7 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "version": (c_char_p, []),
     "wait": (c_int, [c_void_p, c_double]),
     "message": (c_char_p, [c_void_p]),
+    "result": (Bytes, [c_void_p]),
     "release": (None, [c_void_p]),
     "peer_start": (c_void_p, [POINTER(PeerOptions), POINTER(Error)]),
     "join": (c_void_p, [c_void_p]),
@@ -385,9 +386,15 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 }
 
 library = ctypes.CDLL(os.environ.get("APIARY_LIBRARY") or os.path.join(os.path.dirname(__file__), "libapiary.so"))
-for _name, _signature in SIGNATURES.items():
-    _function = getattr(library, f"apiary_{_name}")
-    _function.restype, _function.argtypes = _signature
+
+
+def bind(signatures: dict[str, tuple[type | None, list[type]]]) -> None:
+    for name, signature in signatures.items():
+        function = getattr(library, f"apiary_{name}")
+        function.restype, function.argtypes = signature
+
+
+bind(SIGNATURES)
 
 
 def text(value: bytes) -> str:

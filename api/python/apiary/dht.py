@@ -1,4 +1,4 @@
-"""DHT: a peer of a hivemind swarm, with store and get."""
+"""DHT: a peer of a hivemind swarm, with store and get, and tensor transfer."""
 
 import contextlib
 import logging
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, overload
 
+from apiary import _transfer
 from apiary._futures import Future, Waiters
 from apiary._handles import Handle, Task
 from apiary._library import (
@@ -149,6 +150,7 @@ class DHT:
         self._handle = Handle(0, library.apiary_peer_stop)
         self._handle.absence = "it has not been started; call run_in_background"
         self._validators, self._waiters = ValidatorChain(), Waiters()
+        self._offers = _transfer.Offers()
         self._first_validators = list(record_validators)
         self._joining: Task | None = None
         self._addresses: list[str] = []
@@ -164,7 +166,7 @@ class DHT:
         pointer = library.apiary_peer_start(self._options, error)
         if not pointer:
             raise ApiaryError(str(error))
-        self._handle = Handle(pointer, library.apiary_peer_stop, borrowed=self._validators)
+        self._handle = Handle(pointer, library.apiary_peer_stop, borrowed=(self._validators, self._offers))
         weakref.finalize(self, self._handle.close)
         with self._shut_down_on_error():
             self.add_validators(self._first_validators)
@@ -275,8 +277,23 @@ class DHT:
         task = Task(self._handle.call(library.apiary_get_by_bytes, _key(key), latest))
         return self._waiters.submit(lambda: _value_of(task)) if return_future else _value_of(task)
 
+    def offer(self, tensor: Any, *, copy: bool = True, transport: str = "auto", receiver: str | None = None) -> bytes:
+        """Returns a reference, with which other peers can fetch the tensor until it is released.
+
+        Without `copy` it is sent from its own memory, and must not change until then. docs/transfer.md has the rest.
+        """
+        return self._offers.add(self._handle, tensor, copy, transport, receiver)
+
+    def fetch(self, reference: bytes, out: Any = None, *, transport: str = "auto", timeout: float | None = None) -> Any:
+        """Returns an offered tensor: in `out`, or else as a new one of the offered kind, in the host's memory."""
+        return _transfer.fetch(self._handle, reference, out, transport, timeout)
+
+    def release(self, reference: bytes) -> None:
+        """Ends an offer of this peer. Fetches that have begun still finish."""
+        self._offers.release(self._handle, reference)
+
     def shutdown(self) -> None:
-        """Stops the peer, and shuts down its averagers and optimizers."""
+        """Stops the peer, and shuts down its averagers, optimizers and server."""
         self._handle.close()
 
     def __enter__(self) -> "DHT":

@@ -4,7 +4,7 @@
 #include "cli/real/server/checkpoints.h"
 #include "cli/real/server/prometheus.h"
 #include "cli/real/server/saver.h"
-#include "cli/real/server/uid_choice.h"
+#include "cli/real/server/server_settings.h"
 #include "cli/real/subcommands.h"
 #include "net/moe/announcer.h"
 
@@ -217,10 +217,22 @@ static void on_uids_chosen(struct uid_choice *choice, const char *error)
     command->server = expert_server_start(loop_peer_world(&command->loop_peer), &options, on_experts_ready, command);
 }
 
+static void reuse_uid(void *choice, const char *uid)
+{
+    uid_choice_reuse(choice, uid);
+}
+
 static void on_joined(struct loop_peer *loop_peer)
 {
     struct server_command *command = CONTAINER_OF(loop_peer, struct server_command, loop_peer);
-    command->choice = (struct uid_choice){&command->settings, loop_peer->self.dht, .done = on_uids_chosen};
+    const struct server_settings *settings = &command->settings;
+    command->choice = (struct uid_choice){settings->uid_rule, loop_peer->self.dht, on_uids_chosen};
+    for (size_t i = 0; i < settings->expert_uids.count; i++)
+        *ARRAY_APPEND(command->choice.uids) = settings->expert_uids.items[i];
+    if (settings->expert_offset != UNSET_COUNT)
+        uid_choice_number(&command->choice, settings->expert_offset);
+    if (settings->checkpoint_dir)
+        checkpoints_list(settings->checkpoint_dir, reuse_uid, &command->choice);
     uid_choice_start(&command->choice);
 }
 

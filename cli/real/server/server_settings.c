@@ -3,7 +3,6 @@
 #include "base/io_threads.h"
 #include "base/text.h"
 #include "cli/real/field_flags.h"
-#include "cli/real/server/uid_choice.h"
 #include "net/moe/directory.h"
 #include "net/real/addresses/multiaddr.h"
 
@@ -81,7 +80,10 @@ static bool read_flag(struct server_settings *settings, struct loop_peer *loop_p
     if (arguments_is(arguments, "config") || strcmp(arguments->typed, "-c") == 0)
         return arguments_text(arguments, &text, error);
     if (arguments_is(arguments, "custom_module_path"))
-        return FAIL(error, "--custom_module_path cannot apply: Apiary runs no Python; its classes are " EXPERT_KINDS);
+        return FAIL(
+            error,
+            "--custom_module_path needs Python, so give the same flags to apiary-server, which the Python package has; "
+            "this program's classes are " EXPERT_KINDS);
     if (arguments_is(arguments, "client_mode"))
         return FAIL(error, "--client_mode cannot apply: nobody could reach the experts");
     if (is_peer_flag(arguments))
@@ -147,7 +149,8 @@ static bool check_uids(struct server_settings *settings, struct error *error)
     }
     if (settings->num_experts == UNSET_COUNT)
         settings->num_experts = MAX(settings->expert_uids.count, 1);
-    return settings->expert_uids.count || uid_rule_check(settings, error);
+    settings->uid_rule = (struct uid_rule){settings->expert_pattern, settings->expert_prefix, settings->num_experts};
+    return settings->expert_uids.count || uid_rule_check(&settings->uid_rule, error);
 }
 
 static bool add_listeners(const struct server_settings *settings, struct loop_peer *loop_peer, struct error *error)

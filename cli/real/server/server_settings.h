@@ -5,6 +5,7 @@
 #include "cli/real/server/config_file.h"
 #include "compute/cpu/device_open.h"
 #include "net/moe/server.h"
+#include "net/moe/uid_choice.h"
 #include "scenarios/loader/fields.h"
 
 struct server_settings {
@@ -18,6 +19,7 @@ struct server_settings {
     ARRAY(const char *) expert_uids;
 
     struct device_choice device_choice;
+    struct uid_rule uid_rule;
     struct expert_server_options options; // without the uids
     struct config_file config;
 };

@@ -1,9 +1,9 @@
-#include "cli/real/server/uid_choice.h"
+#include "net/moe/uid_choice.h"
 
-#include "cli/real/server/checkpoints.h"
 #include "net/moe/directory.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #define DRAWS_PER_EXPERT 10
@@ -41,17 +41,17 @@ static double instantiate(const char *pattern, struct random *random, struct buf
     return choices;
 }
 
-static const char *prefix_of(const struct server_settings *settings)
+static const char *prefix_of(const struct uid_rule *rule)
 {
-    return settings->expert_prefix ? settings->expert_prefix : "expert";
+    return rule->prefix ? rule->prefix : "expert";
 }
 
-static bool follows_rule(const struct server_settings *settings, const char *uid)
+static bool follows_rule(const struct uid_rule *rule, const char *uid)
 {
-    const char *pattern = settings->expert_pattern;
-    size_t length = strlen(prefix_of(settings));
+    const char *pattern = rule->pattern;
+    size_t length = strlen(prefix_of(rule));
     if (!pattern)
-        return strncmp(uid, prefix_of(settings), length) == 0 && uid[length] == '.' && !strchr(uid + length + 1, '.');
+        return strncmp(uid, prefix_of(rule), length) == 0 && uid[length] == '.' && !strchr(uid + length + 1, '.');
     for (uint64_t first, end; *pattern;) {
         char *rest;
         if (parse_range(&pattern, &first, &end)) {
@@ -66,28 +66,27 @@ static bool follows_rule(const struct server_settings *settings, const char *uid
     return !*uid;
 }
 
-bool uid_rule_check(const struct server_settings *settings, struct error *error)
+bool uid_rule_check(const struct uid_rule *rule, struct error *error)
 {
     struct buffer uid = {0};
     double choices = INFINITY;
-    if (settings->expert_pattern)
-        choices = instantiate(settings->expert_pattern, NULL, &uid);
+    if (rule->pattern)
+        choices = instantiate(rule->pattern, NULL, &uid);
     else
-        buffer_print(&uid, "%s.0", prefix_of(settings));
+        buffer_print(&uid, "%s.0", prefix_of(rule));
     bool valid =
         (expert_uid_is_valid(buffer_text(&uid)) && !strchr(buffer_text(&uid), '/')) ||
         FAIL(error,
              "\"%s\" is no uid; that is a word, and then numbers after dots, which a pattern may give as [first:end]",
              buffer_text(&uid));
     buffer_free(&uid);
-    return valid && (choices >= (double)settings->num_experts ||
-                     FAIL(error, "--expert_pattern gives %.0f uids, and --num_experts is %" PRIu64, choices,
-                          settings->num_experts));
+    return valid && (choices >= (double)rule->count ||
+                     FAIL(error, "expert_pattern gives %.0f uids, and num_experts is %" PRIu64, choices, rule->count));
 }
 
 static bool is_complete(const struct uid_choice *choice)
 {
-    return choice->uids.count >= choice->settings->num_experts;
+    return choice->uids.count >= choice->rule.count;
 }
 
 // Returns a copy of the uid in the arena, or NULL if the uid has been tried before.
@@ -95,14 +94,15 @@ static const char *mark_tried(struct uid_choice *choice, const char *uid)
 {
     if (json_object_get(choice->tried, uid))
         return NULL;
+    choice->tried = choice->tried ? choice->tried : json_object();
     json_object_set_new(choice->tried, uid, json_true());
     return arena_print(&choice->arena, "%s", uid);
 }
 
-static void reuse(void *context, const char *uid)
+void uid_choice_reuse(struct uid_choice *choice, const char *uid)
 {
-    struct uid_choice *choice = context;
-    if (!is_complete(choice) && expert_uid_is_valid(uid) && follows_rule(choice->settings, uid))
+    if (!is_complete(choice) && expert_uid_is_valid(uid) && follows_rule(&choice->rule, uid) &&
+        !json_object_get(choice->tried, uid))
         *ARRAY_APPEND(choice->uids) = mark_tried(choice, uid);
 }
 
@@ -120,17 +120,17 @@ static void on_found(void *context, const struct peer_id *servers, size_t count)
 
 static void draw_candidates(struct uid_choice *choice)
 {
-    const struct server_settings *settings = choice->settings;
+    const struct uid_rule *rule = &choice->rule;
     struct buffer uid = {0};
     choice->candidates.count = 0;
-    for (; choice->uids.count + choice->candidates.count < settings->num_experts &&
-           choice->draws < DRAWS_MIN + DRAWS_PER_EXPERT * settings->num_experts;
+    for (; choice->uids.count + choice->candidates.count < rule->count &&
+           choice->draws < DRAWS_MIN + DRAWS_PER_EXPERT * rule->count;
          choice->draws++) {
         uid.size = 0;
-        if (settings->expert_pattern)
-            instantiate(settings->expert_pattern, &choice->random, &uid);
+        if (rule->pattern)
+            instantiate(rule->pattern, &choice->random, &uid);
         else
-            buffer_print(&uid, "%s.%" PRIu64, prefix_of(settings), choice->draws);
+            buffer_print(&uid, "%s.%" PRIu64, prefix_of(rule), choice->draws);
         const char *candidate = mark_tried(choice, buffer_text(&uid));
         if (candidate)
             *ARRAY_APPEND(choice->candidates) = candidate;
@@ -139,23 +139,20 @@ static void draw_candidates(struct uid_choice *choice)
     if (choice->candidates.count)
         experts_find(choice->dht, choice->candidates.items, choice->candidates.count, on_found, choice);
     else
-        choice->done(choice,
-                     is_complete(choice)
-                         ? NULL
-                         : "too few of the uids that were drawn are free in this swarm; widen --expert_pattern");
+        choice->done(choice, is_complete(choice)
+                                 ? NULL
+                                 : "too few of the uids that were drawn are free in this swarm; widen expert_pattern");
+}
+
+void uid_choice_number(struct uid_choice *choice, uint64_t first)
+{
+    for (uint64_t number = first; !is_complete(choice); number++)
+        *ARRAY_APPEND(choice->uids) = arena_print(&choice->arena, "%s.%" PRIu64, prefix_of(&choice->rule), number);
 }
 
 void uid_choice_start(struct uid_choice *choice)
 {
-    const struct server_settings *settings = choice->settings;
-    choice->tried = json_object();
     choice->random = world_random(dht_world(choice->dht), "uids");
-    for (size_t i = 0; i < settings->expert_uids.count; i++)
-        *ARRAY_APPEND(choice->uids) = settings->expert_uids.items[i];
-    for (uint64_t number = settings->expert_offset; number != UNSET_COUNT && !is_complete(choice); number++)
-        *ARRAY_APPEND(choice->uids) = arena_print(&choice->arena, "%s.%" PRIu64, prefix_of(settings), number);
-    if (settings->checkpoint_dir)
-        checkpoints_list(settings->checkpoint_dir, reuse, choice);
     draw_candidates(choice);
 }
 

@@ -1,0 +1,219 @@
+"""Experts' checkpoints, in the files and the format of `real server`: FOLDER/UID/checkpoint_N.safetensors.
+
+The weights have their own names, and an optimizer's tensor that is shaped like its parameter is optimizer.KEY.NAME. All
+else, such as the scheduler's state, is in the metadata's `training_state`, which is PyTorch's format in base64.
+"""
+
+import base64
+import concurrent.futures
+import contextlib
+import fcntl
+import io
+import logging
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from apiary.backend import ModuleBackend
+
+logger = logging.getLogger("apiary")
+FORMAT = 1
+NAME = re.compile(r"checkpoint_(\d+)\.safetensors")
+STOCK_NAME = "checkpoint_last.pt"
+
+
+class DamagedError(ValueError):
+    """The file cannot be read, or its values are not finite."""
+
+
+def _numbered(folder: Path) -> list[tuple[int, Path]]:
+    """The oldest comes first."""
+    return sorted((int(match[1]), path) for path in folder.glob("*") if (match := NAME.fullmatch(path.name)))
+
+
+def saved_uids(folder: Path) -> list[str]:
+    return sorted(own.name for own in folder.glob("*") if _numbered(own) or (own / STOCK_NAME).exists())
+
+
+def _optimized(backend: ModuleBackend) -> list[tuple[str | None, torch.Tensor]]:
+    """The optimizer's parameters in the order of its state, each with its name if it is the module's."""
+    names = {parameter: name for name, parameter in backend.module.named_parameters()}
+    groups = backend.optimizer.param_groups if backend.optimizer else []
+    return [(names.get(parameter), parameter) for group in groups for parameter in group["params"]]
+
+
+def _snapshot(backend: ModuleBackend) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    state = backend.state_dict()
+    tensors = {name: value for name, value in state["module"].items() if torch.is_tensor(value)}
+    rest = {"module": {name: value for name, value in state["module"].items() if name not in tensors}}
+    if "optimizer" in state:
+        rest["optimizer"] = state["optimizer"] | {"state": {i: dict(e) for i, e in state["optimizer"]["state"].items()}}
+    for index, (name, parameter) in enumerate(_optimized(backend)):
+        own = rest["optimizer"]["state"].get(index, {})
+        for key in [
+            key for key, value in own.items() if name and torch.is_tensor(value) and value.shape == parameter.shape
+        ]:
+            tensors[f"optimizer.{key}.{name}"] = own.pop(key)
+    packed = io.BytesIO()
+    torch.save(state | rest, packed)
+    metadata = {
+        "format": "pt",
+        "apiary_format": str(FORMAT),
+        "steps": str(backend.update_count),
+        "training_state": base64.b64encode(packed.getvalue()).decode(),
+    }
+    copies = {
+        name: each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, each in tensors.items()
+    }
+    return copies, metadata
+
+
+def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise DamagedError(f"{path} is damaged: {error}") from error
+    if int(metadata.get("apiary_format", FORMAT)) > FORMAT:
+        raise ValueError(f"a newer Apiary has written {path}")
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.isnan().any():
+            raise DamagedError(f"{path} is damaged: its {name} holds a NaN")
+    if "training_state" not in metadata:
+        return tensors, metadata, {"module": {}}
+    try:
+        packed = io.BytesIO(base64.b64decode(metadata["training_state"]))
+        return tensors, metadata, torch.load(packed, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{path} has a state that PyTorch does not load safely: {error}") from error
+
+
+def _catch_up(backend: ModuleBackend, state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+    """`real server` saves only Adam's moments and the number of steps."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the scheduler steps without the optimizer
+        for _ in range(backend.update_count if backend.scheduler else 0):
+            backend.scheduler.step()
+    if isinstance(backend.optimizer, torch.optim.Adam) and any(
+        name.startswith("optimizer.exp_avg.") for name in tensors
+    ):
+        steps = {
+            index: {"step": torch.tensor(float(backend.update_count))} for index, _ in enumerate(_optimized(backend))
+        }
+        state["optimizer"] = backend.optimizer.state_dict() | {"state": steps}
+
+
+def load(backend: ModuleBackend, path: Path, only_weights: bool = False) -> None:
+    tensors, metadata, state = _read(path)
+    own = backend.module.state_dict()
+    weights = {name: each for name, each in tensors.items() if name in own or not name.startswith("optimizer.")}
+    state = {"module": state["module"]} if only_weights else state
+    state["module"] |= weights
+    backend.update_count = 0 if only_weights else int(metadata.get("steps", 0))
+    if not only_weights and "training_state" not in metadata:
+        _catch_up(backend, state, tensors)
+    indices = {name: index for index, (name, _) in enumerate(_optimized(backend))}
+    for full_name in tensors.keys() - weights.keys() if "optimizer" in state else ():
+        _, key, name = full_name.split(".", 2)
+        if name in indices:
+            state["optimizer"]["state"].setdefault(indices[name], {})[key] = tensors[full_name]
+    _apply(backend, state, path)
+
+
+def _apply(backend: ModuleBackend, state: dict[str, Any], path: Path) -> None:
+    if backend.optimizer and "optimizer" in state:
+        saved, own = (set(each["param_groups"][0]) for each in (state["optimizer"], backend.optimizer.state_dict()))
+        # PyTorch would take another kind's settings, and fail at the first step. Its versions differ in a few keys.
+        if len(saved & own) < 0.8 * max(len(saved), len(own)):
+            logger.warning("%s is of another kind of optimizer, so only its weights are taken", path)
+            state = {"module": state["module"]}
+    try:
+        backend.load_state_dict(state)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"{path} does not fit this expert: {error}") from error
+
+
+class Checkpoints:
+    """Locks the folder. It copies an expert's state on the caller's thread, and writes that on its own."""
+
+    def __init__(self, folder: Path, kept_count: int) -> None:
+        self.folder, self.kept_count = folder, kept_count
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise ValueError(f"another server is using the folder {folder}") from None
+        except OSError as error:
+            logger.warning("%s cannot be locked against other servers: %s", folder, error)
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "apiary-checkpoints")
+        self._writing: concurrent.futures.Future[None] | None = None
+        self.failed_uids: set[str] = set()  # whose last checkpoint could not be written
+
+    def restore(self, uid: str, backend: ModuleBackend) -> bool:
+        """Loads the newest checkpoint that is sound. A damaged one is named, and renamed so that it is never pruned."""
+        own, damaged = self.folder / uid, []
+        for _, path in reversed(_numbered(own)):
+            try:
+                load(backend, path)
+            except DamagedError as error:
+                damaged.append((path, error))
+                continue
+            for other, cause in damaged:
+                logger.warning("%s; it is kept as %s", cause, other.rename(f"{other}.damaged").name)
+            logger.info("%s resumes from %s", uid, path)
+            return True
+        if damaged:
+            raise ValueError(f"{uid} has no sound checkpoint: {damaged[0][1]}")
+        if (own / STOCK_NAME).exists():
+            _apply(backend, torch.load(own / STOCK_NAME, "cpu", weights_only=True), own / STOCK_NAME)
+        return (own / STOCK_NAME).exists()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._writing and not self._writing.done())
+
+    def save(self, uid: str, backend: ModuleBackend) -> None:
+        """Waits for the last write first, so that there is one copy at a time."""
+        if self._writing:
+            self._writing.result()
+        with self._noting_failure(uid):
+            self._writing = self._writer.submit(self._write, uid, *_snapshot(backend))
+
+    @contextlib.contextmanager
+    def _noting_failure(self, uid: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failed_uids.add(uid)
+            logger.warning("the checkpoint of %s was not written: %s", uid, error)
+
+    def _write(self, uid: str, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+        with self._noting_failure(uid):
+            own = self.folder / uid
+            own.mkdir(exist_ok=True)
+            for left_over in own.glob("checkpoint_*.safetensors.partial-*"):
+                left_over.unlink()
+            numbers = [int(match[1]) for path in own.iterdir() if (match := NAME.match(path.name))]
+            path = own / f"checkpoint_{max(numbers, default=0) + 1}.safetensors"
+            partial = Path(f"{path}.partial-{os.getpid()}")
+            safetensors.torch.save_file(tensors, partial, metadata)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.rename(path)
+            for _, old in _numbered(own)[: -self.kept_count]:
+                old.unlink()
+            self.failed_uids.discard(uid)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        os.close(self._lock)
