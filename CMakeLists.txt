@@ -75,7 +75,11 @@ apiary_library(apiary_cli_real FOLDERS cli/real cli/real/calibrate cli/real/run 
 function(apiary_program name main library)
   add_executable(${name} ${main})
   target_link_libraries(${name} ${library})
-  install(TARGETS ${name})
+  if(SKBUILD)
+    install(TARGETS ${name} RUNTIME DESTINATION apiary/bin)
+  else()
+    install(TARGETS ${name})
+  endif()
 endfunction()
 
 apiary_program(sim cli/sim/main.c apiary_cli_sim)
@@ -97,7 +101,9 @@ if(TARGET apiary_cuda)
   add_dependencies(real apiary_cuda)
 endif()
 
-include(cmake/package.cmake)
+if(NOT SKBUILD)
+  include(cmake/package.cmake)
+endif()
 
 if(APIARY_TESTS)
   enable_testing()

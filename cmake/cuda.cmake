@@ -2,7 +2,7 @@
 # Without the toolkit it is left out, and nothing else changes.
 
 # It is loaded into a program that exports nothing, so it has its own copy of the helpers that it uses.
-set(CUDA_MODULE_HELPERS block.c block_pool.c error.c log.c memory.c thread.c)
+set(CUDA_MODULE_HELPERS block.c block_pool.c command_name.c error.c log.c memory.c thread.c)
 list(TRANSFORM CUDA_MODULE_HELPERS PREPEND ${PROJECT_SOURCE_DIR}/base/)
 
 if(NOT APIARY_CUDA)

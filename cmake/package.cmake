@@ -17,7 +17,7 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEB_COMPONENT_INSTALL ON)
 
 set(CPACK_DEBIAN_MAIN_PACKAGE_NAME apiary)
-set(CPACK_DEBIAN_MAIN_DESCRIPTION "The programs sim, real and results, and libapiary with its header.")
+set(CPACK_DEBIAN_MAIN_DESCRIPTION "The programs sim, real and results, and libapiary with its headers.")
 set(CPACK_DEBIAN_MAIN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS "apiary-cuda, libucx0, bash-completion")
 

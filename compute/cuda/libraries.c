@@ -55,14 +55,27 @@ static bool try_file(struct attempt *attempt, const char *file, int flags)
     return false;
 }
 
+// A folder's name may hold characters that glob would take for a pattern. `escaped` has room for twice the length.
+static const char *escape_for_glob(char *escaped, const char *text, size_t length)
+{
+    char *end = escaped;
+    for (size_t i = 0; i < length; i++) {
+        if (strchr("\\*?[", text[i]))
+            *end++ = '\\';
+        *end++ = text[i];
+    }
+    *end = 0;
+    return escaped;
+}
+
 // Tries `file` in each folder that matches the glob `folders` below the first `length` characters of `top`.
 static bool try_below(struct attempt *attempt, const char *top, size_t length, const char *folders, const char *file)
 {
-    char pattern[PATH_MAX];
+    char escaped[2 * PATH_MAX], pattern[PATH_MAX];
     glob_t matches = {0};
     // A relative path would load code from wherever the program happens to be started.
-    if (!length || top[0] != '/' ||
-        snprintf(pattern, sizeof pattern, "%.*s/%s/%s", (int)length, top, folders, file) >= PATH_MAX)
+    if (!length || length >= PATH_MAX || top[0] != '/' ||
+        snprintf(pattern, sizeof pattern, "%s/%s/%s", escape_for_glob(escaped, top, length), folders, file) >= PATH_MAX)
         return false;
     glob(pattern, 0, NULL, &matches);
     for (size_t i = 0; i < matches.gl_pathc && !attempt->found; i++)
