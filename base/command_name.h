@@ -1,4 +1,5 @@
-// The wheel's programs are started as `apiary sim`, and so on. Help and messages name them as the user has to type them.
+// The wheel's programs are started as `apiary sim`, and so on. Help and messages name them as the user has to type
+// them.
 #pragma once
 
 #include "base/error.h"
@@ -8,8 +9,8 @@
 // What stands before the program's name in argv[0], such as "apiary ", or else `otherwise`.
 const char *command_name_prefix(const char *otherwise);
 
-// Copies `text`, and puts that prefix before each `sim`, `real` or `results` that begins a command: in an indented line,
-// in backquotes or after a pipe. It cuts what does not fit, and returns the whole length, as snprintf does.
+// Copies `text`, and puts that prefix before each `sim`, `real` or `results` that begins a command: in an indented
+// line, in backquotes or after a pipe. It cuts what does not fit, and returns the whole length, as snprintf does.
 size_t command_name_expand(char *output, size_t size, const char *text);
 
 // printf with those prefixes.

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -37,7 +36,8 @@ def only(folder: Path, pattern: str = "*") -> Path:
 def compile_wheel(cmake_dir: Path, output: Path) -> Path:
     """It still uses the system's libraries. Here the programs are a must, whereas pip alone may leave them out."""
     settings = [f"build-dir={cmake_dir}", "cmake.define.APIARY_PROGRAMS=ON"]
-    settings += [f"cmake.args={option}" for option in shlex.split(os.environ.get("APIARY_CMAKE_OPTIONS", ""))]
+    if cmake_options := os.environ.get("APIARY_CMAKE_OPTIONS", "").split():
+        settings.append(f"cmake.args={';'.join(cmake_options)}")
     options = [f"--config-settings={setting}" for setting in settings]
     run_module("pip", "wheel", "--no-deps", "--no-build-isolation", *options, "--wheel-dir", output, ROOT)
     return only(output)
@@ -53,12 +53,13 @@ def build(build_dir: Path, work: Path) -> Path:
     plain = compile_wheel(cmake_dir, work / "plain")
     run_module("auditwheel", "repair", plain, "--zip-compression-level", "0", "--wheel-dir", work / "repaired")
     tree = unpack(only(work / "repaired"), work / "tree")
-    if not (tree / "apiary/libapiary_cuda.so").exists():
+    toolkit = licences.cuda_toolkit(cmake_dir) if (tree / "apiary/libapiary_cuda.so").exists() else None
+    if not toolkit:
         print("warning: this wheel has no CUDA module, since it was built without a CUDA toolkit", file=sys.stderr)
 
     carried = licences.originals(tree / "apiary.libs", unpack(plain, work / "plain-tree"))
     compiled_in = licences.headers(cmake_dir, ROOT)
-    licences.write(only(tree, "*.dist-info") / "licenses", carried, compiled_in, licences.cuda_toolkit(cmake_dir))
+    licences.write(only(tree, "*.dist-info") / "licenses", carried, compiled_in, toolkit)
 
     run_module("wheel", "pack", tree, "--dest-dir", work)
     wheel = only(work, "*.whl")

@@ -1,4 +1,4 @@
-"""Collects the licences of other people's code in the wheel. What that is comes from the build, and the texts from dpkg."""
+"""Collects the licences of other people's code in the wheel. The build says which, and dpkg has the texts."""
 
 import os
 import re
@@ -11,11 +11,12 @@ from pathlib import Path
 # Their headers only describe the system that the wheel runs on.
 SYSTEM_SOURCES = {"glibc", "linux"}
 CUDA_VARIABLE = "APIARY_CUDA_LICENSE"
-# Where NVIDIA's installer, its Debian packages and its Python packages put the licence of the runtime.
-CUDA_LICENCES = ["EULA.txt", "/usr/share/doc/cuda-cudart-*/copyright", "**/nvidia_cuda_runtime*/**/License.txt"]
-INDEX_OPENING = """This wheel holds code of other projects. Each line names a file or a header-only use, the source package and
-version of the distribution that it was built on, and the licence. The source is at `apt-get source PACKAGE=VERSION` there.
-Licences that these files refer to in /usr/share/common-licenses are in the folder common-licenses.
+# Where NVIDIA's installer, Debian packages and Python packages put the licence of the runtime.
+CUDA_LICENCES = ["EULA.txt", "/usr/share/doc/*cudart*/copyright", "**/nvidia_cuda_runtime*/**/License.txt"]
+INDEX_OPENING = """\
+This wheel holds code of other projects. Each line names a file, or "headers" for what is compiled in, then its source
+package in the distribution that the wheel was built on, and the licence. There, `apt-get source PACKAGE=VERSION`
+fetches the source. Where a licence refers to /usr/share/common-licenses, the text is in common-licenses here.
 
 """
 
@@ -57,10 +58,12 @@ def headers(cmake_dir: Path, root: Path) -> set[Path]:
     return {path for path in paths if not path.is_relative_to(root) and not path.is_relative_to(cmake_dir)}
 
 
-def cuda_toolkit(cmake_dir: Path) -> Path | None:
+def cuda_toolkit(cmake_dir: Path) -> Path:
     cache = (cmake_dir / "CMakeCache.txt").read_text()
     found = re.search(r"^CUDAToolkit_BIN_DIR:PATH=(/.*)$", cache, re.MULTILINE)
-    return Path(found[1]).resolve().parent if found else None
+    if not found:
+        raise UnknownLicence(f"{cmake_dir} does not say which toolkit the CUDA module was built with")
+    return Path(found[1]).resolve().parent
 
 
 def cuda_licence(toolkit: Path) -> Path:
@@ -103,14 +106,14 @@ def write(folder: Path, carried: dict[str, Path], compiled_in: set[Path], toolki
     """Writes the texts and INDEX.txt. Code of unknown origin is an error, since the wheel could not be passed on."""
     folder.mkdir(exist_ok=True)
     package_of = owners({*carried.values(), *compiled_in})
-    unowned = {*carried.values(), *compiled_in} - package_of.keys()
-    if strays := sorted(path for path in unowned if not (toolkit and path.is_relative_to(toolkit))):
+    of_toolkit = {path for path in compiled_in - package_of.keys() if toolkit and path.is_relative_to(toolkit)}
+    if strays := sorted({*carried.values(), *compiled_in} - package_of.keys() - of_toolkit):
         raise UnknownLicence(f"{strays[0]} is in the wheel but in no Debian package, so its licence is not known")
 
     uses: dict[Package, list[str]] = defaultdict(list)
     for name, path in carried.items():
         uses[package_of[path]].append(name)
-    for package in sorted({package_of[path] for path in compiled_in - unowned}):
+    for package in sorted({package_of[path] for path in compiled_in - of_toolkit}):
         if package.source not in SYSTEM_SOURCES | {known.source for known in uses}:
             uses[package].append("headers")
     lines = [
@@ -118,8 +121,7 @@ def write(folder: Path, carried: dict[str, Path], compiled_in: set[Path], toolki
         for package in sorted(uses)
         for use in uses[package]
     ]
-    # A toolkit from a Debian package is among the above, by its headers.
-    if toolkit and unowned:
+    if toolkit:
         shutil.copyfile(cuda_licence(toolkit), folder / "nvidia-cuda.txt")
         lines.append("apiary/libapiary_cuda.so  NVIDIA's CUDA runtime, linked statically  nvidia-cuda.txt")
     (folder / "INDEX.txt").write_text(INDEX_OPENING + "\n".join(lines) + "\n")
