@@ -68,16 +68,17 @@ static bool exists_beside(struct buffer *path, const char *file, const char *fol
 }
 
 // The module lies in lib/apiary, in the build folder and when installed. This code is in a program in bin, or in a
-// library that lies in lib, in a folder within it, or beside the module.
+// library that lies in lib or in a folder within it. In the wheel, the module lies beside the library and above bin.
+// The library comes first, since the program may be /usr/bin/python3, and /usr may hold another Apiary.
 static bool find_module(struct buffer *path)
 {
     char program[PATH_MAX] = {0};
     Dl_info library;
-    return (readlink("/proc/self/exe", program, sizeof program - 1) > 0 &&
-            exists_beside(path, program, "../lib/apiary")) ||
-           (dladdr(NUMBERED, &library) && library.dli_fname[0] == '/' &&
+    return (dladdr(NUMBERED, &library) && library.dli_fname[0] == '/' &&
             (exists_beside(path, library.dli_fname, "apiary") || exists_beside(path, library.dli_fname, "../apiary") ||
-             exists_beside(path, library.dli_fname, ".")));
+             exists_beside(path, library.dli_fname, "."))) ||
+           (readlink("/proc/self/exe", program, sizeof program - 1) > 0 &&
+            (exists_beside(path, program, "../lib/apiary") || exists_beside(path, program, "..")));
 }
 
 // The module is never unloaded, since CUDA's own exit handlers live in it.

@@ -1,4 +1,5 @@
 // `results list` and `results show`.
+#include "base/command_name.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -86,7 +87,8 @@ static void print_repeat_command(const struct invocation *invocation, const json
     if (!json_text_at(record, "effective_scenario") || text_choice_index("sim|real", backend) < 0)
         return;
     struct buffer command = {0};
-    buffer_print(&command, "./run %s --scenario <(./run results show %lld --toml --db ", backend,
+    const char *prefix = command_name_prefix("./run ");
+    buffer_print(&command, "%s%s --scenario <(%sresults show %lld --toml --db ", prefix, backend, prefix,
                  json_integer_value(json_object_get(record, "run_id")));
     text_append_shell_word(&command, invocation->database_path);
     buffer_print(&command, ")%s", security && strcmp(security, "none") == 0 ? " --security none" : "");

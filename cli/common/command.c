@@ -1,5 +1,6 @@
 #include "cli/common/command.h"
 
+#include "base/command_name.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "base/text_table.h"
@@ -45,7 +46,7 @@ static void print_help(const struct run_backend *backend, const char *usage, con
 {
     struct scenario scenario = {0};
     struct error ignored;
-    printf("%s%s%s", usage, backend->takes_ranks ? RANKS_HELP : "", FLAGS_HELP);
+    command_name_printf("%s%s%s", usage, backend->takes_ranks ? RANKS_HELP : "", FLAGS_HELP);
     if (options->preset || options->scenario_path)
         scenario_load(&scenario, &(struct scenario_source){options->preset, options->scenario_path}, &ignored);
     if (scenario.workload)

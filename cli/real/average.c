@@ -1,4 +1,5 @@
 // `real average`: averages a model file with the other peers of a prefix.
+#include "base/command_name.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/text.h"
@@ -367,9 +368,9 @@ static int parse_and_run(struct average_command *command, struct arguments argum
     bool valid = fields_read(FIELDS, NULL, command, &error);
     while (valid && arguments_next(&arguments)) {
         if (arguments_is_help(&arguments)) {
-            printf("%s", USAGE);
+            command_name_printf("%s", USAGE);
             field_flags_print(FIELDS);
-            printf("\n%s", PEER_FLAGS_HELP);
+            command_name_printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
         valid = read_flag(command, &arguments, &error);

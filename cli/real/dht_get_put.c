@@ -1,4 +1,5 @@
 // `real dht get` and `real dht put`: join a live swarm in client mode, read or store one DHT value, and exit.
+#include "base/command_name.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -140,8 +141,10 @@ static bool pack_value(struct dht_command *command, struct error *error)
 static bool prepare(struct dht_command *command, struct error *error)
 {
     if (!command->operands[command->is_put])
-        return FAIL(error, command->is_put ? "a key and a value are needed: real dht put KEY VALUE"
-                                           : "a key is needed: real dht get KEY");
+        return FAIL(error,
+                    command->is_put ? "a key and a value are needed: %sreal dht put KEY VALUE"
+                                    : "a key is needed: %sreal dht get KEY",
+                    command_name_prefix(""));
     if (command->library_peer.flags.options.signs_records && !command->library_peer.flags.options.identity_path)
         return FAIL(error, "--sign needs --identity_path, or nobody could ever write that entry again");
     return (!command->is_put || pack_value(command, error)) && library_peer_start(&command->library_peer, error);
@@ -152,7 +155,7 @@ static int parse_and_run(struct dht_command *command, struct arguments arguments
     struct error error;
     while (arguments_next(&arguments)) {
         if (arguments_is_help(&arguments)) {
-            printf("%s%s", command->is_put ? PUT_USAGE : GET_USAGE, PEER_FLAGS_HELP);
+            command_name_printf("%s%s", command->is_put ? PUT_USAGE : GET_USAGE, PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
         if (!read_argument(command, &arguments, &error))

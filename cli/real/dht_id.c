@@ -1,5 +1,6 @@
 // `real dht id`: prints the peer id in an identity file, for use in an allow list (--allow_peers).
 #include "base/arguments.h"
+#include "base/command_name.h"
 #include "base/log.h"
 #include "cli/real/subcommands.h"
 #include "net/real/libp2p/identity.h"
@@ -17,7 +18,7 @@ int dht_id_main(char **words)
     const char *path = NULL;
     for (struct arguments arguments = {.rest = words}; arguments_next(&arguments);) {
         if (arguments_is_help(&arguments)) {
-            fputs(USAGE, stdout);
+            command_name_printf("%s", USAGE);
             return EXIT_DONE;
         }
         if (!(arguments_is(&arguments, "identity_path") ? arguments_text(&arguments, &path, &error)

@@ -1,4 +1,5 @@
 // `real dht`: runs a long-lived DHT node, such as a bootstrap node. It replaces hivemind-dht.
+#include "base/command_name.h"
 #include "base/log.h"
 #include "cli/real/library_peer.h"
 #include "cli/real/subcommands.h"
@@ -48,8 +49,9 @@ static int serve(struct dht_peer *peer, struct arguments arguments)
     flags->options.join_timeout_s = 600;
     while (arguments_next(&arguments)) {
         if (arguments_is_help(&arguments)) {
-            printf("%s%s\nIt listens on loopback by default, and tries its initial peers for 10 minutes.\n", USAGE,
-                   PEER_FLAGS_HELP);
+            command_name_printf(
+                "%s%s\nIt listens on loopback by default, and tries its initial peers for 10 minutes.\n", USAGE,
+                PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
         if (!read_flag(peer, &arguments, &error))

@@ -1,4 +1,5 @@
 // `real train`: runs the trainer of the mixture workload against the experts of a live swarm.
+#include "base/command_name.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/real/field_flags.h"
@@ -60,12 +61,12 @@ static int train(struct train_command *command, struct arguments arguments)
     bool valid = fields_read(FIELDS, NULL, command, &error);
     while (valid && arguments_next(&arguments)) {
         if (arguments_is_help(&arguments)) {
-            printf(
+            command_name_printf(
                 "Fits a small synthetic task through the ffn experts of a live swarm, and prints its losses as JSON.\n"
                 "That changes the experts' weights.\n\n"
                 "  real train --expert_prefix ffn --grid_size 8x8 --hid_dim 512 --initial_peers ...\n\n");
             field_flags_print(FIELDS);
-            printf("\n%s", PEER_FLAGS_HELP);
+            command_name_printf("\n%s", PEER_FLAGS_HELP);
             return EXIT_DONE;
         }
         valid = is_peer_flag(&arguments) ? peer_flags_read(&command->loop_peer.flags, &arguments, &error)

@@ -1,4 +1,5 @@
 // The program `results`: parses the command line, opens the database and dispatches to a subcommand.
+#include "base/command_name.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "results/commands.h"
@@ -50,14 +51,18 @@ static const struct command {
 
 static void print_help(const struct command *command, FILE *output)
 {
+    const char *prefix = command_name_prefix("");
     if (command) {
-        fprintf(output, "results %s %s: %s\n\n%s%s", command->name, command->operands, command->purpose,
-                command->details, strstr(command->flags, FILTER_FLAGS) ? FILTERS_HELP : "");
+        command_name_printf("%sresults %s %s: %s\n\n%s%s", prefix, command->name, command->operands, command->purpose,
+                            command->details, strstr(command->flags, FILTER_FLAGS) ? FILTERS_HELP : "");
     } else {
-        fprintf(output, "Reads the database of runs. Each command has its own --help.\n\n  results compare sim real "
-                        "--scenario dht_32peers\n\n");
+        fprintf(output,
+                "Reads the database of runs. Each command has its own --help.\n\n  %sresults compare sim real "
+                "--scenario dht_32peers\n\n",
+                prefix);
         for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
-            fprintf(output, "  results %-8s %-24s %s\n", COMMANDS[i].name, COMMANDS[i].operands, COMMANDS[i].purpose);
+            fprintf(output, "  %sresults %-8s %-24s %s\n", prefix, COMMANDS[i].name, COMMANDS[i].operands,
+                    COMMANDS[i].purpose);
     }
     fprintf(output, "\n--db FILE names the database; the default is $APIARY_DB, else results.db.\n");
 }
@@ -102,9 +107,9 @@ static int run_command(const struct command *command, struct invocation *invocat
 {
     struct error error;
     if (invocation->operands.count < command->least_operands || invocation->operands.count > command->most_operands) {
-        log_error("too %s arguments; it is: results %s %s",
-                  invocation->operands.count < command->least_operands ? "few" : "many", command->name,
-                  command->operands);
+        log_error("too %s arguments; it is: %sresults %s %s",
+                  invocation->operands.count < command->least_operands ? "few" : "many", command_name_prefix(""),
+                  command->name, command->operands);
         return EXIT_BAD_INPUT;
     }
     invocation->database_path = database_path(invocation->database_path);

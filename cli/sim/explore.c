@@ -1,6 +1,7 @@
 #include "cli/sim/explore.h"
 
 #include "base/arguments.h"
+#include "base/command_name.h"
 #include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"
@@ -268,7 +269,7 @@ static bool replay_files(struct exploration *exploration, struct error *error)
 static const char *replay_command(struct exploration *exploration, const struct finding *finding)
 {
     struct buffer command = {0};
-    buffer_print(&command, "sim explore ");
+    buffer_print(&command, "%ssim explore ", command_name_prefix(""));
     if (finding->path) {
         buffer_print(&command, "--scenario ");
         text_append_shell_word(&command, finding->path);
@@ -366,7 +367,7 @@ int explore_main(char **arguments)
             *bar = ' ';
         char *trials = strstr(buffer_text(&text), " dht_trial");
         *trials = 0;
-        printf(HELP, buffer_text(&text), trials + 1);
+        command_name_printf(HELP, buffer_text(&text), trials + 1);
     } else if (exploration.prints) {
         random_scenario_write(&text, (uint64_t)exploration.first_seed, exploration.workloads);
         fputs(buffer_text(&text), stdout);

@@ -55,6 +55,7 @@ Test(cuda_libraries, are_found_in_toolkits_and_among_the_packages_of_python)
         {"VIRTUAL_ENV", "venv", "venv/" PACKAGES "/cublas/lib"},
         {"APIARY_PYTHON", "named/bin/python", "named/" PACKAGES "/cu13/lib"},
         {"PYTHONPATH", "target", "target/nvidia/cublas/lib"},
+        {"PYTHONPATH", "run[1]", "run[1]/nvidia/cublas/lib"},
         {"HOME", "home", "home/.local/" PACKAGES "/cublas/lib"},
     };
     shell_output("mkdir -p named/bin usr/bin");

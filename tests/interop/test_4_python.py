@@ -553,10 +553,12 @@ def test_io_threads_is_a_count_or_auto():
 
 @pytest.mark.slow
 def test_a_wheel_works_by_itself(tmp_path):
+    """Where a package that only the programs need is missing. `./run package --check` tries the whole wheel."""
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
     options = ["--no-deps", "--no-build-isolation", "--config-settings=cmake.define.APIARY_CUDA=OFF"]
+    options += ["--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_SQLite3=ON"]
     subprocess.run([*pip, "wheel", *options, "--wheel-dir", tmp_path, ROOT], check=True)
     subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path, *tmp_path.glob("*.whl")], check=True)
     script = "import apiary; d = apiary.DHT(); d.store('k', 7, apiary.get_dht_time() + 9); print(d.get('k').value)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env={}) == b"7\n"
-    assert (tmp_path / "apiary/py.typed").exists()
+    assert (tmp_path / "apiary/py.typed").exists() and not (tmp_path / "apiary/bin").exists()

@@ -1,5 +1,6 @@
 // `real calibrate`: measures this machine, and writes a profile for `sim`.
 #include "base/arguments.h"
+#include "base/command_name.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -125,7 +126,7 @@ int calibrate_main(char **arguments)
     if (!read_flags(&options, arguments, &error) || (options.output && !check_output(options.output, &error)))
         return log_exit(EXIT_BAD_INPUT, &error);
     if (options.help) {
-        fputs(USAGE, stdout);
+        command_name_printf("%s", USAGE);
         return EXIT_DONE;
     }
     struct device_choice cuda = options.device;

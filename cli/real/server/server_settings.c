@@ -1,5 +1,6 @@
 #include "cli/real/server/server_settings.h"
 
+#include "base/command_name.h"
 #include "base/io_threads.h"
 #include "base/text.h"
 #include "cli/real/field_flags.h"
@@ -66,12 +67,12 @@ static const struct field FIELDS[] = {
 
 void server_settings_print_help(void)
 {
-    printf(
+    command_name_printf(
         "Serves and trains experts, in place of hivemind-server, until SIGINT or SIGTERM.\n"
         "Once they can be found, it prints \"ready\" and its addresses on standard output.\n\n"
         "  real server --num_experts 4 --expert_pattern 'ffn.[0:8].[0:8]' --hidden_dim 512 --checkpoint_dir saved\n\n");
     field_flags_print(FIELDS);
-    printf("\n%s", PEER_FLAGS_HELP);
+    command_name_printf("\n%s", PEER_FLAGS_HELP);
 }
 
 static bool read_flag(struct server_settings *settings, struct loop_peer *loop_peer, struct arguments *arguments,
