@@ -15,6 +15,7 @@ uses() {
         folder=${path%/}
         [[ $folder != build* ]] || continue
         grep --recursive --include '*.[ch]' --include '*.cu' --include '*.cpp' --line-number '^#\s*include "' "$folder" |
+            grep --invert-match '^api/apiary_[a-z]*\.h:[0-9]*:#include "apiary.h"' | # as they lie once installed
             sed --regexp-extended 's,^(([^/]+)/[^:]*:[0-9]+):[^"]*"(([^/"]*)[^"]*)".*,\2 \4 \1 includes \3,' || true
     done
     sed --quiet --regexp-extended 's,^(apiary_([a-z]+)\S*) (apiary_([a-z]+)\S*)$,\2 \4 the target \1 links \3,p' "$links"
