@@ -40,11 +40,12 @@ apiary_library(apiary_net_wire FOLDERS net net/wire SOURCES ${PROTO_SOURCES}
   LINKS apiary_compute PkgConfig::PROTOBUF_C PkgConfig::MSGPACK)
 apiary_library(apiary_net_core FOLDERS net/core LINKS apiary_net_wire)
 # The protocols are compiled once and linked into both worlds.
-apiary_library(apiary_net FOLDERS net/dht net/moe net/transfer
+apiary_library(apiary_net FOLDERS net/dht net/moe net/nat net/transfer
   net/averaging net/averaging/agreement net/averaging/allreduce net/averaging/matchmaking net/averaging/planning
   net/averaging/state net/training LINKS apiary_net_core)
-apiary_library(apiary_net_real FOLDERS net/real net/real/addresses net/real/libp2p net/real/loop net/real/transports
-  LINKS apiary_net_core PkgConfig::LIBEVENT PkgConfig::CARES ${CMAKE_DL_LIBS})
+apiary_library(apiary_net_real FOLDERS net/real net/real/addresses net/real/libp2p net/real/loop net/real/nat
+  net/real/transports
+  LINKS apiary_net PkgConfig::LIBEVENT PkgConfig::CARES PkgConfig::MINIUPNPC natpmp::natpmp ${CMAKE_DL_LIBS})
 
 apiary_library(apiary_api FOLDERS api LINKS apiary_net apiary_net_real)
 include(cmake/library.cmake)

@@ -98,6 +98,30 @@ typedef struct apiary_peer_options {
     size_t max_queued_bytes;
     // Threads for sockets and encryption, 256 at most. The default is one for each usable core, up to 16.
     size_t io_threads;
+
+    // The rest is for peers behind NAT, and for their relays. docs/nat.md explains it.
+
+    // Unless strangers can dial this peer, reserve at two relays and serve through them.
+    bool use_auto_relay;
+    // Open no port. Unlike client_mode, it still serves if it has a relay.
+    bool no_listen;
+    // Ask the router to forward the port, by NAT-PMP or UPnP. apiary_peer_start then takes up to a few seconds.
+    bool nat_port_map;
+    // hivemind's use_relay=False: never dial a peer through its relay.
+    bool no_relay;
+    // hivemind's auto_nat=False: neither test for others whether they can be dialed, nor punch holes.
+    bool no_auto_nat;
+    // Be a relay for others.
+    bool relay_service;
+    // The relays to ask first, each /ip4/HOST/tcp/PORT/p2p/ID. Naming any implies use_auto_relay.
+    const char *trusted_relays;
+    // "public" or "private". By default the peer finds out.
+    const char *force_reachability;
+    // A relay's limits on hidden peers (256) and on circuits at a time (2048).
+    size_t relay_max_reservations, relay_max_circuits;
+    // Its limits on one circuit's bytes each way (16 GiB) and time (3600), and on the rate of all together (none).
+    // INFINITY is no limit.
+    double relay_max_bytes, relay_max_time_s, relay_max_bits_per_s;
 } apiary_peer_options;
 
 typedef struct apiary_peer_info {
@@ -108,9 +132,15 @@ typedef struct apiary_peer_info {
     bool is_client; // it is a client, by choice or because nobody can reach it
     size_t known_peers, silent_peers, connections;
     size_t stored_keys, stored_bytes, cached_keys;
-    size_t refusals;        // how often it has refused a peer that was not allowed or past a limit
-    char last_refusal[128]; // which peer it last refused, and why
-    size_t io_threads;      // the most that it uses; they start when bulk data needs them
+    size_t refusals;          // how often it has refused a peer that was not allowed or past a limit
+    char last_refusal[128];   // which peer it last refused, and why
+    size_t io_threads;        // the most that it uses; they start when bulk data needs them
+    const char *reachability; // without a relay: "public", "private" or "unknown". The string is static
+    size_t relays;            // through which it is reached
+    size_t relayed_connections, punched_connections; // among `connections`
+    size_t relay_reservations, relay_circuits;       // that it holds for others, as a relay
+    uint64_t relay_bytes;                            // that it has passed on for them
+    char reached[384];                               // all of that in words, with the state of nat_port_map
 } apiary_peer_info;
 
 // Starts a peer, which listens at once. Returns NULL on failure. `options` may be NULL. If there are initial peers,

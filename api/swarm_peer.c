@@ -1,5 +1,6 @@
 #include "api/swarm_peer.h"
 
+#include "api/traversal.h"
 #include "net/dht/messages.h"
 
 #include <stdlib.h>
@@ -26,11 +27,10 @@ static bool read_options(struct swarm_peer *self, const apiary_peer_options *opt
     if (options->signs_records && !options->identity_path)
         return FAIL(error, "signing needs an identity_path, or nobody could ever write those records again");
     bool has_hosts = options->host_maddrs && *options->host_maddrs;
-    if (!options->client_mode &&
-        !address_list_parse(listen, has_hosts ? options->host_maddrs : DEFAULT_HOST_MADDRS, error))
+    bool listens = !options->client_mode && !options->no_listen;
+    if (listens && !address_list_parse(listen, has_hosts ? options->host_maddrs : DEFAULT_HOST_MADDRS, error))
         return FAIL_WITHIN(error, "host_maddrs");
-    if (!options->client_mode && options->announce_maddrs &&
-        !address_list_parse(announce, options->announce_maddrs, error))
+    if (listens && options->announce_maddrs && !address_list_parse(announce, options->announce_maddrs, error))
         return FAIL_WITHIN(error, "announce_maddrs");
     return io_threads_check(options->io_threads, error) &&
            read_timeout("join_timeout", options->join_timeout_s, &self->dht_options.join_timeout_ns, error) &&
@@ -81,11 +81,13 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
                                                          .allowed_path = options->allow_peers,
                                                          .queued_limit_bytes = options->max_queued_bytes,
                                                          .follows_interfaces = true,
+                                                         .shuns_relays = options->no_relay,
+                                                         .maps_port = options->nat_port_map,
                                                          .discoverable = !options->client_mode && !outside_dht},
                              error);
     buffer_free(&listen);
     buffer_free(&announce);
-    if (!self->peer ||
+    if (!self->peer || !(self->nat = traversal_start(self->peer, options, error)) ||
         !signature_validator_init(&self->signatures, options->signs_records ? self->peer->identity.key : NULL, error))
         return false;
     self->validators[0] = &self->signatures.validator;
@@ -112,7 +114,7 @@ static void join_if_ids_are_known(struct swarm_peer *self)
             real_peer_introduce(self->peer, &ids[count++], buffer_span(&peer->addresses));
     }
     if (count > 0 || self->initial.peers.count == 0)
-        dht_join(self->dht, ids, count, self->joined, self->context);
+        nat_join(self->nat, self->dht, ids, count, self->joined, self->context);
     else if (world_now_ns(world) < self->join_deadline_ns)
         world_after(world, PROBE_PAUSE_NS, probe_ids, self);
     else
@@ -177,6 +179,7 @@ apiary_peer_info swarm_peer_describe(struct swarm_peer *self)
                              self->peer->admission.refusals,
                              .io_threads = self->loop->io_thread_count};
     admission_describe(&self->peer->admission, info.last_refusal, sizeof info.last_refusal);
+    traversal_describe(&info, self->nat, self->peer);
     return info;
 }
 
@@ -200,6 +203,7 @@ void swarm_peer_close(struct swarm_peer *self)
     }
     if (self->dht)
         dht_free(self->dht);
+    nat_free(self->nat);
     if (self->loop)
         loop_destroy(self->loop);
     signature_validator_free(&self->signatures);

@@ -11,6 +11,7 @@ struct swarm_peer {
     struct loop *loop;
     struct real_peer *peer; // NULL once it is stopping
     struct dht *dht;
+    struct nat *nat;
 
     struct initial_peers initial;
     struct dht_options dht_options;

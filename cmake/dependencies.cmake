@@ -8,6 +8,13 @@ pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 # Only its header is used, so nothing depends on it at run time.
 pkg_check_modules(XXHASH REQUIRED libxxhash>=0.8)
+pkg_check_modules(MINIUPNPC REQUIRED IMPORTED_TARGET miniupnpc)
+# libnatpmp comes without a file for pkg-config.
+find_library(NATPMP_LIBRARY natpmp REQUIRED)
+find_path(NATPMP_INCLUDE_DIR natpmp.h REQUIRED)
+add_library(natpmp::natpmp INTERFACE IMPORTED)
+target_link_libraries(natpmp::natpmp INTERFACE ${NATPMP_LIBRARY})
+target_include_directories(natpmp::natpmp INTERFACE ${NATPMP_INCLUDE_DIR})
 find_program(PROTOC_C protoc-c REQUIRED)
 if(NOT APIARY_PROGRAMS)
   return()

@@ -1,6 +1,6 @@
 # Sources that the build writes: protobuf's, the built-in files and the commit.
 
-foreach(name agreement hivemind libp2p planning state transfer)
+foreach(name agreement hivemind libp2p nat planning state transfer)
   set(stem ${GENERATED_DIR}/net/wire/${name}.pb-c)
   add_custom_command(OUTPUT ${stem}.c ${stem}.h
     COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --c_out=${GENERATED_DIR} net/wire/${name}.proto

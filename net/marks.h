@@ -60,6 +60,11 @@
     X(TOLD_BEHIND, "training: a search ends, since a peer has a later revision")                                       \
     X(SYNC_REPEATED, "training: a sync looks for a group once more")                                                   \
     X(JOINER_HURRIED, "training: a joiner syncs early, since the others wait for it")                                  \
+    X(JOINED_HIDDEN, "nat: a peer joins through its relays")                                                           \
+    X(RELAY_LOST, "nat: a hidden peer loses a relay")                                                                  \
+    X(NO_RESERVATION, "nat: a relay has no way to the peer that is asked for")                                         \
+    X(PUNCH_FAILED, "nat: two peers stay on their relay")                                                              \
+    X(PUNCHES_CROSSED, "nat: two peers begin to punch at once")                                                        \
     X(FETCH_TOO_LATE, "transfer: a fetch comes after the release")                                                     \
     X(FETCH_BROKEN, "transfer: a fetch ends while its tensor is on the way")                                           \
     X(POOL_WAITS, "transfer: a claim waits for room in its pool")

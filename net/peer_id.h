@@ -35,6 +35,13 @@ static inline bool peer_id_equal(const struct peer_id *a, const struct peer_id *
     return memcmp(a, b, sizeof *a) == 0;
 }
 
+static inline bool peer_id_is_among(const struct peer_id *id, const struct peer_id *ids, size_t count)
+{
+    while (count > 0 && !peer_id_equal(id, &ids[count - 1]))
+        count--;
+    return count > 0;
+}
+
 static inline uint64_t peer_id_hash(uint64_t seed, const struct peer_id *id)
 {
     return hash_bytes(seed, span_of(id, sizeof *id));

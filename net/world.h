@@ -65,6 +65,10 @@ struct stream_reader {
     unsigned connection;
     unsigned round_trips; // only for world_open; stretches the idle timeout as in struct call
     bool ends_by_cancel;  // only for world_open: either side ends it so, which then counts as no failed call
+    bool avoids_relays;   // only for world_open: it takes a direct connection, or fails
+    // Only for world_open. If this address list is not empty, the stream gets a new connection, dialed there alone.
+    // It must last until the stream has closed.
+    struct span address;
 };
 
 enum send_result {
@@ -211,3 +215,40 @@ void world_observe(struct world *world, const struct network_events *events, voi
 // dies without a reset is noticed within a few `period_ns`, at the cost of a keepalive in each. Watch a peer again only
 // after `lost`.
 void world_watch(struct world *world, const struct peer_id *peer, int64_t period_ns);
+
+// The rest is for NAT traversal (net/nat). An address list is a string of addresses, each behind its length as a
+// varint. Only the world can read an address. A list that is returned is valid until the next of these calls.
+//
+// A world reaches a peer through its relays by itself (net/nat/circuit.h). Streams of libp2p's ping, and those of a
+// relay after their first message, carry bytes: their messages may be cut and joined on the way.
+
+enum path {
+    PATH_NONE,
+    PATH_DIRECT,
+    PATH_RELAYED, // the only connections are circuits
+};
+
+// How this peer is connected with another now.
+enum path world_path(struct world *world, const struct peer_id *other);
+// Gives up to `limit` peers that can be dialed and have said that they are relays or serve AutoNAT, whichever of the
+// two protocols is named. Returns their number.
+size_t world_peers_serving(struct world *world, const char *name, struct peer_id *peers, size_t limit);
+// Where this peer might be dialed without a relay. It is empty if the peer does not listen.
+struct span world_own_addresses(struct world *world);
+// Moves the addresses to the host from which `other` is connected. The result is empty without a direct connection.
+struct span world_addresses_as_seen(struct world *world, const struct peer_id *other, struct span addresses);
+// Where a third peer sees the port from which this one would punch a hole to `other`.
+struct span world_observed_addresses(struct world *world, const struct peer_id *other);
+// Replaces what this peer tells others besides its own addresses: those at which it has been reached, and its relays.
+// It accepts circuits from those relays only.
+void world_announce(struct world *world, struct span confirmed, const struct peer_id *relays, size_t relay_count);
+
+#define PUNCH_TIMEOUT_NS (5 * NS_PER_S)
+
+// Dials from that port, for PUNCH_TIMEOUT_NS. It is no operation: world_path shows whether it has worked.
+void world_punch(struct world *world, const struct peer_id *other, struct span addresses, bool begins_handshake);
+
+typedef void circuit_fn(void *context, const struct peer_id *caller);
+
+// Has `accepted` run for each peer that connects to this one through a relay. A peer has one such observer.
+void world_observe_circuits(struct world *world, circuit_fn *accepted, void *context);

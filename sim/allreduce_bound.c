@@ -47,7 +47,8 @@ static void add_member(struct bound *bound, const struct host *host)
         require(bound, 1, MIN(uplink, downlink));
         require(bound, 2, io);
     }
-    if (!host_is_reachable(host))
+    // With a relay and a punched hole, a peer behind NAT may do all that another can.
+    if (!host_is_reachable(host) && !(host->relays && host->relays->count))
         return;
     crowd->reachable_holders += !group->auxiliary;
     crowd->uplinks += uplink;

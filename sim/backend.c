@@ -9,6 +9,8 @@
 #include "sim/compute_jobs.h"
 #include "sim/cpu_contention.h"
 #include "sim/dial.h"
+#include "sim/nat_pair.h"
+#include "sim/nat_paths.h"
 #include "sim/network_path.h"
 #include "sim/tcp_flow.h"
 #include "sim/watches.h"
@@ -37,18 +39,33 @@ static double unix_time_s(struct peer *peer)
            host_of(peer)->group->clock_offset_s + host_of(peer)->clock_jumps_s;
 }
 
+// The relay through which the two are connected, or are about to be; or NULL.
+static const struct host *relay_between(struct host *host, struct host *remote)
+{
+    const struct nat_pair *pair = has_nat_between(host, remote) ? nat_pair_find(host, remote) : NULL;
+    if (!pair || pair->direct)
+        return NULL;
+    if (pair->relayed)
+        return pair->relayed->relay;
+    bool is_dialing = pair->attempts[nat_pair_side(pair, host)] > 0 && remote->relays && remote->relays->count;
+    return is_dialing ? &simulation_of(host)->hosts[host_number_in_id(&remote->relays->ids[0])] : NULL;
+}
+
 static struct link_stats link_stats(struct peer *peer, const struct peer_id *other)
 {
     bool is_current;
     struct host *host = host_of(peer), *remote = host_with_id(simulation_of(host), other, &is_current);
-    if (!remote || !is_current || host->serial == 0 || !dial_has_tcp(host, remote))
+    if (!remote || !is_current || host->serial == 0)
+        return (struct link_stats){0};
+    const struct host *relay = relay_between(host, remote);
+    if (!relay && !dial_has_tcp(host, remote))
         return (struct link_stats){0};
     struct flow_totals out = tcp_flows_between(host, remote), in = tcp_flows_between(remote, host);
-    int64_t there_ns = time_after(out.backlog_ns, network_path_delay_ns(host, remote));
-    int64_t back_ns = time_after(in.backlog_ns, network_path_delay_ns(remote, host));
+    int64_t path_ns = relay ? network_path_round_trip_ns(host, relay, remote)
+                            : time_after(network_path_delay_ns(host, remote), network_path_delay_ns(remote, host));
     return (struct link_stats){.received_bytes = in.moved_bytes,
                                .delivered_bytes = out.moved_bytes,
-                               .round_trip_ns = MAX(time_after(there_ns, back_ns), 1),
+                               .round_trip_ns = MAX(time_after(time_after(out.backlog_ns, in.backlog_ns), path_ns), 1),
                                .is_loopback = simulation_of(host)->cores != NULL};
 }
 
@@ -65,6 +82,7 @@ static const struct world_backend WORLD_BACKEND = {
     .learn_address = addresses_learn,
     .link_stats = link_stats,
     .watch = watches_add,
+    .paths = &SIM_PATHS,
 };
 
 static struct world *start(struct run_env *env, uint32_t peer, bool listens, struct error *error)
@@ -90,6 +108,8 @@ static void freeze(struct run_env *env, uint32_t peer, bool frozen)
     host->frozen = frozen;
     peer_pause(&host->peer, frozen);
     tcp_flows_refresh(host);
+    if (host->group->relay)
+        network_path_release_held(simulation_of_env(env));
     fingerprint_add(host, frozen);
 }
 
@@ -136,6 +156,7 @@ static void set_partition(struct run_env *env, struct partition *partition, bool
         list_append(&simulation->partitions, &partition->link);
     else
         list_remove(&partition->link);
+    nat_pairs_follow_partitions(simulation);
     network_path_release_held(simulation);
     if (active)
         watches_end_partitioned(simulation);
@@ -210,6 +231,7 @@ static void close_simulation(struct run_env *env)
     struct simulation *simulation = simulation_of_env(env);
     network_path_drop_all(simulation);
     tcp_flows_free(simulation);
+    nat_pairs_free(simulation);
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {
         free(host->processor.bulk);
         free(host->uplink.bulk);

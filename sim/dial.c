@@ -1,5 +1,6 @@
 #include "sim/dial.h"
 
+#include "sim/circuits.h"
 #include "sim/cpu_contention.h"
 
 #include <stdlib.h>
@@ -52,7 +53,8 @@ struct host *host_with_id(struct simulation *simulation, const struct peer_id *i
 
 bool host_is_reachable(const struct host *host)
 {
-    return host->group->reachable || host_number(host) == 0 || host_number(host) == simulation_of(host)->root;
+    return !is_behind_nat(host) &&
+           (host->group->reachable || host_number(host) == 0 || host_number(host) == simulation_of(host)->root);
 }
 
 static uint32_t *find_slot(const struct connection_set *set, uint32_t serial)
@@ -65,14 +67,22 @@ static uint32_t *find_slot(const struct connection_set *set, uint32_t serial)
 
 // The peer that started later records the connection. Peers dial most while they join, when their own set is in the CPU
 // cache.
-static bool are_connected(const struct host *a, const struct host *b)
+enum path dial_path(const struct host *a, const struct host *b)
 {
+    if (has_nat_between(a, b)) {
+        const struct nat_pair *pair = nat_pair_find(a, b);
+        return !pair ? PATH_NONE : pair->direct ? PATH_DIRECT : pair->relayed ? PATH_RELAYED : PATH_NONE;
+    }
     const struct connection_set *set = &(a->serial > b->serial ? a : b)->connections;
-    return set->count && *find_slot(set, MIN(a->serial, b->serial));
+    return set->count && *find_slot(set, MIN(a->serial, b->serial)) ? PATH_DIRECT : PATH_NONE;
 }
 
 static void record_connection(struct host *a, struct host *b)
 {
+    if (has_nat_between(a, b)) {
+        nat_pair_connect(nat_pair_get(a, b), NULL, NULL);
+        return;
+    }
     struct connection_set *set = &(a->serial > b->serial ? a : b)->connections;
     if (set->count >= set->capacity / 4 * 3) {
         struct connection_set old = *set;
@@ -129,6 +139,13 @@ static int64_t handshake_work_ns(struct host *host)
     return io_thread_work(host, host->group->profile.handshake_s, now_ns) - now_ns;
 }
 
+// Noise takes one round trip, with protocol negotiation piggybacked on it.
+int64_t dial_handshake_ns(struct host *from, struct host *to, int64_t round_trip_ns)
+{
+    int64_t done_ns = time_after(round_trip_ns, handshake_work_ns(from));
+    return time_after(done_ns, handshake_work_ns(to));
+}
+
 static void send_syn(struct task *task)
 {
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
@@ -136,7 +153,7 @@ static void send_syn(struct task *task)
     struct scheduler *scheduler = host_scheduler(from);
     const struct path_spec *path = &route_between(from, to)->path;
     int64_t waited_ns = scheduler->now_ns - dial->started_ns;
-    if (waited_ns > 0 && !dial->is_fresh && !is_gone(dial) && are_connected(from, to)) {
+    if (waited_ns > 0 && !dial->is_fresh && !is_gone(dial) && dial_path(from, to) == PATH_DIRECT) {
         complete_dial(dial, NULL);
     } else if (waited_ns >= DIAL_TIMEOUT_NS) {
         complete_dial(dial, "Connection timed out");
@@ -147,11 +164,10 @@ static void send_syn(struct task *task)
         task->run = on_refused;
         scheduler_after(scheduler, task, to_ns(path->rtt_s));
     } else {
-        // TCP takes one round trip, and Noise takes another, with protocol negotiation piggybacked on it.
-        int64_t done_ns = time_after(to_ns(2 * path->rtt_s), handshake_work_ns(from));
         dial->tcp_up_ns = time_after(scheduler->now_ns, to_ns(path->rtt_s));
         task->run = on_handshake_done;
-        scheduler_after(scheduler, task, time_after(done_ns, handshake_work_ns(to)));
+        // TCP's round trip comes before that of the handshake.
+        scheduler_after(scheduler, task, dial_handshake_ns(from, to, to_ns(2 * path->rtt_s)));
     }
 }
 
@@ -170,7 +186,11 @@ void dial_connect(struct rpc *rpc, bool fresh_connection)
 {
     struct host *from = rpc->caller.host, *to = rpc->callee.host;
     uint32_t to_serial = rpc->callee.serial;
-    if (!fresh_connection && to_serial && are_connected(from, to)) {
+    if (!fresh_connection && to_serial && has_nat_between(from, to)) {
+        struct nat_pair *pair = nat_pair_get(from, to);
+        if (nat_pair_admit(pair, rpc) || (!rpc->caller.channel->reader.avoids_relays && circuits_dial(pair, rpc)))
+            return;
+    } else if (!fresh_connection && to_serial && dial_path(from, to)) {
         rpc_connected(rpc);
         return;
     }
@@ -196,7 +216,7 @@ void dial_connect(struct rpc *rpc, bool fresh_connection)
 
 bool dial_has_tcp(struct host *from, const struct host *to)
 {
-    if (are_connected(from, to))
+    if (dial_path(from, to))
         return true;
     LIST_EACH (dial, &from->dials, struct dial, link)
         if (dial->to == to && !is_gone(dial) && dial->tcp_up_ns <= host_scheduler(from)->now_ns)
@@ -210,4 +230,6 @@ void dial_forget_host(struct host *host)
         complete_dial(dial, "this peer has stopped");
     free(host->connections.serials);
     host->connections = (struct connection_set){0};
+    free(host->relays);
+    host->relays = NULL;
 }

@@ -1,6 +1,7 @@
 #include "sim/network_path.h"
 
 #include "sim/cpu_contention.h"
+#include "sim/nat_pair.h"
 #include "sim/tcp_flow.h"
 
 // The headers of IP, TCP, Noise and yamux around one small message.
@@ -12,6 +13,11 @@ static double wire_bytes(const struct frame *frame)
     return OVERHEAD_BYTES + (frame->payload ? (double)frame->payload->size : 0);
 }
 
+static struct host *relay_of(const struct frame *frame)
+{
+    return frame->from->rpc->via ? frame->from->rpc->via->relay : NULL;
+}
+
 // Control frames, except a stream's opening, are assumed to ride along with other traffic, and cost no processor time.
 static int64_t pass_processor(struct host *host, const struct frame *frame, int64_t time_ns)
 {
@@ -19,7 +25,7 @@ static int64_t pass_processor(struct host *host, const struct frame *frame, int6
     double cost_s = frame->payload ? profile->message_s : frame->type == FRAME_TYPE_OPEN ? profile->stream_s : 0;
     if (frame->payload && !frame->is_bulk)
         cost_s += wire_bytes(frame) * 8 / profile->io_bits_per_s;
-    if (frame->payload && frame->from->rpc->is_dht)
+    if (frame->payload && frame->from->rpc->is_dht && host != relay_of(frame))
         cost_s += (double)frame->payload->size * 8 / profile->dht_bits_per_s;
     if (cost_s == 0 && !frame->payload)
         return time_ns;
@@ -61,6 +67,12 @@ int64_t network_path_delay_ns(const struct host *from, const struct host *to)
         delay_ns = time_after(delay_ns, bulk_queue_ns(simulation, links[i]));
     }
     return delay_ns;
+}
+
+int64_t network_path_round_trip_ns(const struct host *from, const struct host *relay, const struct host *to)
+{
+    int64_t there_ns = time_after(network_path_delay_ns(from, relay), network_path_delay_ns(relay, to));
+    return time_after(there_ns, time_after(network_path_delay_ns(to, relay), network_path_delay_ns(relay, from)));
 }
 
 static int64_t propagate(struct host *from, const struct path_spec *path, const struct frame *frame, int64_t time_ns)
@@ -106,18 +118,55 @@ static void prefetch_for_delivery(const struct frame *frame)
         prefetch(frame->payload->slices[0].block, sizeof(struct block) + frame->payload->size);
 }
 
+static bool is_blocked(const struct frame *frame)
+{
+    const struct host *relay = relay_of(frame);
+    return is_partitioned(relay && relay != frame->to ? relay : frame->from->host, frame->to) ||
+           (relay == frame->to && relay->frozen);
+}
+
+static bool is_lost(const struct frame *frame)
+{
+    const struct nat_connection *via = frame->from->rpc->via;
+    return via && (via->is_broken || (via->relay == frame->to && via->relay->serial != via->relay_serial));
+}
+
+static task_fn arrive;
+
+// Sends the frame to frame->to, from a host that is done with it at `time_ns`.
+static void travel(struct frame *frame, struct host *from, int64_t time_ns)
+{
+    struct simulation *simulation = simulation_of(from);
+    const struct route *route = route_between(from, frame->to);
+    int64_t *last_ns = frame->to == relay_of(frame) ? &frame->from->last_relayed_ns : &frame->from->last_arrival_ns;
+    time_ns = pass_link(simulation, &from->uplink, frame, time_ns);
+    time_ns = pass_link(simulation, route->link, frame, time_ns);
+    time_ns = propagate(from, &route->path, frame, time_ns);
+    frame->task.run = arrive;
+    scheduler_at(&simulation->thread_context.scheduler, &frame->task, keep_order(frame, last_ns, time_ns));
+}
+
 static void arrive(struct task *task)
 {
     struct frame *frame = CONTAINER_OF(task, struct frame, task);
     struct host *to = frame->to;
     struct simulation *simulation = simulation_of(to);
     prefetch_for_delivery(frame);
-    if (is_partitioned(frame->from->host, to)) {
+    if (is_lost(frame)) {
+        frame_free(frame);
+        return;
+    }
+    if (is_blocked(frame)) {
         list_move_to_end(&simulation->held, &frame->link);
         return;
     }
     int64_t time_ns = pass_link(simulation, &to->downlink, frame, simulation->thread_context.scheduler.now_ns);
     time_ns = pass_processor(to, frame, time_ns);
+    if (to == relay_of(frame)) {
+        frame->to = other_end(frame->from)->host;
+        travel(frame, to, pass_processor(to, frame, time_ns));
+        return;
+    }
     task->run = deliver;
     scheduler_at(&simulation->thread_context.scheduler, task,
                  keep_order(frame, &frame->from->last_delivery_ns, time_ns));
@@ -125,19 +174,16 @@ static void arrive(struct task *task)
 
 void network_path_send(struct frame *frame)
 {
-    struct host *from = frame->from->host, *to = frame->to;
+    struct host *from = frame->from->host;
     struct simulation *simulation = simulation_of(from);
-    const struct route *route = route_between(from, to);
+    if (frame->from->rpc->via)
+        nat_connection_use(frame->from->rpc->via);
+    frame->to = relay_of(frame) ? relay_of(frame) : frame->to;
     int64_t time_ns = pass_processor(from, frame, simulation->thread_context.scheduler.now_ns);
     if (!frame->is_bulk && !list_is_empty(&from->tcp_flows_out))
         time_ns = time_after(time_ns, tcp_flow_backlog_ns(frame));
-    time_ns = pass_link(simulation, &from->uplink, frame, time_ns);
-    time_ns = pass_link(simulation, route->link, frame, time_ns);
-    time_ns = propagate(from, &route->path, frame, time_ns);
-    frame->task.run = arrive;
     list_append(&simulation->frames, &frame->link);
-    scheduler_at(&simulation->thread_context.scheduler, &frame->task,
-                 keep_order(frame, &frame->from->last_arrival_ns, time_ns));
+    travel(frame, from, time_ns);
 }
 
 void network_path_prefetch(const struct simulation *simulation)
@@ -155,7 +201,7 @@ void network_path_prefetch(const struct simulation *simulation)
 void network_path_release_held(struct simulation *simulation)
 {
     LIST_EACH (frame, &simulation->held, struct frame, link) {
-        if (!is_partitioned(frame->from->host, frame->to)) {
+        if (!is_blocked(frame)) {
             list_move_to_end(&simulation->frames, &frame->link);
             arrive(&frame->task);
         }

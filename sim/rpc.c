@@ -1,17 +1,19 @@
 #include "sim/rpc.h"
 
+#include "net/dht/messages.h"
 #include "sim/dial.h"
+#include "sim/nat_pair.h"
 #include "sim/network_path.h"
 #include "sim/tcp_flow.h"
 
 #include <stdlib.h>
 
-#define DHT_CALLS "DHTProtocol."
-
 static void release(struct rpc *rpc)
 {
     if (--rpc->references > 0)
         return;
+    if (rpc->via)
+        nat_connection_detach(rpc);
     if (rpc->owns_name)
         free((char *)rpc->name);
     free(rpc);
@@ -100,6 +102,9 @@ void rpc_open(struct channel *channel)
     *rpc = (struct rpc){
         .name = channel->name, .kind = channel->kind, .connection = channel->reader.connection, .references = 1};
     rpc->is_dht = strncmp(channel->name, DHT_CALLS, strlen(DHT_CALLS)) == 0;
+    // A relay or a punched hole gives one connection only.
+    if (to->relays && to->relays->count)
+        rpc->connection = 0;
     init_end(&rpc->caller, rpc, from);
     init_end(&rpc->callee, rpc, to);
     rpc->callee.serial = is_current ? to->serial : 0;
@@ -112,12 +117,13 @@ void rpc_open(struct channel *channel)
     if (rpc->connection > 0 && !is_new)
         rpc_connected(rpc);
     else
-        dial_connect(rpc, channel->fresh_connection || is_new);
+        dial_connect(rpc, channel->fresh_connection || channel->reader.address.size || is_new);
 }
 
 void rpc_connected(struct rpc *rpc)
 {
     rpc->connected = true;
+    nat_connection_attach(rpc);
     channel_connected(rpc->caller.channel);
     if (rpc->connection > 0)
         tcp_flow_connect(rpc);
@@ -174,6 +180,8 @@ void rpc_detach(struct channel *channel, bool graceful)
     channel->wire = NULL;
     list_remove(&rpc->dialing);
     drop_unsent(end);
+    if (rpc->via && channel->operation.failure == FAILURE_TIMEOUT && rpc->callee.host->relays)
+        nat_connection_retire(rpc->via);
     rpc->owns_name |= !rpc->reached_callee;
     if (!rpc->reached_callee)
         rpc->name = duplicate_text(rpc->name);

@@ -22,14 +22,16 @@ struct rpc_end {
     uint32_t id_serial;    // and the one in its peer id
     struct list waiting;   // frames that have not started to be sent
     struct frame *sending; // the bulk frame that is being sent by a TCP flow, or NULL
-    int64_t last_arrival_ns, last_delivery_ns;
+    int64_t last_relayed_ns, last_arrival_ns, last_delivery_ns;
     uint64_t sent_bytes, send_limit_bytes; // flow control of a stream's messages
     uint64_t received_bytes, granted_bytes;
 };
 
 struct rpc {
     struct rpc_end caller, callee;
-    struct list dialing; // in a dial's list until the connection is established
+    struct list dialing;        // in a dial's list until the connection is established
+    struct nat_connection *via; // NULL unless it is connected, with a NAT on the way
+    struct list in_via;
     const char *name;
     uint64_t link_id;
     unsigned connection;
@@ -44,7 +46,7 @@ struct frame {
     struct task task;
     struct list link;
     struct rpc_end *from;
-    struct host *to;
+    struct host *to; // the relay, until a relayed frame has passed that
     struct payload *payload;
     enum frame_type type;
     bool is_bulk;

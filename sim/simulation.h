@@ -3,13 +3,14 @@
 // A message passes through the files of this folder in this order:
 //
 //   rpc.c           turns a call or stream into ordered frames, with flow control
-//   dial.c          connects the two peers, if they are not connected yet
+//   dial.c          connects the two peers, if they are not connected yet; behind NAT with circuits.c and nat_pair.c
 //   tcp_flow.c      sends a large frame at the rate that max_min_solver.c allocates; small frames skip this
 //   network_path.c  adds queueing and propagation delay, jitter and loss, then hands the frame back to rpc.c
 #pragma once
 
 #include "base/table.h"
 #include "net/core/channel.h"
+#include "net/nat/auto_relay.h"
 #include "scenarios/runner/run_env.h"
 #include "sim/max_min_solver.h"
 
@@ -47,6 +48,12 @@ struct connection_set {
     uint32_t count, capacity;
 };
 
+// The relays that a hidden peer announces.
+struct host_relays {
+    struct peer_id ids[RELAYS_MAX];
+    size_t count;
+};
+
 struct host {
     struct peer peer;
     const struct host_group *group;
@@ -65,6 +72,7 @@ struct host {
     struct list tcp_flows_out, tcp_flows_in;
     struct job_pools *pools;    // NULL until its first job
     struct watch_list *watches; // those of other peers on this one; see watches.h
+    struct host_relays *relays; // NULL until it has had one
 };
 
 struct simulation {
@@ -87,6 +95,9 @@ struct simulation {
     struct task solve;
     int64_t solve_pause_ends_ns; // after solving very many flows, the next solve waits until this time
     struct table tcp_flows;
+    struct list relayed_flows;
+    struct table nat_pairs;
+    struct arena nat_arena;
     uint32_t moving_flows, running_jobs;
     struct device *device;
     struct device_queue *queue;

@@ -1,6 +1,7 @@
 #include "sim/tcp_flow.h"
 
 #include "scenarios/runner/run.h"
+#include "sim/nat_pair.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -33,8 +34,10 @@ struct tcp_flow {
     struct flow flow;
     struct list out_link, in_link, frames;
     struct host *from, *to;
+    struct host *relay; // NULL for a direct connection
+    struct list in_relayed;
     uint64_t serials;
-    struct tcp_flow *next_extra; // a chain from the usual connection's flow through those of the extra ones
+    struct tcp_flow *next_extra; // a chain from the usual connection's flow through the extra and relayed ones
     double moved_bytes;          // up to `settled_ns`
     struct task completion, growth;
     bool is_flowing;     // it is in the solver
@@ -57,6 +60,26 @@ static struct tcp_flow *find_usual_flow(const struct host *from, const struct ho
     return table_find(&simulation_of(from)->tcp_flows, hash_flow(from, to, 0), NULL, NULL);
 }
 
+static struct host *relay_of(const struct rpc *rpc)
+{
+    return rpc->via ? rpc->via->relay : NULL;
+}
+
+// A relayed flow is two TCP connections in a row, and the one with the longer round trip holds it back.
+static const struct path_spec *path_of(const struct tcp_flow *tcp)
+{
+    if (!tcp->relay)
+        return &route_between(tcp->from, tcp->to)->path;
+    const struct path_spec *first = &route_between(tcp->from, tcp->relay)->path;
+    const struct path_spec *second = &route_between(tcp->relay, tcp->to)->path;
+    return second->rtt_s > first->rtt_s ? second : first;
+}
+
+static bool is_cut(const struct host *a, const struct host *b)
+{
+    return a->frozen || b->frozen || is_partitioned(a, b) || is_partitioned(b, a);
+}
+
 // An extra connection belongs to the peer that dialed it. Its two directions must hash differently from those of the
 // other peer's extra connection with the same number.
 static uint64_t hash_direction(const struct rpc_end *from)
@@ -64,6 +87,8 @@ static uint64_t hash_direction(const struct rpc_end *from)
     const struct rpc *rpc = from->rpc;
     const struct rpc_end *to = from == &rpc->caller ? &rpc->callee : &rpc->caller;
     uint64_t direction = rpc->connection ? 2 * (uint64_t)rpc->connection + (from == &rpc->caller) : 0;
+    if (relay_of(rpc))
+        direction = (uint64_t)(host_number(relay_of(rpc)) + 1) << 32;
     return hash_flow(from->host, to->host, direction);
 }
 
@@ -125,7 +150,7 @@ static void set_rate(struct tcp_flow *tcp, double bytes_per_s, enum limit held_b
     schedule_completion(tcp);
     // The window grows only while it limits the flow (RFC 7661).
     if (held_by == LIMIT_SLOW_START && !task_is_scheduled(&tcp->growth))
-        scheduler_after(host_scheduler(tcp->from), &tcp->growth, to_ns(route_between(tcp->from, tcp->to)->path.rtt_s));
+        scheduler_after(host_scheduler(tcp->from), &tcp->growth, to_ns(path_of(tcp)->rtt_s));
 }
 
 // Encryption can spread over threads, but the socket calls for one direction of a connection stay on one thread. A host
@@ -146,7 +171,7 @@ static void choose_cap(struct tcp_flow *tcp)
 
 static void update_cap(struct tcp_flow *tcp)
 {
-    const struct path_spec *path = &route_between(tcp->from, tcp->to)->path;
+    const struct path_spec *path = path_of(tcp);
     double windows_bytes[] = {
         [LIMIT_SLOW_START] = tcp->window_bytes,
         [LIMIT_WINDOW] = simulation_of(tcp->from)->topology->network.tcp_window_bytes,
@@ -186,8 +211,9 @@ static void solve_for(struct tcp_flow *tcp)
 static void refresh(struct tcp_flow *tcp)
 {
     struct simulation *simulation = simulation_of(tcp->from);
-    bool flows = !list_is_empty(&tcp->frames) && !tcp->from->frozen && !tcp->to->frozen &&
-                 !is_partitioned(tcp->from, tcp->to) && !is_partitioned(tcp->to, tcp->from);
+    bool flows =
+        !list_is_empty(&tcp->frames) &&
+        !(tcp->relay ? is_cut(tcp->from, tcp->relay) || is_cut(tcp->relay, tcp->to) : is_cut(tcp->from, tcp->to));
     if (flows == tcp->is_flowing)
         return;
     tcp->is_flowing = flows;
@@ -199,7 +225,7 @@ static void refresh(struct tcp_flow *tcp)
     }
     // An idle connection's window halves with each retransmission timeout (RFC 2861).
     int64_t idle_ns = simulation->thread_context.scheduler.now_ns - tcp->settled_ns;
-    int64_t halvings = idle_ns / retransmission_timeout_ns(&route_between(tcp->from, tcp->to)->path);
+    int64_t halvings = idle_ns / retransmission_timeout_ns(path_of(tcp));
     // The model spreads a window over a round trip, whereas TCP sends it at the start. Doubling the window makes up for
     // that.
     tcp->window_bytes = MAX(ldexp(tcp->window_bytes, -(int)MIN(halvings, 64)), 2 * INITIAL_WINDOW_BYTES);
@@ -271,6 +297,7 @@ static void solve(struct task *task)
 void tcp_flows_init(struct simulation *simulation)
 {
     simulation->solve.run = solve;
+    list_init(&simulation->relayed_flows);
 }
 
 struct shared_resource *resource_shared(struct resource *resource)
@@ -283,26 +310,33 @@ struct shared_resource *resource_shared(struct resource *resource)
     return &resource->bulk->shared;
 }
 
-static struct tcp_flow *create_tcp_flow(struct host *from, struct host *to, uint64_t hash)
+static void use_hop(struct flow *flow, struct host *from, struct host *to)
+{
+    struct resource *path[] = {io_threads_of(from), &from->uplink, route_between(from, to)->link, &to->downlink,
+                               io_threads_of(to)};
+    for (size_t i = 0; i < COUNT_OF(path); i++)
+        if (path[i])
+            flow_use(flow, resource_shared(path[i]));
+}
+
+static struct tcp_flow *create_tcp_flow(struct host *from, struct host *relay, struct host *to, uint64_t hash)
 {
     struct tcp_flow *tcp = NEW(struct tcp_flow);
     *tcp = (struct tcp_flow){.flow.rated = take_rate,
                              .from = from,
                              .to = to,
+                             .relay = relay,
                              .completion.run = complete_frame,
                              .growth.run = grow_window,
                              .held_by = LIMIT_NONE};
-    struct resource *cores = simulation_of(from)->cores; // listed twice, because the I/O threads of both ends run there
-    struct resource *path[] = {io_threads_of(from),
-                               &from->uplink,
-                               route_between(from, to)->link,
-                               &to->downlink,
-                               io_threads_of(to),
-                               cores,
-                               cores};
-    for (size_t i = 0; i < COUNT_OF(path); i++)
-        if (path[i])
-            flow_use(&tcp->flow, resource_shared(path[i]));
+    use_hop(&tcp->flow, from, relay ? relay : to);
+    if (relay) {
+        use_hop(&tcp->flow, relay, to);
+        list_append(&simulation_of(from)->relayed_flows, &tcp->in_relayed);
+    }
+    // The I/O threads of both ends run on shared cores.
+    for (int end = 0; end < 2 && simulation_of(from)->cores; end++)
+        flow_use(&tcp->flow, resource_shared(simulation_of(from)->cores));
     list_init(&tcp->frames);
     list_append(&from->tcp_flows_out, &tcp->out_link);
     list_append(&to->tcp_flows_in, &tcp->in_link);
@@ -312,11 +346,11 @@ static struct tcp_flow *create_tcp_flow(struct host *from, struct host *to, uint
 
 static struct tcp_flow *create_for(const struct rpc_end *from, struct host *to)
 {
-    struct tcp_flow *tcp = create_tcp_flow(from->host, to, hash_direction(from));
-    if (from->rpc->connection == 0)
+    struct tcp_flow *tcp = create_tcp_flow(from->host, relay_of(from->rpc), to, hash_direction(from));
+    if (from->rpc->connection == 0 && !tcp->relay)
         return tcp;
     struct tcp_flow *usual = find_usual_flow(from->host, to);
-    usual = usual ? usual : create_tcp_flow(from->host, to, hash_flow(from->host, to, 0));
+    usual = usual ? usual : create_tcp_flow(from->host, NULL, to, hash_flow(from->host, to, 0));
     tcp->next_extra = usual->next_extra;
     usual->next_extra = tcp;
     return tcp;
@@ -461,6 +495,9 @@ void tcp_flows_refresh(struct host *host)
         refresh(tcp);
     LIST_EACH (tcp, &host->tcp_flows_in, struct tcp_flow, in_link)
         refresh(tcp);
+    if (host->group->relay)
+        LIST_EACH (tcp, &simulation_of(host)->relayed_flows, struct tcp_flow, in_relayed)
+            refresh(tcp);
 }
 
 void tcp_flows_start_measuring(struct host *host)

@@ -26,9 +26,9 @@ static void print_status(struct dht_peer *peer)
 {
     apiary_peer_info info = library_peer_describe(&peer->library_peer);
     peer_report_refusals(&info, &peer->reported_refusals);
-    log_info("%s: %zu nodes known, %zu silent; %zu connections; %zu keys in %s, %zu cached",
+    log_info("%s: %zu nodes known, %zu silent; %zu connections; %zu keys in %s, %zu cached; %s",
              info.is_client ? "client" : "serving", info.known_peers, info.silent_peers, info.connections,
-             info.stored_keys, unit_format(UNIT_BYTES, (double)info.stored_bytes).text, info.cached_keys);
+             info.stored_keys, unit_format(UNIT_BYTES, (double)info.stored_bytes).text, info.cached_keys, info.reached);
 }
 
 static bool read_flag(struct dht_peer *peer, struct arguments *arguments, struct error *error)

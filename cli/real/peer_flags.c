@@ -22,7 +22,7 @@ const char PEER_FLAGS_HELP[] =
     "  --security noise|none        none is used only with peers that also ask for it\n"
     "  --allow_peers FILE           talk only to the peer ids in it; `real dht id` prints one\n"
     "  --max_queued_bytes SIZE      of unfinished requests and unread answers, in all (2 GiB)\n"
-    "  --io_threads N|auto          for sockets and encryption; auto is one for each core, up to 16\n";
+    "  --io_threads N|auto          for sockets and encryption; auto is one for each core, up to 16\n" NAT_FLAGS_HELP;
 
 bool is_peer_flag(const struct arguments *arguments)
 {
@@ -56,7 +56,9 @@ static bool read_addresses(struct buffer *list, struct arguments *arguments, str
          is_first = false) {
         const char *text;
         if (!arguments_text(arguments, &text, error) ||
-            !add_addresses(list, text, arguments_is(arguments, "initial_peers"), error))
+            !add_addresses(list, text,
+                           arguments_is(arguments, "initial_peers") || arguments_is(arguments, "trusted_relays"),
+                           error))
             return FAIL_WITHIN(error, "--%s", arguments->name);
     }
     return true;
@@ -80,6 +82,10 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
         return read_addresses(&flags->host_maddrs, arguments, error);
     if (arguments_is(arguments, "announce_maddrs"))
         return read_addresses(&flags->announce_maddrs, arguments, error);
+    if (arguments_is(arguments, "trusted_relays"))
+        return read_addresses(&flags->trusted_relays, arguments, error);
+    if (text_choice_index(NAT_FLAGS, arguments->name) >= 0)
+        return nat_flags_read(options, arguments, error);
     if (arguments_is(arguments, "identity_path"))
         return arguments_text(arguments, &options->identity_path, error);
     if (arguments_is(arguments, "security"))
@@ -107,9 +113,7 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
     if (arguments_is(arguments, "use_ipfs"))
         return FAIL(error,
                     "--use_ipfs is not supported: Apiary does not join the public IPFS network; give --initial_peers");
-    if (arguments_is(arguments, "use_auto_relay"))
-        return FAIL(error, "--use_auto_relay is not supported: Apiary has no relays, and behind NAT it is a client");
-    // --no_relay and --increase_file_limit are accepted and ignored: Apiary never relays, and always raises the limit.
+    // --increase_file_limit is accepted and ignored, since Apiary always raises the limit.
     return arguments_switch(arguments, &ignored, error);
 }
 
@@ -119,6 +123,7 @@ bool peer_flags_finish(struct peer_flags *flags, struct error *error)
     flags->options.initial_peers = buffer_text(&flags->initial_peers);
     flags->options.host_maddrs = buffer_text(&flags->host_maddrs);
     flags->options.announce_maddrs = buffer_text(&flags->announce_maddrs);
+    flags->options.trusted_relays = buffer_text(&flags->trusted_relays);
     return !flags->options.client_mode || flags->initial_peers.size ||
            FAIL(error, "--initial_peers is needed, to say which swarm");
 }
@@ -128,6 +133,7 @@ void peer_flags_free(struct peer_flags *flags)
     buffer_free(&flags->initial_peers);
     buffer_free(&flags->host_maddrs);
     buffer_free(&flags->announce_maddrs);
+    buffer_free(&flags->trusted_relays);
 }
 
 static void list_non_loopback(const char *addresses, struct buffer *non_loopback)
@@ -151,6 +157,8 @@ void peer_print_ready(const apiary_peer_info *info, bool outside_dht)
     else if (info->is_client)
         log_info("joined as a client, with the id %s%s", info->id,
                  *info->addresses && !non_loopback.size ? "\n" LOOPBACK_ONLY : "");
+    else if (info->relays)
+        log_info("joined, with the id %s; it is %s", info->id, info->reached);
     else if (non_loopback.size)
         log_info("to join this swarm, use --initial_peers%s", buffer_text(&non_loopback));
     else

@@ -4,17 +4,18 @@
 #include "api/apiary.h"
 #include "base/arguments.h"
 #include "base/buffer.h"
+#include "cli/real/nat_flags.h"
 
 #define PEER_FLAGS                                                                                                     \
-    "initial_peers|host_maddrs|announce_maddrs|identity_path|security|client_mode|join_timeout|wait_timeout|no_relay|" \
-    "allow_peers|max_queued_bytes|io_threads|use_ipfs|use_auto_relay|increase_file_limit"
+    "initial_peers|host_maddrs|announce_maddrs|identity_path|security|client_mode|join_timeout|wait_timeout|"          \
+    "allow_peers|max_queued_bytes|io_threads|use_ipfs|increase_file_limit|trusted_relays|" NAT_FLAGS
 
 extern const char PEER_FLAGS_HELP[];
 
 // Zero-initialize it for the defaults.
 struct peer_flags {
     apiary_peer_options options; // peer_flags_finish fills in its address lists, from the buffers below
-    struct buffer initial_peers, host_maddrs, announce_maddrs;
+    struct buffer initial_peers, host_maddrs, announce_maddrs, trusted_relays;
 };
 
 bool is_peer_flag(const struct arguments *arguments);

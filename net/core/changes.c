@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-struct loss {
+struct news {
     struct peer *peer;
     struct peer_id other;
 };
@@ -22,19 +22,43 @@ void world_watch(struct world *world, const struct peer_id *peer, int64_t period
 
 static void deliver_loss(void *context, enum failure failure)
 {
-    struct loss *loss = context;
-    if (!failure && loss->peer->network_events)
-        loss->peer->network_events->lost(loss->peer->network_context, &loss->other);
-    free(loss);
+    struct news *news = context;
+    if (!failure && news->peer->network_events)
+        news->peer->network_events->lost(news->peer->network_context, &news->other);
+    free(news);
+}
+
+static void report(struct peer *peer, const struct peer_id *other, int64_t delay_ns, timer_fn *deliver)
+{
+    if (peer->stopping)
+        return;
+    struct news *news = NEW(struct news);
+    *news = (struct news){peer, *other};
+    world_after(&peer->world, delay_ns, deliver, news);
 }
 
 void peer_report_lost(struct peer *peer, const struct peer_id *other, int64_t delay_ns)
 {
-    if (peer->stopping)
-        return;
-    struct loss *loss = NEW(struct loss);
-    *loss = (struct loss){peer, *other};
-    world_after(&peer->world, delay_ns, deliver_loss, loss);
+    report(peer, other, delay_ns, deliver_loss);
+}
+
+void world_observe_circuits(struct world *world, circuit_fn *accepted, void *context)
+{
+    peer_of(world)->circuit_accepted = accepted;
+    peer_of(world)->circuit_context = context;
+}
+
+static void deliver_circuit(void *context, enum failure failure)
+{
+    struct news *news = context;
+    if (!failure && news->peer->circuit_accepted)
+        news->peer->circuit_accepted(news->peer->circuit_context, &news->other);
+    free(news);
+}
+
+void peer_report_circuit(struct peer *peer, const struct peer_id *caller, int64_t delay_ns)
+{
+    report(peer, caller, delay_ns, deliver_circuit);
 }
 
 static void deliver_move(void *context, enum failure failure)

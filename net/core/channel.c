@@ -36,6 +36,11 @@ static bool has_undelivered(const struct channel *channel)
     return channel->inbox_next < channel->inbox.count;
 }
 
+static bool has_room(const struct channel *channel)
+{
+    return channel->unsent_bytes < (channel->is_tunnel ? TUNNEL_QUEUE_BYTES : CHANNEL_WINDOW_BYTES);
+}
+
 bool channel_wants_more(const struct channel *channel)
 {
     return channel->kind == HANDLER_CALL || (channel->credit_bytes > 0 && !has_undelivered(channel));
@@ -122,6 +127,7 @@ static struct payload *move_to_destination(struct channel *channel, struct paylo
 void channel_receive(struct channel *channel, struct payload *message)
 {
     if (channel->kind == HANDLER_STREAM && !channel->remote_finished) {
+        channel->undelivered_bytes += message->size;
         *ARRAY_APPEND(channel->inbox) = move_to_destination(channel, message);
     } else if (!channel->remote_finished) {
         channel->sole_message = message;
@@ -149,7 +155,7 @@ void channel_sent(struct channel *channel, size_t bytes)
     channel->unsent_bytes -= MIN(bytes, channel->unsent_bytes);
     if (bytes > frame_weight(NULL))
         channel_progress(channel);
-    if ((channel->wants_writable && channel->unsent_bytes < CHANNEL_WINDOW_BYTES) ||
+    if ((channel->wants_writable && has_room(channel)) ||
         (channel->inbound && channel->finished && channel->unsent_bytes == 0))
         operation_wake(&channel->operation);
 }
@@ -207,6 +213,18 @@ static bool may_deliver(const struct channel *channel)
     return failure != FAILURE_CANCELLED && failure != FAILURE_STOPPED && !(channel->inbound && channel->finished);
 }
 
+// A tunnel's inbox may never be empty, so this does not wait for that.
+static void drop_delivered(struct channel *channel)
+{
+    size_t left = channel->inbox.count - channel->inbox_next;
+    if (channel->inbox_next < left)
+        return;
+    for (size_t i = 0; i < left; i++)
+        channel->inbox.items[i] = channel->inbox.items[channel->inbox_next + i];
+    channel->inbox.count = left;
+    channel->inbox_next = 0;
+}
+
 static void deliver(struct channel *channel)
 {
     const struct stream_events *events = channel->reader.events;
@@ -214,24 +232,24 @@ static void deliver(struct channel *channel)
     while (has_undelivered(channel) && channel->credit_bytes > 0 && may_deliver(channel)) {
         struct payload *message = channel->inbox.items[channel->inbox_next++];
         channel->credit_bytes -= (int64_t)message->size;
+        channel->undelivered_bytes -= message->size;
         if (events->message)
             events->message(context, message);
         payload_release(message);
     }
-    if (!has_undelivered(channel))
-        channel->inbox.count = channel->inbox_next = 0;
+    drop_delivered(channel);
     if (is_live(channel) && channel->inbound && !channel->finished && channel->remote_finished &&
         !has_undelivered(channel) && !channel->end_delivered) {
         channel->end_delivered = true;
         if (events->ended)
             events->ended(context);
     }
-    if (is_live(channel) && channel->wants_writable && channel->unsent_bytes < CHANNEL_WINDOW_BYTES) {
+    if (is_live(channel) && channel->wants_writable && has_room(channel)) {
         channel->wants_writable = false;
         if (events->writable)
             events->writable(context);
     }
-    if (is_live(channel) && channel->wire && channel_wants_more(channel))
+    if (is_live(channel) && channel->wire && (channel_wants_more(channel) || channel->is_tunnel))
         backend_of(channel)->resume(channel);
 }
 
@@ -346,7 +364,7 @@ static void transmit(struct channel *channel, enum frame_kind kind, struct paylo
     backend_of(channel)->send(channel, kind, payload);
 }
 
-static struct channel *find_channel(struct world *world, handle id)
+struct channel *channel_find(struct world *world, handle id)
 {
     struct operation *operation = operation_find(world, id);
     return operation && operation->kind == OPERATION_CHANNEL ? CONTAINER_OF(operation, struct channel, operation)
@@ -355,14 +373,14 @@ static struct channel *find_channel(struct world *world, handle id)
 
 static struct channel *find_stream(struct world *world, handle id)
 {
-    struct channel *channel = find_channel(world, id);
+    struct channel *channel = channel_find(world, id);
     return channel && channel->kind == HANDLER_STREAM ? channel : NULL;
 }
 
 // Returns NULL unless the handle names a channel of that kind that can still send.
 static struct channel *find_sender(struct world *world, handle id, enum handler_kind kind)
 {
-    struct channel *channel = find_channel(world, id);
+    struct channel *channel = channel_find(world, id);
     return is_live(channel) && channel->kind == kind && !channel->finished ? channel : NULL;
 }
 
@@ -438,7 +456,7 @@ enum send_result world_send(struct world *world, handle stream, struct payload *
         payload_release(message);
         return SEND_CLOSED;
     }
-    if (channel->unsent_bytes >= CHANNEL_WINDOW_BYTES) {
+    if (!has_room(channel)) {
         channel->wants_writable = true;
         return SEND_FULL;
     }

@@ -13,6 +13,8 @@
 #define CHANNEL_WINDOW_BYTES (8 * MIB)
 // The window until the receiver first grants credit. This is yamux's initial window size.
 #define CHANNEL_FIRST_WINDOW_BYTES (256 * KIB)
+// How much may wait to be sent in a tunnel.
+#define TUNNEL_QUEUE_BYTES (128 * KIB)
 
 struct channel {
     struct operation operation;
@@ -34,17 +36,22 @@ struct channel {
     reply_fn *done;
     int64_t credit_bytes;
     size_t unsent_bytes;
+    // A backend sets this for a stream that carries a connection, where small calls wait behind whatever is queued. The
+    // stream then takes little at a time, and the backend is resumed after each delivery.
+    bool is_tunnel;
     int64_t progress_ns;
     int64_t connected_ns;         // when an outbound channel got its connection
     struct patience patience;     // used only if reader.round_trips is set
     struct payload *sole_message; // a call's request or reply
     ARRAY(struct payload *) inbox;
-    size_t inbox_next;
+    size_t inbox_next, undelivered_bytes;
     // The unfilled part of the buffer given to world_receive_into. A backend may write the next message there itself.
     struct slice destination;
     char *detail;
 };
 
+// Returns NULL unless the handle names a call or stream that has not closed.
+struct channel *channel_find(struct world *world, handle id);
 struct channel *channel_inbound(struct peer *peer, const struct handler *handler, const struct peer_id *from);
 // An outbound channel has got its connection, so dialing is over.
 void channel_connected(struct channel *channel);

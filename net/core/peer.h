@@ -45,6 +45,17 @@ static inline size_t frame_weight(const struct payload *payload)
     return (payload ? payload->size : 0) + 1;
 }
 
+// A world's part of NAT traversal. Each function implements its namesake in world.h.
+struct path_backend {
+    enum path (*path)(struct peer *peer, const struct peer_id *other);
+    size_t (*peers_serving)(struct peer *peer, const char *name, struct peer_id *peers, size_t limit);
+    struct span (*own_addresses)(struct peer *peer);
+    struct span (*addresses_as_seen)(struct peer *peer, const struct peer_id *other, struct span addresses);
+    struct span (*observed_addresses)(struct peer *peer, const struct peer_id *other);
+    void (*announce)(struct peer *peer, struct span confirmed, const struct peer_id *relays, size_t relay_count);
+    void (*punch)(struct peer *peer, const struct peer_id *other, struct span addresses, bool begins_handshake);
+};
+
 // What a world must implement. None of these functions may call back into protocol code.
 struct world_backend {
     // Starts an outbound channel: sets channel->wire, or fails the channel.
@@ -70,6 +81,7 @@ struct world_backend {
     struct link_stats (*link_stats)(struct peer *peer, const struct peer_id *other);
     // Optional. Implements world_watch, and ends it with peer_report_lost (changes.h).
     void (*watch)(struct peer *peer, const struct peer_id *other, int64_t period_ns);
+    const struct path_backend *paths;
 };
 
 // Counts protocol messages, without the framing and encryption below the seam.
@@ -115,7 +127,7 @@ struct peer {
     ARRAY(struct handler) handlers;
     bool stopping, paused;
     uint32_t number;               // names the peer in traces and reports
-    uint32_t accepted_connections; // the backend counts them when their handshake is done
+    uint32_t accepted_connections; // counted after the handshake, without circuits and punched holes
     struct round_trips round_trips;
     uint64_t seed;
     struct list parked; // tasks that came due during a pause
@@ -124,6 +136,8 @@ struct peer {
     void *stopped_context;
     const struct network_events *network_events; // NULL without an observer
     void *network_context;
+    circuit_fn *circuit_accepted; // NULL unless the peer punches holes
+    void *circuit_context;
 };
 
 void thread_context_init(struct thread_context *thread_context, int64_t (*read_clock_ns)(void));

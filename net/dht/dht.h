@@ -99,6 +99,9 @@ void dht_free(struct dht *dht);
 
 // The world must already know the addresses of the initial peers. With none, the node starts a new swarm.
 void dht_join(struct dht *dht, const struct peer_id *initial_peers, size_t count, dht_joined_fn *done, void *context);
+// Says whether this peer can be reached, which a join then need not find out. The node serves or stops serving to
+// match, unless it is a client by its options. Do not call it during a join.
+void dht_set_reachable(struct dht *dht, bool is_reachable);
 // Copies the records.
 void dht_store(struct dht *dht, const struct dht_record *records, size_t count, dht_stored_fn *done, void *context);
 // Finds the first unexpired copy of each value, which may be stale or only part of a dictionary. With `latest`, it asks

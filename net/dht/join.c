@@ -140,10 +140,15 @@ void join_look_again(struct dht *dht, const struct peer_id *guide, dht_joined_fn
 
 static timer_fn ping_initial_peers;
 
+static bool needs_call_back(const struct dht *dht)
+{
+    return !dht->options.client && !dht->is_known_reachable;
+}
+
 static void decide(struct join *join)
 {
     struct dht *dht = join->dht;
-    bool accepted = join->callbacks_arrived > 0 || (join->good_replies > 0 && dht->options.client);
+    bool accepted = join->callbacks_arrived > 0 || (join->good_replies > 0 && !needs_call_back(dht));
     if (join->looking || (!accepted && join->waiting > 0))
         return;
     int64_t spent_ns = world_now_ns(dht->world) - join->started_ns;
@@ -204,10 +209,12 @@ static void send_ping(struct bootstrap_ping *call)
     struct dht *dht = call->join->dht;
     call->sent_s = world_unix_time_s(dht->world);
     call->sent_ns = world_now_ns(dht->world);
+    struct payload *request = call->follow_ups          ? dht_write_ping(NULL, false)
+                              : dht->is_known_reachable ? dht_write_ping(node_sender(dht), false)
+                                                        : dht_write_join_ping(node_sender(dht));
     world_call(dht->world, &(struct call){.to = &call->to,
                                           .name = DHT_PING,
-                                          .request = call->follow_ups ? dht_write_ping(NULL, false)
-                                                                      : dht_write_join_ping(node_sender(dht)),
+                                          .request = request,
                                           .timeout_ns = dht->options.call_timeout_ns + CALL_BACK_ALLOWANCE_NS,
                                           .done = on_ping_reply,
                                           .context = call,
@@ -229,7 +236,7 @@ static bool follow_up(struct bootstrap_ping *call, const struct ping *answer)
         clock_is_checked = true; // as well as this round trip allows
         call->was_dialed_back |= world_accepted_connections(dht->world) != call->accepted_before;
     }
-    if ((clock_is_checked && (call->was_dialed_back || dht->options.client)) || call->follow_ups == FOLLOW_UPS_MAX)
+    if ((clock_is_checked && (call->was_dialed_back || !needs_call_back(dht))) || call->follow_ups == FOLLOW_UPS_MAX)
         return false;
     call->follow_ups++;
     send_ping(call);

@@ -4,6 +4,8 @@
 #include "net/dht/value.h"
 #include "net/world.h"
 
+// How the names of the three calls begin.
+#define DHT_CALLS "DHTProtocol."
 #define DHT_PING "DHTProtocol.rpc_ping"
 #define DHT_STORE "DHTProtocol.rpc_store"
 #define DHT_FIND "DHTProtocol.rpc_find"

@@ -53,6 +53,7 @@ struct dht *dht_create(struct world *world, const struct dht_options *options)
     limits.evicts = true;
     dht->cache = (struct storage){.limits = limits, .table_seed = dht->table_seed};
     list_init(&dht->gets);
+    dht->is_client_by_choice = options->client;
     node_set_client(dht, options->client);
     world_observe(world, &EVENTS, dht);
     return dht;
@@ -117,6 +118,16 @@ void node_set_client(struct dht *dht, bool client)
     world_serve(dht->world, DHT_FIND, HANDLER_CALL, client ? NULL : handle_find, dht);
     world_serve(dht->world, DHT_PING, HANDLER_CALL, client ? NULL : handle_ping, dht);
     world_serve(dht->world, DHT_STORE, HANDLER_CALL, client ? NULL : handle_store, dht);
+}
+
+void dht_set_reachable(struct dht *dht, bool is_reachable)
+{
+    dht->is_known_reachable = is_reachable;
+    if (dht->is_client_by_choice || dht->options.client != is_reachable)
+        return;
+    node_set_client(dht, !is_reachable);
+    if (is_reachable && dht->joined_ns != NEVER_NS)
+        announce_on_moved(dht);
 }
 
 const struct dht_value *node_read(struct dht *dht, const struct dht_id *key, double now_s, size_t room_bytes,

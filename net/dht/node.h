@@ -38,6 +38,7 @@ struct dht {
     unsigned join_count, move_count, merge_count;
     unsigned upkeep_rounds;
     bool upkeep_started, is_merging;
+    bool is_client_by_choice, is_known_reachable;
 };
 
 // The `sender` argument for this node's messages.

@@ -23,6 +23,8 @@ static const struct {
      "most of --max_queued_bytes"},
     {"the other peer found the message malformed or too large", "a message that is malformed or too large"},
     {"the other peer is out of descriptors, and this connection had stalled", "stalled, with no descriptor left"},
+    {"the other peer's message would pass the relay's limit of bytes for a circuit; use a relay with a higher one",
+     "a message past the relay's limit"},
 };
 
 const char *refusal_text(uint32_t code)
@@ -52,6 +54,7 @@ void admission_record_refusal(struct admission *admission, enum refusal refusal,
     admission->refusals++;
     admission->last_refusal = refusal;
     admission->last_refused = *other;
+    admission->refused_ns = world_now_ns(&CONTAINER_OF(admission, struct real_peer, admission)->core.world);
 }
 
 void admission_describe(const struct admission *admission, char *text, size_t capacity)

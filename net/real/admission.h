@@ -24,6 +24,7 @@ enum refusal {
     REFUSAL_QUEUED_BYTES,
     REFUSAL_BAD_FRAME,
     REFUSAL_STALLED,
+    REFUSAL_CIRCUIT_LIMIT,
     REFUSAL_END
 };
 
@@ -34,6 +35,7 @@ struct admission {
     uint64_t refusals;
     enum refusal last_refusal;
     struct peer_id last_refused;
+    int64_t refused_ns;
 };
 
 // Returns static text that explains the code to the refused side, or NULL for a code that is not Apiary's.

@@ -10,6 +10,8 @@
 #include "net/real/libp2p/listener.h"
 #include "net/real/libp2p/stream.h"
 #include "net/real/loop/workers.h"
+#include "net/real/nat/paths.h"
+#include "net/real/nat/port_map.h"
 
 #include <openssl/rand.h>
 #include <stdlib.h>
@@ -104,6 +106,7 @@ static const struct world_backend WORLD_BACKEND = {
     .learn_address = learn_address,
     .link_stats = link_stats,
     .watch = liveness_watch,
+    .paths = &REAL_PATHS,
 };
 
 static void destroy(struct real_peer *peer)
@@ -114,6 +117,8 @@ static void destroy(struct real_peer *peer)
     noise_credentials_free(&peer->credentials);
     identity_free(&peer->identity);
     buffer_free(&peer->addresses);
+    buffer_free(&peer->scratch);
+    announced_free(&peer->announced);
     free(peer);
 }
 
@@ -141,12 +146,9 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
     for (struct span rest = options->listen; address_list_next(&rest, &address);)
         if (!listener_open(peer, &address, error))
             return false;
-    if (options->announce.size) {
-        peer->has_fixed_addresses = true;
-        peer->addresses.size = 0;
-        buffer_append(&peer->addresses, options->announce);
-    }
-    return true;
+    buffer_append(&peer->announced.named, options->announce);
+    announced_update(peer);
+    return !options->maps_port || port_map_start(peer, error);
 }
 
 struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_options *options, struct error *error)
@@ -162,6 +164,7 @@ struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_opt
     peer->table_seed = seeds[2];
     peer->loop = loop;
     peer->allow_plaintext = options->allow_plaintext;
+    peer->shuns_relays = options->shuns_relays;
     list_init(&peer->listeners);
     list_init(&peer->connections);
     list_init(&peer->dials);
@@ -173,8 +176,7 @@ struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_opt
     peer->core.world.self = peer->identity.id;
     peer->core.world.device_queues = loop->device_queues;
     identify_serve(peer);
-    if (peer->addresses.size)
-        kademlia_serve(peer);
+    kademlia_serve(peer, peer->addresses.size > 0);
     peer->awaits_discovery = peer->is_discoverable = options->discoverable;
     if (options->follows_interfaces)
         interfaces_follow(peer);
@@ -200,6 +202,7 @@ void real_peer_stop(struct real_peer *peer, stopped_fn *stopped, void *context)
     listeners_close(peer);
     for (struct connection *connection; (connection = LIST_FIRST(&peer->connections, struct connection, in_peer));)
         connection_close(connection);
+    port_map_stop(peer);
 }
 
 void real_peer_introduce(struct real_peer *peer, const struct peer_id *other, struct span addresses)

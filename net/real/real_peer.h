@@ -5,11 +5,12 @@
 //   libp2p/      connections (connection.h), the handshake (noise.h), encryption (cipher.h), streams (yamux.h)
 //   loop/        the event loop, the I/O threads that read and write sockets, and the worker threads
 //   addresses/   multiaddrs, the address book, DNS, the interfaces and the allow list
+//   nat/         connections through relays, hole punching and port mapping
 //   transports/  other ways to move tensors: shared memory, UCX, CUDA IPC and NCCL
 #pragma once
 
 #include "base/table.h"
-#include "net/real/addresses/multiaddr.h"
+#include "net/real/addresses/announced.h"
 #include "net/real/addresses/resolver.h"
 #include "net/real/admission.h"
 #include "net/real/libp2p/noise.h"
@@ -25,6 +26,8 @@ struct real_peer_options {
     bool follows_interfaces;   // notice when this host's addresses change, at the cost of a descriptor
     const char *allowed_path;  // a file that lists the only peers to talk to, or NULL
     size_t queued_limit_bytes; // 0 for the default
+    bool shuns_relays;         // never dial through a relay
+    bool maps_port;            // ask the router to forward the listening port
 };
 
 struct real_peer {
@@ -32,10 +35,12 @@ struct real_peer {
     struct loop *loop;
     struct identity identity;
     struct noise_credentials credentials;
-    bool allow_plaintext;
+    bool allow_plaintext, shuns_relays;
     struct admission admission;
     struct buffer addresses;                     // the address list that it announces
-    bool has_fixed_addresses;                    // the user has named them
+    struct announced announced;                  // what that is made of
+    struct port_map *port_map;                   // NULL unless it asks the router
+    struct buffer scratch;                       // the address list that nat/paths.c has last returned
     struct interface_monitor *interface_monitor; // NULL unless it follows the interfaces
     struct list listeners, connections, dials;
     size_t connection_count;

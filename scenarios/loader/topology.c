@@ -5,6 +5,7 @@
 
 #define REGIONS_MAX 1024
 #define DEFAULT_REGION "default"
+#define DEFAULT_NAT_TIMEOUT_S 300
 // This is faster than any I/O thread, so loopback is never the limit.
 #define LOOPBACK_BITS_PER_S 1e12
 
@@ -34,6 +35,9 @@ const struct field HOST_FIELDS[] = {
     {RATE_FIELD("uplink", struct host_group, uplink_bits_per_s)},
     {RATE_FIELD("downlink", struct host_group, downlink_bits_per_s)},
     {TYPED_FIELD("reachable", FIELD_BOOL, struct host_group, reachable)},
+    {TYPED_FIELD("nat", FIELD_CHOICE, struct host_group, nat), .choices = NAT_NAMES},
+    {QUANTITY_FIELD("nat_timeout", struct host_group, nat_timeout_s, UNIT_SECONDS), .least = 5, .endless = true},
+    {TYPED_FIELD("relay", FIELD_BOOL, struct host_group, relay)},
     {QUANTITY_FIELD("clock_offset", struct host_group, clock_offset_s, UNIT_SECONDS), .least = -1e8},
     {QUANTITY_FIELD("compute_time", struct host_group, compute_time_s, UNIT_SECONDS)},
     {TYPED_FIELD("auxiliary", FIELD_BOOL, struct host_group, auxiliary)},
@@ -118,6 +122,13 @@ static bool read_group(struct scenario *scenario, struct host_group *group, cons
         return FAIL_AT(
             setting_find(table, "auxiliary"), error,
             "an auxiliary peer only reduces for others, so it must be reachable and have a bandwidth above 0");
+    if (group->nat && !group->reachable)
+        return FAIL_AT(
+            setting_find(table, "nat"), error,
+            "a peer with reachable = false only dials out, and one with a nat serves through relays; set one of them");
+    if (group->relay && (group->nat || !group->reachable))
+        return FAIL_AT(setting_find(table, "relay"), error, "a relay must be reachable, and so cannot be behind NAT");
+    topology->traverses_nat |= group->nat || group->relay;
     group->region = find_region(topology, group->region_name);
     if (group->region == REGIONS_MAX)
         return FAIL_AT(table, error, "a scenario has %d regions at most", REGIONS_MAX);
@@ -136,7 +147,8 @@ static bool read_groups(struct scenario *scenario, const struct setting *root, s
                               .downlink_bits_per_s = topology->network.downlink_bits_per_s,
                               .compute_time_s = NAN,
                               .stated_bits_per_s = NAN,
-                              .reachable = true};
+                              .reachable = true,
+                              .nat_timeout_s = DEFAULT_NAT_TIMEOUT_S};
     const struct setting *list = setting_find(root, "hosts");
     if (!read_profile(scenario, &rest.profile, setting_find(root, "profile"), error) ||
         !setting_expect(list, SETTING_LIST, error))

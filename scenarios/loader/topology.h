@@ -34,12 +34,23 @@ struct network_spec {
     double queue_delay_s;
 };
 
+#define NAT_NAMES "none|cone|symmetric"
+
+enum nat_kind {
+    NAT_NONE,
+    NAT_CONE,      // an inside port has one outside port, whatever the destination
+    NAT_SYMMETRIC, // it has another for each destination
+};
+
 struct host_group {
     const char *name, *region_name;
     uint64_t count;
     double share;
     double uplink_bits_per_s, downlink_bits_per_s;
     bool reachable;
+    int nat;              // an enum nat_kind
+    double nat_timeout_s; // how long its NAT keeps a mapping that is not used
+    bool relay;
     double clock_offset_s;
     double compute_time_s;    // overrides the workload's compute_time; NAN if unset
     bool auxiliary;           // in that workload, its peers only reduce
@@ -59,6 +70,7 @@ struct topology {
     ARRAY(struct host_group) groups; // in peer order; the last is unnamed and holds the remaining peers
     ARRAY(const char *) regions;     // the first is the default region
     ARRAY(struct link_spec) links;
+    bool traverses_nat; // some group has a NAT or is a relay
 };
 
 static inline const struct host_group *topology_group_of(const struct topology *topology, uint32_t peer)

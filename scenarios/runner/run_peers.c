@@ -20,6 +20,15 @@ static void send_peer_event(struct run *run, uint32_t peer, enum peer_event peer
                    json_pack("{s:i, s:I}", "peer_event", (int)peer_event, "peer", (json_int_t)peer));
 }
 
+// A scenario's relay is limited only by its host.
+static struct nat *start_nat(struct run *run, uint32_t peer, struct world *world, bool listens)
+{
+    static const struct relay_limits NO_LIMITS = {SIZE_MAX, SIZE_MAX, SIZE_MAX};
+    const struct host_group *group = topology_group_of(&run->scenario->topology, peer);
+    return nat_create(world, &(struct nat_options){.uses_relays = listens && group->nat,
+                                                   .relay_service = listens && group->relay ? &NO_LIMITS : NULL});
+}
+
 struct world *run_peer_start(struct run *run, uint32_t peer, bool listens)
 {
     struct run_peer *run_peer = &run->peers[peer];
@@ -32,10 +41,21 @@ struct world *run_peer_start(struct run *run, uint32_t peer, bool listens)
     *run_peer =
         (struct run_peer){.run = run, .world = world, .state = PEER_UP, .incarnations = run_peer->incarnations + 1};
     peer_of(world)->number = peer;
+    if (run->scenario->topology.traverses_nat)
+        run_peer->nat = start_nat(run, peer, world, listens);
     run->living++;
     send_peer_event(run, peer, PEER_EVENT_UP);
     trace_register_peer(run->trace, peer, &world->self);
     return world;
+}
+
+void run_peer_join(struct run *run, uint32_t peer, struct dht *dht, const struct peer_id *initial_peers, size_t count,
+                   dht_joined_fn *done, void *context)
+{
+    if (run->peers[peer].nat)
+        nat_join(run->peers[peer].nat, dht, initial_peers, count, done, context);
+    else
+        dht_join(dht, initial_peers, count, done, context);
 }
 
 static void come_back_if_due(struct run *run, uint32_t peer)
@@ -54,6 +74,8 @@ static void on_stopped(void *context)
     uint32_t peer = (uint32_t)(run_peer - run->peers);
     run_peer->state = PEER_DOWN;
     run_peer->world = NULL;
+    nat_free(run_peer->nat);
+    run_peer->nat = NULL;
     run->scenario->workload->peer_stopped(run->state, peer);
     run->over |= --run->living == 0 && run->destroying;
     come_back_if_due(run, peer);

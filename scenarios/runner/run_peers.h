@@ -2,7 +2,7 @@
 // lags slightly.
 #pragma once
 
-#include "net/world.h"
+#include "net/nat/nat.h"
 
 #include <jansson.h>
 
@@ -11,6 +11,7 @@ struct run;
 struct run_peer {
     struct run *run;
     struct world *world; // from its start until it has stopped; NULL in other processes
+    struct nat *nat;     // as long, but only in a scenario with NATs or relays
     enum {
         PEER_NOT_STARTED,
         PEER_UP,
@@ -24,6 +25,9 @@ struct run_peer {
 
 // Starts a peer that belongs to this process. If that fails, it fails the run and returns NULL.
 struct world *run_peer_start(struct run *run, uint32_t peer, bool listens);
+// Like dht_join. A peer behind NAT first finds its relays.
+void run_peer_join(struct run *run, uint32_t peer, struct dht *dht, const struct peer_id *initial_peers, size_t count,
+                   dht_joined_fn *done, void *context);
 // Does nothing to a peer that is not up.
 void run_peer_stop(struct run *run, uint32_t peer);
 bool run_peer_is_up(const struct run *run, uint32_t peer);

@@ -354,7 +354,7 @@ void averaging_start_peer(void *state, uint32_t peer)
     worker->dht = dht_create(world, &options);
     worker->random = world_random(world, "workload");
     set_awaited(worker, peer < swarm->params->num_peers && !host_group_of(worker)->auxiliary);
-    dht_join(worker->dht, &bootstrap, bootstrap_count, on_joined, worker);
+    run_peer_join(swarm->run, peer, worker->dht, &bootstrap, bootstrap_count, on_joined, worker);
 }
 
 // When `duration` is over, the rounds that any peer has begun are completed, and no further one starts.

@@ -223,7 +223,8 @@ static void start_peer(void *state, uint32_t peer)
     dht_peer->benchmark = benchmark;
     dht_peer->dht = dht_create(world, &options);
     struct peer_id *initial_peers = NEW_ARRAY(struct peer_id, benchmark->params->initial_peers);
-    dht_join(dht_peer->dht, initial_peers, draw_initial_peers(benchmark, peer, initial_peers), on_joined, dht_peer);
+    run_peer_join(benchmark->run, peer, dht_peer->dht, initial_peers,
+                  draw_initial_peers(benchmark, peer, initial_peers), on_joined, dht_peer);
     free(initial_peers);
     if (run_peer_is_reachable(benchmark->run, peer))
         run_send_to_all(benchmark->run, json_pack("{s:I}", "entrance", (json_int_t)peer));

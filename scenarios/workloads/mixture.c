@@ -212,7 +212,7 @@ static void start_participant(void *state, uint32_t peer)
     struct peer_id id =
         bootstrap_peer < servers ? run_peer_introduce(swarm->run, peer, bootstrap_peer) : (struct peer_id){0};
     participant->dht = dht_create(world, &options);
-    dht_join(participant->dht, &id, bootstrap_peer < servers, on_joined, participant);
+    run_peer_join(swarm->run, peer, participant->dht, &id, bootstrap_peer < servers, on_joined, participant);
 }
 
 static void start_next(struct task *task)

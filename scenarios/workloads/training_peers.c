@@ -248,7 +248,8 @@ void training_start_peer(void *state, uint32_t peer)
     worker->dht = dht_create(world, &options);
     worker->random = world_random(world, "workload");
     set_awaited(worker, peer + 1 < swarm->run->scenario->peer_count);
-    dht_join(worker->dht, &bootstrap, admission_find_bootstrap(swarm->run, peer, &bootstrap), on_joined, worker);
+    run_peer_join(swarm->run, peer, worker->dht, &bootstrap, admission_find_bootstrap(swarm->run, peer, &bootstrap),
+                  on_joined, worker);
 }
 
 static void on_deadline(struct task *task)

@@ -116,7 +116,8 @@ static void join(void *context, enum failure failure)
     uint32_t other = trial_pick_node(trial)->number;
     struct peer_id initial_peers[2] = {run_peer_introduce(trial->run, node->number, 0)};
     initial_peers[1] = run_peer_introduce(trial->run, node->number, other);
-    dht_join(node->dht, initial_peers, other ? 2 : 1, on_joined, PENDING_OP_BEGIN(node, struct pending_op, "a join"));
+    run_peer_join(trial->run, node->number, node->dht, initial_peers, other ? 2 : 1, on_joined,
+                  PENDING_OP_BEGIN(node, struct pending_op, "a join"));
 }
 
 static void start_node(void *state, uint32_t peer)

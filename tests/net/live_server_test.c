@@ -74,7 +74,7 @@ Test(live_server, what_cannot_apply_is_refused_by_name)
     write_file("torch.pt", "PK\x03\x04 and so on");
     static const char *const CASES[][2] = {
         {"--custom_module_path x.py", "runs no Python"},
-        {"--use_auto_relay", "no relays"},
+        {"--use_auto_relay --no_relay", "relays, which are switched off"},
         {"-c bad.yml", "bad.yml:2"},
         {"--config bad.yml", "did you mean \"--num_experts\""},
         {"--expert_uids a.1 --num_experts 2", "in one way"},

@@ -105,6 +105,19 @@ class PeerOptions(Sized):
         ("allow_peers", c_char_p),
         ("max_queued_bytes", c_size_t),
         ("io_threads", c_size_t),
+        ("use_auto_relay", c_bool),
+        ("no_listen", c_bool),
+        ("nat_port_map", c_bool),
+        ("no_relay", c_bool),
+        ("no_auto_nat", c_bool),
+        ("relay_service", c_bool),
+        ("trusted_relays", c_char_p),
+        ("force_reachability", c_char_p),
+        ("relay_max_reservations", c_size_t),
+        ("relay_max_circuits", c_size_t),
+        ("relay_max_bytes", c_double),
+        ("relay_max_time_s", c_double),
+        ("relay_max_bits_per_s", c_double),
     ]
 
 
@@ -124,6 +137,14 @@ class PeerInfo(Sized):
         ("refusals", c_size_t),
         ("last_refusal", c_char * 128),
         ("io_threads", c_size_t),
+        ("reachability", c_char_p),
+        ("relays", c_size_t),
+        ("relayed_connections", c_size_t),
+        ("punched_connections", c_size_t),
+        ("relay_reservations", c_size_t),
+        ("relay_circuits", c_size_t),
+        ("relay_bytes", c_uint64),
+        ("reached", c_char * 384),
     ]
 
 

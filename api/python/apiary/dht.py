@@ -38,6 +38,22 @@ class ValueWithExpiration(NamedTuple):
     expiration_time: float
 
 
+class Reachability(NamedTuple):
+    """How a peer is reached. Its text is the same in words."""
+
+    status: str  # without a relay: "public", "private" or "unknown"
+    relays: int
+    relayed_connections: int
+    punched_connections: int
+    relay_reservations: int  # these three are what it does for others, as a relay
+    relay_circuits: int
+    relay_bytes: int
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+
 def get_dht_time() -> float:
     """Returns the time that expiration times are compared with, which is Unix time."""
     return time.time()
@@ -99,6 +115,9 @@ class DHT:
 
     With `start=False` it does so in run_in_background. `daemon`, `num_workers` and `shutdown_timeout` have no effect,
     since it has no process of its own.
+
+    The arguments for NAT are hivemind's, but `nat_port_map` is off by default and a peer is a relay only with
+    `relay_service`. `relay_max_rate` is in bits a second, and math.inf lifts a limit on bytes, time or rate.
     """
 
     peer_id: PeerID
@@ -123,6 +142,19 @@ class DHT:
         allow_peers: str | os.PathLike[str] | None = None,
         max_queued_bytes: int | None = None,
         io_threads: int | Literal["auto"] = "auto",
+        use_relay: bool = True,
+        use_auto_relay: bool = False,
+        trusted_relays: Addresses = None,
+        force_reachability: Literal["public", "private"] | None = None,
+        auto_nat: bool = True,
+        nat_port_map: bool = False,
+        no_listen: bool = False,
+        relay_service: bool = False,
+        relay_max_reservations: int | None = None,
+        relay_max_circuits: int | None = None,
+        relay_max_bytes: float | None = None,
+        relay_max_time: float | None = None,
+        relay_max_rate: float | None = None,
         record_validators: Iterable[RecordValidatorBase] = (),
         await_ready: bool = True,
         daemon: bool = True,
@@ -131,7 +163,15 @@ class DHT:
     ) -> None:
         if security not in ("noise", "none"):
             raise ValueError(f"security is 'noise' or 'none', and not {security!r}")
-        refuse_zeros(wait_timeout=wait_timeout, max_queued_bytes=max_queued_bytes)
+        refuse_zeros(
+            wait_timeout=wait_timeout,
+            max_queued_bytes=max_queued_bytes,
+            relay_max_reservations=relay_max_reservations,
+            relay_max_circuits=relay_max_circuits,
+            relay_max_bytes=relay_max_bytes,
+            relay_max_time=relay_max_time,
+            relay_max_rate=relay_max_rate,
+        )
         self._options = PeerOptions(
             initial_peers=_address_list(initial_peers),
             host_maddrs=_address_list(host_maddrs),
@@ -145,6 +185,19 @@ class DHT:
             allow_peers=_path("allow_peers", allow_peers),
             max_queued_bytes=max_queued_bytes,
             io_threads=_io_threads(io_threads),
+            no_relay=not use_relay,
+            use_auto_relay=use_auto_relay,
+            trusted_relays=_address_list(trusted_relays),
+            force_reachability=force_reachability,
+            no_auto_nat=not auto_nat,
+            nat_port_map=nat_port_map,
+            no_listen=no_listen,
+            relay_service=relay_service,
+            relay_max_reservations=relay_max_reservations,
+            relay_max_circuits=relay_max_circuits,
+            relay_max_bytes=relay_max_bytes,
+            relay_max_time_s=relay_max_time,
+            relay_max_bits_per_s=relay_max_rate,
         )
         self._handle = Handle(0, library.apiary_peer_stop)
         self._handle.absence = "it has not been started; call run_in_background"
@@ -207,6 +260,20 @@ class DHT:
             self._handle.call(library.apiary_peer_describe, info)
             self.peer_id, self.client_mode, self.io_threads = PeerID(text(info.id)), info.is_client, info.io_threads
             self.local_public_key, self._addresses = info.owner, text(info.addresses).split()
+
+    def get_reachability(self) -> Reachability:
+        info = PeerInfo()
+        self._handle.call(library.apiary_peer_describe, info)
+        return Reachability(
+            text(info.reachability),
+            info.relays,
+            info.relayed_connections,
+            info.punched_connections,
+            info.relay_reservations,
+            info.relay_circuits,
+            info.relay_bytes,
+            text(info.reached),
+        )
 
     def sign_records(self) -> bytes:
         """Signs from now on, with a new key unless the peer's identity is an RSA key. Returns local_public_key."""

@@ -52,12 +52,13 @@ static void report_throughput(void *context, enum failure failure)
            backward = (double)(now->rows[BACKWARD] - before->rows[BACKWARD]);
     uint64_t batches =
         now->batches[FORWARD] + now->batches[BACKWARD] - before->batches[FORWARD] - before->batches[BACKWARD];
-    log_info("%s samples/s forward and %s backward, in batches of %s; the device is %.0f%% busy; %zu requests in hand",
-             unit_format(UNIT_NUMBER, forward / interval_s).text, unit_format(UNIT_NUMBER, backward / interval_s).text,
-             unit_format(UNIT_NUMBER, (forward + backward) / (double)MAX(batches, 1)).text,
-             MIN(100 * to_seconds(now->busy_ns - before->busy_ns) / interval_s, 100), status.requests);
-    command->last_reported = *now;
     apiary_peer_info info = swarm_peer_describe(&command->loop_peer.self);
+    log_info(
+        "%s samples/s forward and %s backward, in batches of %s; the device is %.0f%% busy; %zu requests in hand; %s",
+        unit_format(UNIT_NUMBER, forward / interval_s).text, unit_format(UNIT_NUMBER, backward / interval_s).text,
+        unit_format(UNIT_NUMBER, (forward + backward) / (double)MAX(batches, 1)).text,
+        MIN(100 * to_seconds(now->busy_ns - before->busy_ns) / interval_s, 100), status.requests, info.reached);
+    command->last_reported = *now;
     peer_report_refusals(&info, &command->reported_refusals);
     after(command, interval_s, report_throughput);
 }

@@ -112,6 +112,11 @@ void remote_confirm(struct remote *remote, const struct multiaddr *address)
     buffer_free(&front);
 }
 
+bool remote_is_hidden(const struct remote *remote)
+{
+    return address_list_has_relay(remote_best_addresses(remote));
+}
+
 struct span remote_best_addresses(const struct remote *remote)
 {
     return buffer_span(remote->addresses.size ? &remote->addresses : &remote->unverified_addresses);

@@ -15,10 +15,11 @@ struct remote {
     struct dial *dial;                  // the dial in progress that ordinary streams wait for, or NULL
     unsigned users; // dials and identify requests in progress; they keep the entry from being dropped
     int64_t next_search_ns, search_pause_ns; // for the DHT's calls; see dialer.h
+    unsigned pushes; // of identify, which are newer than the answer to a request from before them
     bool identifying;
     // The user gave its addresses, so they stay ahead of unverified ones that come later.
     bool introduced;
-    bool serves_kademlia;
+    bool serves_kademlia, serves_relay, serves_autonat;
     bool last_dial_failed;
     bool has_position;
     uint8_t position[SHA256_BYTES]; // its key in libp2p's Kademlia: the hash of its id
@@ -35,5 +36,7 @@ bool remote_lacks_any(const struct remote *remote, struct span addresses);
 void remote_add_unverified(struct remote *remote, struct span addresses);
 // Puts an address first, after a connection to it has worked.
 void remote_confirm(struct remote *remote, const struct multiaddr *address);
+// Whether it is reached through a relay.
+bool remote_is_hidden(const struct remote *remote);
 // Returns the verified address list, or the unverified one if there is no other.
 struct span remote_best_addresses(const struct remote *remote);

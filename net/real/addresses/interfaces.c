@@ -3,7 +3,6 @@
 #include "net/core/changes.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/kademlia.h"
-#include "net/real/libp2p/listener.h"
 
 #include <event2/event.h>
 #include <ifaddrs.h>
@@ -76,19 +75,6 @@ static bool mark_connections(struct real_peer *peer, const struct ifaddrs *inter
     return has_marked;
 }
 
-// Returns true if they have changed.
-static bool update_announced(struct real_peer *peer)
-{
-    if (peer->has_fixed_addresses)
-        return false;
-    struct buffer old = peer->addresses;
-    peer->addresses = (struct buffer){0};
-    listeners_list_addresses(peer, &peer->addresses);
-    bool has_changed = !span_equal(buffer_span(&old), buffer_span(&peer->addresses));
-    buffer_free(&old);
-    return has_changed;
-}
-
 // Only a peer that has been dialed, or listens, can be reached again.
 static void close_idle_connections(struct real_peer *peer, bool has_new_addresses)
 {
@@ -110,7 +96,7 @@ static void scan(struct task *task)
         return;
     bool has_lost_connections = mark_connections(peer, interfaces);
     freeifaddrs(interfaces);
-    bool has_new_addresses = update_announced(peer);
+    bool has_new_addresses = announced_update(peer);
     if (!has_lost_connections && !has_new_addresses)
         return;
     close_idle_connections(peer, has_new_addresses);

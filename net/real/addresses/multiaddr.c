@@ -7,6 +7,9 @@
 #include <stdlib.h>
 
 #define CODE_TCP 6
+#define CODE_CIRCUIT 290
+#define CODE_P2P 421
+#define WORDS_MAX 10
 
 static const struct host_form {
     enum host_kind kind;
@@ -37,6 +40,29 @@ static bool set_name(struct multiaddr *address, struct span name)
     return true;
 }
 
+static bool is_id_marker(const char *word)
+{
+    return strcmp(word, "p2p") == 0 || strcmp(word, "ipfs") == 0;
+}
+
+// Parses what follows the port.
+static bool parse_ids(struct multiaddr *address, struct peer_id *peer, char **words, size_t count, struct error *error)
+{
+    if (count >= 3 && is_id_marker(words[0]) && strcmp(words[2], "p2p-circuit") == 0) {
+        if (!peer_id_from_text(&address->relay, span_of_text(words[1])))
+            return FAIL(error, "\"%s\" is no peer id", words[1]);
+        words += 3;
+        count -= 3;
+    }
+    if (peer && (count < 2 || !is_id_marker(words[0])))
+        return FAIL(error, "%s must be followed by /p2p/PEER_ID, as the peer prints it when it starts",
+                    address->relay.size ? "/p2p-circuit" : "the port");
+    if (peer && !peer_id_from_text(peer, span_of_text(words[1])))
+        return FAIL(error, "\"%s\" is no peer id", words[1]);
+    size_t expected = peer ? 2 : 0;
+    return count == expected || FAIL(error, "\"/%s\" is not supported here", words[expected]);
+}
+
 static bool parse_words(struct multiaddr *address, struct peer_id *peer, char **words, size_t count,
                         struct error *error)
 {
@@ -57,17 +83,12 @@ static bool parse_words(struct multiaddr *address, struct peer_id *peer, char **
     if (*end || port > UINT16_MAX)
         return FAIL(error, "\"%s\" is no port number", words[3]);
     address->port = (uint16_t)port;
-    if (peer && (count < 6 || (strcmp(words[4], "p2p") != 0 && strcmp(words[4], "ipfs") != 0)))
-        return FAIL(error, "the port must be followed by /p2p/PEER_ID, as the peer prints it when it starts");
-    if (peer && !peer_id_from_text(peer, span_of_text(words[5])))
-        return FAIL(error, "\"%s\" is no peer id", words[5]);
-    size_t expected = peer ? 6 : 4;
-    return count == expected || FAIL(error, "\"/%s\" is not supported here", words[expected]);
+    return parse_ids(address, peer, words + 4, count - 4, error);
 }
 
 bool multiaddr_parse(struct multiaddr *address, struct peer_id *peer, const char *text, struct error *error)
 {
-    char *copy = duplicate_text(text), *rest = NULL, *words[7];
+    char *copy = duplicate_text(text), *rest = NULL, *words[WORDS_MAX];
     size_t count = 0;
     while (text[0] == '/' && count < COUNT_OF(words) && (words[count] = strtok_r(count ? NULL : copy, "/", &rest)))
         count++;
@@ -83,8 +104,23 @@ void multiaddr_print(struct buffer *text, const struct multiaddr *address, const
     const char *host =
         form->size ? inet_ntop(form->family, address->host, digits, sizeof digits) : (char *)address->host;
     buffer_print(text, "/%s/%s/tcp/%u", form->word, host, address->port);
+    if (address->relay.size)
+        buffer_print(text, "/p2p/%s/p2p-circuit", peer_id_to_text(&address->relay).text);
     if (peer)
         buffer_print(text, "/p2p/%s", peer_id_to_text(peer).text);
+}
+
+static bool take_code(struct span *bytes, uint64_t expected)
+{
+    uint64_t code;
+    return varint_take(bytes, &code) == PARSED_WHOLE && code == expected;
+}
+
+static bool decode_relay(struct peer_id *relay, struct span bytes)
+{
+    struct span id;
+    return take_code(&bytes, CODE_P2P) && varint_take_delimited(&bytes, &id) && peer_id_from_bytes(relay, id) &&
+           take_code(&bytes, CODE_CIRCUIT) && bytes.size == 0;
 }
 
 bool multiaddr_decode(struct multiaddr *address, struct span bytes)
@@ -94,9 +130,11 @@ bool multiaddr_decode(struct multiaddr *address, struct span bytes)
     const struct host_form *form = varint_take(&bytes, &code) == PARSED_WHOLE ? form_of(code) : NULL;
     if (!form || !(form->size ? span_take(&bytes, form->size, &host) : varint_take_delimited(&bytes, &host)))
         return false;
-    if (bytes.size != 3 || bytes.data[0] != CODE_TCP)
+    if (bytes.size < 3 || bytes.data[0] != CODE_TCP)
         return false;
     *address = (struct multiaddr){.kind = form->kind, .port = (uint16_t)read_big_endian(bytes.data + 1, 2)};
+    if (bytes.size > 3 && !decode_relay(&address->relay, span_from(bytes, 3)))
+        return false;
     if (form->size)
         memcpy(address->host, host.data, host.size);
     return form->size || set_name(address, host);
@@ -111,6 +149,11 @@ void multiaddr_encode(struct buffer *bytes, const struct multiaddr *address)
         buffer_append(bytes, span_of(address->host, form_of(address->kind)->size));
     buffer_append_byte(bytes, CODE_TCP);
     write_big_endian(buffer_extend(bytes, 2), 2, address->port);
+    if (!address->relay.size)
+        return;
+    varint_append(bytes, CODE_P2P);
+    varint_append_delimited(bytes, peer_id_span(&address->relay));
+    varint_append(bytes, CODE_CIRCUIT);
 }
 
 bool multiaddr_is_name(const struct multiaddr *address)
@@ -131,7 +174,7 @@ bool multiaddr_is_wildcard(const struct multiaddr *address)
 
 bool multiaddr_same_host(const struct multiaddr *a, const struct multiaddr *b)
 {
-    return a->kind == b->kind && memcmp(a->host, b->host, sizeof a->host) == 0;
+    return a->kind == b->kind && memcmp(a->host, b->host, sizeof a->host) == 0 && peer_id_equal(&a->relay, &b->relay);
 }
 
 socklen_t multiaddr_to_socket(const struct multiaddr *address, union socket_address *socket_address)
@@ -165,6 +208,14 @@ bool address_list_has(struct span list, const struct multiaddr *address)
 {
     for (struct multiaddr listed; address_list_next(&list, &listed);)
         if (multiaddr_same_host(&listed, address) && listed.port == address->port)
+            return true;
+    return false;
+}
+
+bool address_list_has_relay(struct span list)
+{
+    for (struct multiaddr listed; address_list_next(&list, &listed);)
+        if (listed.relay.size)
             return true;
     return false;
 }

@@ -1,4 +1,5 @@
-// libp2p's multiaddrs, for TCP only: /ip4, /ip6, /dns, /dns4 or /dns6, followed by /tcp.
+// libp2p's multiaddrs, for TCP only: /ip4, /ip6, /dns, /dns4 or /dns6, followed by /tcp. The address of a peer behind
+// a relay is the relay's, followed by /p2p/RELAY_ID/p2p-circuit.
 //
 // An "address list" is a byte string of binary multiaddrs, each preceded by its length as a varint.
 #pragma once
@@ -23,7 +24,8 @@ enum host_kind {
 struct multiaddr {
     enum host_kind kind;
     uint16_t port;
-    uint8_t host[256]; // an IP address of 4 or 16 bytes, or a NUL-terminated name
+    uint8_t host[256];    // an IP address of 4 or 16 bytes, or a NUL-terminated name
+    struct peer_id relay; // has size 0 for a direct address
 };
 
 union socket_address {
@@ -43,6 +45,7 @@ void multiaddr_encode(struct buffer *bytes, const struct multiaddr *address);
 bool multiaddr_is_name(const struct multiaddr *address);
 bool multiaddr_is_loopback(const struct multiaddr *address);
 bool multiaddr_is_wildcard(const struct multiaddr *address);
+// Addresses with different relays, or with and without one, never are.
 bool multiaddr_same_host(const struct multiaddr *a, const struct multiaddr *b);
 // The address must not be a DNS name. Returns the length of the socket address.
 socklen_t multiaddr_to_socket(const struct multiaddr *address, union socket_address *socket_address);
@@ -50,6 +53,7 @@ socklen_t multiaddr_to_socket(const struct multiaddr *address, union socket_addr
 bool multiaddr_from_socket(struct multiaddr *address, const struct sockaddr *socket_address);
 
 bool address_list_has(struct span list, const struct multiaddr *address);
+bool address_list_has_relay(struct span list);
 // Skips the address if the list has it already, or has `limit` addresses.
 void address_list_add(struct buffer *list, const struct multiaddr *address, size_t limit);
 void address_list_merge(struct buffer *list, struct span more, size_t limit);

@@ -1,10 +1,12 @@
 #include "net/real/libp2p/connection.h"
 
+#include "net/core/changes.h"
 #include "net/real/addresses/address_book.h"
 #include "net/real/libp2p/dialer.h"
 #include "net/real/libp2p/identify.h"
 #include "net/real/libp2p/tcp_stats.h"
 #include "net/real/libp2p/upgrade.h"
+#include "net/real/nat/relayed.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -17,6 +19,9 @@
 #define HANDSHAKE_ROUND_TRIPS 10
 #define HANDSHAKE_MAX_NS (120 * NS_PER_S)
 #define IDLE_TIMEOUT_NS (900 * NS_PER_S)
+// A circuit takes one of its relay's places, so it is given up sooner.
+#define RELAYED_IDLE_TIMEOUT_NS (120 * NS_PER_S)
+#define SPENT_IDLE_TIMEOUT_NS NS_PER_S
 #define LAZY_FLUSH_NS (100 * NS_PER_MS)
 
 static struct scheduler *scheduler_of(const struct connection *connection)
@@ -179,14 +184,29 @@ static void expire_handshake(struct connection *connection, int64_t now_ns)
         connection_fail(connection, "the handshake took too long");
 }
 
+static int64_t idle_timeout_ns(const struct connection *connection)
+{
+    return !connection->tunnel                                                      ? IDLE_TIMEOUT_NS
+           : relayed_is_spent(connection->tunnel) && dialer_can_replace(connection) ? SPENT_IDLE_TIMEOUT_NS
+                                                                                    : RELAYED_IDLE_TIMEOUT_NS;
+}
+
+void connection_review_idleness(struct connection *connection)
+{
+    if (!connection->upgrade)
+        scheduler_after(scheduler_of(connection), &connection->expiry, SPENT_IDLE_TIMEOUT_NS);
+}
+
 static void expire(struct task *task)
 {
     struct connection *connection = CONTAINER_OF(task, struct connection, expiry);
     int64_t now_ns = scheduler_now_ns(scheduler_of(connection));
-    int64_t due_ns = (connection->users ? now_ns : connection->idle_since_ns) + IDLE_TIMEOUT_NS;
-    if (connection->upgrade)
+    if (connection->upgrade) {
         expire_handshake(connection, now_ns);
-    else if (due_ns > now_ns)
+        return;
+    }
+    int64_t due_ns = (connection->users ? now_ns : connection->idle_since_ns) + idle_timeout_ns(connection);
+    if (due_ns > now_ns)
         scheduler_at(scheduler_of(connection), task, due_ns);
     else
         connection_close_idle(connection);
@@ -217,8 +237,8 @@ static void tune_for_loopback(struct connection *connection)
         connection->peer->loop->io_thread_count <= 2;
 }
 
-static struct connection *create(struct real_peer *peer, int descriptor, const union socket_address *address,
-                                 bool dialed)
+struct connection *connection_create(struct real_peer *peer, int descriptor, const union socket_address *address,
+                                     bool dialed, bool is_connecting)
 {
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
     struct connection *connection = NEW(struct connection);
@@ -232,7 +252,7 @@ static struct connection *create(struct real_peer *peer, int descriptor, const u
     connection->report.run = on_report_wanted;
     pthread_mutex_init(&connection->lock, NULL);
     socket_reader_init(connection, descriptor);
-    socket_writer_init(connection, descriptor, dialed);
+    socket_writer_init(connection, descriptor, is_connecting);
     tune_for_loopback(connection);
     liveness_init(connection);
     scheduler_after(scheduler_of(connection), &connection->expiry, HANDSHAKE_TIMEOUT_NS);
@@ -252,13 +272,15 @@ void connection_accept(struct real_peer *peer, int descriptor, const union socke
 {
     if (peer->loop->descriptor_count >= peer->loop->descriptor_limit)
         admission_evict_one(peer);
-    struct connection *connection = create(peer, descriptor, from, false);
+    struct connection *connection = connection_create(peer, descriptor, from, false, false);
     mark_idle(connection); // evictable, so that handshakes that never finish cannot fill the pool
     upgrade_start(connection, NULL);
 }
 
 struct connection *connection_dial(struct real_peer *peer, const struct multiaddr *address, const struct peer_id *to)
 {
+    if (address->relay.size)
+        return tunnel_dial(peer, address, to);
     union socket_address target;
     socklen_t size = multiaddr_to_socket(address, &target);
     connections_make_room(peer->loop);
@@ -271,7 +293,7 @@ struct connection *connection_dial(struct real_peer *peer, const struct multiadd
         errno = cause;
         return NULL;
     }
-    struct connection *connection = create(peer, descriptor, &target, true);
+    struct connection *connection = connection_create(peer, descriptor, &target, true, true);
     upgrade_start(connection, to);
     return connection;
 }
@@ -287,20 +309,33 @@ void connection_ready(struct connection *connection, const struct peer_id *remot
     }
     connection->dial = NULL;
     connection->is_pinned = false;
-    connection->peer->core.accepted_connections += !connection->dialed;
+    connection->peer->core.accepted_connections +=
+        !connection->dialed && !connection->tunnel && !connection->is_punched;
     connection->remote = address_book_get(connection->peer, remote);
     list_move_to_end(&connection->remote->connections, &connection->in_remote_or_dial);
     mark_idle(connection);
     liveness_doubt_older(connection);
     identify_ask(connection);
+    relayed_on_ready(connection);
+    if (connection->tunnel && !connection->dialed)
+        peer_report_circuit(&connection->peer->core, remote, 0);
     if (dial)
         dial_succeeded(dial, connection);
     else
         dialer_wake(connection->peer, connection->remote);
 }
 
+struct multiaddr connection_address(const struct connection *connection)
+{
+    struct multiaddr address = {HOST_IP4};
+    multiaddr_from_socket(&address, &connection->address.any);
+    return connection->tunnel ? connection->tunnel->address : address;
+}
+
 struct link_stats connection_stats(const struct connection *connection)
 {
+    if (connection->tunnel)
+        return tunnel_stats(connection->tunnel);
     struct link_stats stats = tcp_stats_read(connection->reader.half.descriptor);
     stats.is_loopback = is_loopback(connection);
     return stats;
@@ -343,7 +378,9 @@ void connection_close(struct connection *connection)
     connection->peer->connection_count--;
     connection->peer->loop->descriptor_count--;
     if (connection->dial)
-        dial_attempt_failed(connection->dial, &connection->address, fault);
+        dial_attempt_failed(connection->dial, connection, fault);
+    if (connection->tunnel)
+        tunnel_on_connection_closed(connection->tunnel);
     rope_clear(&connection->output);
     pthread_mutex_destroy(&connection->lock);
     free(connection);

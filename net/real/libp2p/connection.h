@@ -1,5 +1,5 @@
-// One libp2p connection over TCP: its life cycle, and the loop's bounded pool of connections. It follows libp2p's
-// specification "Connection Establishment" (libp2p/specs, connections/README.md).
+// One libp2p connection over TCP, or through a relay (nat/tunnel.h): its life cycle, and the loop's bounded pool of
+// connections. It follows libp2p's specification "Connection Establishment" (libp2p/specs, connections/README.md).
 //
 //   state      what happens                                                   deadline
 //   ---------  -------------------------------------------------------------  -------------------------------
@@ -32,9 +32,12 @@ struct connection {
     struct remote *remote; // NULL until the upgrade is done
     struct dial *dial;     // the dial that this connection is an attempt of, until it is ready
     struct list in_peer, in_remote_or_dial, in_idle;
-    union socket_address address;
-    unsigned number;      // above 0 for an extra connection; see stream_reader.connection
-    enum refusal refusal; // sent to the other side when the connection closes
+    union socket_address address;  // of the other end; all zeros through a relay
+    union socket_address observed; // this end, as the other side has said that it sees it; all zeros until then
+    struct tunnel *tunnel;         // NULL for a direct connection
+    bool is_punched;               // both sides have dialed, and `dialed` says which has begun the handshake
+    unsigned number;               // above 0 for an extra connection; see stream_reader.connection
+    enum refusal refusal;          // sent to the other side when the connection closes
     struct task flush, expiry;
     int64_t created_ns, idle_since_ns;
     size_t users;              // the calls and streams that use it
@@ -57,6 +60,9 @@ struct connection {
     struct yamux yamux;
 };
 
+// Takes over the descriptor. The caller then starts the upgrade.
+struct connection *connection_create(struct real_peer *peer, int descriptor, const union socket_address *address,
+                                     bool dialed, bool is_connecting);
 // Starts the upgrade of an accepted socket, and takes over the descriptor.
 void connection_accept(struct real_peer *peer, int descriptor, const union socket_address *from);
 // Returns NULL with errno set if the attempt fails at once. Otherwise the result goes to dial_succeeded or
@@ -79,6 +85,10 @@ void connection_refuse(struct connection *connection, enum refusal refusal, cons
 void connection_close(struct connection *connection);
 // Like connection_close, but tells the other side that it may retry the streams that it has just opened.
 void connection_close_idle(struct connection *connection);
+// Has a relayed connection look soon whether it is still needed.
+void connection_review_idleness(struct connection *connection);
+// The address of the other end, with its relay if it has one.
+struct multiaddr connection_address(const struct connection *connection);
 // It costs a system call.
 struct link_stats connection_stats(const struct connection *connection);
 // A connection without users is idle, and may be evicted.

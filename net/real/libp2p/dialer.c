@@ -1,8 +1,10 @@
 #include "net/real/libp2p/dialer.h"
 
+#include "net/dht/messages.h"
 #include "net/real/addresses/resolver.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/kademlia.h"
+#include "net/real/nat/relayed.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -10,7 +12,6 @@
 // An address that drops packets must not use up the caller's time, so the next is tried in parallel after this delay.
 #define STAGGER_NS (250 * NS_PER_MS)
 #define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
-#define DHT_CALLS "DHTProtocol."
 #define CANDIDATES_MAX (4 * ADDRESS_LIST_MAX)
 // The kernel repeats a SYN ever more rarely, so a dial that all of its streams have left starts over for a new one.
 #define STALE_DIAL_NS NS_PER_S
@@ -36,6 +37,9 @@ struct dial {
     bool may_search, has_searched;
     bool is_for_dht; // only the DHT's calls have waited for it
     bool is_shared;  // any connection to the peer will do
+    bool avoids_relays;
+    bool is_confined; // to the candidates that it began with
+    bool relay_has_failed;
     bool over;
     struct error failure;
 };
@@ -69,30 +73,33 @@ static void end(struct dial *dial)
 
 void dial_succeeded(struct dial *dial, struct connection *connection)
 {
-    struct multiaddr address;
-    multiaddr_from_socket(&address, &connection->address.any);
+    struct multiaddr address = connection_address(connection);
     remote_confirm(dial->remote, &address);
     dial->remote->last_dial_failed = false;
     dial->remote->search_pause_ns = dial->remote->next_search_ns = 0;
     dial->remote->answered_as = connection->remote->id;
+    // The peer may have connected directly while the circuit was set up.
+    struct connection *best = connection->tunnel ? dialer_usable_connection(connection->remote, 0) : NULL;
     for (struct stream *stream; (stream = LIST_POP(&dial->streams, struct stream, in_dial));)
-        stream_start(stream, connection);
+        stream_start(stream, best ? best : connection);
     end(dial);
 }
 
 static void record_failure(struct dial *dial, const struct multiaddr *address, const char *fault)
 {
+    scheduler_soon(scheduler_of(dial), &dial->task);
+    if (dial->relay_has_failed && !address->relay.size)
+        return;
+    dial->relay_has_failed = address->relay.size > 0;
     struct buffer text = {0};
     multiaddr_print(&text, address, NULL);
     error_set(&dial->failure, "cannot connect to %s: %s", buffer_text(&text), fault);
     buffer_free(&text);
-    scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
-void dial_attempt_failed(struct dial *dial, const union socket_address *address, const char *fault)
+void dial_attempt_failed(struct dial *dial, const struct connection *attempt, const char *fault)
 {
-    struct multiaddr failed;
-    multiaddr_from_socket(&failed, &address->any);
+    struct multiaddr failed = connection_address(attempt);
     record_failure(dial, &failed, fault);
 }
 
@@ -113,17 +120,31 @@ static void on_resolved(void *context, const struct multiaddr *name, struct span
     scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
+// Returns NULL if the address is worth a try.
+static const char *objection_to(const struct dial *dial, const struct multiaddr *address)
+{
+    return !address->relay.size       ? NULL
+           : dial->peer->shuns_relays ? "it is behind a relay, and relays are switched off here"
+           : peer_id_equal(&address->relay, &dial->peer->identity.id) ? "it is no longer connected to this relay"
+           : dial->remote->id.size == 0                               ? "a relay needs the peer's id"
+                                                                      : NULL;
+}
+
 // Returns false if every candidate has been tried.
 static bool try_next(struct dial *dial)
 {
     struct multiaddr address;
     struct span untried = span_from(buffer_span(&dial->candidates), dial->tried_bytes);
-    if (!address_list_next(&untried, &address))
-        return false;
+    do {
+        if (!address_list_next(&untried, &address))
+            return false;
+    } while (address.relay.size && dial->avoids_relays);
     scheduler_after(scheduler_of(dial), &dial->task, STAGGER_NS);
     dial->tried_ns = scheduler_now_ns(scheduler_of(dial));
     struct connection *attempt = NULL;
-    if (multiaddr_is_name(&address)) {
+    if (objection_to(dial, &address)) {
+        record_failure(dial, &address, objection_to(dial, &address));
+    } else if (multiaddr_is_name(&address) && !address.relay.size) {
         dial->resolutions++;
         resolver_start(dial->peer, &address, on_resolved, dial);
     } else if ((attempt = connection_dial(dial->peer, &address, &dial->remote->id))) {
@@ -144,7 +165,7 @@ static bool try_next(struct dial *dial)
 
 static void give_up(struct dial *dial)
 {
-    dial->remote->last_dial_failed = true;
+    dial->remote->last_dial_failed |= !dial->is_confined && !(dial->avoids_relays && remote_is_hidden(dial->remote));
     for (struct stream *stream; (stream = LIST_POP(&dial->streams, struct stream, in_dial));)
         stream_fail(stream, FAILURE_UNREACHABLE, dial->failure.message);
     end(dial);
@@ -180,13 +201,34 @@ static bool has_tcp(const struct dial *dial)
     return false;
 }
 
+static int64_t silence_due_ns(const struct dial *dial)
+{
+    return dial->tried_ns + MAX(STAGGER_NS, SILENCE_ROUND_TRIPS * world_typical_round_trip_ns(&dial->peer->core.world));
+}
+
+// Returns true if the dial's task will run again by itself.
+static bool stop_waiting_for_hidden(struct dial *dial, int64_t now_ns)
+{
+    LIST_EACH (attempt, &dial->attempts, struct connection, in_remote_or_dial)
+        if (attempt->tunnel)
+            return false;
+    if (!dial->relay_has_failed || has_tcp(dial))
+        return false;
+    int64_t due_ns = silence_due_ns(dial);
+    if (now_ns < due_ns)
+        scheduler_at(scheduler_of(dial), &dial->task, due_ns);
+    else
+        LIST_EACH (attempt, &dial->attempts, struct connection, in_remote_or_dial)
+            connection_fail(attempt, "no answer");
+    return true;
+}
+
 // An address that its peer has left often drops packets.
 static void search_if_silent(struct dial *dial, int64_t now_ns)
 {
     if (!may_search(dial, now_ns))
         return;
-    int64_t due_ns =
-        dial->tried_ns + MAX(STAGGER_NS, SILENCE_ROUND_TRIPS * world_typical_round_trip_ns(&dial->peer->core.world));
+    int64_t due_ns = silence_due_ns(dial);
     if (now_ns < due_ns)
         scheduler_at(scheduler_of(dial), &dial->task, due_ns);
     else if (!has_tcp(dial))
@@ -229,15 +271,19 @@ static void advance(struct task *task)
         give_up(dial);
         return;
     }
-    address_list_merge(&dial->candidates, buffer_span(&remote->addresses), CANDIDATES_MAX);
-    address_list_merge(&dial->candidates, buffer_span(&remote->unverified_addresses), CANDIDATES_MAX);
+    if (!dial->is_confined) {
+        address_list_merge(&dial->candidates, buffer_span(&remote->addresses), CANDIDATES_MAX);
+        address_list_merge(&dial->candidates, buffer_span(&remote->unverified_addresses), CANDIDATES_MAX);
+    }
     if (use_other_connection(dial) || try_next(dial) || dial->resolutions)
         return;
     int64_t now_ns = scheduler_now_ns(scheduler_of(dial));
-    if (!list_is_empty(&dial->attempts))
+    if (list_is_empty(&dial->attempts)) {
+        if (!remote->identifying)
+            search_or_give_up(dial, now_ns);
+    } else if (!stop_waiting_for_hidden(dial, now_ns)) {
         search_if_silent(dial, now_ns);
-    else if (!remote->identifying)
-        search_or_give_up(dial, now_ns);
+    }
 }
 
 // The older attempts go on, since they may only be slow.
@@ -247,7 +293,7 @@ static void start_over_if_stale(struct dial *dial)
         has_tcp(dial))
         return;
     dial->candidates.size = dial->tried_bytes = 0;
-    dial->has_searched = false;
+    dial->has_searched = dial->relay_has_failed = false;
     scheduler_soon(scheduler_of(dial), &dial->task);
 }
 
@@ -266,30 +312,56 @@ static struct dial *start_dial(struct real_peer *peer, struct remote *remote)
     return dial;
 }
 
+bool dialer_can_replace(const struct connection *connection)
+{
+    LIST_EACH (other, &connection->remote->connections, struct connection, in_remote_or_dial)
+        if (other != connection && other->number == 0 && other->created_ns > connection->created_ns)
+            return true;
+    return remote_is_hidden(connection->remote) ||
+           world_path(&connection->peer->core.world, &connection->remote->id) == PATH_DIRECT;
+}
+
 struct connection *dialer_usable_connection(struct remote *remote, unsigned number)
 {
     struct connection *newest = NULL;
-    LIST_EACH (connection, &remote->connections, struct connection, in_remote_or_dial)
-        if (connection->number == number && !connection->fault && !connection->liveness.is_stalled &&
-            !connection->has_lost_its_address && yamux_can_open(&connection->yamux))
-            newest = connection;
+    LIST_EACH (connection, &remote->connections, struct connection, in_remote_or_dial) {
+        if (connection->number != number || connection->fault || connection->liveness.is_stalled ||
+            connection->has_lost_its_address || !yamux_can_open(&connection->yamux))
+            continue;
+        bool is_outdone =
+            connection->tunnel &&
+            ((newest && !newest->tunnel) || (relayed_is_spent(connection->tunnel) && dialer_can_replace(connection)));
+        newest = is_outdone ? newest : connection;
+    }
     return newest;
+}
+
+// A relay or a punched hole gives one connection only.
+static bool takes_one_connection(struct remote *remote)
+{
+    const struct connection *usual = dialer_usable_connection(remote, 0);
+    return remote_is_hidden(remote) || (usual && (usual->tunnel || usual->is_punched));
 }
 
 void dialer_connect(struct real_peer *peer, struct stream *stream)
 {
     const struct channel *channel = stream->channel;
     struct remote *remote = address_book_get(peer, &channel->remote);
-    struct connection *connection =
-        channel->fresh_connection ? NULL : dialer_usable_connection(remote, channel->reader.connection);
-    if (connection) {
+    const struct stream_reader *reader = &channel->reader;
+    bool is_fresh = channel->fresh_connection || reader->address.size;
+    unsigned number = reader->connection && !takes_one_connection(remote) ? reader->connection : 0;
+    struct connection *connection = is_fresh ? NULL : dialer_usable_connection(remote, number);
+    if (connection && !(connection->tunnel && reader->avoids_relays)) {
         stream_start(stream, connection);
         return;
     }
     struct dial *dial = remote->dial;
-    if (channel->fresh_connection || channel->reader.connection) {
+    if (is_fresh || number || (reader->avoids_relays && (connection || remote_is_hidden(remote)))) {
         dial = start_dial(peer, remote);
-        dial->connection_number = channel->reader.connection;
+        dial->connection_number = number;
+        dial->avoids_relays = true;
+        dial->is_confined = reader->address.size > 0;
+        address_list_merge(&dial->candidates, reader->address, CANDIDATES_MAX);
     } else {
         if (dial) {
             start_over_if_stale(dial);

@@ -66,7 +66,14 @@ static enum parsed read_frame(struct frame_reader *reader, struct rope *input, s
     if (reader->kind == FRAMING_MARKED)
         return framing_read_marked(input, reader->is_callee, frame);
     frame->kind = FRAME_MESSAGE;
-    return delimited_read(input, LIBP2P_MESSAGE_MAX_BYTES, &frame->payload);
+    if (reader->kind == FRAMING_BYTES) {
+        frame->payload = rope_take(input, MIN(input->size, LIBP2P_MESSAGE_MAX_BYTES));
+        return PARSED_WHOLE;
+    }
+    enum parsed parsed = delimited_read(input, LIBP2P_MESSAGE_MAX_BYTES, &frame->payload);
+    if (parsed == PARSED_WHOLE && reader->kind == FRAMING_OPENING)
+        reader->kind = FRAMING_BYTES;
+    return parsed;
 }
 
 void frame_reader_read(struct frame_reader *reader, struct rope *input, size_t direct_bytes)

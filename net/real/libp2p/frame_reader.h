@@ -8,6 +8,8 @@ enum framing_kind {
     FRAMING_CALL,      // hivemind's unary calls
     FRAMING_MARKED,    // hivemind's streaming calls
     FRAMING_DELIMITED, // libp2p's own protocols
+    FRAMING_OPENING,   // a relay's: one delimited message, and then bytes
+    FRAMING_BYTES,     // a ping's: whatever has come is a message
 };
 
 struct frame_reader {

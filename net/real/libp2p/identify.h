@@ -4,10 +4,15 @@
 //   side       messages                                                                 deadline
 //   ---------  -----------------------------------------------------------------------  ---------------------
 //   asking     opens a stream and sends nothing; stores the answer in the address book  15 s without progress
-//   answering  sends one Identify (public key, addresses, protocols, agent), then FIN   15 s without progress
+//   answering  sends one Identify (key, addresses, protocols, agent), then FIN          15 s without progress
+//
+// The answer also says at which address the asker is seen, which tells that how its NAT maps a port. A peer whose
+// addresses have changed sends the same message unasked, on /ipfs/id/push/1.0.0.
 #pragma once
 
 #include "net/real/libp2p/connection.h"
 
 void identify_serve(struct real_peer *peer);
 void identify_ask(struct connection *connection);
+// Tells all connected peers the present addresses.
+void identify_push(struct real_peer *peer);

@@ -151,9 +151,9 @@ static void on_stream(void *context, const struct request *request)
                  &(struct stream_reader){&EVENTS, serving, CREDIT_BYTES, SERVING_IDLE_TIMEOUT_NS});
 }
 
-void kademlia_serve(struct real_peer *peer)
+void kademlia_serve(struct real_peer *peer, bool serves)
 {
-    world_serve(&peer->core.world, KADEMLIA_PROTOCOL, HANDLER_STREAM, on_stream, peer);
+    world_serve(&peer->core.world, KADEMLIA_PROTOCOL, HANDLER_STREAM, serves ? on_stream : NULL, peer);
 }
 
 struct search {

@@ -16,7 +16,7 @@
 
 #define KADEMLIA_PROTOCOL "/ipfs/kad/1.0.0"
 
-void kademlia_serve(struct real_peer *peer);
+void kademlia_serve(struct real_peer *peer, bool serves);
 // Searches for the target, and puts the addresses that it learns into the address book. `done` runs once, possibly
 // before this returns.
 void kademlia_find(struct real_peer *peer, const struct peer_id *target, void (*done)(void *context), void *context);

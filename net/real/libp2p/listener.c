@@ -86,9 +86,12 @@ bool listener_open(struct real_peer *peer, const struct multiaddr *address, stru
 {
     struct multiaddr bound = *address;
     connections_make_room(peer->loop);
-    int descriptor = multiaddr_is_name(address) ? -1 : open_socket(&bound);
+    const char *misuse = address->relay.size          ? "a relay is named with trusted_relays"
+                         : multiaddr_is_name(address) ? "give an IP address, not a name"
+                                                      : NULL;
+    int descriptor = misuse ? -1 : open_socket(&bound);
     if (descriptor < 0) {
-        const char *cause = multiaddr_is_name(address) ? "give an IP address, not a name" : strerror(errno);
+        const char *cause = misuse ? misuse : strerror(errno);
         struct buffer text = {0};
         multiaddr_print(&text, address, NULL);
         error_set(error, "cannot listen on %s: %s", buffer_text(&text), cause);
@@ -104,7 +107,6 @@ bool listener_open(struct real_peer *peer, const struct multiaddr *address, stru
     list_append(&peer->listeners, &listener->in_peer);
     peer->loop->descriptor_count++;
     listener->address = bound;
-    list_addresses(listener, &peer->addresses);
     return true;
 }
 

@@ -4,6 +4,7 @@
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/dialer.h"
 #include "net/real/libp2p/tcp_stats.h"
+#include "net/real/nat/tunnel.h"
 
 #include <netinet/tcp.h>
 
@@ -102,6 +103,10 @@ void liveness_watch(struct peer *core, const struct peer_id *other, int64_t peri
 
 void liveness_doubt(struct connection *connection)
 {
+    // A circuit has no keepalives of its own.
+    connection = connection->tunnel ? tunnel_carrier(connection->tunnel) : connection;
+    if (!connection)
+        return;
     connection->liveness.doubted_until_ns = scheduler_now_ns(scheduler_of(connection)) + DOUBT_NS;
     connection->liveness.is_stalled = tcp_is_stalled(connection->reader.half.descriptor);
     scheduler_soon(scheduler_of(connection), &connection->liveness.check);
@@ -110,7 +115,7 @@ void liveness_doubt(struct connection *connection)
 void liveness_doubt_older(struct connection *newest)
 {
     LIST_EACH (older, &newest->remote->connections, struct connection, in_remote_or_dial)
-        if (!are_to_one_host(older, newest))
+        if (!older->tunnel && !are_to_one_host(older, newest))
             liveness_doubt(older);
 }
 

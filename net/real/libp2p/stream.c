@@ -3,11 +3,15 @@
 #include "net/real/addresses/address_book.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/dialer.h"
+#include "net/real/nat/relayed.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
 #define RETRIES_MAX 3
+// A tunnel's window doubles while half of it is used up within this many round trips, or within the time after that.
+#define GROWTH_ROUND_TRIPS 2
+#define GROWTH_MIN_NS (20 * NS_PER_MS)
 
 static struct stream *stream_of(struct yamux_stream *yamux)
 {
@@ -28,6 +32,13 @@ static bool is_libp2p(const struct channel *channel)
 bool stream_holds_answers(const struct stream *stream)
 {
     return stream->channel->inbound && (stream->channel->kind == HANDLER_CALL || is_libp2p(stream->channel));
+}
+
+struct connection *stream_connection(struct real_peer *peer, handle id)
+{
+    const struct channel *channel = channel_find(&peer->core.world, id);
+    const struct stream *stream = channel ? channel->wire : NULL;
+    return stream ? stream->yamux.connection : NULL;
 }
 
 // Locks the stream's connection and returns it. Returns NULL if the stream has none yet.
@@ -73,17 +84,30 @@ void stream_detach(struct channel *channel, bool graceful)
     struct connection *connection = lock(channel->wire);
     release(channel->wire, connection, graceful);
     unlock(connection);
-    if (connection && channel->operation.failure == FAILURE_TIMEOUT)
-        liveness_doubt(connection);
+    if (!connection || channel->operation.failure != FAILURE_TIMEOUT)
+        return;
+    liveness_doubt(connection);
+    if (connection->tunnel)
+        relayed_retire(connection->tunnel);
+}
+
+static enum framing_kind framing_of(const struct channel *channel)
+{
+    if (channel->kind == HANDLER_CALL || !is_libp2p(channel))
+        return channel->kind == HANDLER_CALL ? FRAMING_CALL : FRAMING_MARKED;
+    if (strcmp(channel->name, HOP_PROTOCOL) == 0 || strcmp(channel->name, STOP_PROTOCOL) == 0)
+        return FRAMING_OPENING;
+    return strcmp(channel->name, PING_PROTOCOL) == 0 ? FRAMING_BYTES : FRAMING_DELIMITED;
 }
 
 static void attach(struct stream *stream, struct channel *channel)
 {
     stream->channel = channel;
     channel->wire = stream;
-    stream->reader.kind = channel->kind == HANDLER_CALL ? FRAMING_CALL
-                          : is_libp2p(channel)          ? FRAMING_DELIMITED
-                                                        : FRAMING_MARKED;
+    stream->reader.kind = framing_of(channel);
+    stream->sends_bytes = stream->reader.kind == FRAMING_BYTES;
+    stream->yamux.reports_at_once = channel->is_tunnel = stream->reader.kind == FRAMING_OPENING;
+    stream->tunnel_window_bytes = CHANNEL_FIRST_WINDOW_BYTES;
     stream->reader.is_callee = channel->inbound;
 }
 
@@ -101,9 +125,28 @@ static void bind_channel(struct stream *stream, const struct peer_id *caller, co
     connection_add_user(stream->yamux.connection);
 }
 
+// Everything in a tunnel waits in one line, so its window is only as large as its rate needs, and covers what waits
+// for delivery too.
+static void grant_to_tunnel(struct stream *stream)
+{
+    size_t waiting_bytes = stream->channel->undelivered_bytes;
+    if (!stream->yamux.connection || waiting_bytes + stream->yamux.receive_window > stream->tunnel_window_bytes / 2)
+        return;
+    int64_t now_ns = world_now_ns(&owner_of(stream->channel)->core.world);
+    int64_t round_trip_ns = connection_stats(stream->yamux.connection).round_trip_ns;
+    if (now_ns - stream->granted_ns < MAX(GROWTH_ROUND_TRIPS * round_trip_ns, GROWTH_MIN_NS))
+        stream->tunnel_window_bytes = MIN(2 * stream->tunnel_window_bytes, CHANNEL_WINDOW_BYTES);
+    stream->granted_ns = now_ns;
+    yamux_grant(&stream->yamux, stream->tunnel_window_bytes - waiting_bytes);
+}
+
 static void grant(struct stream *stream)
 {
     const struct channel *channel = stream->channel;
+    if (channel->is_tunnel) {
+        grant_to_tunnel(stream);
+        return;
+    }
     // Most calls fit the first window and need no window update. Streams carry bulk data, and get theirs at once.
     bool expects_bulk = channel->kind == HANDLER_STREAM ? !is_libp2p(channel) : stream->yamux.incoming.size > 16 * KIB;
     if (channel_wants_more(channel) && !channel->remote_finished)
@@ -113,6 +156,13 @@ static void grant(struct stream *stream)
 void stream_start(struct stream *stream, struct connection *connection)
 {
     assert(stream->channel);
+    struct tunnel *tunnel = connection->tunnel;
+    if (tunnel && stream->channel->reader.avoids_relays) {
+        channel_fail(stream->channel, FAILURE_UNREACHABLE, "that peer is itself behind a relay");
+        return;
+    }
+    if (tunnel && (relayed_holds(tunnel, stream) || !relayed_admits(tunnel, stream, stream->yamux.outgoing.size)))
+        return;
     channel_connected(stream->channel);
     pthread_mutex_lock(&connection->lock);
     yamux_open(connection, &stream->yamux);
@@ -134,7 +184,9 @@ static void write_frame(struct stream *stream, struct frame frame)
     } else if (!is_libp2p(channel)) {
         framing_write_marked(output, frame);
     } else if (frame.kind == FRAME_MESSAGE && frame.payload) {
-        delimited_write_length(output, frame.payload->size);
+        if (!stream->sends_bytes)
+            delimited_write_length(output, frame.payload->size);
+        stream->sends_bytes |= channel->is_tunnel;
         rope_append_payload(output, frame.payload);
     } else {
         stream->yamux.finishing = true;
@@ -149,7 +201,8 @@ void stream_send(struct channel *channel, enum frame_kind kind, struct payload *
         admission_add_queued(owner_of(channel), frame_weight(payload));
     struct connection *connection = lock(stream);
     stream->has_borrowed |= payload && payload_has_borrowed(payload);
-    if (!(is_answer && connection && connection->fault))
+    bool fits = !connection || !connection->tunnel || relayed_admits(connection->tunnel, stream, frame_weight(payload));
+    if (fits && !(is_answer && connection && connection->fault))
         write_frame(stream, (struct frame){kind, payload});
     yamux_send(&stream->yamux);
     unlock(connection);

@@ -26,7 +26,10 @@ struct stream {
     bool negotiated;
     bool is_discarding; // its proposal was refused, and what followed was not another proposal
     bool has_borrowed;  // some message that it has sent refers to borrowed memory
+    bool sends_bytes;   // its messages go without their lengths
     uint8_t retries;
+    size_t tunnel_window_bytes;
+    int64_t granted_ns;         // when a tunnel's window was last topped up
     struct frame_reader reader; // used once it is negotiated
 };
 
@@ -37,6 +40,8 @@ void stream_resume(struct channel *channel);
 void stream_receive_into(struct channel *channel);
 void stream_detach(struct channel *channel, bool graceful);
 
+// The connection that a call or stream is on, or NULL.
+struct connection *stream_connection(struct real_peer *peer, handle id);
 // Whether the stream's outgoing bytes are answers to the other side, which only the limit on queued bytes bounds.
 bool stream_holds_answers(const struct stream *stream);
 

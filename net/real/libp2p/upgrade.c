@@ -36,6 +36,12 @@ static bool fail(struct connection *connection, const char *fault)
     return false;
 }
 
+// A relay could read a circuit, and claim any id in it.
+static bool allows_plaintext(const struct connection *connection)
+{
+    return connection->peer->allow_plaintext && !connection->tunnel;
+}
+
 static bool write_handshake(struct connection *connection)
 {
     struct buffer message = {0};
@@ -90,7 +96,7 @@ static bool choose_security(struct connection *connection)
     if (!read_token(connection, token))
         return false;
     bool noise = strcmp(token, NOISE_PROTOCOL) == 0;
-    bool plaintext = connection->peer->allow_plaintext && strcmp(token, PLAINTEXT_PROTOCOL) == 0;
+    bool plaintext = allows_plaintext(connection) && strcmp(token, PLAINTEXT_PROTOCOL) == 0;
     if (is_agreed(connection, token, noise || plaintext)) {
         connection->upgrade->step = noise ? NOISE_HANDSHAKE : EXCHANGING_IDS;
         if (plaintext)
@@ -195,7 +201,7 @@ void upgrade_start(struct connection *connection, const struct peer_id *expected
     noise_init(&upgrade->noise, &connection->peer->credentials, connection->dialed);
     if (expected) {
         upgrade->remote = *expected;
-        propose(connection, connection->peer->allow_plaintext ? PLAINTEXT_PROTOCOL : NOISE_PROTOCOL);
+        propose(connection, allows_plaintext(connection) ? PLAINTEXT_PROTOCOL : NOISE_PROTOCOL);
     } else {
         multistream_write_header(&upgrade->negotiation, &connection->output);
     }

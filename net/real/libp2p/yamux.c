@@ -136,7 +136,8 @@ void yamux_write(struct connection *connection, size_t output_bytes)
         bool is_callee = stream->id % 2 != connection->dialed;
         if (size) {
             stream->last_batch = connection->writer.batches_taken + 1;
-            mark_changed(stream, stream->sent_bytes >= SENT_REPORT_BYTES || (is_callee && stream->outgoing.size == 0));
+            mark_changed(stream, stream->reports_at_once || stream->sent_bytes >= SENT_REPORT_BYTES ||
+                                     (is_callee && stream->outgoing.size == 0));
         }
     }
 }

@@ -62,6 +62,7 @@ struct yamux_stream {
     bool acknowledged, finishing, finished;
     bool is_new; // inbound and not reported yet, so no ACK has been sent
     bool remote_finished, is_reset;
+    bool reports_at_once; // its sender queues little, and must hear whenever some has left
     uint32_t reset_code;
     // What has happened since the last report.
     bool has_received, has_ended;
