@@ -9,7 +9,7 @@ struct run;
 #define INVARIANT_NAMES                                                                                                \
     "none|only_stored|not_expired|replica_found|group_agreed|weighted_mean|own_reply|applied_once|whole_content|"      \
     "completes_once|no_leak|recovers|deterministic|workload_check|no_crash|one_result|nobody_lost|no_round_skipped|"   \
-    "speed_returns|one_revision|newest_state|never_backwards|joiner_returns"
+    "speed_returns|one_revision|newest_state|never_backwards|joiner_returns|hidden_reached"
 enum invariant {
     INVARIANT_NONE,
     INVARIANT_ONLY_STORED,
@@ -34,6 +34,7 @@ enum invariant {
     INVARIANT_NEWEST_STATE,
     INVARIANT_NEVER_BACKWARDS,
     INVARIANT_JOINER_RETURNS,
+    INVARIANT_HIDDEN_REACHED,
 };
 
 struct violation {

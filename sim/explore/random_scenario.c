@@ -9,6 +9,7 @@
 #include <math.h>
 
 #define SHARED_BITS_PER_S_MIN 2e4
+#define NAT_STORM_MAX_S 300
 #define PAUSES "freeze|partition|partition"
 #define FAULTS PAUSES "|restart|churn|crash"
 
@@ -359,6 +360,19 @@ static void draw_hosts(struct generator *generator)
     }
 }
 
+// Peer 0 is a relay that no fault of a trial hits, and the other relays may die.
+static void draw_nats(struct generator *generator)
+{
+    buffer_print(generator->text, "\n[[hosts]]\nrelay = true\n");
+    unsigned left = generator->peers - put_count(generator, "count", 1, MIN(generator->peers / 2, 3));
+    while (left > 0) {
+        buffer_print(generator->text, "\n[[hosts]]\n");
+        left -= put_count(generator, "count", 1, left);
+        put_choice(generator, "nat", "'cone'|'cone'|'symmetric'|'symmetric'|'none'");
+        put_choice(generator, "nat_timeout", "10|40|300|300");
+    }
+}
+
 static void draw_sites(struct generator *generator)
 {
     unsigned count = between(generator, 2, MIN(generator->peers, 3));
@@ -480,8 +494,11 @@ int random_scenario_write(struct buffer *text, uint64_t seed, uint32_t allowed)
     } else if (generator.has_sites) {
         draw_sites(&generator);
     } else {
+        struct random nats = random_stream(seed, "explored NATs", workload);
+        // A hidden peer pings its relays all the time, which makes a long run slow.
+        bool has_nats = generator.tolerates_nat && generator.storm_s < NAT_STORM_MAX_S && random_fraction(&nats) < 0.25;
         draw_network(&generator);
-        draw_hosts(&generator);
+        (has_nats ? draw_nats : draw_hosts)(&generator);
     }
     for (unsigned faults = between(&generator, 0, 6); faults > 0; faults--)
         draw_fault(&generator);

@@ -3,7 +3,9 @@
 #include "compute/codec.h"
 #include "net/averaging/averager.h"
 #include "net/core/channel.h"
+#include "net/nat/messages.h"
 #include "sim/backend.h"
+#include "sim/explore/nat_checks.h"
 
 #include <stdlib.h>
 
@@ -177,13 +179,22 @@ static double settle_length_s(const struct trial *trial)
     return SETTLE_STORMS * longest_s + SETTLE_MIN_S;
 }
 
+// Circuits, and the pings that hold a reservation, are meant to last.
+static bool is_lasting(const struct channel *channel)
+{
+    return channel->is_connected &&
+           (strcmp(channel->name, HOP_PROTOCOL) == 0 || strcmp(channel->name, STOP_PROTOCOL) == 0 ||
+            strcmp(channel->name, PING_PROTOCOL) == 0);
+}
+
 static const struct channel *channel_from_before(const struct trial *trial, int64_t time_ns)
 {
     for (uint32_t peer = 0; peer < trial->params->num_peers; peer++) {
         if (!run_peer_is_alive(trial->run, peer))
             continue;
         LIST_EACH (operation, &peer_of(trial->nodes[peer].world)->operations, struct operation, link)
-            if (operation->kind == OPERATION_CHANNEL && operation->started_ns < time_ns)
+            if (operation->kind == OPERATION_CHANNEL && operation->started_ns < time_ns &&
+                !is_lasting(CONTAINER_OF(operation, struct channel, operation)))
                 return CONTAINER_OF(operation, struct channel, operation);
     }
     return NULL;
@@ -209,6 +220,9 @@ static void begin_probing(struct trial *trial)
     for (uint32_t peer = 0; peer < trial->params->num_peers; peer++)
         if (run_peer_is_alive(trial->run, peer) && !trial->nodes[peer].has_joined)
             violate(trial->run, INVARIANT_RECOVERS, "peer %u has still not joined", peer);
+    for (uint32_t peer = 0; peer < trial->params->num_peers; peer++)
+        if (trial_node_is_ready(&trial->nodes[peer]))
+            nat_check_settled(trial->run, peer, trial->nodes[peer].dht);
     trial->is_probing = true;
     run_begin_phase(trial->run, PHASE_PROBE, 0, "probes");
 }

@@ -128,8 +128,8 @@ static void note_evidence(struct inference *inference, const struct flow *flow)
     const Pb__ProbeRound *back = inference->data->members[flow->from]->rounds[flow->round];
     bool is_slow_both_ways =
         ratio_of(back->rates[flow->to], back->connections[flow->to]) <= BACK_FACTOR * flow->connection_bytes_per_s;
-    if (!flow->is_paced && is_slow_both_ways && !is_suspect(up, flow, FOR_SITES) &&
-        !is_suspect(down, flow, FOR_SITES) &&
+    if (!flow->is_paced && is_slow_both_ways && !map_is_relayed(inference->map, flow->from, flow->to) &&
+        !is_suspect(up, flow, FOR_SITES) && !is_suspect(down, flow, FOR_SITES) &&
         MIN(up->tops[flow->round], down->tops[flow->round]) * flow->connections * flow->duration_s >=
             EVIDENCE_MIN_BYTES) {
         set_apart(evidence, flow->from, flow->to);
@@ -142,9 +142,7 @@ static struct direction *link_direction(struct inference *inference, const struc
 {
     const struct network_map *map = inference->map;
     size_t link = map_link_resource(map, flow->from, flow->to);
-    return link == NO_RESOURCE
-               ? NULL
-               : &inference->directions[link][map->members[flow->from].site > map->members[flow->to].site];
+    return link == NO_RESOURCE ? NULL : &inference->directions[link][map_link_direction(map, flow->from, flow->to)];
 }
 
 static void add_to_link(struct inference *inference, const struct flow *flow)
@@ -205,12 +203,26 @@ static void set_round_trips(struct network_map *map, const struct survey_data *d
     }
 }
 
+static void find_relayed(struct network_map *map, const struct survey_data *data)
+{
+    memset(map->relayed, 0, sizeof map->relayed);
+    map->has_relay = false;
+    for (size_t member = 0; member < data->member_count; member++) {
+        for (size_t i = 0; i < data->members[member]->n_relayed_members; i++) {
+            size_t other = data->members[member]->relayed_members[i];
+            if (other < data->member_count && other != member)
+                map_set_relayed(map, member, other);
+        }
+    }
+}
+
 void infer_map(struct network_map *map, const struct survey_data *data)
 {
     struct inference *inference = NEW(struct inference);
     inference->map = map;
     inference->data = data;
     memset(map->links, 0, sizeof map->links);
+    find_relayed(map, data);
     visit_flows(inference, add_to_ends);
     visit_flows(inference, note_evidence);
     sites_find(map, data, &inference->evidence);

@@ -5,10 +5,26 @@
 #include "net/wire/proto.h"
 
 #define LINKS_MAX (MAP_SITES_MAX * (MAP_SITES_MAX + 1) / 2)
+#define PAIRS_MAX (MAP_MEMBERS_MAX * (MAP_MEMBERS_MAX - 1) / 2)
 // Within these, the planner's sums and ratios stay finite.
 #define RATE_MIN 1.0
 #define RATE_MAX 1e13
 #define DURATION_MAX_S 1e12
+
+void map_set_relayed(struct network_map *map, size_t member, size_t other)
+{
+    map->relayed[member][other / 64] |= (uint64_t)1 << other % 64;
+    map->relayed[other][member / 64] |= (uint64_t)1 << member % 64;
+    map->has_relay = true;
+}
+
+bool map_uses_relay(const struct network_map *map, size_t member)
+{
+    uint64_t any = 0;
+    for (size_t i = 0; i < COUNT_OF(map->relayed[member]); i++)
+        any |= map->relayed[member][i];
+    return any != 0;
+}
 
 void map_link_sites(const struct network_map *map, size_t resource, size_t sites[2])
 {
@@ -19,6 +35,8 @@ void map_link_sites(const struct network_map *map, size_t resource, size_t sites
 
 static const struct map_link *link_of(const struct network_map *map, size_t resource)
 {
+    if (resource == map_relay_resource(map))
+        return &map->relay;
     size_t sites[2];
     map_link_sites(map, resource, sites);
     return &map->links[sites[0]][sites[1]];
@@ -41,6 +59,10 @@ void map_set_rate(struct network_map *map, size_t resource, double bytes_per_s, 
     if (resource < map->member_count) {
         map->members[resource].bytes_per_s = rate;
         map->members[resource].is_full = is_full;
+        return;
+    }
+    if (resource == map_relay_resource(map)) {
+        map->relay = (struct map_link){rate, is_full};
         return;
     }
     size_t sites[2];
@@ -71,7 +93,29 @@ struct network_map map_select(const struct network_map *map, const size_t *indic
     selected.member_count = count;
     for (size_t i = 0; i < count; i++)
         selected.members[i] = indices[i] < map->member_count ? map->members[indices[i]] : (struct map_member){0};
+    memset(selected.relayed, 0, sizeof selected.relayed);
+    selected.has_relay = false;
+    for (size_t i = 0; map->has_relay && i < count; i++)
+        for (size_t j = 0; j < i; j++)
+            if (MAX(indices[i], indices[j]) < map->member_count && map_is_relayed(map, indices[i], indices[j]))
+                map_set_relayed(&selected, i, j);
     return selected;
+}
+
+static size_t pair_bytes(size_t member_count)
+{
+    return divide_up(member_count * (member_count - 1) / 2, 8);
+}
+
+// `bits` must be zeroed, and last as long as the fields.
+static void write_relay(Pb__NetworkMap *fields, const struct network_map *map, uint8_t *bits)
+{
+    for (size_t a = 0, i = 0; a < map->member_count; a++)
+        for (size_t b = 0; b < a; b++, i++)
+            bits[i / 8] |= (uint8_t)(map_is_relayed(map, a, b) << i % 8);
+    fields->relayed_pairs = proto_bytes(span_of(bits, pair_bytes(map->member_count)));
+    fields->relay_rate = map->relay.bytes_per_s;
+    fields->relay_is_full = map->relay.is_full;
 }
 
 void map_write(struct buffer *bytes, const struct network_map *map)
@@ -112,6 +156,9 @@ void map_write(struct buffer *bytes, const struct network_map *map)
     fields.age_s = map->age_s;
     fields.age_steps = map->age_steps;
     fields.is_doubted = map->is_doubted;
+    uint8_t relayed_bits[PAIRS_MAX / 8] = {0};
+    if (map->has_relay)
+        write_relay(&fields, map, relayed_bits);
     proto_append(bytes, &fields.base);
 }
 
@@ -144,6 +191,18 @@ static bool has_sound_counts(const Pb__NetworkMap *fields, size_t count)
            fields->n_connection_rates == links && fields->n_round_trips == links;
 }
 
+static bool read_relay(struct network_map *map, const Pb__NetworkMap *fields)
+{
+    if (fields->relayed_pairs.len != pair_bytes(map->member_count))
+        return fields->relayed_pairs.len == 0;
+    for (size_t a = 0, i = 0; a < map->member_count; a++)
+        for (size_t b = 0; b < a; b++, i++)
+            if (fields->relayed_pairs.data[i / 8] >> i % 8 & 1)
+                map_set_relayed(map, a, b);
+    map->relay = (struct map_link){fields->relay_rate, fields->relay_is_full};
+    return is_within(fields->relay_rate, RATE_MAX);
+}
+
 static bool read_fields(struct network_map *map, const Pb__NetworkMap *fields, size_t count)
 {
     *map = (struct network_map){(enum probe_kind)fields->next_probe,
@@ -170,7 +229,7 @@ static bool read_fields(struct network_map *map, const Pb__NetworkMap *fields, s
                 fields->link_rates[i], fields->full_links[i], fields->connection_rates[i], fields->round_trips[i]};
         }
     }
-    return valid;
+    return valid && read_relay(map, fields);
 }
 
 bool map_read(struct network_map *map, struct span bytes, size_t member_count)

@@ -50,8 +50,12 @@ struct network_map {
     size_t member_count, site_count;
     struct map_member members[MAP_MEMBERS_MAX];
     struct map_link links[MAP_SITES_MAX][MAP_SITES_MAX]; // symmetric
-    float survey_s;                                      // how long the survey took
-    float age_s;                                         // of all-reduces since then
+    // The pairs of members whose traffic passes a NAT relay (net/nat). All such relays count as one link.
+    uint64_t relayed[MAP_MEMBERS_MAX][MAP_MEMBERS_MAX / 64];
+    bool has_relay;
+    struct map_link relay;
+    float survey_s; // how long the survey took
+    float age_s;    // of all-reduces since then
     unsigned age_steps;
     bool is_doubted; // a step was late, and nothing explains that
 };
@@ -61,20 +65,42 @@ static inline const struct map_link *map_link_between(const struct network_map *
     return &map->links[map->members[member].site][map->members[other].site];
 }
 
-// The members and the links between sites are numbered together, as resources.
-#define MAP_RESOURCES_MAX (MAP_MEMBERS_MAX + MAP_SITES_MAX * (MAP_SITES_MAX - 1) / 2)
+static inline bool map_is_relayed(const struct network_map *map, size_t member, size_t other)
+{
+    return map->relayed[member][other / 64] >> other % 64 & 1;
+}
+
+void map_set_relayed(struct network_map *map, size_t member, size_t other);
+// Whether any of its paths is relayed.
+bool map_uses_relay(const struct network_map *map, size_t member);
+
+// The members, the links between sites and the relay, if there is one, are numbered together, as resources.
+#define MAP_RESOURCES_MAX (MAP_MEMBERS_MAX + MAP_SITES_MAX * (MAP_SITES_MAX - 1) / 2 + 1)
 #define NO_RESOURCE SIZE_MAX
 
-static inline size_t map_resource_count(const struct network_map *map)
+static inline size_t map_relay_resource(const struct network_map *map)
 {
     return map->member_count + map->site_count * (map->site_count - 1) / 2;
 }
 
-// NO_RESOURCE within a site.
+static inline size_t map_resource_count(const struct network_map *map)
+{
+    return map_relay_resource(map) + map->has_relay;
+}
+
+// What lies between two members: the relay, a link, or within a site NO_RESOURCE.
 static inline size_t map_link_resource(const struct network_map *map, size_t member, size_t other)
 {
     size_t a = map->members[member].site, b = map->members[other].site, high = MAX(a, b);
+    if (map_is_relayed(map, member, other))
+        return map_relay_resource(map);
     return a == b ? NO_RESOURCE : map->member_count + high * (high - 1) / 2 + MIN(a, b);
+}
+
+// Which of that resource's two directions a flow takes, 0 or 1. Both pass a relay's uplink, and get half of it each.
+static inline size_t map_link_direction(const struct network_map *map, size_t from, size_t to)
+{
+    return map_is_relayed(map, from, to) ? from > to : map->members[from].site > map->members[to].site;
 }
 
 // Gives the two sites of a resource that is a link.

@@ -122,9 +122,8 @@ static void add_to_queues(struct queue (*queues)[2], const struct step_plan *pla
                           double backlog_bytes)
 {
     size_t link = map_link_resource(&plan->map, from, to);
-    struct queue *path[] = {
-        &queues[from][0], &queues[to][1],
-        link == NO_RESOURCE ? NULL : &queues[link][plan->map.members[from].site > plan->map.members[to].site]};
+    struct queue *path[] = {&queues[from][0], &queues[to][1],
+                            link == NO_RESOURCE ? NULL : &queues[link][map_link_direction(&plan->map, from, to)]};
     for (size_t i = 0; i < COUNT_OF(path) && path[i]; i++) {
         path[i]->backlog_bytes += backlog_bytes;
         path[i]->waiting_bytes += step_plan_bytes_between(plan, from, to);

@@ -219,6 +219,11 @@ size_t planning_find_slowest(const struct ballot *ballots, const struct step_pla
     resource = resource == NO_RESOURCE ? plan->slowest : resource;
     if (resource < count)
         return resource + 1;
+    if (resource == map_relay_resource(&plan->map)) {
+        while (!map_uses_relay(&plan->map, count - 1))
+            count--;
+        return count;
+    }
     // Behind a slow link, the smaller site loses a member.
     size_t sites[2], sizes[2] = {0}, lasts[2] = {0};
     map_link_sites(&plan->map, resource, sites);

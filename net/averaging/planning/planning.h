@@ -18,7 +18,7 @@
 
 // Members work the plan out alone, so a group plans only if all have the same version. Raise it with any change that
 // can give another plan or probe from the same map.
-#define PLANNER_VERSION 1
+#define PLANNER_VERSION 2
 
 // Fills in what this peer tells its group about planning.
 void planning_add_info(struct member_info *info, const struct averaging_context *context);

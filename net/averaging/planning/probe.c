@@ -68,6 +68,8 @@ struct findings {
     size_t member_count, round_count;
     float round_trips_s[MAP_MEMBERS_MAX], spreads_s[MAP_MEMBERS_MAX], processor_bytes_per_s;
     struct round_result rounds[MAP_ROUNDS_MAX];
+    uint32_t relayed[MAP_MEMBERS_MAX]; // the members to which the latest probe went through a relay
+    size_t relayed_count;
     struct ping pings[MAP_MEMBERS_MAX];
     uint64_t received_bytes[MAP_MEMBERS_MAX]; // when the measuring began
     struct probe_schedule schedule;
@@ -96,10 +98,22 @@ static struct world *world_of(const struct prober *prober)
     return prober->context->world;
 }
 
+static void note_relayed(struct prober *prober)
+{
+    struct findings *findings = prober->findings;
+    findings->relayed_count = 0;
+    for (uint32_t i = 0; i < prober->group->count; i++)
+        if (world_path(world_of(prober), &prober->group->members[i].peer) == PATH_RELAYED)
+            findings->relayed[findings->relayed_count++] = i;
+}
+
 static void release(struct prober *prober)
 {
-    if (--prober->pending == 0)
-        prober->done(prober->owner);
+    if (--prober->pending > 0)
+        return;
+    if (prober->findings)
+        note_relayed(prober);
+    prober->done(prober->owner);
 }
 
 static void on_pinged(void *context, struct outcome outcome, struct payload *reply);
@@ -475,6 +489,8 @@ void prober_write_measurement(const struct prober *prober, struct buffer *bytes)
     measurement.processor_rate = findings->processor_bytes_per_s;
     measurement.n_rounds = findings->round_count;
     measurement.rounds = pointers;
+    measurement.n_relayed_members = findings->relayed_count;
+    measurement.relayed_members = findings->relayed;
     proto_append(bytes, &measurement.base);
 }
 

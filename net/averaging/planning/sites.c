@@ -163,7 +163,8 @@ void sites_find(struct network_map *map, const struct survey_data *data, const s
     search->evidence = evidence;
     for (size_t i = 0; i < data->member_count; i++)
         for (size_t j = 0; j < i; j++)
-            search->round_trips[i][j] = search->round_trips[j][i] = bound_round_trip(data, i, j);
+            if (!map_is_relayed(map, i, j)) // the detour says nothing of where the two are
+                search->round_trips[i][j] = search->round_trips[j][i] = bound_round_trip(data, i, j);
     map->site_count = 0;
     for (size_t i = 0; i < data->member_count; i++) {
         struct fit best = {INFINITY};

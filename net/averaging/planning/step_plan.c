@@ -64,7 +64,7 @@ static void add_edge(struct step_plan *plan, size_t member, size_t reducer, doub
 static double connections_needed(const struct step_plan *plan, size_t member, size_t reducer)
 {
     const struct map_link *link = map_link_between(&plan->map, member, reducer);
-    if (link->round_trip_s < NEAR_S)
+    if (link->round_trip_s < NEAR_S || map_is_relayed(&plan->map, member, reducer))
         return 1;
     double bytes_per_s = plan->edge_bytes[member * plan->map.member_count + reducer] / MAX(plan->transfer_s, 1e-9);
     // Connections share a link equally. So near and far edges get theirs at the same rate, and the messages on all of
@@ -100,7 +100,7 @@ static double drain_s(const struct step_plan *plan, size_t part_count)
             one_way[0][member] += bytes;
             one_way[1][reducer] += bytes;
             if (link != NO_RESOURCE)
-                one_way[map->members[member].site > map->members[reducer].site][link] += bytes;
+                one_way[map_link_direction(map, member, reducer)][link] += bytes;
             connections += bytes > 0 ? step_plan_connections(plan, member, reducer) : 0;
         }
         wave_parts = MAX(wave_parts, connections);
@@ -228,7 +228,7 @@ unsigned step_plan_connections(const struct step_plan *plan, size_t member, size
         return (unsigned)ceil(connections_needed(plan, member, reducer));
     double count = round(plan->edge_bytes[member * plan->map.member_count + reducer] / plan->connection_bytes);
     bool is_near = map_link_between(&plan->map, member, reducer)->round_trip_s < NEAR_S;
-    return is_near ? 1 : (unsigned)MIN(MAX(count, 1), CONNECTIONS_MAX);
+    return is_near || map_is_relayed(&plan->map, member, reducer) ? 1 : (unsigned)MIN(MAX(count, 1), CONNECTIONS_MAX);
 }
 
 // A site is named after its first member.
@@ -252,6 +252,8 @@ static void describe_limit(struct buffer *line, const struct network_map *map, c
     if (slowest < group->count) {
         buffer_print(line, "the %s of %s", LIMITS[map->members[slowest].limit],
                      peer_id_to_text(&group->members[slowest].peer).text);
+    } else if (slowest == map_relay_resource(map)) {
+        buffer_print(line, "the relays between members behind NAT");
     } else {
         size_t sites[2];
         map_link_sites(map, slowest, sites);

@@ -118,7 +118,9 @@ static inline double edge_price(const struct solver *solver, size_t member, size
 {
     const struct map_member *members = solver->map->members;
     return solver->prices[member] + solver->prices[other] +
-           solver->link_prices[members[member].site][members[other].site];
+           (map_is_relayed(solver->map, member, other)
+                ? solver->prices[map_relay_resource(solver->map)]
+                : solver->link_prices[members[member].site][members[other].site]);
 }
 
 static double tree_price(const struct solver *solver, const struct tree *tree)
@@ -129,7 +131,14 @@ static double tree_price(const struct solver *solver, const struct tree *tree)
     return price;
 }
 
-// Each site's cheapest reducer, with the cheapest of all first. No other member needs to have children.
+static bool are_alike(const struct network_map *map, size_t member, size_t other)
+{
+    return map->members[member].site == map->members[other].site &&
+           map_uses_relay(map, member) == map_uses_relay(map, other);
+}
+
+// Each site's cheapest reducer with relayed paths and its cheapest without, with the cheapest of all first. No other
+// member needs to have children.
 static size_t find_hubs(const struct solver *solver, bool takes_helpers, size_t *hubs)
 {
     size_t count = 0;
@@ -137,7 +146,7 @@ static size_t find_hubs(const struct solver *solver, bool takes_helpers, size_t 
         if (!solver->may_reduce[i] || !(takes_helpers || solver->roles->has_values[i]))
             continue;
         size_t place = 0;
-        while (place < count && solver->map->members[hubs[place]].site != solver->map->members[i].site)
+        while (place < count && !are_alike(solver->map, hubs[place], i))
             place++;
         if (place < count && solver->prices[hubs[place]] <= solver->prices[i])
             continue;
@@ -178,7 +187,7 @@ static void prune_helpers(const struct solver *solver, struct tree *tree, const 
 // Prim's algorithm joins the hubs, and everybody else hangs on one of them. False if there is no hub.
 static bool span_cheaply(const struct solver *solver, bool takes_helpers, struct tree *tree)
 {
-    size_t hubs[MAP_SITES_MAX], count = find_hubs(solver, takes_helpers, hubs);
+    size_t hubs[2 * MAP_SITES_MAX], count = find_hubs(solver, takes_helpers, hubs);
     if (count == 0)
         return false;
     *tree = (struct tree){0};
