@@ -15,8 +15,9 @@ function(read_as_c_string path result)
   set(${result} "\"${escaped}\"" PARENT_SCOPE)
 endfunction()
 
-read_as_c_string(${PROJECT_SOURCE_DIR}/results/report.html text)
-file(CONFIGURE OUTPUT ${GENERATED_DIR}/report_opening.c CONTENT "const char REPORT_OPENING[] = ${text};\n")
+if(APIARY_PROGRAMS)
+  include(cmake/report_page.cmake)
+endif()
 
 function(table_of_files pattern result)
   file(GLOB paths CONFIGURE_DEPENDS ${pattern})

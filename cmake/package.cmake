@@ -5,6 +5,7 @@ foreach(program sim real results)
 endforeach()
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/apiary)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/apiary PATTERN __pycache__ EXCLUDE)
+install(FILES ${GENERATED_DIR}/report_licences.txt DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/apiary RENAME copyright)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_NAME apiary)

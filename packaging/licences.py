@@ -58,6 +58,14 @@ def headers(cmake_dir: Path, root: Path) -> set[Path]:
     return {path for path in paths if not path.is_relative_to(root) and not path.is_relative_to(cmake_dir)}
 
 
+def of_report(cmake_dir: Path) -> dict[str, Path]:
+    """For each library that `results` puts into its reports, a file of its package."""
+    rows = [line.split(" ", 1) for line in (cmake_dir / "generated/report_libraries.txt").read_text().splitlines()]
+    if not rows:
+        raise UnknownLicence("the reports of this wheel would have no charts; install libjs-vega and libjs-d3-format")
+    return {f"apiary/bin/results ({name})": Path(path) for name, path in rows}
+
+
 def cuda_toolkit(cmake_dir: Path) -> Path:
     cache = (cmake_dir / "CMakeCache.txt").read_text()
     found = re.search(r"^CUDAToolkit_BIN_DIR:PATH=(/.*)$", cache, re.MULTILINE)

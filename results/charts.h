@@ -1,10 +1,13 @@
 // The charts of `results report`. Each function takes the records oldest first, and appends the charts that they have
-// data for.
+// data for. A chart is a <figure> with its data as JSON, which results/page/figures.js draws.
 #pragma once
 
 #include "base/buffer.h"
 
 #include <jansson.h>
+
+// The page has this many colours.
+#define CHART_RUNS_MAX 8
 
 void chart_sweeps(const json_t *records, struct buffer *html);
 void chart_latencies(const json_t *records, struct buffer *html);

@@ -6,16 +6,17 @@
 #include "results/charts.h"
 #include "results/commands.h"
 #include "results/metric_info.h"
-#include "results/plot.h"
+#include "results/html.h"
 #include "results/record.h"
+#include "results/swept.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-// report.html, which the build turns into a string.
-extern const char REPORT_OPENING[];
+// cmake/report_page.cmake makes these from results/page and the installed Vega. Without Vega, the licences are empty.
+extern const char REPORT_OPENING[], REPORT_SCRIPTS[], REPORT_LICENCES[];
 
 // The cell sorts by `number`, unless that is NULL.
 static void add_cell(struct buffer *html, const char *text, const json_t *number)
@@ -30,20 +31,19 @@ static void add_cell(struct buffer *html, const char *text, const json_t *number
 static void add_row(struct buffer *html, const json_t *record, const char *const *columns, size_t column_count)
 {
     struct buffer text = {0};
-    buffer_print(html, strcmp(json_text_at(record, "status"), "ok") == 0 ? "<tr>" : "<tr class=bad>");
+    buffer_print(html, "<tr data-run=%lld%s>", json_integer_value(json_object_get(record, "run_id")),
+                 strcmp(json_text_at(record, "status"), "ok") == 0 ? "" : " class=bad");
     for (size_t i = 0; i < column_count; i++, text.size = 0) {
         cell_append(&text, json_object_get(record, columns[i]));
         add_cell(html, buffer_text(&text), json_object_get(record, columns[i]));
     }
-    const char *name, *swept = json_text_at(record, "swept"), *metric = record_main_metric(record);
-    json_t *value;
-    json_object_foreach (json_object_get(record, "params"), name, value) {
-        const char *place = swept ? strstr(swept, name) : NULL;
-        if (place && (place == swept || place[-1] == ',') && strchr(",", place[strlen(name)])) {
-            buffer_print(&text, "%s%s=", text.size ? " " : "", name);
-            cell_append(&text, value);
-        }
+    const char *name, *metric = record_main_metric(record);
+    json_t *swept = swept_settings(record), *value;
+    json_object_foreach (swept, name, value) {
+        buffer_print(&text, "%s%s=", text.size ? " " : "", name);
+        swept_describe(&text, record, name, value);
     }
+    json_decref(swept);
     add_cell(html, buffer_text(&text), NULL);
     add_cell(html, metric, NULL);
     add_cell(html, record_format_metric(record, metric).text,
@@ -68,7 +68,26 @@ static void add_table(struct buffer *html, const json_t *records)
     buffer_print(html, "</table></div>\n");
 }
 
-static void compose(const struct invocation *invocation, const json_t *records, struct buffer *html)
+// The page's scripts take the columns that the reader chooses from here.
+static void add_columns(struct buffer *html, const json_t *records)
+{
+    json_t *runs = json_array(), *units = json_object(), *record, *unit;
+    const char *name;
+    size_t i;
+    json_array_foreach (records, i, record) {
+        json_array_append_new(runs, json_pack("{s:O, s:O, s:O}", "id", json_object_get(record, "run_id"), "params",
+                                              json_object_get(record, "params"), "metrics",
+                                              json_object_get(record, "metrics")));
+        json_object_foreach (json_object_get(record, "units"), name, unit)
+            if (json_string_length(unit) > 0)
+                json_object_set(units, name, unit);
+    }
+    buffer_print(html, "<div id=columns>");
+    html_append_data(html, json_pack("{s:o, s:o}", "runs", runs, "units", units));
+    buffer_print(html, "</div>\n");
+}
+
+static void add_charts(struct buffer *html, const json_t *records)
 {
     static const struct {
         const char *title;
@@ -76,11 +95,7 @@ static void compose(const struct invocation *invocation, const json_t *records, 
     } SECTIONS[] = {{"Sweeps", chart_sweeps},     {"Simulated against real", chart_sim_against_real},
                     {"Training", chart_losses},   {"Averaging", chart_timelines},
                     {"Latency", chart_latencies}, {"Throughput over time", chart_rates}};
-    bool is_truncated = (double)json_array_size(records) == invocation->filter.limit;
-    buffer_print(html,
-                 "%s<p>%s%zu runs. A column's title sorts the table. Charts of single runs show the newest %d.</p>\n",
-                 REPORT_OPENING, is_truncated ? "The newest " : "", json_array_size(records), PLOT_COLOURS);
-    add_table(html, records);
+    buffer_print(html, "<noscript><p>The charts need JavaScript.</p></noscript>\n");
     for (size_t i = 0; i < COUNT_OF(SECTIONS); i++) {
         struct buffer figures = {0};
         SECTIONS[i].chart(records, &figures);
@@ -88,7 +103,27 @@ static void compose(const struct invocation *invocation, const json_t *records, 
             buffer_print(html, "<h2>%s</h2>\n<section>\n%s</section>\n", SECTIONS[i].title, buffer_text(&figures));
         buffer_free(&figures);
     }
-    buffer_print(html, "</html>\n");
+    buffer_print(html, "<details><summary>The charts are drawn by Vega, under these licences</summary><pre>");
+    html_append_text(html, REPORT_LICENCES);
+    buffer_print(html, "</pre></details>\n");
+}
+
+static void compose(const struct invocation *invocation, const json_t *records, struct buffer *html)
+{
+    static const char NO_VEGA[] = "this report has no charts, since Apiary was built without Vega (libjs-vega)";
+    size_t count = json_array_size(records);
+    buffer_print(html, "%s<p>%s%zu run%s. A column's title sorts the table. Charts of single runs show the newest %d.</p>\n",
+                 REPORT_OPENING, (double)count == invocation->filter.limit ? "The newest " : "", count,
+                 count == 1 ? "" : "s", CHART_RUNS_MAX);
+    add_columns(html, records);
+    add_table(html, records);
+    if (REPORT_LICENCES[0]) {
+        add_charts(html, records);
+    } else {
+        buffer_print(html, "<p>Note: %s.</p>\n", NO_VEGA);
+        log_warning("%s", NO_VEGA);
+    }
+    buffer_print(html, "%s</html>\n", REPORT_SCRIPTS);
 }
 
 static bool write_report(const struct invocation *invocation, struct span html, struct error *error)
