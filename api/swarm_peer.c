@@ -1,5 +1,6 @@
 #include "api/swarm_peer.h"
 
+#include "api/task.h"
 #include "api/traversal.h"
 #include "net/dht/messages.h"
 
@@ -7,14 +8,6 @@
 
 #define DEFAULT_HOST_MADDRS "/ip4/127.0.0.1/tcp/0"
 #define PROBE_PAUSE_NS (500 * NS_PER_MS)
-
-static bool read_timeout(const char *name, double timeout_s, int64_t *timeout_ns, struct error *error)
-{
-    if (!(timeout_s >= 0 && timeout_s <= 1e9))
-        return FAIL(error, "%s must be a positive number of seconds, and is %g", name, timeout_s);
-    *timeout_ns = timeout_s > 0 ? to_ns(timeout_s) : *timeout_ns;
-    return true;
-}
 
 static bool read_options(struct swarm_peer *self, const apiary_peer_options *options, struct buffer *listen,
                          struct buffer *announce, struct error *error)
@@ -33,8 +26,8 @@ static bool read_options(struct swarm_peer *self, const apiary_peer_options *opt
     if (listens && options->announce_maddrs && !address_list_parse(announce, options->announce_maddrs, error))
         return FAIL_WITHIN(error, "announce_maddrs");
     return io_threads_check(options->io_threads, error) &&
-           read_timeout("join_timeout", options->join_timeout_s, &self->dht_options.join_timeout_ns, error) &&
-           read_timeout("wait_timeout", options->wait_timeout_s, &self->dht_options.call_timeout_ns, error);
+           timeout_read("join_timeout", options->join_timeout_s, &self->dht_options.join_timeout_ns, error) &&
+           timeout_read("wait_timeout", options->wait_timeout_s, &self->dht_options.call_timeout_ns, error);
 }
 
 // Callers may hold an earlier text for as long as the peer lives, so each different one is kept.

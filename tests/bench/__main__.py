@@ -5,13 +5,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cases, fault_tolerance, joining, planning, training, transfer
+from bench import cases, fault_tolerance, joining, modules, planning, training, transfer
 from bench.builds import current_build, released_build
 from bench.processes import RunError
 from bench.runner import Runner
 from bench.table import HEADER, NOISE_ALLOWANCE, Table
 
-CASES = cases.CASES | fault_tolerance.CASES | joining.CASES | planning.CASES | training.CASES | transfer.CASES
+CASES = (
+    cases.CASES
+    | fault_tolerance.CASES
+    | joining.CASES
+    | planning.CASES
+    | training.CASES
+    | transfer.CASES
+    | modules.CASES
+)
 ONE_ROUND_ONLY = (
     cases.ONE_ROUND_ONLY | set(joining.CASES) | set(planning.CASES) | {"sim_training"} | transfer.BY_NAME_ONLY
 )

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from bench import limits
 from bench.cases import GIB
+from bench.processes import output_of
 from bench.runner import VERY_SHORT_REPEATS, Metrics, PairedMetrics, Runner
-from bench.table import Baseline, Figure, Row, memory_row
+from bench.table import SKIPPED, Baseline, Figure, Row, memory_row
 
 # The workload's tensor size in bytes and number of transfers, by label.
 SIZES = {"4B": (4, 50), "150KB": (150 * 2**10, 50), "1MB": (2**20, 50), "100MB": (100 * 2**20, 50), "1GB": (GIB, 10)}
@@ -76,6 +77,26 @@ def transfer_store(run: Runner) -> list[Row]:
     return against_ray(run, "ray-store", "Ray's object store", [("shm", "noise", 10)])
 
 
+def transfer_python(run: Runner) -> list[Row]:
+    """A transfer is what the workload's latency test times: offer, fetch and answer. Ray's is timed likewise."""
+    size = {"100MB": (SIZES["100MB"][0], FEWER_TRANSFERS["100MB"])}
+    rows, ray_s = [], None
+    for transport, security, how in ("shm", "noise", "auto"), ("tcp", "none", "tcp"), ("tcp", "none", "borrowed"):
+        flags, name = (
+            f"--transports {transport} --security {security} --tests latency_test",
+            f"{transport}-100MB-latency_test",
+        )
+        workload_s = run.run_once(run.ours, f"real --preset transfer --device cpu {flags} --sizes 100MB")[name]
+        command = [sys.executable, "-m", "bench.transfer_python", how, security, name]
+        time_s = run.record("apiary-python", json.loads(output_of(command, "", run.ours.environment)))[name]
+        ray_s = ray_s or theirs(run, "ray-gloo", size)["tcp-100MB-latency_test"]
+        against = [Baseline("the workload", workload_s * 1e3, 1 / 1.1), Baseline("Ray over Gloo", ray_s * 1e3, 5)]
+        what = f"from Python with `out=`, 100MB, `{transport}`{', unencrypted' * (security == 'none')}"
+        what += ", `copy=False`" * (how == "borrowed")
+        rows.append(Row(what, "ms", Figure(time_s * 1e3, SKIPPED), against, lower_is_better=True))
+    return rows
+
+
 def transfer_10gb(run: Runner) -> list[Row]:
     """Needs 20 GiB of free memory. A run that ends well has checked every byte."""
     rows = []
@@ -90,7 +111,7 @@ def transfer_10gb(run: Runner) -> list[Row]:
 
 
 CASES: dict[str, Callable[[Runner], list[Row]]] = {
-    case.__name__: case for case in (transfer_wire, transfer_ray, transfer_store, transfer_10gb)
+    case.__name__: case for case in (transfer_wire, transfer_ray, transfer_store, transfer_python, transfer_10gb)
 }
 # These run only when named, since many machines have too little memory for them.
 BY_NAME_ONLY = {"transfer_10gb"}

@@ -363,6 +363,6 @@ def test_every_flag_of_hivemind_server_is_taken_and_real_server_names_the_comman
     with pytest.raises(SystemExit):
         main(["--help"])
     assert len(flags) > 25
-    assert flags - set(re.findall(r"--\w+", capsys.readouterr().out)) == {"--use_auto_relay"}
+    assert flags - set(re.findall(r"--\w+", capsys.readouterr().out)) == set()
     refusal = subprocess.run([swarm.real, "server", "--custom_module_path", "a.py"], capture_output=True, text=True)
     assert refusal.returncode == 2 and "apiary-server" in refusal.stderr

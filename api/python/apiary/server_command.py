@@ -50,6 +50,16 @@ FLAGS: dict[str, tuple[Any, Any, str]] = {
     "identity_path": (str, None, "a key file that keeps its peer id across restarts"),
     "allow_peers": (str, None, "a file of the only peer ids to talk to"),
     "security": (str, "noise", "or none, which skips encryption with peers that allow that too"),
+    "trusted_relays": ([str], None, "the relays to serve through, if nobody can dial this machine"),
+    "force_reachability": (str, None, "public or private, in place of finding that out"),
+}
+SWITCHES = {
+    "increase_file_limit": "take the hard limit of open files",
+    "use_auto_relay": "if nobody can dial this machine, serve through relays of the swarm",
+    "no_relay": "never dial a peer through its relay",
+    "no_listen": "open no port, and serve only through relays",
+    "nat_port_map": "ask the router to forward its port",
+    "relay_service": "be a relay for others",
 }
 
 
@@ -70,12 +80,13 @@ def parse(words: list[str] | None) -> dict[str, Any]:
         parser.add_argument(
             f"--{name}", default=default, help=help_text + (f" ({default})" if default else ""), **shape
         )
-    parser.add_argument("--increase_file_limit", action="store_true", help="take the hard limit of open files")
-    parser.add_argument("--no_relay", action="store_true", help="has no effect")
+    for name, help_text in SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=help_text)
     options = dict(vars(parser.parse_args(words)))
     if options["optimizer"] not in (*LEARNING_RATES, "none"):
         parser.error(f"--optimizer is adam, sgd or none, and not {options['optimizer']}")
-    del options["config"], options["no_relay"]
+    del options["config"]
+    options["use_relay"] = not options.pop("no_relay")
     return options
 
 
