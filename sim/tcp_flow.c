@@ -44,6 +44,8 @@ struct tcp_flow {
     double bytes_per_s;  // since `settled_ns`
     double window_bytes; // the congestion window, as slow start grows it
     int64_t settled_ns;
+    // A small message's wait is fixed when it is sent. The round trip must show that, even if the flow speeds up.
+    int64_t delays_until_ns;
     double tcp_cap; // in bytes a second
     enum limit tcp_limit, cap_is, held_by;
     int64_t held_ns[LIMIT_COUNT];
@@ -423,7 +425,11 @@ static int64_t backlog_ns(struct tcp_flow *tcp)
 
 int64_t tcp_flow_backlog_ns(const struct frame *frame)
 {
-    return backlog_ns(tcp_flow_of(frame));
+    struct tcp_flow *tcp = tcp_flow_of(frame);
+    int64_t delay_ns = backlog_ns(tcp);
+    if (delay_ns)
+        tcp->delays_until_ns = MAX(tcp->delays_until_ns, time_after(host_scheduler(tcp->from)->now_ns, delay_ns));
+    return delay_ns;
 }
 
 // A short flow cannot queue more than it has left. Among many flows that matters little, and is not looked up.
@@ -450,7 +456,8 @@ struct flow_totals tcp_flows_between(const struct host *from, const struct host 
         if (tcp->serials != ((uint64_t)from->serial << 32 | to->serial))
             continue;
         totals.moved_bytes += (uint64_t)llround(tcp->moved_bytes + unsettled_bytes(tcp));
-        totals.backlog_ns = MAX(totals.backlog_ns, backlog_ns(tcp));
+        totals.backlog_ns =
+            MAX(MAX(totals.backlog_ns, backlog_ns(tcp)), tcp->delays_until_ns - host_scheduler(from)->now_ns);
     }
     return totals;
 }

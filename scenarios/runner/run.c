@@ -14,6 +14,8 @@
 
 #define LINE_MAX_BYTES 2048
 #define KEPT_SAMPLES_MAX 256
+// One look might fall between two long transfers, and find nothing moving.
+#define LOOKS_PER_STALL 4
 
 // Formats the arguments after `format` into an array.
 #define FORMAT_INTO(line, format)                                                                                      \
@@ -198,7 +200,8 @@ static void watch_for_stall(struct task *task)
     if ((run->env->ops->is_busy && run->env->ops->is_busy(run->env)) || faults_will_revive(run->faults))
         run_advance(run, 0);
     if (run_now_ns(run) < time_after(run->advanced_ns, timeout_ns)) {
-        scheduler_at(scheduler_of(run), task, time_after(run->advanced_ns, timeout_ns));
+        int64_t next_look_ns = time_after(run_now_ns(run), timeout_ns / LOOKS_PER_STALL);
+        scheduler_at(scheduler_of(run), task, MIN(time_after(run->advanced_ns, timeout_ns), next_look_ns));
         return;
     }
     struct buffer waits = {0};
@@ -243,7 +246,7 @@ json_t *run_execute(struct run *run, const struct scenario *scenario, struct run
     if (env->is_forked && !run_is_rank_zero(run))
         run->options.interrupted = NULL;
     if (run_is_rank_zero(run))
-        scheduler_after(scheduler_of(run), &run->watchdog, to_ns(scenario->stall_timeout_s));
+        scheduler_after(scheduler_of(run), &run->watchdog, to_ns(scenario->stall_timeout_s) / LOOKS_PER_STALL);
     run->faults = faults_create(run);
     struct error error;
     if (options->trace_path && !(run->trace = trace_open(run, &error)))

@@ -78,7 +78,7 @@ def _snapshot(backend: ModuleBackend) -> tuple[dict[str, torch.Tensor], dict[str
 
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, Any]]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
