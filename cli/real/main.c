@@ -1,5 +1,6 @@
 // The program `real`: dispatches to a subcommand, or else runs a scenario over real sockets.
 #include "base/machine.h"
+#include "base/standard_output.h"
 #include "cli/common/command.h"
 #include "cli/real/run/backend.h"
 #include "cli/real/subcommands.h"
@@ -22,10 +23,8 @@ static bool is_word(const char *argument, const char *word)
     return argument && strcmp(argument, word) == 0;
 }
 
-int main(int count, char **all_arguments)
+static int dispatch(char **arguments)
 {
-    char **arguments = all_arguments + (count > 0);
-    machine_raise_descriptor_limit();
     if (is_word(arguments[0], "average"))
         return average_main(arguments + 1);
     if (is_word(arguments[0], "calibrate"))
@@ -41,4 +40,11 @@ int main(int count, char **all_arguments)
     if (is_word(arguments[1], "get"))
         return dht_get_main(arguments + 2);
     return is_word(arguments[1], "put") ? dht_put_main(arguments + 2) : dht_peer_main(arguments + 1);
+}
+
+int main(int count, char **arguments)
+{
+    standard_output_watch();
+    machine_raise_descriptor_limit();
+    return standard_output_finish(dispatch(arguments + (count > 0)));
 }

@@ -1,11 +1,11 @@
 // The program `results`: parses the command line, opens the database and dispatches to a subcommand.
 #include "base/command_name.h"
 #include "base/log.h"
+#include "base/standard_output.h"
 #include "base/text.h"
 #include "results/commands.h"
 #include "results/version.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -115,11 +115,7 @@ static int run_command(const struct command *command, struct invocation *invocat
     invocation->database_path = database_path(invocation->database_path);
     if (!(invocation->database = database_open(invocation->database_path, command->mode, &error)))
         return log_exit(EXIT_BAD_INPUT, &error);
-    int status = command->run(invocation);
-    if (fflush(stdout) == 0 && !ferror(stdout))
-        return status;
-    log_error("cannot write to standard output: %s", strerror(errno));
-    return EXIT_FAILED;
+    return command->run(invocation);
 }
 
 static int dispatch(struct arguments arguments, struct invocation *invocation)
@@ -152,10 +148,11 @@ static int dispatch(struct arguments arguments, struct invocation *invocation)
 
 int main(int count, char **arguments)
 {
+    standard_output_watch();
     struct invocation invocation = {.tolerance = NAN};
     int status = dispatch((struct arguments){.rest = arguments + (count > 0)}, &invocation);
     sqlite3_close(invocation.database);
     filter_free(&invocation.filter);
     free(invocation.operands.items);
-    return status;
+    return standard_output_finish(status);
 }

@@ -1,4 +1,5 @@
 // The program `sim`: runs a scenario in the simulator, or dispatches to `sim explore`.
+#include "base/standard_output.h"
 #include "cli/common/command.h"
 #include "cli/sim/explore.h"
 #include "sim/backend.h"
@@ -19,7 +20,8 @@ static const char USAGE[] =
 
 int main(int count, char **arguments)
 {
-    if (count > 1 && strcmp(arguments[1], "explore") == 0)
-        return explore_main(arguments + 2);
-    return command_main(&SIM_BACKEND, USAGE, arguments + (count > 0));
+    standard_output_watch();
+    bool explores = count > 1 && strcmp(arguments[1], "explore") == 0;
+    return standard_output_finish(explores ? explore_main(arguments + 2)
+                                           : command_main(&SIM_BACKEND, USAGE, arguments + (count > 0)));
 }
