@@ -8,8 +8,6 @@
 
 // "Apia", in the file's header.
 #define APPLICATION_ID 1097886049
-// Long enough for many writers on a slow disk to take their turns.
-#define BUSY_TIMEOUT_MS 120000
 #define TEXT_OF(number) #number
 #define NUMBER_TEXT(number) TEXT_OF(number)
 
@@ -186,7 +184,6 @@ static bool migrate(sqlite3 *database, struct error *error)
 static bool set_up(sqlite3 *database, enum database_mode mode, struct error *error)
 {
     int version = 0;
-    sqlite3_busy_timeout(database, BUSY_TIMEOUT_MS);
     if (!read_version(database, &version, error))
         return false;
     if (mode == DATABASE_WRITE)
@@ -198,6 +195,12 @@ static bool set_up(sqlite3 *database, enum database_mode mode, struct error *err
 }
 
 sqlite3 *database_open(const char *path, enum database_mode mode, struct error *error)
+{
+    return database_open_waiting(path, mode, NULL, NULL, error);
+}
+
+sqlite3 *database_open_waiting(const char *path, enum database_mode mode, int (*wait)(void *context, int attempts),
+                               void *context, struct error *error)
 {
     struct stat status;
     bool exists = stat(path, &status) == 0;
@@ -214,9 +217,12 @@ sqlite3 *database_open(const char *path, enum database_mode mode, struct error *
         opened = FAIL(error, "this is not a regular file");
     else if (exists && status.st_size == 1) // SQLite would take a one-byte file for an empty database
         opened = FAIL(error, "file is not a database");
+    else if (sqlite3_open_v2(plain_path, &database, flags, NULL) != SQLITE_OK ||
+             (wait ? sqlite3_busy_handler(database, wait, context)
+                   : sqlite3_busy_timeout(database, DATABASE_TIMEOUT_MS)) != SQLITE_OK)
+        opened = database_fail(database, error);
     else
-        opened = sqlite3_open_v2(plain_path, &database, flags, NULL) == SQLITE_OK ? set_up(database, mode, error)
-                                                                                  : database_fail(database, error);
+        opened = set_up(database, mode, error);
     sqlite3_free(plain_path);
     if (opened)
         return database;

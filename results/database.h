@@ -7,6 +7,8 @@
 #include <sqlite3.h>
 
 #define SCHEMA_VERSION 2
+// The wait for a lock: long enough for many writers on a slow disk to take their turns.
+#define DATABASE_TIMEOUT_MS 120000
 
 enum database_mode {
     DATABASE_READ,  // it must exist, and no statement can change it
@@ -17,6 +19,9 @@ enum database_mode {
 const char *database_path(const char *given);
 // A file that is not an Apiary database, or has a newer schema than this program knows, is refused and left unchanged.
 sqlite3 *database_open(const char *path, enum database_mode mode, struct error *error);
+// Like database_open, but `wait` is SQLite's busy handler, in place of DATABASE_TIMEOUT_MS, unless it is NULL.
+sqlite3 *database_open_waiting(const char *path, enum database_mode mode, int (*wait)(void *context, int attempts),
+                               void *context, struct error *error);
 
 // Sets `error` from the database's last error. Always returns false.
 bool database_fail(sqlite3 *database, struct error *error);

@@ -7,6 +7,7 @@
 #include "cli/common/plan_executor.h"
 #include "results/version.h"
 #include "scenarios/loader/presets.h"
+#include "scenarios/runner/child_process.h"
 #include "scenarios/runner/trace.h"
 #include "scenarios/workloads/workload.h"
 
@@ -25,7 +26,8 @@ static const char FLAGS_HELP[] =
     "  --label TEXT         a name for these runs, for `results compare`\n"
     "  --db FILE            default $APIARY_DB, else results.db\n"
     "  --json               one line of JSON for each run, and nothing else on standard output\n"
-    "  --trace FILE         a timeline for Perfetto; --trace_peers 0,5-9 chooses its peers\n";
+    "  --trace FILE         a timeline for Perfetto; --trace_peers 0,5-9 chooses its peers\n"
+    "  --trace_size SIZE    the most that the trace may take, or unlimited; default 10 MB\n";
 
 static const char RANKS_HELP[] =
     "  --rendezvous H:PORT  under srun, mpirun or torchrun: where rank 0 waits; default $MASTER_ADDR:$MASTER_PORT\n"
@@ -73,7 +75,7 @@ static int plan_and_execute(const struct run_backend *backend, const struct comm
 {
     struct error error;
     struct plan plan;
-    sqlite3 *database = NULL;
+    struct recorder recorder = {0};
     bool is_rank_zero = options->env.launch.rank == 0;
     if (options->jobs > 1 && !backend->runs_in_parallel)
         log_info("--jobs has no effect here: real runs side by side would slow each other");
@@ -81,11 +83,11 @@ static int plan_and_execute(const struct run_backend *backend, const struct comm
         plan_make(&plan, options, backend, arguments, &error) &&
         (!options->trace_path ||
          trace_create_file(&plan.points[0].scenario, options->trace_path, options->trace_peers, &error)) &&
-        (!is_rank_zero || (database = database_open(database_path(options->database_path), DATABASE_WRITE, &error)));
+        (!is_rank_zero || recorder_open(&recorder, database_path(options->database_path), &caught_signal, &error));
     int status = !ready         ? log_exit(EXIT_BAD_INPUT, &error)
-                 : is_rank_zero ? plan_execute(&plan, database)
+                 : is_rank_zero ? plan_execute(&plan, &recorder)
                                 : plan_execute_as_follower(&plan);
-    sqlite3_close(database);
+    recorder_close(&recorder);
     plan_free(&plan);
     return status;
 }

@@ -23,8 +23,8 @@ struct slot {
 
 struct executor {
     const struct plan *plan;
-    sqlite3 *database;
-    int64_t sweep_id; // 0 for a single run
+    struct recorder *recorder;
+    int64_t sweep_id; // 0 for a single run, and for a sweep that found the database locked
     json_t **records; // indexed by run; once a run is reported, only its status and metrics are kept
     struct slot *slots;
     size_t slot_count, running, next_to_start, next_to_report, resumed;
@@ -74,6 +74,7 @@ static struct run_options options_of_run(const struct plan *plan, size_t run)
 {
     return (struct run_options){.trace_path = plan->options->trace_path,
                                 .trace_peers = plan->options->trace_peers,
+                                .trace_bytes = plan->options->trace_bytes,
                                 .progress_bar = plan->run_count == 1 && isatty(STDERR_FILENO),
                                 .quiet = run != plan->options->shard.index,
                                 .interrupted = &caught_signal};
@@ -85,7 +86,8 @@ static void start_next(struct executor *executor, struct slot *slot)
     size_t run = executor->next_to_start;
     executor->next_to_start += plan->options->shard.count;
     struct error error;
-    json_t *earlier = executor->sweep_id ? sweep_find_run(executor->database, executor->sweep_id, run, &error) : NULL;
+    json_t *earlier =
+        executor->sweep_id ? sweep_find_run(executor->recorder->database, executor->sweep_id, run, &error) : NULL;
     if (json_is_object(earlier)) {
         executor->records[run] = earlier;
         executor->progress.total--;
@@ -121,7 +123,8 @@ static void report(struct executor *executor, size_t run)
     const struct plan *plan = executor->plan;
     json_t *record = executor->records[run];
     struct error error;
-    bool saved = json_is_integer(json_object_get(record, "run_id")) || record_save(executor->database, record, &error);
+    bool saved =
+        json_is_integer(json_object_get(record, "run_id")) || recorder_save(executor->recorder, record, &error);
     const char *status = json_text_at(record, "status"), *cause = json_text_at(record, "error");
     if (plan->options->json || cause || !saved)
         progress_hide(&executor->progress);
@@ -134,10 +137,9 @@ static void report(struct executor *executor, size_t run)
         log_error("%s", cause);
     else if (cause)
         log_error("run %lld: %s", json_integer_value(json_object_get(record, "run_id")), cause);
-    if (!saved)
-        log_error("the run was not recorded in %s: %s", database_path(plan->options->database_path), error.message);
+    bool is_lost = !saved && !recorder_keep(executor->recorder, record, &error);
     executor->failed |= !saved || strcmp(status, "ok") != 0;
-    executor->incomplete |= !saved || strcmp(status, "interrupted") == 0;
+    executor->incomplete |= is_lost || strcmp(status, "interrupted") == 0;
     executor->records[run] = json_pack("{s:s, s:O}", "status", status, "metrics", json_object_get(record, "metrics"));
     json_decref(record);
 }
@@ -194,34 +196,46 @@ static void make_runs(struct executor *executor)
 static void finish_sweep(struct executor *executor)
 {
     struct error error;
-    if (!sweep_release(executor->database, executor->sweep_id, !executor->incomplete, &error))
+    if (executor->sweep_id &&
+        !sweep_release(executor->recorder->database, executor->sweep_id, !executor->incomplete, &error))
         log_warning("the end of the sweep was not recorded: %s", error.message);
     if (executor->resumed)
         log_info("%zu of the %zu runs come from an earlier start of this sweep; --fresh makes them all anew",
                  executor->resumed, executor->plan->run_count);
     struct shard shard = executor->plan->options->shard;
     if (executor->incomplete)
-        log_info("the sweep is incomplete%s",
-                 executor->plan->options->env.launch.rank_count > 1 ? "" : "; the same command takes it up again");
+        log_info("the sweep is incomplete%s", executor->plan->options->env.launch.rank_count > 1 || !executor->sweep_id
+                                                  ? ""
+                                                  : "; the same command takes it up again");
     if (shard.count > 1)
         log_info("this is shard %u/%u, with %zu of the %zu runs; `results merge` joins the shards' databases",
                  shard.index, shard.count, count_own_runs(executor->plan), executor->plan->run_count);
     summary_print_sweep(executor->plan, executor->records, executor->plan->options->json ? stderr : stdout);
 }
 
-int plan_execute(const struct plan *plan, sqlite3 *database)
+// A locked database does not stop the sweep.
+static bool claim_sweep(struct executor *executor, struct error *error)
 {
-    struct executor executor = {.plan = plan, .database = database, .slot_count = count_slots(plan)};
+    struct recorder *recorder = executor->recorder;
+    struct buffer digest = {0};
+    plan_digest(executor->plan, &digest);
+    bool claimed = recorder->database && sweep_claim(recorder->database, buffer_text(&digest),
+                                                     executor->plan->options->fresh, &executor->sweep_id, error);
+    buffer_free(&digest);
+    if (claimed || !recorder->has_timed_out)
+        return claimed;
+    executor->sweep_id = 0;
+    log_warning("%s is locked, so this sweep starts afresh and cannot be taken up again", recorder->path);
+    return true;
+}
+
+int plan_execute(const struct plan *plan, struct recorder *recorder)
+{
+    struct executor executor = {.plan = plan, .recorder = recorder, .slot_count = count_slots(plan)};
     executor.next_to_start = executor.next_to_report = plan->options->shard.index;
-    if (!is_single(&executor)) {
-        struct buffer digest = {0};
-        struct error error;
-        plan_digest(plan, &digest);
-        bool claimed = sweep_claim(database, buffer_text(&digest), plan->options->fresh, &executor.sweep_id, &error);
-        buffer_free(&digest);
-        if (!claimed)
-            return log_exit(EXIT_BAD_INPUT, &error);
-    }
+    struct error error;
+    if (!is_single(&executor) && !claim_sweep(&executor, &error))
+        return log_exit(EXIT_BAD_INPUT, &error);
     executor.records = NEW_ARRAY(json_t *, plan->run_count);
     executor.slots = NEW_ARRAY(struct slot, executor.slot_count);
     progress_begin(&executor.progress, span_of_text("runs"), count_own_runs(plan), "runs");

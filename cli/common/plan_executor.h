@@ -3,9 +3,9 @@
 #pragma once
 
 #include "cli/common/plan.h"
-#include "results/database.h"
+#include "results/recorder.h"
 
 // For rank 0, or the only process. Returns the exit status.
-int plan_execute(const struct plan *plan, sqlite3 *database);
+int plan_execute(const struct plan *plan, struct recorder *recorder);
 // For the other ranks: hosts this rank's peers in each run, and records nothing. Returns the exit status.
 int plan_execute_as_follower(const struct plan *plan);
