@@ -1,11 +1,14 @@
 #include "scenarios/runner/activity.h"
 
+#include "scenarios/runner/trace.h"
+
 #include <stdio.h>
 
 #define TIMELINE_POINTS_MAX 192
 
 void run_add_activity(struct run *run, uint32_t peer, enum peer_activity activity, int64_t ago_ns)
 {
+    trace_add_activity(run->trace, peer, activity, run_now_ns(run) - ago_ns);
     if (peer >= TIMELINE_PEERS_MAX)
         return;
     char name[32];
