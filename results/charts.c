@@ -1,9 +1,9 @@
 #include "results/charts.h"
 
+#include "base/arena.h"
 #include "base/json.h"
 #include "base/samples.h"
 #include "base/text.h"
-#include "base/arena.h"
 #include "results/html.h"
 #include "results/metric_info.h"
 #include "results/swept.h"
@@ -106,7 +106,8 @@ static const char *first_metric(const json_t *record)
 static bool is_rate_that_fell_short(const json_t *records, const char *metric)
 {
     for (size_t i = 0; strstr(metric, "_success_rate") && i < json_array_size(records); i++)
-        if (at(json_array_get(records, i), "metrics", metric) && json_number_value(at(json_array_get(records, i), "metrics", metric)) < 1)
+        if (at(json_array_get(records, i), "metrics", metric) &&
+            json_number_value(at(json_array_get(records, i), "metrics", metric)) < 1)
             return true;
     return false;
 }
@@ -161,9 +162,10 @@ static json_t *points_of(const json_t *values)
     json_t *points = json_array(), *value;
     size_t i;
     json_array_foreach (values, i, value)
-        json_array_append_new(points, json_is_array(value)
-                                          ? json_incref(value)
-                                          : json_pack("[O, f]", value, (double)(i + 1) / (double)json_array_size(values)));
+        json_array_append_new(points,
+                              json_is_array(value)
+                                  ? json_incref(value)
+                                  : json_pack("[O, f]", value, (double)(i + 1) / (double)json_array_size(values)));
     return points;
 }
 

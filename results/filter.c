@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "results/key_names.h"
 
 #include <stdlib.h>
 #include <time.h>
@@ -51,13 +52,17 @@ static bool add_parameter(struct filter *filter, const char *assignment, struct 
     const char *equals = strchr(assignment, '=');
     if (!equals)
         return FAIL(error, "--param takes name=value, as in --param num_peers=32");
-    char *name = duplicate_text(assignment);
-    name[equals - assignment] = '\0';
+    struct arena arena = {0};
+    const char *name = arena_text(&arena, span_of(assignment, (size_t)(equals - assignment)));
+    // Earlier versions recorded a key as the user had typed it, and a parameter that also takes words is stored as
+    // text.
     buffer_print(&filter->conditions,
-                 " AND EXISTS (SELECT 1 FROM params WHERE run_id = id AND name = ? AND value = ?)");
+                 " AND EXISTS (SELECT 1 FROM params WHERE run_id = id AND name IN (?, ?) AND value IN (?, ?))");
     add_value(filter, json_text(name));
+    add_value(filter, json_text(key_recorded_name(&arena, name)));
     add_value(filter, parameter_value(equals + 1));
-    free(name);
+    add_value(filter, json_text(equals + 1));
+    arena_free(&arena);
     return true;
 }
 

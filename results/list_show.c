@@ -8,6 +8,7 @@
 #include "results/metric_info.h"
 #include "results/record.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 static void add_list_row(struct text_table *text_table, const json_t *record)
@@ -79,7 +80,7 @@ static void append_device_flag(struct buffer *command, const char *names)
 }
 
 // Prints a command that repeats the run. It reads the scenario from the database, since the original file may have
-// changed or gone.
+// changed or gone. The programs are named as this one was: after `apiary` or `./run`, within a folder, or alone.
 static void print_repeat_command(const struct invocation *invocation, const json_t *record)
 {
     const char *backend = json_text_at(record, "backend"), *security = json_text_at(record, "security");
@@ -87,7 +88,14 @@ static void print_repeat_command(const struct invocation *invocation, const json
     if (!json_text_at(record, "effective_scenario") || text_choice_index("sim|real", backend) < 0)
         return;
     struct buffer command = {0};
-    const char *prefix = command_name_prefix("./run ");
+    struct buffer folder = {0};
+    const char *slash = strrchr(program_invocation_name, '/');
+    if (slash) {
+        buffer_append(&command, span_of(program_invocation_name, (size_t)(slash + 1 - program_invocation_name)));
+        text_append_shell_word(&folder, buffer_text(&command));
+        command.size = 0;
+    }
+    const char *prefix = command_name_prefix(buffer_text(&folder));
     buffer_print(&command, "%s%s --scenario <(%sresults show %lld --toml --db ", prefix, backend, prefix,
                  json_integer_value(json_object_get(record, "run_id")));
     text_append_shell_word(&command, invocation->database_path);
@@ -97,6 +105,7 @@ static void print_repeat_command(const struct invocation *invocation, const json
     if (precision && text_choice_index("tf32|bf16", precision) >= 0)
         buffer_print(&command, " --precision %s", precision);
     printf("\nTo repeat it\n  %s\n", buffer_text(&command));
+    buffer_free(&folder);
     buffer_free(&command);
 }
 

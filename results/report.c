@@ -5,8 +5,8 @@
 #include "results/cells.h"
 #include "results/charts.h"
 #include "results/commands.h"
-#include "results/metric_info.h"
 #include "results/html.h"
+#include "results/metric_info.h"
 #include "results/record.h"
 #include "results/swept.h"
 
@@ -112,7 +112,8 @@ static void compose(const struct invocation *invocation, const json_t *records, 
 {
     static const char NO_VEGA[] = "this report has no charts, since Apiary was built without Vega (libjs-vega)";
     size_t count = json_array_size(records);
-    buffer_print(html, "%s<p>%s%zu run%s. A column's title sorts the table. Charts of single runs show the newest %d.</p>\n",
+    buffer_print(html,
+                 "%s<p>%s%zu run%s. A column's title sorts the table. Charts of single runs show the newest %d.</p>\n",
                  REPORT_OPENING, (double)count == invocation->filter.limit ? "The newest " : "", count,
                  count == 1 ? "" : "s", CHART_RUNS_MAX);
     add_columns(html, records);

@@ -1,33 +1,29 @@
 #include "results/swept.h"
 
 #include "base/json.h"
-#include "base/memory.h"
 #include "base/units.h"
 #include "results/cells.h"
+#include "results/key_names.h"
 
-#include <stdlib.h>
+#include <string.h>
 
-// Earlier versions recorded a key as the user had typed it.
-static const char *recorded_name(const json_t *record, char *key)
+static json_t *value_of(const json_t *record, const char *name)
 {
-    if (json_object_get(json_object_get(record, "params"), key))
-        return key;
-    for (char *dash = key; (dash = strchr(dash, '-'));)
-        *dash = '_';
-    return strcmp(key, "random_seed") == 0 ? "seed" : key;
+    json_t *parameter = json_object_get(json_object_get(record, "params"), name);
+    return parameter ? parameter : json_object_get(record, name);
 }
 
 json_t *swept_settings(const json_t *record)
 {
     json_t *settings = json_object();
-    char *keys = json_text_at(record, "swept") ? duplicate_text(json_text_at(record, "swept")) : NULL, *rest = keys;
-    for (char *key; (key = strsep(&rest, ","));) {
-        const char *name = recorded_name(record, key);
-        json_t *value = json_object_get(json_object_get(record, "params"), name);
-        value = value ? value : json_object_get(record, name);
-        json_object_set(settings, name, value ? value : json_null());
+    struct arena arena = {0};
+    char *rest = json_text_at(record, "swept") ? arena_print(&arena, "%s", json_text_at(record, "swept")) : NULL;
+    for (const char *key; (key = strsep(&rest, ","));) {
+        // Earlier versions recorded a key as the user had typed it.
+        const char *name = value_of(record, key) ? key : key_recorded_name(&arena, key);
+        json_object_set(settings, name, value_of(record, name) ? value_of(record, name) : json_null());
     }
-    free(keys);
+    arena_free(&arena);
     return settings;
 }
 

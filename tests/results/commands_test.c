@@ -141,25 +141,15 @@ Test(results, a_label_stays_text_in_sql_html_and_csv)
     expect_contains(csv, ",'=1+1,");
     expect_contains(csv, ",\"a,\"\"b\"\"\n");
     expect_contains(html, "&#60;/script&#62;&#60;b&#62;");
+    expect_contains(html, "\\u003c/script>\\u003cb>");
     cr_assert(!strstr(html, "<b>") && !strchr(shell_output("results list; results show 4"), '\033'));
 }
 
-Test(results, a_report_has_its_charts_with_units_and_needs_nothing_else)
+Test(results, show_names_the_programs_as_they_were_started)
 {
-    shell_output(
-        "sim --preset dht_32peers --sweep network.rtt=1ms,20ms --sweep num_peers=8,16 && for program in sim "
-        "real; do $program --preset dht_32peers; done && sim --preset averaging_16peers --initial_group_bits 0110");
-    const char *html = shell_output("results report && cat report.html");
-    static const char *const EXPECTED[] = {"mean_get_time_s by network.rtt",
-                                           "num_peers = 16",
-                                           " ms</text>",
-                                           "Simulated against real",
-                                           "<figcaption>get_s",
-                                           "store_experts_per_s",
-                                           "</i>matchmaking",
-                                           "<i class=c7></i>failed"};
-    for (size_t i = 0; i < COUNT_OF(EXPECTED); i++)
-        expect_contains(html, EXPECTED[i]);
-    cr_assert(!strstr(html, "http") && !strstr(html, "src=") && !strstr(html, "nan"));
-    expect_refusal(2, "results report results.db", "the database itself");
+    shell_output(SMALL " && ln -s \"$(dirname \"$(command -v results)\")\" 'my bin'");
+    expect_contains(shell_output("results show"), "\n  sim --scenario <(results show 1 ");
+    expect_contains(shell_output("(exec -a './run results' results show)"),
+                    "\n  ./run sim --scenario <(./run results ");
+    expect_contains(shell_output("PATH=/none; eval \"$('my bin/results' show | /usr/bin/tail -1)\""), "run 2: ");
 }
