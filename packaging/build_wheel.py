@@ -57,7 +57,9 @@ def build(build_dir: Path, work: Path) -> Path:
     if not toolkit:
         print("warning: this wheel has no CUDA module, since it was built without a CUDA toolkit", file=sys.stderr)
 
-    carried = licences.originals(tree / "apiary.libs", unpack(plain, work / "plain-tree")) | licences.of_report(cmake_dir)
+    carried = licences.originals(tree / "apiary.libs", unpack(plain, work / "plain-tree")) | licences.of_report(
+        cmake_dir
+    )
     compiled_in = licences.headers(cmake_dir, ROOT)
     licences.write(only(tree, "*.dist-info") / "licenses", carried, compiled_in, toolkit)
 
