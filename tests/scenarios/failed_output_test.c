@@ -1,5 +1,6 @@
 // Tests that every program reports output that it could not write.
 #include "base/files.h"
+#include "base/text.h"
 #include "tests/support/shell.h"
 
 TestSuite(failed_output, .init = shell_enter, .fini = shell_leave);
@@ -8,37 +9,17 @@ TestSuite(failed_output, .init = shell_enter, .fini = shell_leave);
 
 Test(failed_output, to_standard_output)
 {
-    static const char *const COMMANDS[] = {
-        "sim" TINY,
-        "sim" TINY " --json",
-        "sim" TINY " --repeat 2",
-        "sim --list",
-        "sim --help",
-        "sim --version",
-        "sim explore --help",
-        "real" TINY " --json",
-        "real --help",
-        "real dht --help",
-        "real dht get --help",
-        "real dht id --identity_path a.id",
-        "real average --help",
-        "real server --help",
-        "real train --help",
-        "real calibrate --help",
-        "results --help",
-        "results --version",
-        "results list",
-        "results list --json",
-        "results show",
-        "results compare 1 2",
-        "results query 'select 1'",
-        "results export",
-        "results report -",
-    };
-    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++) {
-        struct shell_result result = shell("%s >/dev/full", COMMANDS[i]);
+    const char *commands =
+        "sim" TINY "|sim" TINY " --json|sim" TINY " --repeat 2|sim --list|sim --help|sim --version|sim explore --help|"
+        "real" TINY " --json|real --help|real dht --help|real dht get --help|real dht id --identity_path a.id|"
+        "real average --help|real server --help|real train --help|real calibrate --help|"
+        "results --help|results --version|results list|results list --json|results show|results compare 1 2|"
+        "results query 'select 1'|results export|results report -";
+    for (int i = 0; text_choice_at(commands, i).data; i++) {
+        const char *command = arena_text(&test_arena, text_choice_at(commands, i));
+        struct shell_result result = shell("%s >/dev/full", command);
         cr_expect(result.status != 0 && strstr(result.errors, "cannot write") && strstr(result.errors, "No space left"),
-                  "%s: status %d, and:\n%s", COMMANDS[i], result.status, result.errors);
+                  "%s: status %d, and:\n%s", command, result.status, result.errors);
     }
     expect_refusal(1, "sim" TINY " --json --label closed >&-", "cannot write to standard output: Bad file descriptor");
     expect_contains(shell_output("results list"), "closed");
