@@ -82,8 +82,25 @@ static void flush_folder_of(const char *path)
     free(copy);
 }
 
+// A rename would put a file in the place of a device or a pipe, such as /dev/stdout.
+static bool write_in_place(const char *path, const struct span *pieces, size_t count, struct error *error)
+{
+    int descriptor = open(path, O_WRONLY | O_CLOEXEC);
+    bool written = descriptor >= 0;
+    for (size_t i = 0; written && i < count; i++)
+        written = write_fully(descriptor, pieces[i]);
+    if (!written)
+        error_set(error, "cannot write %s: %s", path, strerror(errno));
+    if (descriptor >= 0)
+        close(descriptor);
+    return written;
+}
+
 bool file_replace(const char *path, const struct span *pieces, size_t count, struct error *error)
 {
+    struct stat status;
+    if (stat(path, &status) == 0 && (!S_ISREG(status.st_mode) || strcmp(path, "/dev/stdout") == 0))
+        return write_in_place(path, pieces, count, error);
     struct buffer partial = {0};
     buffer_print(&partial, "%s.partial-%d", path, (int)getpid());
     int descriptor = open(buffer_text(&partial), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);

@@ -3,12 +3,14 @@
 #include "base/arguments.h"
 #include "base/text.h"
 #include "cli/common/launcher.h"
+#include "results/key_names.h"
+#include "scenarios/runner/trace.h"
 #include "scenarios/workloads/workload.h"
 
 #include <stdlib.h>
 
 const char COMMAND_FLAGS[] =
-    "scenario|preset|list|seed|set|repeat|sweep|jobs|fresh|best|db|label|json|trace|trace_peers|"
+    "scenario|preset|list|seed|set|repeat|sweep|jobs|fresh|best|db|label|json|trace|trace_peers|trace_size|"
     "profile|colocated|io_threads|shard|rendezvous|rank_timeout|device|precision|security|increase_file_limit|help|"
     "version";
 
@@ -66,7 +68,8 @@ static bool read_axis(struct command_options *options, struct arguments *argumen
     if (!read_assignment(options, arguments, &assignment, error))
         return false;
     for (size_t i = 0; i < options->axes.count; i++)
-        if (strcmp(options->axes.items[i].key, assignment.key) == 0)
+        if (strcmp(key_recorded_name(&options->arena, options->axes.items[i].key),
+                   key_recorded_name(&options->arena, assignment.key)) == 0)
             return FAIL(error, "--sweep names %s twice", assignment.key);
     struct sweep_axis *axis = ARRAY_APPEND(options->axes);
     *axis = (struct sweep_axis){assignment.key, assignment.flag};
@@ -77,6 +80,15 @@ static bool read_axis(struct command_options *options, struct arguments *argumen
             return FAIL(error, "--sweep %s=%s has an empty value", axis->key, assignment.value);
     }
     return true;
+}
+
+static bool read_trace_size(struct command_options *options, struct arguments *arguments, struct error *error)
+{
+    static const struct field FIELD = {QUANTITY_FIELD("trace_size", struct command_options, trace_bytes, UNIT_BYTES),
+                                       .least = TRACE_LEAST_BYTES, .most = 1e15, .endless = true};
+    const char *text;
+    return arguments_text(arguments, &text, error) &&
+           (field_parse(&FIELD, text, options, error) || FAIL_WITHIN(error, "--trace_size"));
 }
 
 static bool read_flag(struct command_options *options, struct arguments *arguments, struct error *error)
@@ -119,6 +131,8 @@ static bool read_flag(struct command_options *options, struct arguments *argumen
         return arguments_quantity(arguments, UNIT_COUNT, 1, 1024, &options->jobs, error);
     if (arguments_is(arguments, "rank_timeout"))
         return arguments_quantity(arguments, UNIT_SECONDS, 0.5, 1e6, &options->env.launch.timeout_s, error);
+    if (arguments_is(arguments, "trace_size"))
+        return read_trace_size(options, arguments, error);
     if (arguments_is(arguments, "set"))
         return read_assignment(options, arguments, ARRAY_APPEND(options->overrides), error);
     if (arguments_is(arguments, "sweep"))
@@ -163,8 +177,9 @@ bool command_options_parse(struct command_options *options, const struct run_bac
         return FAIL(
             error,
             "say what to run, with --scenario FILE or --preset NAME; --list names the presets, and --help the flags");
-    if (options->trace_peers && !options->trace_path)
-        return FAIL(error, "--trace_peers needs --trace FILE");
+    if ((options->trace_peers || options->trace_bytes > 0) && !options->trace_path)
+        return FAIL(error, "--%s needs --trace FILE", options->trace_peers ? "trace_peers" : "trace_size");
+    options->trace_bytes = options->trace_bytes > 0 ? options->trace_bytes : TRACE_DEFAULT_BYTES;
     if (options->trace_path && (options->repeat > 1 || options->axes.count))
         return FAIL(error, "--trace records one run, so it cannot go with --repeat or --sweep");
     return read_cluster(options, backend, error);

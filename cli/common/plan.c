@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/text.h"
+#include "results/key_names.h"
 #include "results/record.h"
 #include "results/version.h"
 #include "scenarios/loader/sections.h"
@@ -114,9 +115,10 @@ static json_t *field_json(const struct field *field, const void *target)
 }
 
 // A quantity becomes a number in its base unit, so that a sweep over it can be sorted and plotted.
-static json_t *override_json(const struct override *override, json_t *units)
+static json_t *override_json(const char *name, const struct override *override, json_t *units)
 {
-    const struct field *lists[] = {NETWORK_FIELDS, HOST_FIELDS, LINK_FIELDS, PROFILE_FIELDS, FAULT_FIELDS};
+    const struct field *lists[] = {NETWORK_FIELDS, HOST_FIELDS,  LINK_FIELDS,
+                                   PROFILE_FIELDS, FAULT_FIELDS, SCENARIO_FIELDS};
     const char *dot = strrchr(override->key, '.');
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         const struct field *field = fields_find(lists[i], dot ? dot + 1 : override->key);
@@ -124,19 +126,20 @@ static json_t *override_json(const struct override *override, json_t *units)
         struct error ignored;
         if (field && (field->type == FIELD_QUANTITY || field->type == FIELD_COUNT) &&
             unit_parse(field->unit, override->value, &value, &ignored)) {
-            json_object_set_new(units, override->key, json_string(unit_name(field->unit)));
+            json_object_set_new(units, name, json_string(unit_name(field->unit)));
             return json_plain_number(value);
         }
     }
     return json_text(override->value);
 }
 
-static const char *parameter_name(const char *key)
+// The seed and the workload have columns of their own. Runs that differ only in `stall_timeout` have the same setting.
+static bool is_parameter(const char *name, bool is_swept)
 {
-    return strncmp(key, "params.", strlen("params.")) == 0 ? key + strlen("params.") : key;
+    return text_choice_index("seed|workload", name) < 0 && (is_swept || strcmp(name, "stall_timeout") != 0);
 }
 
-static json_t *describe_params(const struct plan_point *point, json_t *units)
+static json_t *describe_params(const struct plan *plan, const struct plan_point *point, json_t *units)
 {
     json_t *params = json_object();
     for (const struct field *field = point->scenario.workload->params; field->name; field++) {
@@ -144,14 +147,17 @@ static json_t *describe_params(const struct plan_point *point, json_t *units)
         if (field->type == FIELD_QUANTITY || field->type == FIELD_COUNT)
             json_object_set_new(units, field->name, json_string(unit_name(field->unit)));
     }
+    struct arena arena = {0};
     for (size_t i = 0; i < point->overrides.count; i++) {
         const struct override *override = &point->overrides.items[i];
-        if (strchr(parameter_name(override->key), '.') || strcmp(override->key, "io_threads") == 0)
-            json_object_set_new(params, override->key, override_json(override, units));
-        else if (strcmp(override->key, "profile") == 0 || strcmp(override->key, "payload") == 0 ||
-                 strcmp(override->key, "colocated") == 0)
-            json_object_set_new(params, override->key, json_text(override->value));
+        const char *name = key_recorded_name(&arena, override->key);
+        bool is_swept = i >= plan->options->overrides.count;
+        // A workload's parameter is there already, unless it has no finite value.
+        if (fields_find(point->scenario.workload->params, name) ? is_swept && !json_object_get(params, name)
+                                                                : is_parameter(name, is_swept))
+            json_object_set_new(params, name, override_json(name, override, units));
     }
+    arena_free(&arena);
     return params;
 }
 
@@ -160,13 +166,16 @@ json_t *plan_record(const struct plan *plan, size_t run)
     struct scenario scenario = plan_scenario(plan, run);
     struct buffer text = {0};
     json_t *units = json_object();
-    json_t *record = json_pack(
-        "{s:n, s:s, s:s, s:o, s:n, s:I, s:n, s:o, s:{}, s:o}", "run_id", "backend", plan->backend->name, "workload",
-        scenario.workload->name, "scenario", json_text(scenario.name), "status", "seed", (json_int_t)scenario.seed,
-        "fingerprint", "params", describe_params(&plan->points[run / plan->repeat], units), "metrics", "units", units);
+    json_t *record =
+        json_pack("{s:n, s:s, s:s, s:o, s:n, s:I, s:n, s:o, s:{}, s:o}", "run_id", "backend", plan->backend->name,
+                  "workload", scenario.workload->name, "scenario", json_text(scenario.name), "status", "seed",
+                  (json_int_t)scenario.seed, "fingerprint", "params",
+                  describe_params(plan, &plan->points[run / plan->repeat], units), "metrics", "units", units);
     json_object_update(record, plan->common);
+    struct arena arena = {0};
     for (size_t i = 0; i < plan->options->axes.count; i++)
-        buffer_print(&text, "%s%s", i ? "," : "", parameter_name(plan->options->axes.items[i].key));
+        buffer_print(&text, "%s%s", i ? "," : "", key_recorded_name(&arena, plan->options->axes.items[i].key));
+    arena_free(&arena);
     if (text.size)
         json_object_set_new(record, "swept", json_text(buffer_text(&text)));
     text.size = 0;

@@ -1,5 +1,6 @@
 // Reads a scenario's top-level keys and [params]. fields.c parses each key, and scenario.h lists the other tables.
 #include "base/text.h"
+#include "results/key_names.h"
 #include "scenarios/loader/presets.h"
 #include "scenarios/loader/sections.h"
 #include "scenarios/workloads/workload.h"
@@ -102,6 +103,12 @@ static bool apply_override(struct arena *arena, struct setting *root, const stru
         key = "seed";
     else if (!strchr(key, '.') && !fields_find(SCENARIO_FIELDS, key))
         key = arena_print(arena, "params.%s", key);
+    // A parameter's second name prevails over its first, so a value that was given under it has to change as well.
+    const char *second_name = key_second_name(key_recorded_name(arena, key));
+    struct setting *params = setting_find(root, "params");
+    if (second_name && setting_find(params, second_name) &&
+        !setting_override(arena, params, second_name, override->value, override->flag, error))
+        return false;
     // The flags --profile and --io_threads apply to every host, even in a group that sets its own value.
     bool is_for_all = override->is_parameter_flag && text_choice_index("profile|io_threads", key) >= 0;
     const struct setting *groups = is_for_all ? setting_find(root, "hosts") : NULL;

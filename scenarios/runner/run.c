@@ -151,6 +151,7 @@ void run_finish(struct run *run)
 void run_enter_phase(struct run *run, int phase)
 {
     ranks_send_progress(run);
+    trace_end_phase(run->trace);
     run->phase = phase;
     run->advanced_ns = run->phase_started_ns = run_now_ns(run);
     if (phase == 1)

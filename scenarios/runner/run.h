@@ -13,6 +13,7 @@
 
 struct run_options {
     const char *trace_path, *trace_peers; // optional
+    double trace_bytes;                   // the most that the trace may take; may be infinite
     bool progress_bar;
     bool quiet;                               // record warnings without printing them
     const volatile sig_atomic_t *interrupted; // optional; the run ends soon after it is set

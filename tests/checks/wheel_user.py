@@ -71,6 +71,7 @@ def each_library_has_its_licence() -> None:
     for file in [*(PACKAGES / "apiary.libs").iterdir(), *MODULE.parent.glob(MODULE.name)]:
         name = str(file.relative_to(PACKAGES))
         assert name in licences and "copyright" in licences[name].read_text().lower(), f"{name} has no licence"
+    assert "Interactive Data Lab" in licences["apiary/bin/results (Vega)"].read_text()
 
 
 def the_package_needs_no_torch_and_no_files_of_openssl() -> None:

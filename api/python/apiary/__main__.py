@@ -27,6 +27,16 @@ def fail(status: int, message: str) -> int:
     return status
 
 
+def show(text: str) -> int:
+    """It bypasses Python's buffer, from which a failed write would come back as a traceback, or only at the exit."""
+    try:
+        with open(1, "w", closefd=False) as output:
+            print(text, file=output)
+    except OSError as error:
+        return fail(EXIT_FAILED, f"cannot write to standard output: {error.strerror}")
+    return 0
+
+
 def environment() -> dict[str, str]:
     """The CUDA module looks for cuBLAS and NCCL along $PYTHONPATH, and only Python knows all of its package folders."""
     nvidia = importlib.util.find_spec("nvidia")
@@ -60,8 +70,7 @@ def main(command: str = "apiary") -> int:
     if name in PROGRAMS:
         return become(name, command, arguments)
     if name in ("help", "--help", "-h", "--version"):
-        print(f"Apiary {__version__}" if name == "--version" else usage(command))
-        return 0
+        return show(f"Apiary {__version__}" if name == "--version" else usage(command))
     if name:
         fail(EXIT_BAD_INPUT, f'there is no command "{name}"')
     print(usage(command), file=sys.stderr)

@@ -74,6 +74,8 @@ def parse(words: list[str] | None) -> dict[str, Any]:
         config_file_open_func=functools.partial(open, encoding="utf-8-sig"),
         add_config_file_help=False,
     )
+    # argparse's own ignores a failed write.
+    parser.print_help = lambda: print(parser.format_help(), end="", flush=True)
     parser.add_argument("-c", "--config", is_config_file=True, help="a file of these flags; default config.yml")
     for name, (kind, default, help_text) in FLAGS.items():
         shape = {"type": kind[0], "nargs": "*"} if isinstance(kind, list) else {"type": kind}
