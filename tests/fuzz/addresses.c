@@ -116,6 +116,13 @@ static void write_seeds(void)
     seed.size = 0;
     buffer_print(&seed, "%s/p2p/%s", TEXTS[0], peer_id_to_text(&identity.id).text);
     fuzz_add_seed(TEXT, buffer_span(&seed));
+    struct buffer circuit = {0};
+    buffer_print(&seed, "/p2p-circuit");
+    REQUIRE(address_list_parse(&circuit, buffer_text(&seed), &error));
+    fuzz_add_seed(BYTES, buffer_span(&circuit));
+    buffer_print(&seed, "/p2p/%s", peer_id_to_text(&identity.id).text);
+    fuzz_add_seed(TEXT, buffer_span(&seed));
+    buffer_free(&circuit);
     identity_free(&identity);
     buffer_free(&seed);
 }

@@ -1,6 +1,7 @@
 // Fuzzes a whole real peer, behind a socket pair and without encryption: the upgrade, yamux, streams in both
 // directions, identify and Kademlia.
 #include "net/real/libp2p/connection.h"
+#include "net/nat/messages.h"
 #include "net/real/libp2p/kademlia.h"
 #include "net/real/libp2p/stream.h"
 #include "net/wire/libp2p.pb-c.h"
@@ -148,7 +149,9 @@ static void run(struct span input)
     int ends[2];
     REQUIRE(peer && socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     peer->random.state = 0; // so that the seeds can know the id of its call
-    kademlia_serve(peer);
+    kademlia_serve(peer, true);
+    world_serve(&peer->core.world, PING_PROTOCOL, HANDLER_STREAM, serve_stream, &peer->core.world);
+    world_announce(&peer->core.world, (struct span){0}, &remote_identity.id, 1);
     world_serve(&peer->core.world, ECHO_CALL, HANDLER_CALL, serve_call, &peer->core.world);
     world_serve(&peer->core.world, ECHO_STREAM, HANDLER_STREAM, serve_stream, &peer->core.world);
     connection_accept(peer, ends[0], &(union socket_address){.ip4.sin_family = AF_INET});
@@ -207,6 +210,19 @@ static void write_libp2p_seeds(void)
     write_delimited(&body, &identify.base);
     add_stream_seed(2, "/ipfs/id/1.0.0", &body);
     add_stream_seed(1, "/ipfs/id/1.0.0", &body);
+    identify.has_observed_addr = true;
+    identify.observed_addr = address;
+    write_delimited(&body, &identify.base);
+    add_stream_seed(1, "/ipfs/id/push/1.0.0", &body);
+    rope_append_copy(&body, span_of_text("a block of a ping"));
+    add_stream_seed(1, PING_PROTOCOL, &body);
+
+    struct payload *connect = stop_write(&(struct relay_message){RELAY_CONNECT, .peer = remote_identity.id});
+    delimited_write_length(&body, connect->size);
+    rope_append_payload(&body, connect);
+    payload_release(connect);
+    multistream_write(&(struct multistream){0}, &body, "/noise");
+    add_stream_seed(1, STOP_PROTOCOL, &body);
 
     struct peer_id other = peer_id_from_ed25519((uint8_t[ED25519_KEY_BYTES]){1});
     Pb__KadPeer listed = PB__KAD_PEER__INIT, *list = &listed;

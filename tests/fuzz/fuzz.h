@@ -12,7 +12,7 @@ struct fuzz_target {
 };
 
 extern const struct fuzz_target FUZZ_MULTISTREAM, FUZZ_NOISE, FUZZ_YAMUX, FUZZ_FRAMING, FUZZ_MESSAGES, FUZZ_CODECS,
-    FUZZ_ADDRESSES, FUZZ_SAFETENSORS, FUZZ_UNITS, FUZZ_CSV, FUZZ_SCENARIO, FUZZ_PLANNING;
+    FUZZ_ADDRESSES, FUZZ_SAFETENSORS, FUZZ_UNITS, FUZZ_CSV, FUZZ_SCENARIO, FUZZ_PLANNING, FUZZ_NAT_MESSAGES, FUZZ_NAT;
 
 // Most targets take their first byte as a mode.
 void fuzz_add_seed(uint8_t mode, struct span rest);

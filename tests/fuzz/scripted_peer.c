@@ -110,7 +110,49 @@ static struct link_stats link_stats(struct peer *peer, const struct peer_id *oth
     return (struct link_stats){0};
 }
 
+static enum path path(struct peer *peer, const struct peer_id *other)
+{
+    (void)other;
+    return scripted_peer_of(peer)->path;
+}
+
+static size_t peers_serving(struct peer *peer, const char *name, struct peer_id *peers, size_t limit)
+{
+    (void)name;
+    REQUIRE(limit > 0);
+    peers[0] = scripted_peer_of(peer)->remote_id;
+    return 1;
+}
+
+static struct span own_addresses(struct peer *peer)
+{
+    (void)peer;
+    return span_of_text("\4here");
+}
+
+static struct span addresses_as_seen(struct peer *peer, const struct peer_id *other, struct span addresses)
+{
+    return path(peer, other) == PATH_DIRECT ? addresses : (struct span){0};
+}
+
+static void announce(struct peer *peer, struct span confirmed, const struct peer_id *relays, size_t relay_count)
+{
+    (void)confirmed;
+    REQUIRE(relay_count == 0 || (relay_count == 1 && peer_id_equal(relays, &scripted_peer_of(peer)->remote_id)));
+}
+
+static void punch(struct peer *peer, const struct peer_id *other, struct span addresses, bool begins_handshake)
+{
+    (void)addresses;
+    (void)begins_handshake;
+    REQUIRE(peer_id_equal(other, &scripted_peer_of(peer)->remote_id));
+}
+
+static const struct path_backend PATHS = {path,         peers_serving, own_addresses, addresses_as_seen,
+                                          address_hint, announce,      punch};
+
 static const struct world_backend WORLD_BACKEND = {
+    .paths = &PATHS,
     .link_stats = link_stats,
     .open = open_channel,
     .send = send_frame,
@@ -125,7 +167,8 @@ static const struct world_backend WORLD_BACKEND = {
 
 void scripted_peer_start(struct scripted_peer *scripted, uint8_t role)
 {
-    *scripted = (struct scripted_peer){.role = role, .next_number = role, .device = reference_device_open()};
+    *scripted = (struct scripted_peer){
+        .role = role, .path = PATH_DIRECT, .next_number = role, .device = reference_device_open()};
     scripted->queue = device_queue_open(scripted->device);
     thread_context_init(&scripted->thread_context, NULL);
     peer_init(&scripted->peer, &scripted->thread_context, &WORLD_BACKEND, role);

@@ -10,6 +10,7 @@ struct scripted_peer {
     struct thread_context thread_context;
     uint8_t role; // 0 or 1
     struct peer_id remote_id;
+    enum path path;                // to any peer; PATH_DIRECT at first
     struct channel *channels[256]; // the numbers of outbound channels have the parity of `role`
     uint8_t next_number;
     struct buffer actions;

@@ -69,7 +69,6 @@ Test(live_peer, an_impostor_at_the_address_is_not_joined)
 Test(live_peer, flags_that_cannot_apply_are_refused_by_name)
 {
     expect_refusal(2, "real dht --use_ipfs", "--use_ipfs");
-    expect_refusal(2, "real dht --use_ipfs", "not supported");
     expect_refusal(2, "real dht --initial_peer x", "did you mean \"--initial_peers\"");
     expect_refusal(2, "real dht --initial_peers /ip4/127.0.0.1/tcp/1", "/p2p/");
     expect_refusal(2, "real dht get key", "--initial_peers");

@@ -1,7 +1,7 @@
 # The tests that have threads, without Criterion: see criterion/criterion.h here. Only ./run races builds them.
 set(sources api/library_test.c compute/expert_test.c net/averaging_test.c net/contract_test.c net/dht_test.c
   net/io_threads_test.c net/live_average_test.c net/live_server_test.c net/misbehaving_clients_test.c
-  net/transfer_test.c scenarios/averaging_test.c scenarios/run_test.c
+  net/nat_test.c net/transfer_test.c scenarios/averaging_test.c scenarios/run_test.c
   support/averagers.c support/emulated_gpu.c support/testbed.c support/raw_client.c support/shell.c support/vectors.c)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/tests/)
 add_library(race_runner OBJECT EXCLUDE_FROM_ALL runner.c)
