@@ -149,6 +149,7 @@ void auto_relay_prefer(struct auto_relay *auto_relay, const struct peer_id *peer
     for (size_t i = 0; i < count && auto_relay->preferred_count < PREFERRED_MAX; i++)
         if (!peer_id_is_among(&peers[i], auto_relay->preferred, auto_relay->preferred_count))
             auto_relay->preferred[auto_relay->preferred_count++] = peers[i];
+    memset(auto_relay->bans, 0, sizeof auto_relay->bans);
     fill_places(auto_relay);
 }
 

@@ -23,7 +23,7 @@ struct auto_relay;
 struct auto_relay *auto_relay_create(struct world *world, void (*changed)(void *context), void *context);
 // Call it after the peer has stopped. `auto_relay` may be NULL.
 void auto_relay_free(struct auto_relay *auto_relay);
-// Adds peers to ask before any other, in that order.
+// Adds peers to ask before any other, in that order. Earlier failures are forgotten.
 void auto_relay_prefer(struct auto_relay *auto_relay, const struct peer_id *peers, size_t count);
 // It starts without wanting any.
 void auto_relay_want(struct auto_relay *auto_relay, bool wants_relays);

@@ -36,6 +36,7 @@ struct nat {
     int64_t relay_search_ends_ns;
     handle alarm; // pending while the join waits for this module, so that it also ends if the peer stops
     bool wanted_to_serve;
+    bool has_met_anybody; // an initial peer was up while it looked for relays
     dht_joined_fn *joined;
     void *context;
 };
@@ -92,15 +93,23 @@ static void report(struct nat *nat, const char *error)
     nat->joined(nat->context, (struct dht_joined){error, warning.message[0] ? warning.message : NULL});
 }
 
-static void ask(struct nat *nat)
+static size_t list_connected(const struct nat *nat, struct peer_id peers[AUTONAT_SERVERS_MAX])
 {
-    autonat_ask(&nat->autonat, nat->initial_peers, nat->initial_peer_count);
+    size_t count = 0;
+    for (size_t i = 0; i < nat->initial_peer_count && count < AUTONAT_SERVERS_MAX; i++)
+        if (world_path(nat->world, &nat->initial_peers[i]) == PATH_DIRECT)
+            peers[count++] = nat->initial_peers[i];
+    return count;
 }
 
-static bool needs_asking(const struct nat *nat)
+// For a peer without relays. It asks no initial peer that is down, since the join would wait for that.
+static void ask_if_in_doubt(struct nat *nat)
 {
-    return !nat->auto_relay && nat->wanted_to_serve && !nat->options.has_named_addresses && nat->initial_peer_count &&
-           nat->autonat.rounds == 0 && reachability_of(nat) == REACHABILITY_UNKNOWN;
+    struct peer_id servers[AUTONAT_SERVERS_MAX];
+    size_t count = list_connected(nat, servers);
+    if (count && !nat->auto_relay && nat->wanted_to_serve && !nat->options.has_named_addresses &&
+        reachability_of(nat) == REACHABILITY_UNKNOWN)
+        autonat_ask(&nat->autonat, servers, count);
 }
 
 static void advance(void *context);
@@ -110,8 +119,8 @@ static void on_alarm(void *context, enum failure failure)
     struct nat *nat = context;
     if (failure == FAILURE_STOPPED && nat->step != NOT_JOINING && nat->step != JOINING)
         report(nat, outcome_of(failure).detail);
-    else if (!failure && nat->step == JOINING && needs_asking(nat))
-        ask(nat);
+    else if (!failure && nat->step == JOINING)
+        ask_if_in_doubt(nat);
     else if (!failure)
         advance(nat);
 }
@@ -122,6 +131,17 @@ static void set_alarm(struct nat *nat, int64_t delay_ns)
     nat->alarm = world_after(nat->world, delay_ns, on_alarm, nat);
 }
 
+static void prepare(struct nat *nat)
+{
+    if (nat->auto_relay) {
+        auto_relay_prefer(nat->auto_relay, nat->initial_peers, nat->initial_peer_count);
+        if (!nat->options.forced && !nat->autonat.verdict)
+            autonat_ask(&nat->autonat, nat->initial_peers, nat->initial_peer_count);
+    }
+    nat->step = AWAITING_VERDICT;
+    set_alarm(nat, 0);
+}
+
 static void on_dht_joined(void *context, struct dht_joined joined)
 {
     struct nat *nat = context;
@@ -129,8 +149,14 @@ static void on_dht_joined(void *context, struct dht_joined joined)
         report(nat, joined.error);
         return;
     }
-    if (needs_asking(nat))
-        ask(nat);
+    // Initial peers that were down at first may lead to relays now.
+    struct peer_id connected[AUTONAT_SERVERS_MAX];
+    if (nat->auto_relay && !nat->has_met_anybody && list_connected(nat, connected)) {
+        nat->has_met_anybody = true;
+        prepare(nat);
+        return;
+    }
+    ask_if_in_doubt(nat);
     nat->step = REVIEWING;
     set_alarm(nat, 0);
 }
@@ -158,6 +184,8 @@ static void advance(void *context)
     }
     if (nat->step == AWAITING_RELAYS && !awaits_relays(nat, now_ns)) {
         mark_if(relays_of(nat).count > 0, MARK_JOINED_HIDDEN);
+        struct peer_id connected[AUTONAT_SERVERS_MAX];
+        nat->has_met_anybody |= list_connected(nat, connected) > 0;
         nat->step = JOINING;
         set_alarm(nat, CALL_BACK_WAIT_NS);
         dht_join(nat->dht, nat->initial_peers, nat->initial_peer_count, on_dht_joined, nat);
@@ -181,13 +209,7 @@ void nat_join(struct nat *nat, struct dht *dht, const struct peer_id *initial_pe
     for (size_t i = 0; i < count; i++)
         if (!peer_id_equal(&initial_peers[i], &nat->world->self))
             nat->initial_peers[nat->initial_peer_count++] = initial_peers[i];
-    if (nat->auto_relay) {
-        auto_relay_prefer(nat->auto_relay, nat->initial_peers, nat->initial_peer_count);
-        if (!nat->options.forced && !nat->autonat.verdict)
-            ask(nat);
-    }
-    nat->step = AWAITING_VERDICT;
-    set_alarm(nat, 0);
+    prepare(nat);
 }
 
 struct nat *nat_create(struct world *world, const struct nat_options *options)

@@ -7,9 +7,8 @@ import json
 import sys
 import time
 
-import numpy as np  # type: ignore[import-not-found, unused-ignore]
-
 import apiary
+import numpy as np  # type: ignore[import-not-found, unused-ignore]
 
 values = np.random.default_rng().random(int(sys.argv[1]) // 4, np.float32)
 with (

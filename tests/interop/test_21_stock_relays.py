@@ -3,13 +3,12 @@
 import math
 import subprocess
 
+import apiary
 import pytest
 import torch
 from hivemind.moe import Server
 from hivemind.moe.server.dht_handler import get_experts
 from training import PROCESSES
-
-import apiary
 
 EXPERTS = ("--expert_cls", "nop", "--hidden_dim", 16, "--device", "cpu")
 NOBODY = "/ip4/127.0.0.1/tcp/1"
@@ -32,6 +31,22 @@ def test_a_stock_client_calls_a_server_through_apiarys_relay(swarm):
         status = relay.get_reachability()
         assert (status.status, status.relay_reservations) == ("public", 1)
         assert status.relay_bytes > 2 * inputs.nbytes
+
+
+def test_a_hidden_peer_gives_its_state_through_a_relay(new_dht):
+    relay = new_dht(relay_service=True, relay_max_circuits=1, relay_max_rate=1e9)
+    hidden = new_dht(no_listen=True, trusted_relays=relay.get_visible_maddrs(), auto_nat=False)
+    assert not hidden.client_mode
+    assert str(hidden.get_reachability()) == "reached through 1 relay"
+    values, copy = torch.randn(500_000), torch.zeros(500_000)
+    with (
+        apiary.DecentralizedAverager([values], hidden, start=True, prefix="state"),
+        apiary.DecentralizedAverager([copy], new_dht(client_mode=True), start=True, prefix="state") as joiner,
+    ):
+        assert torch.equal(joiner.load_state_from_peers()[1][0], values)
+    assert relay.get_reachability().relay_bytes > values.nbytes
+    with pytest.raises(apiary.ApiaryError, match="switched off"):
+        apiary.DHT(use_auto_relay=True, use_relay=False)
 
 
 def train(swarm, joins, batch_size):

@@ -401,6 +401,24 @@ Test(nat_sim, a_client_begins_to_serve_when_a_relay_turns_up_and_renews_its_rese
     end();
 }
 
+static void thaw_relay(void *context, enum failure failure)
+{
+    (void)context;
+    testbed.env->ops->freeze(testbed.env, RELAY, failure != FAILURE_NONE);
+}
+
+Test(nat_sim, a_peer_whose_relay_is_down_at_first_still_joins_as_a_server)
+{
+    testbed_open(&SIM_BACKEND, PEERS, SYMMETRIC, NULL);
+    start_relay(RELAY, relay_default_limits());
+    testbed.env->ops->freeze(testbed.env, RELAY, true);
+    start(SERVER, true, (struct nat_options){.uses_relays = true});
+    world_after(testbed.peers[SERVER], 40 * NS_PER_S, thaw_relay, NULL);
+    join(SERVER, 1);
+    cr_expect(!dht_status(dhts[SERVER]).client && !*result.detail, "%s", result.detail);
+    end();
+}
+
 Test(nat_sim, after_a_relay_falls_silent_the_second_serves_within_10_s)
 {
     testbed_open(&SIM_BACKEND, PEERS, SYMMETRIC, NULL);

@@ -134,7 +134,9 @@ static void on_opened(struct circuit *circuit)
 {
     struct tunnel *tunnel = tunnel_of(circuit);
     const struct connection *carrier = tunnel_carrier(tunnel);
-    if (circuit->is_inbound && carrier) {
+    struct loop *loop = tunnel->peer->loop;
+    if (circuit->is_inbound && carrier &&
+        (loop->descriptor_count < loop->descriptor_limit || connections_evict_one(loop))) {
         tunnel->address = connection_address(carrier);
         tunnel->address.relay = circuit->relay;
         open_connection(tunnel, NULL);
