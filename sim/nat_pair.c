@@ -17,6 +17,14 @@ static int64_t now_ns_of(const struct nat_pair *pair)
     return host_scheduler(pair->hosts[0])->now_ns;
 }
 
+static bool is_sending(struct nat_connection *connection)
+{
+    LIST_EACH (rpc, &connection->rpcs, struct rpc, in_via)
+        if (rpc->caller.sending || rpc->callee.sending)
+            return true;
+    return false;
+}
+
 static void expire_if_due(struct nat_connection *connection)
 {
     if (!connection || connection->relay)
@@ -26,7 +34,7 @@ static void expire_if_due(struct nat_connection *connection)
     for (size_t side = 0; side < 2; side++)
         if (is_behind_nat(pair->hosts[side]))
             timeout_ns = MIN(timeout_ns, to_ns(pair->hosts[side]->group->nat_timeout_s));
-    if ((timeout_ns <= KEEPALIVE_NS && now_ns - connection->used_ns > timeout_ns) ||
+    if ((timeout_ns <= KEEPALIVE_NS && now_ns - connection->used_ns > timeout_ns && !is_sending(connection)) ||
         now_ns - connection->cut_ns > timeout_ns)
         nat_connection_break(connection, EXPIRED);
 }

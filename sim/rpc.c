@@ -71,6 +71,8 @@ static void enqueue(struct rpc_end *end, enum frame_type type, struct payload *p
 void rpc_frame_sent(struct frame *frame)
 {
     struct rpc_end *end = frame->from;
+    if (end->rpc->via)
+        nat_connection_use(end->rpc->via);
     end->sending = NULL;
     depart(frame);
     pump(end);

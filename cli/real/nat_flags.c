@@ -45,6 +45,7 @@ bool nat_flags_read(apiary_peer_options *options, struct arguments *arguments, s
     return arguments_switch(arguments,
                             arguments_is(arguments, "use_auto_relay") ? &options->use_auto_relay
                             : arguments_is(arguments, "no_relay")     ? &options->no_relay
+                            : arguments_is(arguments, "no_auto_nat")  ? &options->no_auto_nat
                             : arguments_is(arguments, "no_listen")    ? &options->no_listen
                             : arguments_is(arguments, "nat_port_map") ? &options->nat_port_map
                                                                       : &options->relay_service,

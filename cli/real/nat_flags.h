@@ -6,13 +6,15 @@
 
 // --trusted_relays is read with the other lists of addresses.
 #define NAT_FLAGS                                                                                                      \
-    "use_auto_relay|no_relay|no_listen|nat_port_map|force_reachability|relay_service|relay_max_reservations|"          \
+    "use_auto_relay|no_relay|no_auto_nat|no_listen|nat_port_map|force_reachability|relay_service|relay_max_"           \
+    "reservations|"                                                                                                    \
     "relay_max_circuits|relay_max_bytes|relay_max_time|relay_max_rate"
 
 #define NAT_FLAGS_HELP                                                                                                 \
     "  --use_auto_relay             behind NAT, serve through relays and punched holes\n"                              \
     "  --trusted_relays ADDRESS...  the relays to ask first; it implies --use_auto_relay\n"                            \
     "  --no_relay                   never dial a peer through its relay\n"                                             \
+    "  --no_auto_nat                neither punch holes, nor test for others whether they can be dialed\n"             \
     "  --no_listen                  open no port; relays still work\n"                                                 \
     "  --nat_port_map               ask the router to forward the port, by NAT-PMP or UPnP\n"                          \
     "  --force_reachability WHICH   public or private, in place of finding out\n"                                      \

@@ -105,6 +105,8 @@ static const char *status_text(uint32_t status)
 
 static void read_reason(struct relay_message *message, struct span given)
 {
+    if (message->type != RELAY_STATUS)
+        return;
     text_sanitize(message->reason, sizeof message->reason,
                   given.size ? given : span_of_text(status_text(message->status)));
 }

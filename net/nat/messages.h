@@ -65,7 +65,7 @@ struct relay_message {
     struct circuit_limit limit;
     uint64_t expiry_unix_s;        // of a reservation, or 0
     struct addresses addresses;    // the relay's, with a reservation
-    char reason[REASON_MAX_BYTES]; // of a refusal. A reader always fills it in, with printable text
+    char reason[REASON_MAX_BYTES]; // of a refusal. A reader makes it printable, and has one for each status
 };
 
 struct payload *hop_write(const struct relay_message *message);

@@ -369,7 +369,8 @@ static void draw_nats(struct generator *generator)
         buffer_print(generator->text, "\n[[hosts]]\n");
         left -= put_count(generator, "count", 1, left);
         put_choice(generator, "nat", "'cone'|'cone'|'symmetric'|'symmetric'|'none'");
-        put_choice(generator, "nat_timeout", "10|40|300|300");
+        // A mapping that is shorter than the keepalives' period breaks a call that takes long.
+        put_choice(generator, "nat_timeout", generator->tolerates_losses ? "10|40|300|300" : "40|40|300|300");
     }
 }
 

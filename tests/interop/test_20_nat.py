@@ -26,7 +26,7 @@ def average(network, hosts, joins, folder):
     for host, values in zip(hosts, tensors, strict=True):
         save_file({"values": values}, folder / f"{host}.in")
         files = "--tensors", folder / f"{host}.in", "--out", folder / f"{host}.out"
-        flags = "--target_group_size", len(hosts), "--use_auto_relay", "--force_reachability", "private"
+        flags = "--target_group_size", len(hosts), "--use_auto_relay", "--no_listen"
         members.append(network.start_real(host, "average", *files, *flags, "--initial_peers", *joins))
     for host, member in zip(hosts, members, strict=True):
         member.await_success()

@@ -11,6 +11,7 @@ from hivemind.moe.server.dht_handler import get_experts
 from training import PROCESSES
 
 EXPERTS = ("--expert_cls", "nop", "--hidden_dim", 16, "--device", "cpu")
+WIDE_EXPERTS = ("--expert_cls", "nop", "--hidden_dim", 128, "--expert_uids", "wide.0", "--device", "cpu")
 NOBODY = "/ip4/127.0.0.1/tcp/1"
 
 
@@ -49,9 +50,9 @@ def test_a_hidden_peer_gives_its_state_through_a_relay(new_dht):
         apiary.DHT(use_auto_relay=True, use_relay=False)
 
 
-def train(swarm, joins, batch_size):
-    flags = "--grid_size", 1, "--k_best", 1, "--k_min", 1, "--num_steps", 5, "--batch_size", batch_size
-    command = [swarm.real, "train", *flags, "--initial_peers", *joins]
+def train(swarm, joins, *more_flags):
+    flags = "--grid_size", 1, "--k_best", 1, "--k_min", 1, "--num_steps", 5, "--batch_size", 4, *more_flags
+    command = [swarm.real, "train", *flags, "--no_auto_nat", "--initial_peers", *joins]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
 
 
@@ -59,9 +60,10 @@ def test_a_server_reserves_at_a_stock_relay_and_keeps_to_its_limit(swarm):
     joins = [str(address) for address in swarm.stock().get_visible_maddrs()]
     (address,) = swarm.apiary("server", *EXPERTS, "--no_listen", "--trusted_relays", *joins, joins=joins)
     assert address.startswith(f"{joins[0]}/p2p-circuit/p2p/")
-    assert train(swarm, joins, batch_size=4).returncode == 0
+    assert train(swarm, joins).returncode == 0
     # A stock peer that has not found itself public passes 128 KiB.
-    refused = train(swarm, joins, batch_size=4000)
+    swarm.apiary("server", *WIDE_EXPERTS, "--no_listen", "--use_auto_relay", joins=joins)
+    refused = train(swarm, joins, "--expert_prefix", "wide", "--hid_dim", 128)
     assert refused.returncode == 1
     assert "would pass the limit of 128 KiB" in refused.stderr
 
@@ -92,7 +94,7 @@ def test_a_client_calls_a_stock_server_through_a_stock_relay(swarm, start_proces
     ready = PROCESSES.Queue()
     start_process(serve_behind_stock_relays, relays, ready)
     server = ready.get(timeout=120)
-    assert train(swarm, relays[:1], 4).returncode == 1
+    assert train(swarm, relays[:1]).returncode == 1
     # It announces circuits only at public addresses, so they are named here.
-    result = train(swarm, [relays[0], *(f"{relay}/p2p-circuit/p2p/{server}" for relay in relays)], 4)
+    result = train(swarm, [relays[0], *(f"{relay}/p2p-circuit/p2p/{server}" for relay in relays)])
     assert result.returncode == 0, result.stderr

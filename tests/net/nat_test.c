@@ -98,7 +98,9 @@ static void start_hidden(unsigned peer, unsigned relay_count)
 static void start_caller(unsigned peer, bool listens, unsigned callee)
 {
     const struct peer_id *id = &testbed.peers[callee]->self;
-    start(peer, listens, (struct nat_options){0});
+    // On loopback, whether a hole opens is a matter of microseconds.
+    bool is_real = !testbed.env->ops->freeze;
+    start(peer, listens, (struct nat_options){.is_passive = is_real && !listens});
     world_learn_address(testbed.peers[peer], id, world_address_hint(testbed.peers[RELAY], id));
 }
 
@@ -253,8 +255,7 @@ Test(nat_real, no_message_goes_into_a_circuit_whose_limit_it_would_pass)
 {
     testbed_open(&REAL_BACKEND, PEERS, "", NULL);
     start_relay(RELAY, (struct relay_limits){9, 99, 99, {.bytes = 128 * KIB}});
-    start(SERVER, false, (struct nat_options){.uses_relays = true, .is_passive = true});
-    join(SERVER, 1);
+    start_hidden(SERVER, 1);
     start_caller(CALLER, false, SERVER);
     cr_expect_eq(call(CALLER, SERVER, 200 * KIB), FAILURE_TOO_LARGE);
     EXPECT_CAUSE("would pass the limit of 128 KiB");
