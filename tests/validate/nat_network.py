@@ -22,6 +22,8 @@ INTERNET = 0
 INTERNET_ADDRESS = "203.0.113.254"
 PORT = 4001
 TIMEOUT_S = 60
+# A shorter burst makes the kernel cut its large packets up, and the emulation then takes more of the cores than the peers.
+BURST_S = 0.01
 # Linux keeps a connection's port if it can, which makes a cone. Like a home router, a gateway drops strangers' packets.
 RULES = """
 table ip nat {{
@@ -131,8 +133,9 @@ class NatNetwork(Network):
             f"route add default via {INTERNET_ADDRESS} dev outside onlink congctl cubic",
         )
         if self.bits_per_s:
-            self.run(INTERNET, f"tc qdisc add dev site{host} root {token_bucket(self.bits_per_s, QUEUE_S)}")
-            self.run(edge, f"tc qdisc add dev outside root {token_bucket(self.bits_per_s, QUEUE_S)}")
+            bucket = token_bucket(self.bits_per_s, QUEUE_S, BURST_S)
+            self.run(INTERNET, f"tc qdisc add dev site{host} root {bucket}")
+            self.run(edge, f"tc qdisc add dev outside root {bucket}")
         if kind != "public":
             inner = self.join(edge, "inside", "home")
             self.configure(edge, f"address add {self.gateway_address(host)}/24 dev inside")

@@ -78,9 +78,9 @@ def has_netem() -> bool:
     return succeeds("tc qdisc add dev lo root netem delay 0") and succeeds("tc qdisc del dev lo root")
 
 
-def token_bucket(bits_per_s: float, queue_s: float) -> str:
-    """Returns tc's arguments for a rate limit. The burst is 2 ms, which a busy machine's timers can keep up with."""
-    burst_bytes = max(bits_per_s / 8 * 0.002, 2 * FRAME_BYTES)
+def token_bucket(bits_per_s: float, queue_s: float, burst_s: float = 0.002) -> str:
+    """Returns tc's arguments for a rate limit. The default burst is what a busy machine's timers can keep up with."""
+    burst_bytes = max(bits_per_s / 8 * burst_s, 2 * FRAME_BYTES)
     return f"tbf rate {bits_per_s:.0f}bit burst {burst_bytes:.0f} latency {queue_s * 1e3:.0f}ms"
 
 
