@@ -5,6 +5,7 @@
 #include <criterion/criterion.h>
 #include <math.h>
 
+#define DIRECT_FLOW_RESOURCES 7
 #define RESOURCES 24
 #define FLOWS 60
 
@@ -72,7 +73,7 @@ static void change_something(struct solver *solver, struct random *random)
     } else {
         *flow = (struct flow){.cap = random_below(random, 2) ? INFINITY : draw_rate(random)};
         size_t place = random_below(random, RESOURCES),
-               count = 1 + random_below(random, kind == 2 ? 2 : FLOW_MAX_RESOURCES);
+               count = 1 + random_below(random, kind == 2 ? 2 : DIRECT_FLOW_RESOURCES);
         for (size_t i = 0; i < count; i++, place += 1 + random_below(random, 2))
             flow_use(flow, &resources[place % RESOURCES]);
         solver_add(solver, flow);

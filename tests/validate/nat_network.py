@@ -22,7 +22,7 @@ INTERNET = 0
 INTERNET_ADDRESS = "203.0.113.254"
 PORT = 4001
 TIMEOUT_S = 60
-# A shorter burst makes the kernel cut its large packets up, and the emulation then takes more of the cores than the peers.
+# With a shorter burst the kernel cuts its large packets up, which takes more of the cores than the peers do.
 BURST_S = 0.01
 # Linux keeps a connection's port if it can, which makes a cone. Like a home router, a gateway drops strangers' packets.
 RULES = """
@@ -42,6 +42,11 @@ def await_value(read: Callable[[], object], what: str) -> None:
         if time.monotonic() > deadline:
             raise NetworkError(f"there is still no {what}")
         time.sleep(0.05)
+
+
+def kill_if_running(process: "subprocess.Popen[str]") -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 class Peer:
@@ -159,7 +164,7 @@ class NatNetwork(Network):
         )
         os.close(descriptor)
         self.enter_context(process)
-        self.callback(lambda: process.poll() is None and os.killpg(process.pid, signal.SIGKILL))
+        self.callback(kill_if_running, process)
         return Peer(process, Path(log))
 
     def start_real(self, host: int, *arguments: object, port: int = 0) -> Peer:
