@@ -110,3 +110,10 @@ Test(live_server, num_handlers_bounds_the_io_threads_of_a_flag_or_a_config_file)
                      "threads -c threads.yml --io-threads=2"),
         "7\n3\n1\n5\n2\n");
 }
+
+Test(live_server, a_repeated_uid_is_served_once)
+{
+    cr_assert_str_eq(shell_output(SERVERS "serve s --hidden_dim 8 --expert_uids e.0 e.1 e.0 --expert_uids e.1\n"
+                                          "grep -o '^serving.* on ' s.log"),
+                     "serving e.0, e.1 on \n");
+}

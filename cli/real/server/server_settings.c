@@ -74,6 +74,15 @@ void server_settings_print_help(void)
     command_name_printf("\n%s", PEER_FLAGS_HELP);
 }
 
+// hivemind takes a repeated uid once.
+static void add_uid(struct server_settings *settings, const char *uid)
+{
+    for (size_t i = 0; i < settings->expert_uids.count; i++)
+        if (strcmp(uid, settings->expert_uids.items[i]) == 0)
+            return;
+    *ARRAY_APPEND(settings->expert_uids) = uid;
+}
+
 static bool read_flag(struct server_settings *settings, struct loop_peer *loop_peer, struct arguments *arguments,
                       struct error *error)
 {
@@ -92,8 +101,9 @@ static bool read_flag(struct server_settings *settings, struct loop_peer *loop_p
     if (!arguments_is(arguments, "expert_uids"))
         return field_flag_read(FIELDS, settings, arguments, PEER_FLAGS, error);
     do {
-        if (!arguments_text(arguments, ARRAY_APPEND(settings->expert_uids), error))
+        if (!arguments_text(arguments, &text, error))
             return false;
+        add_uid(settings, text);
     } while (arguments_has_value(arguments));
     return true;
 }
@@ -144,9 +154,6 @@ static bool check_uids(struct server_settings *settings, struct error *error)
         const char *uid = settings->expert_uids.items[i];
         if (!expert_uid_is_valid(uid) || strchr(uid, '/'))
             return FAIL(error, "--expert_uids: \"%s\" is no uid; that is a word, and then numbers after dots", uid);
-        for (size_t j = 0; j < i; j++)
-            if (strcmp(uid, settings->expert_uids.items[j]) == 0)
-                return FAIL(error, "--expert_uids has %s twice", uid);
     }
     if (settings->num_experts == UNSET_COUNT)
         settings->num_experts = MAX(settings->expert_uids.count, 1);
