@@ -36,14 +36,29 @@ double machine_unix_time_s(void)
     return to_seconds(read_clock_ns(CLOCK_REALTIME));
 }
 
-unsigned machine_cores(void)
+static uint64_t allowed_processors(void)
 {
     // The kernel refuses a mask with fewer bits than it has processors, and one cpu_set_t has only 1,024.
     cpu_set_t allowed[PROCESSORS_MAX / CPU_SETSIZE];
-    uint64_t cores = sched_getaffinity(0, sizeof allowed, allowed) == 0 ? (uint64_t)CPU_COUNT_S(sizeof allowed, allowed)
-                                                                        : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
-    uint64_t quota = cgroup_cores("");
+    return sched_getaffinity(0, sizeof allowed, allowed) == 0 ? (uint64_t)CPU_COUNT_S(sizeof allowed, allowed)
+                                                              : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+unsigned machine_cores(void)
+{
+    uint64_t cores = allowed_processors(), quota = cgroup_cores("");
     return (unsigned)MAX(MIN(cores, quota), 1);
+}
+
+bool machine_is_bound_to_one_core(void)
+{
+    struct buffer smt = {0};
+    struct error ignored;
+    bool has_smt =
+        buffer_read_file(&smt, "/sys/devices/system/cpu/smt/active", KIB, &ignored) && *buffer_text(&smt) == '1';
+    buffer_free(&smt);
+    uint64_t allowed = allowed_processors();
+    return allowed <= (has_smt ? 2 : 1) && allowed < (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
 }
 
 static size_t installed_memory_bytes(void)

@@ -9,6 +9,8 @@ int64_t machine_thread_time_ns(void);
 double machine_unix_time_s(void);
 // The cores that this process may use, within its affinity mask and the quotas of its cgroup and those above.
 unsigned machine_cores(void);
+// Whether its affinity mask has one core, with that core's hardware threads, of a machine that has more.
+bool machine_is_bound_to_one_core(void);
 // The memory that this process may use, within the limits of its cgroup and those above.
 size_t machine_memory_bytes(void);
 // How much memory this process could allocate now, without swapping.

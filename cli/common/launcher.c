@@ -1,5 +1,8 @@
 #include "cli/common/launcher.h"
 
+#include "base/log.h"
+#include "base/machine.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -18,6 +21,13 @@ static const struct {
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
 };
 
+// Images and job templates often leave a variable empty, where they mean none.
+const char *launcher_variable(const char *name)
+{
+    const char *text = getenv(name);
+    return text && *text ? text : NULL;
+}
+
 bool parse_whole_number(const char **text, uint32_t *number)
 {
     size_t digits = strspn(*text, "0123456789");
@@ -28,7 +38,7 @@ bool parse_whole_number(const char **text, uint32_t *number)
 
 bool launcher_read_number(const char *variable, uint32_t *number, struct error *error)
 {
-    const char *text = getenv(variable), *rest = text;
+    const char *text = launcher_variable(variable), *rest = text;
     if (!text)
         return FAIL(error, "%s is not set", variable);
     return (parse_whole_number(&rest, number) && !*rest) ||
@@ -55,33 +65,51 @@ static bool read_rendezvous_address(struct launch *launch, const char *rendezvou
             return FAIL(error, "--rendezvous takes HOST:PORT, as in node01:29500; \"%s\" is not that", rendezvous);
         return set_rendezvous_address(launch, span_of(rendezvous, (size_t)(colon - rendezvous)), port, error);
     }
-    const char *host = getenv("MASTER_ADDR"), *agent = getenv("TORCHELASTIC_USE_AGENT_STORE");
+    const char *host = launcher_variable("MASTER_ADDR"), *agent = getenv("TORCHELASTIC_USE_AGENT_STORE");
     if (!host)
         return FAIL(error,
                     "this is rank %u of %u, and it does not know where rank 0 is; give --rendezvous HOST:PORT, or set "
                     "MASTER_ADDR and MASTER_PORT",
                     launch->rank, launch->rank_count);
-    if (getenv("MASTER_PORT") && !launcher_read_number("MASTER_PORT", &port, error))
+    if (launcher_variable("MASTER_PORT") && !launcher_read_number("MASTER_PORT", &port, error))
         return false;
     // torchrun's own store already listens at MASTER_PORT, so use the next port.
     return set_rendezvous_address(launch, span_of_text(host), port + (agent && strcmp(agent, "True") == 0), error);
+}
+
+static void warn_of_binding(const struct launch *launch)
+{
+    if (machine_is_bound_to_one_core())
+        log_warning("rank %u is bound to one core, which all of its threads must share; give mpirun --bind-to none, or "
+                    "srun --cpus-per-task N",
+                    launch->rank);
 }
 
 bool launcher_read(struct launch *launch, const char *rendezvous, struct error *error)
 {
     launch->rank = 0;
     launch->rank_count = 1;
+    struct error unranked = {""};
     for (size_t i = 0; i < COUNT_OF(LAUNCHERS); i++) {
-        if (!getenv(LAUNCHERS[i].count))
+        if (!launcher_variable(LAUNCHERS[i].count))
             continue;
+        if (!launcher_variable(LAUNCHERS[i].rank)) {
+            error_set(&unranked, "%s is set, but %s is not", LAUNCHERS[i].count, LAUNCHERS[i].rank);
+            continue;
+        }
         if (!launcher_read_number(LAUNCHERS[i].rank, &launch->rank, error) ||
             !launcher_read_number(LAUNCHERS[i].count, &launch->rank_count, error))
             return false;
         if (launch->rank >= launch->rank_count || launch->rank_count > RANKS_MAX)
             return FAIL(error, "%s is %u and %s is %u; ranks count from 0, and there are %d at most", LAUNCHERS[i].rank,
                         launch->rank, LAUNCHERS[i].count, launch->rank_count, RANKS_MAX);
+        warn_of_binding(launch);
         return launch->rank_count == 1 || read_rendezvous_address(launch, rendezvous, error);
     }
+    if (unranked.message[0] && rendezvous)
+        return FAIL(error, "--rendezvous needs ranks, and %s", unranked.message);
+    if (unranked.message[0])
+        log_info("%s, so this process runs alone", unranked.message);
     return !rendezvous || FAIL(error, "--rendezvous needs ranks: start this under srun, mpirun or torchrun "
                                       "--no-python, or set RANK and WORLD_SIZE");
 }

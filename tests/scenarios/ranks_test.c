@@ -1,6 +1,8 @@
 // Tests runs that a launcher spreads over several processes, and sweeps that are divided into shards.
 #include "tests/support/shell.h"
 
+#include <unistd.h>
+
 TestSuite(ranks, .init = shell_enter, .fini = shell_leave);
 
 // `rank R N ARGUMENTS` runs one rank, and `launch N ARGUMENTS` runs all of them. Each script has its own loopback
@@ -133,4 +135,24 @@ Test(ranks, the_run_records_the_most_io_threads_of_any_rank_and_those_of_the_ser
 {
     const json_t *run = shell_json(LAUNCHER "launch 3 --preset nop " SMALL " --io_threads 5 --device cpu --json");
     cr_assert(number_at(run, "metrics.io_threads") == 5 && number_at(run, "metrics.server_io_threads") == 2);
+}
+
+#define TINY "real --preset nop --num_clients 1 --num_experts 1 --hid_dim 8 --batch_size 1 --num_batches_per_client 1"
+
+Test(ranks, a_count_without_a_rank_runs_alone_with_a_note)
+{
+    expect_refusal(0, "WORLD_SIZE=2 " TINY, "WORLD_SIZE is set, but RANK is not, so this process runs alone");
+    expect_refusal(0, "WORLD_SIZE= RANK= PMI_SIZE=2 PMI_RANK= SLURM_ARRAY_TASK_ID= " TINY " --repeat 2", "runs alone");
+    expect_refusal(2, "WORLD_SIZE=2 " TINY " --rendezvous localhost:1", "but RANK is not");
+    expect_refusal(2, "WORLD_SIZE=2 PMI_SIZE=3 PMI_RANK=1 " TINY, "rank 1 of 3");
+}
+
+Test(ranks, a_rank_that_is_bound_to_one_core_warns)
+{
+    if (sysconf(_SC_NPROCESSORS_ONLN) < 2)
+        cr_skip_test("it needs two processors");
+    expect_refusal(0,
+                   "core=$(grep -oP 'Cpus_allowed_list:\\s*\\K[0-9]+' /proc/self/status)\n"
+                   "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 taskset -c $core " TINY,
+                   "--bind-to none");
 }
