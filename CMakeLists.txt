@@ -32,7 +32,7 @@ include(cmake/generated.cmake)
 
 # Each top-level folder is the target apiary_FOLDER, and links only the folders before it in docs/architecture.md.
 # A part that not every user of the folder should link is a target of its own, apiary_FOLDER_PART.
-apiary_library(apiary_base FOLDERS base LINKS OpenSSL::Crypto PkgConfig::JANSSON Threads::Threads m)
+apiary_library(apiary_base FOLDERS base LINKS OpenSSL::Crypto PkgConfig::JANSSON PkgConfig::SODIUM Threads::Threads m)
 target_include_directories(apiary_base SYSTEM PRIVATE ${XXHASH_INCLUDE_DIRS})
 apiary_library(apiary_compute FOLDERS compute compute/experts LINKS apiary_base ${CMAKE_DL_LIBS})
 

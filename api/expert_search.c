@@ -1,5 +1,6 @@
 // Implements the functions of apiary_experts.h that look for experts, or for free uids, in the DHT.
 #include "api/peer.h"
+#include "base/keyed_hash.h"
 #include "base/table.h"
 #include "net/moe/beam_search.h"
 #include "net/moe/directory.h"
@@ -214,7 +215,7 @@ static void on_searched(void *context, const struct found_expert *experts, const
     for (size_t place = 0; place < searching->sample_count * k_best; place++) {
         if (place % k_best >= counts[place / k_best])
             continue;
-        uint64_t hash = hash_bytes(0, span_of(&experts[place].cell, sizeof experts[place].cell));
+        uint64_t hash = KEYED_HASH_OF(experts[place].cell);
         struct chosen_expert *expert = table_find(&by_cell, hash, is_at_cell, &experts[place].cell);
         if (!expert) {
             expert = *ARRAY_APPEND(chosen) = duplicate(&(struct chosen_expert){&experts[place]}, sizeof *expert);

@@ -16,5 +16,5 @@ static inline uint64_t hash_combine(uint64_t state, uint64_t word)
     return hash_word(state + 0x9e3779b97f4a7c15 + word * 0xd1342543de82ef95);
 }
 
-// Pass a secret seed for a table whose keys remote peers choose, so that they cannot force collisions.
+// A table whose keys remote peers choose needs keyed_hash.h instead.
 uint64_t hash_bytes(uint64_t seed, struct span bytes);

@@ -1,5 +1,7 @@
 #include "net/dht/bans.h"
 
+#include "base/keyed_hash.h"
+
 #include <stdlib.h>
 
 #define BANS_MAX 1024
@@ -13,9 +15,9 @@ struct ban {
     unsigned failures;
 };
 
-void bans_init(struct bans *bans, uint64_t table_seed, int64_t first_ban_ns)
+void bans_init(struct bans *bans, int64_t first_ban_ns)
 {
-    *bans = (struct bans){.table_seed = table_seed, .first_ban_ns = first_ban_ns};
+    *bans = (struct bans){.first_ban_ns = first_ban_ns};
     list_init(&bans->by_age);
 }
 
@@ -33,7 +35,7 @@ static bool is_of_peer(const void *ban, const void *peer)
 
 static struct ban *find(const struct bans *bans, const struct peer_id *peer)
 {
-    return bans->table.count ? table_find(&bans->table, peer_id_hash(bans->table_seed, peer), is_of_peer, peer) : NULL;
+    return bans->table.count ? table_find(&bans->table, keyed_hash(peer_id_span(peer)), is_of_peer, peer) : NULL;
 }
 
 static bool is_of_contact(const void *ban, const void *contact)
@@ -44,14 +46,14 @@ static bool is_of_contact(const void *ban, const void *contact)
 
 static struct ban *find_exactly(const struct bans *bans, const struct contact *contact)
 {
-    return table_find(&bans->table, peer_id_hash(bans->table_seed, &contact->peer), is_of_contact, contact);
+    return table_find(&bans->table, keyed_hash(peer_id_span(&contact->peer)), is_of_contact, contact);
 }
 
 static void drop(struct bans *bans, struct ban *ban)
 {
     if (!ban)
         return;
-    table_remove(&bans->table, peer_id_hash(bans->table_seed, &ban->contact.peer), ban);
+    table_remove(&bans->table, keyed_hash(peer_id_span(&ban->contact.peer)), ban);
     list_remove(&ban->by_age);
     free(ban);
 }
@@ -70,7 +72,7 @@ void bans_add(struct bans *bans, const struct contact *contact, int64_t now_ns)
             drop(bans, LIST_FIRST(&bans->by_age, struct ban, by_age));
         ban = NEW(struct ban);
         ban->contact = *contact;
-        table_add(&bans->table, peer_id_hash(bans->table_seed, &contact->peer), ban);
+        table_add(&bans->table, keyed_hash(peer_id_span(&contact->peer)), ban);
     }
     ban->failed_ns = now_ns;
     ban->until_ns = now_ns + (bans->first_ban_ns << ban->failures++);

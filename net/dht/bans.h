@@ -10,11 +10,10 @@
 struct bans {
     struct table table;
     struct list by_age; // the peer that was tried longest ago comes first
-    uint64_t table_seed;
     int64_t first_ban_ns;
 };
 
-void bans_init(struct bans *bans, uint64_t table_seed, int64_t first_ban_ns);
+void bans_init(struct bans *bans, int64_t first_ban_ns);
 void bans_free(struct bans *bans);
 
 void bans_add(struct bans *bans, const struct contact *contact, int64_t now_ns);

@@ -1,5 +1,6 @@
 #include "net/dht/cache.h"
 
+#include "base/keyed_hash.h"
 #include "net/dht/get.h"
 #include "net/marks.h"
 
@@ -24,11 +25,6 @@ struct cache_refresh {
 static bool has_key(const void *due, const void *key)
 {
     return dht_id_equal(&((const struct due_key *)due)->key, key);
-}
-
-static uint64_t hash_key(const struct dht *dht, const struct dht_id *key)
-{
-    return hash_bytes(dht->table_seed, dht_id_span(key));
 }
 
 static struct due_key *first_due(const struct cache_refresh *refresh)
@@ -64,7 +60,7 @@ static void refresh_due_keys(void *context, enum failure failure)
         request.sufficient_s = MAX(request.sufficient_s, (cached ? cached->expiration_s : now_s) + 1);
         keys[request.count++] = due->key;
         heap_remove(&refresh->by_time, &due->by_time);
-        table_remove(&refresh->keys, hash_key(dht, &due->key), due);
+        table_remove(&refresh->keys, keyed_hash(dht_id_span(&due->key)), due);
         free(due);
     }
     mark_if(request.count, MARK_CACHE_REFRESH);
@@ -78,13 +74,13 @@ static void schedule(struct dht *dht, const struct dht_id *key, double due_s)
     if (!dht->cache_refresh)
         dht->cache_refresh = NEW(struct cache_refresh);
     struct cache_refresh *refresh = dht->cache_refresh;
-    struct due_key *due = table_find(&refresh->keys, hash_key(dht, key), has_key, key);
+    struct due_key *due = table_find(&refresh->keys, keyed_hash(dht_id_span(key)), has_key, key);
     if (due ? due->due_s <= due_s : refresh->keys.count == DUE_KEYS_MAX)
         return;
     if (!due) {
         due = NEW(struct due_key);
         due->key = *key;
-        table_add(&refresh->keys, hash_key(dht, key), due);
+        table_add(&refresh->keys, keyed_hash(dht_id_span(key)), due);
     }
     due->due_s = due_s;
     heap_set(&refresh->by_time, &due->by_time, heap_key_of_double(due_s));

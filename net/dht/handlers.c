@@ -1,5 +1,6 @@
 #include "net/dht/handlers.h"
 
+#include "base/keyed_hash.h"
 #include "net/dht/merge.h"
 
 #include <stdlib.h>
@@ -138,7 +139,7 @@ static uint32_t place_neighbour(struct answer *answer, const struct contact *con
 {
     struct find_reply *reply = &answer->reply;
     if (answer->positions) {
-        size_t slot = hash_word(dht_id_head(&contact->id) ^ answer->dht->table_seed) & answer->position_mask;
+        size_t slot = KEYED_HASH_OF(contact->id) & answer->position_mask;
         for (; answer->positions[slot]; slot = (slot + 1) & answer->position_mask)
             if (dht_id_equal(&reply->neighbours[answer->positions[slot] - 1].contact.id, &contact->id))
                 return answer->positions[slot] - 1;

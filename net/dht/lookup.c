@@ -263,7 +263,7 @@ struct lookup *lookup_start(struct dht *dht, const struct dht_id *keys, size_t c
     lookup->events = events;
     lookup->context = context;
     list_init(&lookup->calls);
-    traversal_init(&lookup->traversal, keys, count, dht->options.bucket_size, dht->table_seed);
+    traversal_init(&lookup->traversal, keys, count, dht->options.bucket_size);
     dht->lookups += count;
     lookup->ticker = world_after(dht->world, 0, on_tick, lookup); // the first tick starts the calls
     return lookup;

@@ -42,16 +42,15 @@ struct dht *dht_create(struct world *world, const struct dht_options *options)
     dht->options.replicas = MIN(options->replicas, dht->options.bucket_size);
     dht->options.key_bytes = MIN(options->key_bytes, DHT_MESSAGE_VALUE_BYTES);
     dht->random = world_random(world, "dht");
-    dht->table_seed = world_random(world, "dht tables").state;
     struct dht_id id;
     random_bytes(&dht->random, id.bytes, sizeof id.bytes);
     routing_init(&dht->routing, &id, dht->options.bucket_size, options->depth_modulo, REPLACEMENTS_PER_BUCKET);
-    bans_init(&dht->bans, dht->table_seed, options->first_ban_ns);
+    bans_init(&dht->bans, options->first_ban_ns);
     struct storage_limits limits = {options->storage_bytes, dht->options.key_bytes, options->lifetime_limit_s, false};
-    dht->storage = (struct storage){.limits = limits, .table_seed = dht->table_seed};
+    dht->storage = (struct storage){.limits = limits};
     limits.total_bytes = options->cache_bytes;
     limits.evicts = true;
-    dht->cache = (struct storage){.limits = limits, .table_seed = dht->table_seed};
+    dht->cache = (struct storage){.limits = limits};
     list_init(&dht->gets);
     dht->is_client_by_choice = options->client;
     node_set_client(dht, options->client);
@@ -174,7 +173,8 @@ static void hand_off(struct dht *dht, const struct contact *newcomer)
     ARRAY(struct store_item) items = {0};
     size_t bytes = 0;
     storage_drop_expired(&dht->storage, world_unix_time_s(dht->world));
-    TABLE_EACH (stored, &dht->storage.values, struct stored_value) {
+    for (size_t i = 0; i < dht->storage.values.count; i++) {
+        const struct stored_value *stored = storage_at(&dht->storage, i);
         if (bytes < HAND_OFF_MAX_BYTES && should_hand_off(dht, &stored->key, &newcomer->id)) {
             *ARRAY_APPEND(items) = node_item_of(&stored->key, &stored->value, &arena);
             bytes += stored->value.bytes;

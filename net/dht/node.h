@@ -28,7 +28,6 @@ struct dht {
     struct storage storage, cache;
     struct dht_options options;
     struct random random;
-    uint64_t table_seed;
     uint64_t lookups, find_calls;
     struct list gets;                    // the gets in progress
     struct cache_refresh *cache_refresh; // NULL until a key needs it

@@ -77,7 +77,8 @@ void republish(struct dht *dht)
     struct republish *work = NEW(struct republish);
     work->dht = dht;
     size_t bytes = 0;
-    TABLE_EACH (stored, &dht->storage.values, struct stored_value) {
+    for (size_t i = 0; i < dht->storage.values.count; i++) {
+        const struct stored_value *stored = storage_at(&dht->storage, i);
         if (work->keys.count == KEYS_MAX || bytes + stored->value.bytes > TOTAL_MAX_BYTES)
             continue;
         *ARRAY_APPEND(work->keys) = stored->key;

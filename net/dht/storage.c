@@ -1,13 +1,10 @@
 #include "net/dht/storage.h"
 
+#include "base/keyed_hash.h"
+
 #include <stdlib.h>
 
 #define KEY_OVERHEAD_BYTES 256
-
-static uint64_t hash_key(const struct storage *storage, const struct dht_id *key)
-{
-    return hash_bytes(storage->table_seed, dht_id_span(key));
-}
 
 static bool has_key(const void *stored, const void *key)
 {
@@ -17,7 +14,7 @@ static bool has_key(const void *stored, const void *key)
 static void drop(struct storage *storage, struct stored_value *stored)
 {
     storage->bytes -= stored->value.bytes + KEY_OVERHEAD_BYTES;
-    table_remove(&storage->values, hash_key(storage, &stored->key), stored);
+    table_remove(&storage->values, keyed_hash(dht_id_span(&stored->key)), stored);
     heap_remove(&storage->by_expiration, &stored->by_expiration);
     dht_value_clear(&stored->value);
     free(stored);
@@ -40,7 +37,7 @@ static struct stored_value *find_live(struct storage *storage, const struct dht_
     if (storage->values.count == 0)
         return NULL;
     storage_drop_expired(storage, now_s);
-    struct stored_value *stored = table_find(&storage->values, hash_key(storage, key), has_key, key);
+    struct stored_value *stored = table_find(&storage->values, keyed_hash(dht_id_span(key)), has_key, key);
     if (stored) {
         storage->bytes -= stored->value.bytes;
         dht_value_drop_expired(&stored->value, now_s); // never empties it: the latest entry is live
@@ -73,7 +70,7 @@ enum dht_verdict storage_write(struct storage *storage, const struct dht_record 
     if (!stored) {
         stored = NEW(struct stored_value);
         stored->key = record->key;
-        table_add(&storage->values, hash_key(storage, &record->key), stored);
+        table_add(&storage->values, keyed_hash(dht_id_span(&record->key)), stored);
     }
     stored->value = value;
     storage->bytes = other_bytes + value.bytes;

@@ -22,14 +22,19 @@ struct stored_value {
     struct heap_node by_expiration;
 };
 
-// Set the first two fields and zero the rest.
+// Set the limits and zero the rest.
 struct storage {
     struct storage_limits limits;
-    uint64_t table_seed;
     struct table values; // of struct stored_value
     struct heap by_expiration;
     size_t bytes;
 };
+
+// The values have indices up to storage->values.count, in an order that depends only on the writes so far.
+static inline const struct stored_value *storage_at(const struct storage *storage, size_t index)
+{
+    return CONTAINER_OF(storage->by_expiration.entries.items[index].node, struct stored_value, by_expiration);
+}
 
 enum dht_verdict storage_write(struct storage *storage, const struct dht_record *record, double now_s);
 // Writes every entry, even after one is refused, and returns the first refusal.

@@ -12,6 +12,7 @@
 //
 // Unlike in hivemind, a replica gets all of its records in one call (or one for each MiB or so), a refusal has a
 // reason, and a client is never a replica.
+#include "base/keyed_hash.h"
 #include "net/dht/cache.h"
 #include "net/dht/lookup.h"
 #include "net/marks.h"
@@ -66,11 +67,6 @@ struct store_call {
 static bool starts_with_id(const void *item, const void *id)
 {
     return dht_id_equal(item, id);
-}
-
-static uint64_t hash_id(const struct store *store, const struct dht_id *id)
-{
-    return hash_bytes(store->dht->table_seed, dht_id_span(id));
 }
 
 static void count_verdict(struct item *item, enum dht_verdict verdict)
@@ -181,11 +177,11 @@ static void on_reply(void *context, struct outcome outcome, struct payload *mess
 static struct replica *replica_for(struct store *store, const struct contact *contact)
 {
     struct replica *replica =
-        table_find(&store->replicas_by_id, hash_id(store, &contact->id), starts_with_id, &contact->id);
+        table_find(&store->replicas_by_id, keyed_hash(dht_id_span(&contact->id)), starts_with_id, &contact->id);
     if (!replica) {
         replica = *ARRAY_APPEND(store->replicas) = ARENA_ARRAY(&store->arena, struct replica, 1);
         replica->contact = *contact;
-        table_add(&store->replicas_by_id, hash_id(store, &contact->id), replica);
+        table_add(&store->replicas_by_id, keyed_hash(dht_id_span(&contact->id)), replica);
     }
     return replica;
 }
@@ -241,7 +237,7 @@ static enum dht_verdict prepare(struct store *store, struct item *item, const st
 static void group_by_key(struct store *store, struct table *keys, size_t index)
 {
     const struct dht_id *id = &store->items[index].record.key;
-    struct stored_key *key = table_find(keys, hash_id(store, id), starts_with_id, id);
+    struct stored_key *key = table_find(keys, keyed_hash(dht_id_span(id)), starts_with_id, id);
     if (key) {
         store->items[key->last_item].next_of_key = index;
         key->last_item = index;
@@ -250,7 +246,7 @@ static void group_by_key(struct store *store, struct table *keys, size_t index)
     key = *ARRAY_APPEND(store->keys) = ARENA_ARRAY(&store->arena, struct stored_key, 1);
     *key =
         (struct stored_key){.id = *id, .first_item = index, .last_item = index, .wanted = store->dht->options.replicas};
-    table_add(keys, hash_id(store, id), key);
+    table_add(keys, keyed_hash(dht_id_span(id)), key);
 }
 
 void dht_store(struct dht *dht, const struct dht_record *records, size_t count, dht_stored_fn *done, void *context)

@@ -1,11 +1,12 @@
 #include "net/dht/traversal.h"
 
+#include "base/keyed_hash.h"
+
 #include <stdlib.h>
 
-void traversal_init(struct traversal *traversal, const struct dht_id *keys, size_t count, unsigned beam_width,
-                    uint64_t table_seed)
+void traversal_init(struct traversal *traversal, const struct dht_id *keys, size_t count, unsigned beam_width)
 {
-    *traversal = (struct traversal){.beam_width = beam_width, .table_seed = table_seed, .key_count = count};
+    *traversal = (struct traversal){.beam_width = beam_width, .key_count = count};
     traversal->keys = NEW_ARRAY(struct traversal_key, count);
     for (size_t i = 0; i < count; i++)
         traversal->keys[i].id = keys[i];
@@ -55,7 +56,7 @@ static const struct dht_id *id_of(const struct traversal *traversal, uint32_t no
 
 static uint32_t *slot_for(const struct traversal *traversal, const struct dht_id *id)
 {
-    size_t mask = traversal->slot_count - 1, slot = hash_word(dht_id_head(id) ^ traversal->table_seed) & mask;
+    size_t mask = traversal->slot_count - 1, slot = KEYED_HASH_OF(*id) & mask;
     while (traversal->node_slots[slot] && !dht_id_equal(id_of(traversal, traversal->node_slots[slot] - 1), id))
         slot = (slot + 1) & mask;
     return &traversal->node_slots[slot];

@@ -39,7 +39,6 @@ struct traversal {
     // only on calls to the nodes near enough to be its replicas, and such a call counts against the key's own calls in
     // flight.
     unsigned replicas;
-    uint64_t table_seed;
     struct traversal_key *keys;
     size_t key_count;
     ARRAY(uint32_t) active; // the keys being worked on
@@ -48,8 +47,7 @@ struct traversal {
     size_t slot_count;
 };
 
-void traversal_init(struct traversal *traversal, const struct dht_id *keys, size_t count, unsigned beam_width,
-                    uint64_t table_seed);
+void traversal_init(struct traversal *traversal, const struct dht_id *keys, size_t count, unsigned beam_width);
 void traversal_free(struct traversal *traversal);
 
 void traversal_activate(struct traversal *traversal, uint32_t key);

@@ -1,5 +1,6 @@
 #include "net/dht/value.h"
 
+#include "base/keyed_hash.h"
 #include "net/wire/pack.h"
 
 #include <math.h>
@@ -52,10 +53,9 @@ static bool has_subkey(const struct dht_entry *entry, struct span subkey, uint32
     return entry->subkey_hash == hash && span_equal(span_of(entry->bytes, entry->subkey_size), subkey);
 }
 
-// The index's address seeds the hash: a remote peer cannot know it, and no result depends on it.
 static uint32_t *slot_of(const struct dht_value *value, struct span subkey, uint32_t hash)
 {
-    size_t slots = 2 * value->entries.capacity, slot = hash_combine((uintptr_t)value->index, hash) % slots;
+    size_t slots = 2 * value->entries.capacity, slot = hash % slots;
     while (value->index[slot] && !has_subkey(&value->entries.items[value->index[slot] - 1], subkey, hash))
         slot = (slot + 1) % slots;
     return &value->index[slot];
@@ -115,7 +115,7 @@ enum dht_verdict dht_value_write(struct dht_value *value, const struct dht_recor
     if (!(record->expiration_s >= now_s)) // also for NaN
         return DHT_EXPIRED;
     size_t bytes = record->subkey.size + record->value.size + DHT_ENTRY_OVERHEAD_BYTES;
-    uint32_t hash = (uint32_t)hash_bytes(0, record->subkey);
+    uint32_t hash = record->subkey.size ? (uint32_t)keyed_hash(record->subkey) : 0;
     bool joins = record->subkey.size > 0 && dht_value_is_dictionary(value);
     struct dht_entry *entry = joins ? find_entry(value, record->subkey, hash) : NULL;
     if (joins ? entry && entry->expiration_s >= record->expiration_s

@@ -1,5 +1,6 @@
 #include "net/moe/beam_search.h"
 
+#include "base/keyed_hash.h"
 #include "base/table.h"
 #include "net/marks.h"
 #include "net/wire/pack.h"
@@ -83,7 +84,7 @@ static struct prefix *prefix_at(struct beam_searcher *searcher, const struct gri
 {
     struct prefix key = {.depth = depth, .known_until_ns = INT64_MIN};
     memcpy(key.cell.at, cell->at, depth * sizeof *cell->at);
-    uint64_t hash = hash_bytes(depth, span_of(&key.cell, sizeof key.cell));
+    uint64_t hash = KEYED_HASH_OF(key.cell) + depth;
     struct prefix *prefix = table_find(&searcher->prefixes, hash, is_same_prefix, &key);
     if (!prefix)
         table_add(&searcher->prefixes, hash, prefix = duplicate(&key, sizeof key));

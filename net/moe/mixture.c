@@ -1,5 +1,6 @@
 #include "net/moe/mixture.h"
 
+#include "base/keyed_hash.h"
 #include "base/table.h"
 #include "net/marks.h"
 #include "net/moe/fan_out.h"
@@ -262,7 +263,7 @@ static void on_searched(void *context, const struct found_expert *experts, const
         const struct found_expert *expert = &experts[place];
         if (place % k_best >= counts[place / k_best])
             continue;
-        uint64_t hash = hash_bytes(0, span_of(&expert->cell, sizeof expert->cell));
+        uint64_t hash = KEYED_HASH_OF(expert->cell);
         struct expert_share *share = table_find(&shares, hash, is_for_cell, &expert->cell);
         if (!share) {
             share = add_share(mixture, expert);

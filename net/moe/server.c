@@ -1,5 +1,6 @@
 #include "net/moe/server.h"
 
+#include "base/keyed_hash.h"
 #include "base/table.h"
 #include "compute/expert_state.h"
 #include "net/marks.h"
@@ -50,7 +51,6 @@ struct expert_server {
     size_t shared_bytes;    // like held_bytes, but each caller counts for at most its share
     size_t submitted_bytes; // bytes of complete requests, as opposed to sizes that streams have announced
     struct table callers;
-    uint64_t table_seed;
     struct list admission_queue; // a round-robin queue of callers with a waiting stream and room in their share
     size_t requests;
     uint64_t refusals;
@@ -105,7 +105,7 @@ static bool has_id(const void *caller, const void *id)
 
 static struct caller *caller_of(struct expert_server *server, const struct peer_id *id)
 {
-    uint64_t hash = peer_id_hash(server->table_seed, id);
+    uint64_t hash = keyed_hash(peer_id_span(id));
     struct caller *caller = table_find(&server->callers, hash, has_id, id);
     if (!caller) {
         caller = NEW(struct caller);
@@ -157,7 +157,7 @@ static void release_if_done(struct served_request *served)
     server->submitted_bytes -= served->expert ? served->held_bytes : 0;
     set_held(served, 0);
     if (--caller->requests == 0) {
-        table_remove(&server->callers, peer_id_hash(server->table_seed, &caller->id), caller);
+        table_remove(&server->callers, keyed_hash(peer_id_span(&caller->id)), caller);
         free(caller);
     }
     tensor_reader_clear(&served->inputs);
@@ -396,7 +396,6 @@ struct expert_server *expert_server_start(struct world *world, const struct expe
     server->held_bytes_limit = options->held_bytes_limit ? options->held_bytes_limit : DEFAULT_HELD_BYTES_LIMIT;
     server->ready = ready;
     server->ready_context = context;
-    server->table_seed = world_random(world, "callers").state;
     list_init(&server->admission_queue);
     server->expert_count = options->expert_count;
     server->experts = NEW_ARRAY(struct served_expert, options->expert_count);

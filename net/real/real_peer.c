@@ -153,7 +153,7 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
 
 struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_options *options, struct error *error)
 {
-    uint64_t seeds[3];
+    uint64_t seeds[2];
     if (RAND_bytes((uint8_t *)seeds, sizeof seeds) != 1) {
         error_set(error, "OpenSSL has no random numbers");
         return NULL;
@@ -161,7 +161,6 @@ struct real_peer *real_peer_create(struct loop *loop, const struct real_peer_opt
     struct real_peer *peer = NEW(struct real_peer);
     peer_init(&peer->core, &loop->thread_context, &WORLD_BACKEND, seeds[0]);
     peer->random.state = seeds[1];
-    peer->table_seed = seeds[2];
     peer->loop = loop;
     peer->allow_plaintext = options->allow_plaintext;
     peer->shuns_relays = options->shuns_relays;

@@ -48,7 +48,6 @@ struct real_peer {
     struct table remotes;
     struct list remotes_by_age; // the least recently used first
     struct random random;
-    uint64_t table_seed;
     bool is_discoverable;
     bool awaits_discovery; // it is discoverable, and has not met a server of libp2p's Kademlia yet
     stopped_fn *stopped;

@@ -1,4 +1,5 @@
 // Tests the DHT's storage, routing table, traversal and signatures against vectors recorded from hivemind.
+#include "base/hash.h"
 #include "net/dht/routing.h"
 #include "net/dht/signature.h"
 #include "net/dht/storage.h"
@@ -142,7 +143,7 @@ Test(dht_logic, a_traversal_visits_whom_hivemind_visits)
     const json_t *vector = at(vectors_load("dht_logic"), "traversal");
     struct dht_id key = dht_id_of_text(text_at(vector, "key"));
     struct traversal traversal;
-    traversal_init(&traversal, &key, 1, 4, 0);
+    traversal_init(&traversal, &key, 1, 4);
     traversal_activate(&traversal, 0);
     offer(&traversal, 1);
     offer(&traversal, 2);
@@ -185,4 +186,19 @@ Test(dht_logic, a_signature_covers_the_whole_record)
     for (size_t i = 0; i < COUNT_OF(forged); i++)
         cr_expect_not(validator->validate(validator, &forged[i]), "forgery %zu", i);
     signature_validator_free(&checker);
+}
+
+// Under hash_bytes, a first word equal to the seed's secret wipes out the second.
+Test(strangers_keys, subkeys_that_are_made_to_collide_do_not)
+{
+    struct dht_value value = {0};
+    uint64_t words[2] = {hash_combine(0, sizeof words)};
+    size_t collisions = 0;
+    for (; words[1] < 1000; words[1]++) {
+        struct dht_record record = {.subkey = span_of(words, sizeof words), .expiration_s = 1};
+        cr_assert_eq(dht_value_write(&value, &record, 0, MIB), DHT_STORED);
+        collisions += value.entries.items[words[1]].subkey_hash == value.entries.items[0].subkey_hash;
+    }
+    cr_assert_lt(collisions, 5);
+    dht_value_clear(&value);
 }

@@ -100,7 +100,7 @@ Test(properties, a_storage_holds_the_latest_live_entry_of_each_subkey_within_its
 {
     for (int seed = 0; seed < SEEDS; seed++) {
         struct random random = {(uint64_t)seed};
-        struct storage storage = {{seed % 2 ? MIB : 3000, 10000, 50}, (uint64_t)seed};
+        struct storage storage = {{seed % 2 ? MIB : 3000, 10000, 50}};
         double latest_s[KEYS][SUBKEYS] = {0}, now_s = 1;
         for (int step = 0; step < 2000; step++, now_s += random_fraction(&random) / (step / 500 % 2 ? 1 : 30)) {
             uint8_t key = (uint8_t)random_below(&random, KEYS), subkey = (uint8_t)random_below(&random, SUBKEYS);

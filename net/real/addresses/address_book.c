@@ -1,5 +1,7 @@
 #include "net/real/addresses/address_book.h"
 
+#include "base/keyed_hash.h"
+
 #include <stdlib.h>
 
 // This is more than a routing table holds in a swarm of millions.
@@ -13,7 +15,7 @@ static bool has_id(const void *remote, const void *id)
 
 struct remote *address_book_find(struct real_peer *peer, const struct peer_id *id)
 {
-    return table_find(&peer->remotes, peer_id_hash(peer->table_seed, id), has_id, id);
+    return table_find(&peer->remotes, keyed_hash(peer_id_span(id)), has_id, id);
 }
 
 static void free_remote(struct remote *remote)
@@ -30,7 +32,7 @@ static void forget_oldest(struct real_peer *peer)
         if (oldest->users || oldest->introduced || !list_is_empty(&oldest->connections)) {
             list_append(&peer->remotes_by_age, &oldest->by_age);
         } else {
-            table_remove(&peer->remotes, peer_id_hash(peer->table_seed, &oldest->id), oldest);
+            table_remove(&peer->remotes, keyed_hash(peer_id_span(&oldest->id)), oldest);
             free_remote(oldest);
         }
     }
@@ -44,7 +46,7 @@ struct remote *address_book_get(struct real_peer *peer, const struct peer_id *id
         remote = NEW(struct remote);
         remote->id = *id;
         list_init(&remote->connections);
-        table_add(&peer->remotes, peer_id_hash(peer->table_seed, id), remote);
+        table_add(&peer->remotes, keyed_hash(peer_id_span(id)), remote);
     }
     list_move_to_end(&peer->remotes_by_age, &remote->by_age);
     return remote;

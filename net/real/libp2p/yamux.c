@@ -1,5 +1,6 @@
 #include "net/real/libp2p/yamux.h"
 
+#include "base/keyed_hash.h"
 #include "net/real/addresses/address_book.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/stream.h"
@@ -58,9 +59,14 @@ static void write_stream_header(struct yamux_stream *stream, enum frame_type typ
     stream->pending_flags = 0;
 }
 
+static bool has_id(const void *stream, const void *id)
+{
+    return ((const struct yamux_stream *)stream)->id == *(const uint32_t *)id;
+}
+
 static struct yamux_stream *find(struct yamux *yamux, uint32_t id)
 {
-    return table_find(&yamux->streams, hash_word(id), NULL, NULL);
+    return table_find(&yamux->streams, KEYED_HASH_OF(id), has_id, &id);
 }
 
 // Adds the stream to the next report. A change that is not urgent is mere progress, which the idle timeouts need only
@@ -80,12 +86,12 @@ static void add(struct connection *connection, struct yamux_stream *stream, uint
     stream->pending_flags = first_flag;
     stream->acknowledged = stream->is_new = first_flag == FLAG_ACK;
     stream->send_window = stream->receive_window = stream->granted_bytes = CHANNEL_FIRST_WINDOW_BYTES;
-    table_add(&connection->yamux.streams, hash_word(id), stream);
+    table_add(&connection->yamux.streams, KEYED_HASH_OF(id), stream);
 }
 
 static void forget(struct yamux_stream *stream)
 {
-    table_remove(&stream->connection->yamux.streams, hash_word(stream->id), stream);
+    table_remove(&stream->connection->yamux.streams, KEYED_HASH_OF(stream->id), stream);
     list_remove(&stream->in_senders);
     list_remove(&stream->in_changed);
     stream->connection = NULL;
