@@ -5,6 +5,7 @@
 // apiary_averager_close and apiary_peer_stop.
 //
 // - A peer runs threads of its own. The library prints nothing, and leaves signals and their handlers alone.
+// - A forked child cannot use its parent's peers, and does not keep their ports and connections open.
 // - Any thread may call any function, but do not use an object once you have begun to stop, close or release it.
 // - A function that waits for the network returns a task at once, never NULL. Call apiary_wait for the outcome, and
 //   then apiary_release.

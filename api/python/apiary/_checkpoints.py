@@ -29,6 +29,18 @@ NAME = re.compile(r"checkpoint_(\d+)\.safetensors")
 STOCK_NAME = "checkpoint_last.pt"
 
 
+# A lock lasts as long as any process has its descriptor, so a forked child must not keep one from a restart.
+_locks: set[int] = set()
+
+
+def _close_locks() -> None:
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_locks)
+
+
 class DamagedError(ValueError):
     """The file cannot be read, or its values are not finite."""
 
@@ -155,6 +167,7 @@ class Checkpoints:
             raise ValueError(f"another server is using the folder {folder}") from None
         except OSError as error:
             logger.warning("%s cannot be locked against other servers: %s", folder, error)
+        _locks.add(self._lock)
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "apiary-checkpoints")
         self._writing: concurrent.futures.Future[None] | None = None
         self.failed_uids: set[str] = set()  # whose last checkpoint could not be written
@@ -216,4 +229,5 @@ class Checkpoints:
 
     def close(self) -> None:
         self._writer.shutdown()
+        _locks.discard(self._lock)
         os.close(self._lock)

@@ -6,12 +6,12 @@
 #include "net/real/libp2p/identify.h"
 #include "net/real/libp2p/tcp_stats.h"
 #include "net/real/libp2p/upgrade.h"
+#include "net/real/loop/sockets.h"
 #include "net/real/nat/relayed.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define HANDSHAKE_TIMEOUT_NS (15 * NS_PER_S)
 // Once TCP is up, the handshake may take this many round trips instead. The other side can inflate those, hence the
@@ -284,13 +284,11 @@ struct connection *connection_dial(struct real_peer *peer, const struct multiadd
     union socket_address target;
     socklen_t size = multiaddr_to_socket(address, &target);
     connections_make_room(peer->loop);
-    int descriptor = socket(target.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int descriptor = socket_open(target.any.sa_family);
     if (descriptor < 0)
         return NULL;
     if (connect(descriptor, &target.any, size) != 0 && errno != EINPROGRESS) {
-        int cause = errno;
-        close(descriptor);
-        errno = cause;
+        socket_close(descriptor);
         return NULL;
     }
     struct connection *connection = connection_create(peer, descriptor, &target, true, true);
@@ -374,7 +372,7 @@ void connection_close(struct connection *connection)
     mailbox_withdraw(mailbox_of(connection), &connection->report);
     socket_reader_free(&connection->reader);
     socket_writer_free(&connection->writer);
-    close(connection->reader.half.descriptor);
+    socket_close(connection->reader.half.descriptor);
     connection->peer->connection_count--;
     connection->peer->loop->descriptor_count--;
     if (connection->dial)

@@ -2,11 +2,11 @@
 
 #include "net/real/addresses/interfaces.h"
 #include "net/real/libp2p/connection.h"
+#include "net/real/loop/sockets.h"
 
 #include <errno.h>
 #include <event2/event.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define ACCEPTS_PER_TURN 16
 #define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
@@ -32,7 +32,7 @@ static void on_readable(evutil_socket_t descriptor, short what, void *context)
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
         union socket_address from = {0};
         socklen_t size = sizeof from;
-        int accepted = accept4(descriptor, &from.any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        int accepted = socket_accept(descriptor, &from.any, &size);
         if (accepted >= 0) {
             connection_accept(listener->peer, accepted, &from);
             continue;
@@ -67,7 +67,7 @@ static int open_socket(struct multiaddr *address)
 {
     union socket_address bound;
     socklen_t size = multiaddr_to_socket(address, &bound);
-    int on = 1, descriptor = socket(bound.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int on = 1, descriptor = socket_open(bound.any.sa_family);
     if (descriptor < 0)
         return -1;
     setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
@@ -76,9 +76,7 @@ static int open_socket(struct multiaddr *address)
     if (bind(descriptor, &bound.any, size) == 0 && listen(descriptor, SOMAXCONN) == 0 &&
         getsockname(descriptor, &bound.any, &size) == 0 && multiaddr_from_socket(address, &bound.any))
         return descriptor;
-    int cause = errno;
-    close(descriptor);
-    errno = cause;
+    socket_close(descriptor);
     return -1;
 }
 
@@ -115,7 +113,7 @@ void listeners_close(struct real_peer *peer)
     for (struct listener *listener; (listener = LIST_POP(&peer->listeners, struct listener, in_peer));) {
         scheduler_cancel(&peer->loop->thread_context.scheduler, &listener->resume);
         event_free(listener->readable);
-        close(listener->descriptor);
+        socket_close(listener->descriptor);
         peer->loop->descriptor_count--;
         free(listener);
     }

@@ -3,10 +3,10 @@
 #include "net/real/addresses/address_book.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/upgrade.h"
+#include "net/real/loop/sockets.h"
 #include "net/real/nat/relayed.h"
 
 #include <errno.h>
-#include <unistd.h>
 
 #define PUNCHED_ADDRESSES_MAX 4
 
@@ -105,7 +105,7 @@ static int connect_beside(int origin, const union socket_address *target, sockle
 {
     union socket_address local = {0};
     socklen_t size = sizeof local;
-    int on = 1, descriptor = socket(target->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int on = 1, descriptor = socket_open(target->any.sa_family);
     if (descriptor < 0)
         return -1;
     if (setsockopt(origin, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
@@ -113,7 +113,7 @@ static int connect_beside(int origin, const union socket_address *target, sockle
         getsockname(origin, &local.any, &size) == 0 && bind(descriptor, &local.any, size) == 0 &&
         (connect(descriptor, &target->any, target_size) == 0 || errno == EINPROGRESS))
         return descriptor;
-    close(descriptor);
+    socket_close(descriptor);
     return -1;
 }
 

@@ -4,6 +4,7 @@
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/stream.h"
 #include "net/real/libp2p/upgrade.h"
+#include "net/real/loop/sockets.h"
 #include "net/real/nat/relayed.h"
 
 #include <errno.h>
@@ -27,7 +28,7 @@ static void close_socket(struct tunnel *tunnel)
         return;
     event_free(tunnel->readable);
     event_free(tunnel->writable);
-    close(tunnel->descriptor);
+    socket_close(tunnel->descriptor);
     tunnel->descriptor = -1;
     tunnel->peer->loop->descriptor_count--;
 }
@@ -116,7 +117,7 @@ static bool open_connection(struct tunnel *tunnel, const struct peer_id *to)
     struct loop *loop = tunnel->peer->loop;
     int ends[2], buffer_bytes = SOCKET_BUFFER_BYTES;
     connections_make_room(loop);
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
+    if (!socket_open_pair(ends))
         return false;
     for (size_t i = 0; i < COUNT_OF(ends); i++)
         setsockopt(ends[i], SOL_SOCKET, SO_SNDBUF, &buffer_bytes, sizeof buffer_bytes);
