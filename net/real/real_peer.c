@@ -146,7 +146,7 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
     for (struct span rest = options->listen; address_list_next(&rest, &address);)
         if (!listener_open(peer, &address, error))
             return false;
-    buffer_append(&peer->announced.named, options->announce);
+    announced_name(peer, options->announce);
     announced_update(peer);
     return !options->maps_port || port_map_start(peer, error);
 }

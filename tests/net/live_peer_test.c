@@ -73,3 +73,12 @@ Test(live_peer, flags_that_cannot_apply_are_refused_by_name)
     expect_refusal(2, "real dht --initial_peers /ip4/127.0.0.1/tcp/1", "/p2p/");
     expect_refusal(2, "real dht get key", "--initial_peers");
 }
+
+Test(live_peer, an_announced_port_0_is_the_port_that_is_listened_on)
+{
+    const char *addresses = shell_output(
+        PEERS "peer a --host_maddrs /ip4/127.0.0.2/tcp/0 --announce_maddrs /ip4/127.0.0.2/tcp/0 /dns4/localhost/tcp/0\n"
+              "for address in $(cut -d' ' -f2- a.out); do real dht put $address 1 --initial_peers $address; done\n"
+              "peer b --announce_maddrs /ip4/0.0.0.0/tcp/0; cat b.out");
+    cr_assert(!strstr(addresses, "/0.0.0.0/") && !strstr(addresses, "/tcp/0/"), "%s", addresses);
+}

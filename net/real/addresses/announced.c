@@ -1,6 +1,7 @@
 #include "net/real/addresses/announced.h"
 
 #include "net/core/changes.h"
+#include "net/real/addresses/interfaces.h"
 #include "net/real/libp2p/identify.h"
 #include "net/real/libp2p/kademlia.h"
 #include "net/real/libp2p/listener.h"
@@ -8,6 +9,18 @@
 #define ANNOUNCED_MAX (2 * ADDRESS_LIST_MAX)
 // One of each family. Others keep only ADDRESS_LIST_MAX addresses of a peer.
 #define ADDRESSES_PER_RELAY 2
+
+void announced_name(struct real_peer *peer, struct span addresses)
+{
+    for (struct multiaddr address; address_list_next(&addresses, &address);) {
+        if (address.port == 0)
+            address.port = listeners_port_for(peer, &address);
+        if (multiaddr_is_wildcard(&address))
+            interfaces_expand(&peer->announced.named, &address);
+        else
+            address_list_add(&peer->announced.named, &address, ANNOUNCED_MAX);
+    }
+}
 
 // The first address of a relay is the one that this peer has dialed.
 static void list_circuits(struct real_peer *peer, struct buffer *list)

@@ -14,6 +14,9 @@ struct announced {
     size_t relay_count;
 };
 
+// Takes the addresses that the user has named, once the peer listens. Nobody can dial port 0 or a wildcard host, so
+// these stand for the port that is listened on and for the addresses of the interfaces.
+void announced_name(struct real_peer *peer, struct span addresses);
 // Rebuilds peer->addresses. Returns true if they have changed.
 bool announced_update(struct real_peer *peer);
 // Tells the connected peers, libp2p's Kademlia and the observer of a change.
