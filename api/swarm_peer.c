@@ -13,17 +13,19 @@ static bool read_options(struct swarm_peer *self, const apiary_peer_options *opt
                          struct buffer *announce, struct error *error)
 {
     self->dht_options = dht_default_options();
-    if (options->initial_peers && !initial_peers_parse(&self->initial, options->initial_peers, error))
+    if (options->initial_peers && !initial_peers_parse(&self->initial, options->initial_peers, &self->warnings, error))
         return FAIL_WITHIN(error, "initial_peers");
     if (options->client_mode && self->initial.peers.count == 0)
         return FAIL(error, "a client needs initial_peers, to say which swarm");
     if (options->signs_records && !options->identity_path)
         return FAIL(error, "signing needs an identity_path, or nobody could ever write those records again");
-    bool has_hosts = options->host_maddrs && *options->host_maddrs;
+    bool has_hosts = options->host_maddrs && !address_text_is_empty(options->host_maddrs);
     bool listens = !options->client_mode && !options->no_listen;
-    if (listens && !address_list_parse(listen, has_hosts ? options->host_maddrs : DEFAULT_HOST_MADDRS, error))
+    if (listens &&
+        !address_list_parse(listen, has_hosts ? options->host_maddrs : DEFAULT_HOST_MADDRS, &self->warnings, error))
         return FAIL_WITHIN(error, "host_maddrs");
-    if (listens && options->announce_maddrs && !address_list_parse(announce, options->announce_maddrs, error))
+    if (listens && options->announce_maddrs &&
+        !address_list_parse(announce, options->announce_maddrs, &self->warnings, error))
         return FAIL_WITHIN(error, "announce_maddrs");
     return io_threads_check(options->io_threads, error) &&
            timeout_read("join_timeout", options->join_timeout_s, &self->dht_options.join_timeout_ns, error) &&
@@ -76,11 +78,12 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
                                                          .follows_interfaces = true,
                                                          .shuns_relays = options->no_relay,
                                                          .maps_port = options->nat_port_map,
+                                                         .skipped = &self->warnings,
                                                          .discoverable = !options->client_mode && !outside_dht},
                              error);
     buffer_free(&listen);
     buffer_free(&announce);
-    if (!self->peer || !(self->nat = traversal_start(self->peer, options, error)) ||
+    if (!self->peer || !(self->nat = traversal_start(self->peer, options, &self->warnings, error)) ||
         !signature_validator_init(&self->signatures, options->signs_records ? self->peer->identity.key : NULL, error))
         return false;
     self->validators[0] = &self->signatures.validator;
@@ -91,6 +94,18 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
     self->dht = dht_create(&self->peer->core.world, &self->dht_options);
     buffer_print(&self->id_text, "%s", peer_id_to_text(&self->peer->identity.id).text);
     return true;
+}
+
+// What was skipped may be why the join has failed, so a failure names it too.
+static void report_join(void *context, struct dht_joined joined)
+{
+    struct swarm_peer *self = context;
+    struct buffer text = {0};
+    const char *own = joined.error ? joined.error : joined.warning;
+    buffer_print(&text, "%s%s%s", own ? own : "", own && self->warnings.size ? "\n" : "", buffer_text(&self->warnings));
+    const char *message = text.size ? buffer_text(&text) : NULL;
+    self->joined(self->context, joined.error ? (struct dht_joined){message} : (struct dht_joined){NULL, message});
+    buffer_free(&text);
 }
 
 static timer_fn probe_ids;
@@ -107,11 +122,11 @@ static void join_if_ids_are_known(struct swarm_peer *self)
             real_peer_introduce(self->peer, &ids[count++], buffer_span(&peer->addresses));
     }
     if (count > 0 || self->initial.peers.count == 0)
-        nat_join(self->nat, self->dht, ids, count, self->joined, self->context);
+        nat_join(self->nat, self->dht, ids, count, report_join, self);
     else if (world_now_ns(world) < self->join_deadline_ns)
         world_after(world, PROBE_PAUSE_NS, probe_ids, self);
     else
-        self->joined(self->context, (struct dht_joined){self->probe_failure.message});
+        report_join(self, (struct dht_joined){self->probe_failure.message});
     free(ids);
 }
 
@@ -126,7 +141,7 @@ static void on_probed(void *context, struct outcome outcome, struct payload *rep
     if (self->peer)
         join_if_ids_are_known(self);
     else
-        self->joined(self->context, (struct dht_joined){outcome_of(FAILURE_STOPPED).detail});
+        report_join(self, (struct dht_joined){outcome_of(FAILURE_STOPPED).detail});
 }
 
 // Pings the initial peers that were given without an id. Any call would do, since the handshake reveals the id.
@@ -202,6 +217,7 @@ void swarm_peer_close(struct swarm_peer *self)
     signature_validator_free(&self->signatures);
     initial_peers_free(&self->initial);
     buffer_free(&self->id_text);
+    buffer_free(&self->warnings);
     for (size_t i = 0; i < self->address_texts.count; i++)
         free(self->address_texts.items[i]);
     free(self->address_texts.items);

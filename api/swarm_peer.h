@@ -18,6 +18,7 @@ struct swarm_peer {
     struct signature_validator signatures;
     const struct dht_validator *validators[2]; // the signatures, and then the owner's own
     struct buffer id_text;
+    struct buffer warnings;      // about the options, one on each line; a join reports them
     ARRAY(char *) address_texts; // each list of addresses that it has been described with
     dht_joined_fn *joined;
     void *context;

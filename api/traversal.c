@@ -58,9 +58,10 @@ static bool read_limits(struct relay_limits *limits, const apiary_peer_options *
     return true;
 }
 
-static bool read_relays(struct initial_peers *relays, struct real_peer *peer, const char *text, struct error *error)
+static bool read_relays(struct initial_peers *relays, struct real_peer *peer, const char *text, struct buffer *skipped,
+                        struct error *error)
 {
-    if (text && !initial_peers_parse(relays, text, error))
+    if (text && !initial_peers_parse(relays, text, skipped, error))
         return false;
     for (const struct initial_peer *relay = relays->peers.items; relay < relays->peers.items + relays->peers.count;
          relay++) {
@@ -73,15 +74,17 @@ static bool read_relays(struct initial_peers *relays, struct real_peer *peer, co
     return true;
 }
 
-struct nat *traversal_start(struct real_peer *peer, const apiary_peer_options *options, struct error *error)
+struct nat *traversal_start(struct real_peer *peer, const apiary_peer_options *options, struct buffer *skipped,
+                            struct error *error)
 {
     struct relay_limits limits;
     struct initial_peers relays = {0};
     struct nat_options nat_options = {.has_named_addresses = peer->announced.named.size > 0,
                                       .is_passive = options->no_auto_nat,
                                       .relay_service = options->relay_service ? &limits : NULL};
-    bool valid = read_reachability(&nat_options.forced, options, error) && read_limits(&limits, options, error) &&
-                 (read_relays(&relays, peer, options->trusted_relays, error) || FAIL_WITHIN(error, "trusted_relays"));
+    bool valid =
+        read_reachability(&nat_options.forced, options, error) && read_limits(&limits, options, error) &&
+        (read_relays(&relays, peer, options->trusted_relays, skipped, error) || FAIL_WITHIN(error, "trusted_relays"));
     struct peer_id *ids = NEW_ARRAY(struct peer_id, relays.peers.count);
     for (size_t i = 0; i < relays.peers.count; i++)
         ids[i] = relays.peers.items[i].id;

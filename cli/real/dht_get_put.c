@@ -170,7 +170,9 @@ static int parse_and_run(struct dht_command *command, struct arguments arguments
 static int get_or_put_main(char **arguments, bool is_put)
 {
     struct dht_command command = {
-        .library_peer.flags.options = {.client_mode = true, .join_timeout_s = 5}, .is_put = is_put, .lifetime_s = 300};
+        .library_peer.flags = {.options = {.client_mode = true, .join_timeout_s = 5}, .has_operands = true},
+        .is_put = is_put,
+        .lifetime_s = 300};
     int status =
         library_peer_stop(&command.library_peer, parse_and_run(&command, (struct arguments){.rest = arguments}));
     buffer_free(&command.value);

@@ -32,36 +32,36 @@ bool is_peer_flag(const struct arguments *arguments)
 static bool looks_like_address(const char *word)
 {
     const char *port = strrchr(word, ':');
-    return *word == '/' || (port && port[1] && !port[1 + strspn(port + 1, "0123456789")]);
+    return word[strspn(word, "['\"")] == '/' || (port && port[1] && !port[1 + strspn(port + 1, "0123456789")]);
 }
 
-// The library parses the addresses later. They are also parsed here, so that an error can name its flag. An empty list,
-// such as [], adds nothing.
-static bool add_addresses(struct buffer *list, const char *text, bool are_peers, struct error *error)
+// An empty list, such as [], adds nothing.
+static bool read_addresses(struct peer_flags *flags, struct buffer *list, struct arguments *arguments,
+                           struct error *error)
+{
+    // After the first value, a word that does not look like an address may be the command's operand.
+    for (bool is_first = true;
+         arguments_has_value(arguments) && (is_first || !flags->has_operands || looks_like_address(*arguments->rest));
+         is_first = false) {
+        const char *text;
+        if (!arguments_text(arguments, &text, error))
+            return false;
+        if (!address_text_is_empty(text))
+            buffer_print(list, " %s", text);
+    }
+    return true;
+}
+
+// The library parses the addresses later. They are also parsed here, so that an error can name its flag.
+static bool check_addresses(const char *flag, struct buffer *list, bool are_peers, struct error *error)
 {
     struct initial_peers peers = {0};
     struct buffer addresses = {0};
-    bool valid = are_peers ? initial_peers_parse(&peers, text, error) : address_list_parse(&addresses, text, error);
-    if (peers.peers.count || addresses.size)
-        buffer_print(list, " %s", text);
+    bool valid = are_peers ? initial_peers_parse(&peers, buffer_text(list), NULL, error)
+                           : address_list_parse(&addresses, buffer_text(list), NULL, error);
     initial_peers_free(&peers);
     buffer_free(&addresses);
-    return valid;
-}
-
-static bool read_addresses(struct buffer *list, struct arguments *arguments, struct error *error)
-{
-    // After the first value, a word that does not look like an address ends the list: it may be the command's operand.
-    for (bool is_first = true; arguments_has_value(arguments) && (is_first || looks_like_address(*arguments->rest));
-         is_first = false) {
-        const char *text;
-        if (!arguments_text(arguments, &text, error) ||
-            !add_addresses(list, text,
-                           arguments_is(arguments, "initial_peers") || arguments_is(arguments, "trusted_relays"),
-                           error))
-            return FAIL_WITHIN(error, "--%s", arguments->name);
-    }
-    return true;
+    return valid || FAIL_WITHIN(error, "--%s", flag);
 }
 
 bool io_threads_flag_read(struct arguments *arguments, uint64_t *wanted, struct error *error)
@@ -77,13 +77,13 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
     const char *text;
     bool ignored;
     if (arguments_is(arguments, "initial_peers"))
-        return read_addresses(&flags->initial_peers, arguments, error);
+        return read_addresses(flags, &flags->initial_peers, arguments, error);
     if (arguments_is(arguments, "host_maddrs"))
-        return read_addresses(&flags->host_maddrs, arguments, error);
+        return read_addresses(flags, &flags->host_maddrs, arguments, error);
     if (arguments_is(arguments, "announce_maddrs"))
-        return read_addresses(&flags->announce_maddrs, arguments, error);
+        return read_addresses(flags, &flags->announce_maddrs, arguments, error);
     if (arguments_is(arguments, "trusted_relays"))
-        return read_addresses(&flags->trusted_relays, arguments, error);
+        return read_addresses(flags, &flags->trusted_relays, arguments, error);
     if (text_choice_index(NAT_FLAGS, arguments->name) >= 0)
         return nat_flags_read(options, arguments, error);
     if (arguments_is(arguments, "identity_path"))
@@ -124,6 +124,11 @@ bool peer_flags_finish(struct peer_flags *flags, struct error *error)
     flags->options.host_maddrs = buffer_text(&flags->host_maddrs);
     flags->options.announce_maddrs = buffer_text(&flags->announce_maddrs);
     flags->options.trusted_relays = buffer_text(&flags->trusted_relays);
+    if (!check_addresses("initial_peers", &flags->initial_peers, true, error) ||
+        !check_addresses("host_maddrs", &flags->host_maddrs, false, error) ||
+        !check_addresses("announce_maddrs", &flags->announce_maddrs, false, error) ||
+        !check_addresses("trusted_relays", &flags->trusted_relays, true, error))
+        return false;
     return !flags->options.client_mode || flags->initial_peers.size ||
            FAIL(error, "--initial_peers is needed, to say which swarm");
 }

@@ -16,6 +16,7 @@ extern const char PEER_FLAGS_HELP[];
 struct peer_flags {
     apiary_peer_options options; // peer_flags_finish fills in its address lists, from the buffers below
     struct buffer initial_peers, host_maddrs, announce_maddrs, trusted_relays;
+    bool has_operands; // the command takes words of its own, which may follow a list of addresses
 };
 
 bool is_peer_flag(const struct arguments *arguments);

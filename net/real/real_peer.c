@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "net/real/addresses/address_book.h"
+#include "net/real/addresses/address_text.h"
 #include "net/real/addresses/interfaces.h"
 #include "net/real/libp2p/connection.h"
 #include "net/real/libp2p/dialer.h"
@@ -13,6 +14,7 @@
 #include "net/real/nat/paths.h"
 #include "net/real/nat/port_map.h"
 
+#include <errno.h>
 #include <openssl/rand.h>
 #include <stdlib.h>
 
@@ -135,6 +137,20 @@ static bool set_up_admission(struct admission *admission, const struct real_peer
            FAIL_WITHIN(error, "allow_peers");
 }
 
+// One list often serves several hosts, of which some lack IPv6 or an address. A port that is taken stays an error.
+static bool open_listeners(struct real_peer *peer, const struct real_peer_options *options, struct error *error)
+{
+    struct multiaddr address;
+    for (struct span rest = options->listen; address_list_next(&rest, &address);) {
+        if (listener_open(peer, &address, error))
+            continue;
+        if (errno != EAFNOSUPPORT && errno != EADDRNOTAVAIL)
+            return false;
+        address_note_skipped(options->skipped, error);
+    }
+    return options->listen.size == 0 || !list_is_empty(&peer->listeners);
+}
+
 static bool set_up(struct real_peer *peer, const struct real_peer_options *options, struct error *error)
 {
     if (options->identity_path ? !identity_open(&peer->identity, options->identity_path, error)
@@ -142,10 +158,8 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
         return false;
     if (!noise_credentials_init(&peer->credentials, &peer->identity, cipher_speeds_here()))
         return FAIL(error, "OpenSSL cannot make the keys for Noise");
-    struct multiaddr address;
-    for (struct span rest = options->listen; address_list_next(&rest, &address);)
-        if (!listener_open(peer, &address, error))
-            return false;
+    if (!open_listeners(peer, options, error))
+        return false;
     announced_name(peer, options->announce);
     announced_update(peer);
     return !options->maps_port || port_map_start(peer, error);
@@ -207,9 +221,8 @@ void real_peer_stop(struct real_peer *peer, stopped_fn *stopped, void *context)
 void real_peer_introduce(struct real_peer *peer, const struct peer_id *other, struct span addresses)
 {
     struct remote *remote = address_book_get(peer, other);
-    remote->introduced = true;
     remote->serves_kademlia = true;
-    address_list_merge(&remote->unverified_addresses, addresses, ADDRESS_LIST_MAX);
+    remote_add_given(remote, addresses);
 }
 
 struct peer_id real_peer_resolve_placeholder(struct real_peer *peer, const struct peer_id *placeholder)

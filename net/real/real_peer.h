@@ -28,6 +28,7 @@ struct real_peer_options {
     size_t queued_limit_bytes; // 0 for the default
     bool shuns_relays;         // never dial through a relay
     bool maps_port;            // ask the router to forward the listening port
+    struct buffer *skipped;    // gets a line for each address to listen on that this host lacks; may be NULL
 };
 
 struct real_peer {

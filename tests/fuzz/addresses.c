@@ -63,9 +63,9 @@ static void read_text(struct span input)
     struct initial_peers initial = {0};
     if (peer_id_from_text(&id, input))
         check_id(&id);
-    address_list_parse(&list, text, &error);
+    address_list_parse(&list, text, NULL, &error);
     check_list(buffer_span(&list));
-    initial_peers_parse(&initial, text, &error);
+    initial_peers_parse(&initial, text, NULL, &error);
     for (size_t i = 0; i < initial.peers.count; i++)
         check_list(buffer_span(&initial.peers.items[i].addresses));
     initial_peers_free(&initial);
@@ -107,7 +107,7 @@ static void write_seeds(void)
     REQUIRE(identity_generate(&identity, &error));
     for (size_t i = 0; i < COUNT_OF(TEXTS); i++) {
         fuzz_add_seed(TEXT, span_of_text(TEXTS[i]));
-        address_list_parse(&seed, TEXTS[i], &error);
+        address_list_parse(&seed, TEXTS[i], NULL, &error);
     }
     fuzz_add_seed(BYTES, buffer_span(&seed));
     fuzz_add_seed(BYTES, peer_id_span(&identity.id));
@@ -118,7 +118,7 @@ static void write_seeds(void)
     fuzz_add_seed(TEXT, buffer_span(&seed));
     struct buffer circuit = {0};
     buffer_print(&seed, "/p2p-circuit");
-    REQUIRE(address_list_parse(&circuit, buffer_text(&seed), &error));
+    REQUIRE(address_list_parse(&circuit, buffer_text(&seed), NULL, &error));
     fuzz_add_seed(BYTES, buffer_span(&circuit));
     buffer_print(&seed, "/p2p/%s", peer_id_to_text(&identity.id).text);
     fuzz_add_seed(TEXT, buffer_span(&seed));

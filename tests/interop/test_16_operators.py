@@ -22,3 +22,10 @@ def test_a_forked_child_keeps_neither_the_port_nor_the_folder_of_a_server(tmp_pa
         for descriptor in (started, starting, lifeline, held):
             os.close(descriptor)
         os.waitpid(child, 0)
+
+
+def test_unusable_addresses_are_skipped_and_named(new_dht, caplog):
+    first = new_dht()
+    quic = f"/ip4/127.0.0.1/udp/4001/quic/p2p/{first.peer_id}"
+    with apiary.DHT([quic, *first.get_visible_maddrs()], announce_maddrs=["/ip4/127.0.0.1/tcp/0"]) as second:
+        assert not second.client_mode and quic in caplog.text

@@ -82,3 +82,22 @@ Test(live_peer, an_announced_port_0_is_the_port_that_is_listened_on)
               "peer b --announce_maddrs /ip4/0.0.0.0/tcp/0; cat b.out");
     cr_assert(!strstr(addresses, "/0.0.0.0/") && !strstr(addresses, "/tcp/0/"), "%s", addresses);
 }
+
+Test(live_peer, a_pasted_list_is_used_as_far_as_it_can_be)
+{
+    struct shell_result result = shell(
+        PEERS "peer a --host_maddrs /ip4/127.0.0.1/udp/0/quic /ip4/192.0.2.1/tcp/0; cat a.log >&2\n"
+              "good=$(cat a) id=$(basename $(cat a)); quic=/ip4/127.0.0.1/udp/4001/quic/p2p/$id\n"
+              "put() { real dht put key$((++n)) 1 --join_timeout 2 --initial_peers \"$@\"; }\n"
+              "put $quic $good; put \"[<Multiaddr $quic>, <Multiaddr $good>]\"; put \"['$quic',\" \"'$good']\"\n"
+              "put \"$(cat a.out)\"; put \"[('127.0.0.1', $(cut -d/ -f5 a))]\" $quic\n"
+              "put $(for host in {2..41}; do echo /ip4/127.0.0.$host/tcp/$(cut -d/ -f5 a)/p2p/$id; done) $good\n"
+              "peer b --initial_peers $good nonsense --announce_maddrs /ip4/127.0.0.1/tcp/0/p2p/$id; cat b.log >&2\n"
+              "put $quic $quic/x || echo $?");
+    cr_assert_str_eq(result.output, "2\n", "%s", result.errors);
+    expect_contains(result.errors, "skipped: address \"/ip4/127.0.0.1/udp/0/quic\"");
+    expect_contains(result.errors, "skipped: cannot listen on /ip4/192.0.2.1/tcp/0");
+    expect_contains(result.errors, "warning: skipped: address \"/ip4/127.0.0.1/udp/4001/quic/p2p/");
+    expect_contains(result.errors, "skipped: \"nonsense\"");
+    expect_contains(result.errors, "--initial_peers: none of the 2 can be used");
+}

@@ -308,7 +308,7 @@ static struct autonat_message ask_autonat(const struct peer_id *claimed, const c
     struct buffer list = {0};
     struct error error;
     struct autonat_message answer;
-    cr_assert(address_list_parse(&list, addresses, &error));
+    cr_assert(address_list_parse(&list, addresses, NULL, &error));
     struct autonat_message request = {.peer = *claimed, .addresses = addresses_of(buffer_span(&list))};
     buffer_free(&list);
     result.is_done = false;

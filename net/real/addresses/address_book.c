@@ -83,17 +83,27 @@ bool remote_lacks_any(const struct remote *remote, struct span addresses)
 
 // The user's addresses stay first. A full list gives up its last for the newest, so that a peer can move any number of
 // times.
-static void append_newest(struct buffer *list, struct span addresses)
+static void append_newest(struct buffer *list, struct span addresses, size_t limit)
 {
     struct multiaddr newest;
-    address_list_merge(list, addresses, ADDRESS_LIST_MAX);
+    address_list_merge(list, addresses, limit);
     if (!address_list_next(&addresses, &newest) || address_list_has(buffer_span(list), &newest))
         return;
     struct buffer kept = {0};
-    address_list_merge(&kept, buffer_span(list), ADDRESS_LIST_MAX - 1);
-    address_list_add(&kept, &newest, ADDRESS_LIST_MAX);
+    address_list_merge(&kept, buffer_span(list), limit - 1);
+    address_list_add(&kept, &newest, limit);
     buffer_free(list);
     *list = kept;
+}
+
+void remote_add_given(struct remote *remote, struct span addresses)
+{
+    remote->introduced = true;
+    address_list_merge(&remote->unverified_addresses, addresses, GIVEN_ADDRESSES_MAX);
+    remote->given_count = 0;
+    struct span rest = buffer_span(&remote->unverified_addresses);
+    for (struct multiaddr address; address_list_next(&rest, &address);)
+        remote->given_count++;
 }
 
 void remote_add_unverified(struct remote *remote, struct span addresses)
@@ -101,7 +111,7 @@ void remote_add_unverified(struct remote *remote, struct span addresses)
     if (span_equal(addresses, remote_best_addresses(remote)))
         return;
     if (remote->introduced)
-        append_newest(&remote->unverified_addresses, addresses);
+        append_newest(&remote->unverified_addresses, addresses, MAX(remote->given_count + 1, ADDRESS_LIST_MAX));
     else
         prepend(&remote->unverified_addresses, addresses);
 }

@@ -19,6 +19,7 @@ struct remote {
     bool identifying;
     // The user gave its addresses, so they stay ahead of unverified ones that come later.
     bool introduced;
+    unsigned given_count; // how many of the unverified addresses are the user's
     bool serves_kademlia, serves_relay, serves_autonat;
     bool last_dial_failed;
     bool has_position;
@@ -32,6 +33,8 @@ void address_book_free(struct real_peer *peer);
 
 // Whether the list has an address that the entry lacks.
 bool remote_lacks_any(const struct remote *remote, struct span addresses);
+// Adds an address list that the user gave.
+void remote_add_given(struct remote *remote, struct span addresses);
 // Adds an address list that came from a third party.
 void remote_add_unverified(struct remote *remote, struct span addresses);
 // Puts an address first, after a connection to it has worked.

@@ -15,9 +15,17 @@ struct initial_peers {
 
 // `host` is an IPv4 or IPv6 address, or a name.
 bool address_of_host(struct multiaddr *address, const char *host, uint64_t port, struct error *error);
-// Parses multiaddrs separated by spaces or commas.
-bool address_list_parse(struct buffer *list, const char *text, struct error *error);
-// Parses a list of multiaddrs that end in /p2p/ID, or of HOST:PORT, or a Python list [('HOST', PORT), ...]. The Python
-// form is never evaluated.
-bool initial_peers_parse(struct initial_peers *initial, const char *text, struct error *error);
+
+// The next two take a list as it is pasted from a terminal, JSON or Python, and never evaluate it. They skip what they
+// cannot use, and add a line for each such word to `skipped`, which may be NULL. They fail only if nothing else is
+// left.
+
+// Takes multiaddrs. A final /p2p/ID is ignored.
+bool address_list_parse(struct buffer *list, const char *text, struct buffer *skipped, struct error *error);
+// Takes multiaddrs that end in /p2p/ID, HOST:PORT, and ('HOST', PORT).
+bool initial_peers_parse(struct initial_peers *initial, const char *text, struct buffer *skipped, struct error *error);
+// Whether it has nothing but punctuation, as in "" or "[]".
+bool address_text_is_empty(const char *text);
+// Adds the line for one skipped address.
+void address_note_skipped(struct buffer *skipped, const struct error *cause);
 void initial_peers_free(struct initial_peers *initial);

@@ -11,6 +11,8 @@
 #include <sys/socket.h>
 
 #define ADDRESS_LIST_MAX 8
+// For one peer, from the user. A host with containers prints an address for each of its many interfaces.
+#define GIVEN_ADDRESSES_MAX 64
 
 // These are multiaddr's protocol codes, which are sent on the wire: do not renumber.
 enum host_kind {

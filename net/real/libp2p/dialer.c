@@ -12,7 +12,7 @@
 // An address that drops packets must not use up the caller's time, so the next is tried in parallel after this delay.
 #define STAGGER_NS (250 * NS_PER_MS)
 #define EXHAUSTED_PAUSE_NS (20 * NS_PER_MS)
-#define CANDIDATES_MAX (4 * ADDRESS_LIST_MAX)
+#define CANDIDATES_MAX (GIVEN_ADDRESSES_MAX + 3 * ADDRESS_LIST_MAX)
 // The kernel repeats a SYN ever more rarely, so a dial that all of its streams have left starts over for a new one.
 #define STALE_DIAL_NS NS_PER_S
 #define SILENCE_ROUND_TRIPS 3

@@ -105,11 +105,13 @@ bool listener_open(struct real_peer *peer, const struct multiaddr *address, stru
                                                       : NULL;
     int descriptor = misuse ? -1 : open_socket(&bound);
     if (descriptor < 0) {
-        const char *cause = misuse ? misuse : strerror(errno);
+        int number = misuse ? EINVAL : errno;
+        const char *cause = misuse ? misuse : strerror(number);
         struct buffer text = {0};
         multiaddr_print(&text, address, NULL);
         error_set(error, "cannot listen on %s: %s", buffer_text(&text), cause);
         buffer_free(&text);
+        errno = number;
         return false;
     }
     struct listener *listener = NEW(struct listener);

@@ -3,6 +3,7 @@
 
 #include "net/real/real_peer.h"
 
+// A failure also sets errno.
 bool listener_open(struct real_peer *peer, const struct multiaddr *address, struct error *error);
 // Adds the addresses that the listeners have now to the list, with the ports that the kernel chose. A wildcard
 // adds one address for each interface.
