@@ -74,7 +74,8 @@ void apiary_release(apiary_task *task);
 // Peers
 
 // Each list of addresses is one string of multiaddrs, separated by spaces or commas. An address that cannot be used,
-// such as one for QUIC, is skipped unless nothing else is left, and the message of apiary_join names it.
+// such as one for QUIC, is skipped unless nothing else is left, and the message of apiary_join names it. It also warns
+// of a list that is empty and not NULL.
 typedef struct apiary_peer_options {
     size_t size;
     // The peers to join through, each /ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT. With none, the peer starts a new swarm.

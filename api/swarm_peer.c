@@ -9,6 +9,13 @@
 #define DEFAULT_HOST_MADDRS "/ip4/127.0.0.1/tcp/0"
 #define PROBE_PAUSE_NS (500 * NS_PER_MS)
 
+// An unset shell variable gives an empty list, which would otherwise pass for a choice.
+static void warn_if_empty(struct swarm_peer *self, const char *name, const char *text, const char *consequence)
+{
+    if (text && address_text_is_empty(text))
+        buffer_print(&self->warnings, "%s%s is empty, so %s", self->warnings.size ? "\n" : "", name, consequence);
+}
+
 static bool read_options(struct swarm_peer *self, const apiary_peer_options *options, struct buffer *listen,
                          struct buffer *announce, struct error *error)
 {
@@ -21,6 +28,12 @@ static bool read_options(struct swarm_peer *self, const apiary_peer_options *opt
         return FAIL(error, "signing needs an identity_path, or nobody could ever write those records again");
     bool has_hosts = options->host_maddrs && !address_text_is_empty(options->host_maddrs);
     bool listens = !options->client_mode && !options->no_listen;
+    warn_if_empty(self, "initial_peers", options->initial_peers, "this peer starts a swarm of its own");
+    warn_if_empty(self, "trusted_relays", options->trusted_relays, "it names no relay");
+    if (listens) {
+        warn_if_empty(self, "host_maddrs", options->host_maddrs, "this peer listens on loopback only");
+        warn_if_empty(self, "announce_maddrs", options->announce_maddrs, "this peer announces where it listens");
+    }
     if (listens &&
         !address_list_parse(listen, has_hosts ? options->host_maddrs : DEFAULT_HOST_MADDRS, &self->warnings, error))
         return FAIL_WITHIN(error, "host_maddrs");

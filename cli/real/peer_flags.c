@@ -35,10 +35,11 @@ static bool looks_like_address(const char *word)
     return word[strspn(word, "['\"")] == '/' || (port && port[1] && !port[1 + strspn(port + 1, "0123456789")]);
 }
 
-// An empty list, such as [], adds nothing.
-static bool read_addresses(struct peer_flags *flags, struct buffer *list, struct arguments *arguments,
-                           struct error *error)
+// An empty list, such as [], adds nothing, but sets `option` so that the library can warn of it.
+static bool read_addresses(struct peer_flags *flags, struct buffer *list, const char **option,
+                           struct arguments *arguments, struct error *error)
 {
+    *option = "";
     // After the first value, a word that does not look like an address may be the command's operand.
     for (bool is_first = true;
          arguments_has_value(arguments) && (is_first || !flags->has_operands || looks_like_address(*arguments->rest));
@@ -53,8 +54,11 @@ static bool read_addresses(struct peer_flags *flags, struct buffer *list, struct
 }
 
 // The library parses the addresses later. They are also parsed here, so that an error can name its flag.
-static bool check_addresses(const char *flag, struct buffer *list, bool are_peers, struct error *error)
+static bool finish_addresses(const char *flag, struct buffer *list, const char **option, bool are_peers,
+                             struct error *error)
 {
+    if (list->size)
+        *option = buffer_text(list);
     struct initial_peers peers = {0};
     struct buffer addresses = {0};
     bool valid = are_peers ? initial_peers_parse(&peers, buffer_text(list), NULL, error)
@@ -62,6 +66,12 @@ static bool check_addresses(const char *flag, struct buffer *list, bool are_peer
     initial_peers_free(&peers);
     buffer_free(&addresses);
     return valid || FAIL_WITHIN(error, "--%s", flag);
+}
+
+static bool read_path(struct arguments *arguments, const char **path, struct error *error)
+{
+    return arguments_text(arguments, path, error) &&
+           (**path || FAIL(error, "--%s: the value is empty", arguments->name));
 }
 
 bool io_threads_flag_read(struct arguments *arguments, uint64_t *wanted, struct error *error)
@@ -77,21 +87,21 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
     const char *text;
     bool ignored;
     if (arguments_is(arguments, "initial_peers"))
-        return read_addresses(flags, &flags->initial_peers, arguments, error);
+        return read_addresses(flags, &flags->initial_peers, &options->initial_peers, arguments, error);
     if (arguments_is(arguments, "host_maddrs"))
-        return read_addresses(flags, &flags->host_maddrs, arguments, error);
+        return read_addresses(flags, &flags->host_maddrs, &options->host_maddrs, arguments, error);
     if (arguments_is(arguments, "announce_maddrs"))
-        return read_addresses(flags, &flags->announce_maddrs, arguments, error);
+        return read_addresses(flags, &flags->announce_maddrs, &options->announce_maddrs, arguments, error);
     if (arguments_is(arguments, "trusted_relays"))
-        return read_addresses(flags, &flags->trusted_relays, arguments, error);
+        return read_addresses(flags, &flags->trusted_relays, &options->trusted_relays, arguments, error);
     if (text_choice_index(NAT_FLAGS, arguments->name) >= 0)
         return nat_flags_read(options, arguments, error);
     if (arguments_is(arguments, "identity_path"))
-        return arguments_text(arguments, &options->identity_path, error);
+        return read_path(arguments, &options->identity_path, error);
     if (arguments_is(arguments, "security"))
         return arguments_text(arguments, &text, error) && security_parse(text, &options->allow_plaintext, error);
     if (arguments_is(arguments, "allow_peers"))
-        return arguments_text(arguments, &options->allow_peers, error);
+        return read_path(arguments, &options->allow_peers, error);
     if (arguments_is(arguments, "max_queued_bytes")) {
         double bytes = 0;
         bool valid = arguments_quantity(arguments, UNIT_BYTES, 1, 1e15, &bytes, error);
@@ -120,14 +130,10 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
 bool peer_flags_finish(struct peer_flags *flags, struct error *error)
 {
     flags->options.size = sizeof flags->options;
-    flags->options.initial_peers = buffer_text(&flags->initial_peers);
-    flags->options.host_maddrs = buffer_text(&flags->host_maddrs);
-    flags->options.announce_maddrs = buffer_text(&flags->announce_maddrs);
-    flags->options.trusted_relays = buffer_text(&flags->trusted_relays);
-    if (!check_addresses("initial_peers", &flags->initial_peers, true, error) ||
-        !check_addresses("host_maddrs", &flags->host_maddrs, false, error) ||
-        !check_addresses("announce_maddrs", &flags->announce_maddrs, false, error) ||
-        !check_addresses("trusted_relays", &flags->trusted_relays, true, error))
+    if (!finish_addresses("initial_peers", &flags->initial_peers, &flags->options.initial_peers, true, error) ||
+        !finish_addresses("host_maddrs", &flags->host_maddrs, &flags->options.host_maddrs, false, error) ||
+        !finish_addresses("announce_maddrs", &flags->announce_maddrs, &flags->options.announce_maddrs, false, error) ||
+        !finish_addresses("trusted_relays", &flags->trusted_relays, &flags->options.trusted_relays, true, error))
         return false;
     return !flags->options.client_mode || flags->initial_peers.size ||
            FAIL(error, "--initial_peers is needed, to say which swarm");

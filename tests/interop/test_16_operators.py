@@ -3,6 +3,8 @@
 import os
 
 import apiary
+import pytest
+from apiary.server_command import create, parse
 
 SMALL = {"expert_uids": ["e.0"], "hidden_dim": 8}
 
@@ -29,3 +31,13 @@ def test_unusable_addresses_are_skipped_and_named(new_dht, caplog):
     quic = f"/ip4/127.0.0.1/udp/4001/quic/p2p/{first.peer_id}"
     with apiary.DHT([quic, *first.get_visible_maddrs()], announce_maddrs=["/ip4/127.0.0.1/tcp/0"]) as second:
         assert not second.client_mode and quic in caplog.text
+
+
+def test_an_empty_setting_warns_but_an_empty_list_does_not(caplog):
+    apiary.DHT([]).shutdown()
+    assert not caplog.text
+    apiary.DHT([""]).shutdown()
+    create(parse(["--hidden_dim", "8", "--expert_uids", "e.0", "e.0", "--initial_peers"])).shutdown()
+    assert caplog.text.count("initial_peers is empty") == 2
+    with pytest.raises(ValueError, match="checkpoint_dir is empty"):
+        apiary.Server.create(**SMALL, checkpoint_dir="")

@@ -101,3 +101,12 @@ Test(live_peer, a_pasted_list_is_used_as_far_as_it_can_be)
     expect_contains(result.errors, "skipped: \"nonsense\"");
     expect_contains(result.errors, "--initial_peers: none of the 2 can be used");
 }
+
+Test(live_peer, an_empty_setting_starts_with_a_warning)
+{
+    const char *logs = shell_output(PEERS "peer a --initial_peers '' --announce_maddrs; cat a.log\n"
+                                          "peer b --initial_peers '' $(cat a) ''; ! grep empty b.log");
+    expect_contains(logs, "warning: initial_peers is empty, so this peer starts a swarm of its own");
+    expect_contains(logs, "announce_maddrs is empty");
+    expect_refusal(2, "real dht --identity_path ''", "--identity_path: the value is empty");
+}

@@ -60,8 +60,10 @@ def get_dht_time() -> float:
     return time.time()
 
 
-def _address_list(addresses: Addresses) -> str:
-    return addresses if isinstance(addresses, str) else " ".join(map(str, addresses or ()))
+def _address_list(addresses: Addresses) -> str | None:
+    """An empty list is hivemind's way to give none. An empty text is likelier an unset variable, and gets a warning."""
+    words = [addresses] if isinstance(addresses, str) else [str(each) for each in addresses or ()]
+    return " ".join(words) if words else None
 
 
 def _path(name: str, path: object) -> str | bytes | None:

@@ -60,6 +60,13 @@ def _describe_expert(uid: str, backend: ModuleBackend) -> ServedExpert:
     return ServedExpert(c_text(uid), inputs, outputs, len(inputs), len(outputs), info, *sizes)
 
 
+def _refuse_empty(**paths: FilePath | None) -> None:
+    """pathlib would take an empty path for the current folder."""
+    for name, path in paths.items():
+        if path == "":
+            raise ValueError(f"{name} is empty")
+
+
 def _choose_uids(dht: DHT, count: int, pattern: str | None, checkpoint_dir: FilePath | None) -> list[str]:
     if count < 1:
         raise ValueError("num_experts must be 1 or more")
@@ -118,6 +125,7 @@ class Server(threading.Thread):
     ) -> None:
         super().__init__(name="apiary-server")
         check_dht(dht)
+        _refuse_empty(checkpoint_dir=checkpoint_dir)
         refuse_zeros(update_period=update_period, expiration=expiration, memory_limit=memory_limit)
         if keep_checkpoints < 1 or not all(isinstance(each, ModuleBackend) for each in module_backends.values()):
             raise ValueError("each backend must be an apiary.ModuleBackend, and keep_checkpoints 1 or more")
@@ -195,6 +203,7 @@ class Server(threading.Thread):
             raise ValueError("name the experts in one way: a list of expert_uids, or num_experts with expert_pattern")
         if hidden_dim < 1:
             raise ValueError("hidden_dim must be 1 or more")
+        _refuse_empty(weights=weights, custom_module_path=custom_module_path)
         if custom_module_path is not None:
             layers.add_custom_models_from_file(custom_module_path)
         block, sample_input = layers.find_class(expert_cls)

@@ -44,7 +44,7 @@ FLAGS: dict[str, tuple[Any, Any, str]] = {
     "update_period": (float, 30, "seconds between declarations in the DHT"),
     "expiration": (float, None, "of those; default two periods"),
     "stats_report_interval": (float, 60, "seconds between lines on the throughput"),
-    "initial_peers": ([str], [], "the addresses to join through; without any it starts a swarm"),
+    "initial_peers": ([str], None, "the addresses to join through; without any it starts a swarm"),
     "host_maddrs": ([str], None, "where to listen; default /ip4/127.0.0.1/tcp/0, which only this machine reaches"),
     "announce_maddrs": ([str], None, "the addresses to give others in place of those"),
     "identity_path": (str, None, "a key file that keeps its peer id across restarts"),
@@ -88,6 +88,9 @@ def parse(words: list[str] | None) -> dict[str, Any]:
     if options["optimizer"] not in (*LEARNING_RATES, "none"):
         parser.error(f"--optimizer is adam, sgd or none, and not {options['optimizer']}")
     del options["config"]
+    for name in ("initial_peers", "host_maddrs", "announce_maddrs", "trusted_relays"):
+        if options[name] == []:  # the flag had no value, which the DHT then warns of
+            options[name] = ""
     options["use_relay"] = not options.pop("no_relay")
     return options
 

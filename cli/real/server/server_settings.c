@@ -165,7 +165,8 @@ static bool add_listeners(const struct server_settings *settings, struct loop_pe
 {
     const uint64_t ports[] = {settings->port, settings->network_port, settings->root_port};
     const char *host = !settings->host || strcmp(settings->host, "localhost") == 0 ? "127.0.0.1" : settings->host;
-    bool needs_one = settings->host || loop_peer->flags.host_maddrs.size == 0;
+    bool has_further_port = settings->network_port != UNSET_COUNT || settings->root_port != UNSET_COUNT;
+    bool needs_one = settings->host || (has_further_port && loop_peer->flags.host_maddrs.size == 0);
     for (size_t i = 0; i < COUNT_OF(ports); i++) {
         struct multiaddr address;
         if (ports[i] == UNSET_COUNT && !(i == 0 && needs_one))
