@@ -99,6 +99,7 @@ bool swarm_peer_open(struct swarm_peer *self, const apiary_peer_options *options
     if (!self->peer || !(self->nat = traversal_start(self->peer, options, &self->warnings, error)) ||
         !signature_validator_init(&self->signatures, options->signs_records ? self->peer->identity.key : NULL, error))
         return false;
+    self->identity_path = options->identity_path ? duplicate_text(options->identity_path) : NULL;
     self->validators[0] = &self->signatures.validator;
     self->validators[1] = &ACCEPTS_ALL;
     self->dht_options.validators = self->validators;
@@ -175,12 +176,36 @@ static void probe_ids(void *context, enum failure failure)
     on_probed(self, outcome_of(failure), NULL);
 }
 
+static void on_twin_searched(struct twin_search *search, const char *address)
+{
+    struct swarm_peer *self = CONTAINER_OF(search, struct swarm_peer, twin_search);
+    struct error error;
+    if (!self->peer) {
+        report_join(self, (struct dht_joined){outcome_of(FAILURE_STOPPED).detail});
+        if (self->has_stopped)
+            loop_exit(self->loop);
+    } else if (address) {
+        error_set(&error,
+                  "the identity in %s is already taken by another peer, at %s; stop that one, or give each peer an "
+                  "identity_path of its own",
+                  self->identity_path, address);
+        report_join(self, (struct dht_joined){error.message});
+    } else {
+        probe_ids(self, FAILURE_NONE);
+    }
+}
+
 void swarm_peer_join(struct swarm_peer *self, dht_joined_fn *joined, void *context)
 {
     self->joined = joined;
     self->context = context;
     self->join_deadline_ns = world_now_ns(dht_world(self->dht)) + self->dht_options.join_timeout_ns;
-    probe_ids(self, FAILURE_NONE);
+    self->twin_search = (struct twin_search){on_twin_searched, self->dht_options.call_timeout_ns};
+    struct error error;
+    if (!self->identity_path || self->initial.peers.count == 0)
+        probe_ids(self, FAILURE_NONE);
+    else if (!twin_search_start(&self->twin_search, self->peer, &self->initial, &error))
+        report_join(self, (struct dht_joined){error.message});
 }
 
 apiary_peer_info swarm_peer_describe(struct swarm_peer *self)
@@ -206,13 +231,17 @@ apiary_peer_info swarm_peer_describe(struct swarm_peer *self)
 
 static void on_stopped(void *context)
 {
-    loop_exit(context);
+    struct swarm_peer *self = context;
+    self->has_stopped = true;
+    if (!self->twin_search.scout)
+        loop_exit(self->loop);
 }
 
 void swarm_peer_stop(struct swarm_peer *self)
 {
+    twin_search_stop(&self->twin_search);
     if (self->peer)
-        real_peer_stop(self->peer, on_stopped, self->loop);
+        real_peer_stop(self->peer, on_stopped, self);
     self->peer = NULL;
 }
 
@@ -231,6 +260,7 @@ void swarm_peer_close(struct swarm_peer *self)
     initial_peers_free(&self->initial);
     buffer_free(&self->id_text);
     buffer_free(&self->warnings);
+    free(self->identity_path);
     for (size_t i = 0; i < self->address_texts.count; i++)
         free(self->address_texts.items[i]);
     free(self->address_texts.items);

@@ -6,6 +6,7 @@
 #include "net/dht/signature.h"
 #include "net/real/addresses/address_text.h"
 #include "net/real/real_peer.h"
+#include "net/real/twin_search.h"
 
 struct swarm_peer {
     struct loop *loop;
@@ -25,6 +26,9 @@ struct swarm_peer {
     size_t pending_probes; // calls in flight that ask for the ids of initial peers
     int64_t join_deadline_ns;
     struct error probe_failure;
+    char *identity_path; // NULL for a new identity, which nobody else can have
+    struct twin_search twin_search;
+    bool has_stopped;
 };
 
 extern const struct dht_validator ACCEPTS_ALL;

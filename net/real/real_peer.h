@@ -35,6 +35,7 @@ struct real_peer {
     struct peer core;
     struct loop *loop;
     struct identity identity;
+    struct peer_id scout_id; // see twin_search.h
     struct noise_credentials credentials;
     bool allow_plaintext, shuns_relays;
     struct admission admission;

@@ -41,3 +41,11 @@ def test_an_empty_setting_warns_but_an_empty_list_does_not(caplog):
     assert caplog.text.count("initial_peers is empty") == 2
     with pytest.raises(ValueError, match="checkpoint_dir is empty"):
         apiary.Server.create(**SMALL, checkpoint_dir="")
+
+
+def test_an_identity_that_a_stock_peer_has_is_refused(swarm, tmp_path):
+    root = swarm.stock()
+    twin = swarm.stock(root.get_visible_maddrs(), identity_path=str(tmp_path / "a.id"), check_if_identity_free=False)
+    for through in (twin, root):
+        with pytest.raises(apiary.ApiaryError, match="already taken by another peer"):
+            apiary.DHT(through.get_visible_maddrs(), identity_path=tmp_path / "a.id")

@@ -110,3 +110,15 @@ Test(live_peer, an_empty_setting_starts_with_a_warning)
     expect_contains(logs, "announce_maddrs is empty");
     expect_refusal(2, "real dht --identity_path ''", "--identity_path: the value is empty");
 }
+
+Test(live_peer, an_identity_that_is_in_use_is_refused_and_a_peers_own_address_is_not)
+{
+    struct shell_result result = shell(
+        PEERS "peer root; peer a --identity_path a.id --initial_peers $(cat root)\n"
+              "for through in $(cat a root) 127.0.0.1:$(cut -d/ -f5 a) 127.0.0.1:$(cut -d/ -f5 root); do\n"
+              "  timeout 10 real dht --identity_path a.id --initial_peers $through 2>log || test $? = 1\n"
+              "  <log grep -c \"the identity in a.id is already taken by another peer, at $(sed s,/p2p/.*,, a)\"\n"
+              "done; kill %%2; wait %%2\n"
+              "peer again --identity_path a.id --host_maddrs $(sed s,/p2p/.*,, a) --initial_peers $(cat a root)");
+    cr_assert(result.status == 0 && strcmp(result.output, "1\n1\n1\n1\n") == 0, "%s%s", result.output, result.errors);
+}

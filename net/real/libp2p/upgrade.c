@@ -115,6 +115,8 @@ static bool accept_identity(struct connection *connection, const struct peer_id 
         return fail(connection, "a peer with another id listens there");
     if (connection->dialed && !admission_allows(&connection->peer->admission, id))
         return fail(connection, "its id is not in --allow_peers");
+    if (peer_id_equal(id, &connection->peer->scout_id))
+        return fail(connection, "it is this peer's own scout");
     connection->upgrade->remote = *id;
     return !peer_id_equal(id, &connection->peer->identity.id) || fail(connection, "the peer has this peer's identity");
 }
