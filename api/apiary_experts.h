@@ -150,7 +150,8 @@ typedef struct apiary_server_info {
     char problem[128];           // why the last declaration has failed, or ""
 } apiary_server_info;
 
-// A peer has one server at a time. It takes requests at once. Returns NULL on failure. `options` may be NULL.
+// A peer has one server at a time. It takes requests at once. Returns NULL on failure, as when nobody can reach the
+// peer and it seeks no relay. `options` may be NULL.
 apiary_server *apiary_server_create(apiary_peer *peer, const apiary_server_options *options,
                                     const apiary_served_expert *experts, size_t count, apiary_error *error);
 // Declares the experts in the DHT, from now on. The task ends after the first time, with a warning if that has failed.

@@ -227,6 +227,8 @@ static void create(void *context)
     const char *obstacle = peer->server ? "this peer has a server already" : peer_unready_reason(peer);
     if (!obstacle && peer->is_client_by_choice)
         obstacle = "a peer in client_mode cannot serve, since nobody could reach its experts";
+    if (!obstacle)
+        obstacle = announcer_obstacle(peer->self.nat);
     list_append(&peer->attachments, &server->attachment.link);
     if (obstacle) {
         on_ready(server, obstacle);
@@ -234,6 +236,7 @@ static void create(void *context)
     }
     peer->server = server;
     server->announcer.dht = peer->self.dht;
+    server->announcer.nat = peer->self.nat;
     server->inner = expert_server_start(dht_world(peer->self.dht),
                                         &(struct expert_server_options){server->announcer.uids, server->announcer.count,
                                                                         .held_bytes_limit = call->memory_limit_bytes,

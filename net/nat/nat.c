@@ -250,6 +250,19 @@ struct nat_status nat_status(struct nat *nat)
     return status;
 }
 
+bool nat_is_cut_off(struct nat *nat)
+{
+    enum reachability reachability = reachability_of(nat);
+    bool became_client = nat->wanted_to_serve && dht_status(nat->dht).client;
+    return relays_of(nat).count == 0 &&
+           (reachability == REACHABILITY_PRIVATE || (reachability == REACHABILITY_UNKNOWN && became_client));
+}
+
+bool nat_seeks_relays(const struct nat *nat)
+{
+    return nat->auto_relay != NULL;
+}
+
 void nat_describe(struct buffer *text, const struct nat_status *status)
 {
     if (status->relays.count)

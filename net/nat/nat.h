@@ -53,5 +53,8 @@ void nat_free(struct nat *nat);
 void nat_join(struct nat *nat, struct dht *dht, const struct peer_id *initial_peers, size_t count, dht_joined_fn *done,
               void *context);
 struct nat_status nat_status(struct nat *nat);
+// Whether the join or AutoNAT has found that nobody can dial this peer, and it has no relay.
+bool nat_is_cut_off(struct nat *nat);
+bool nat_seeks_relays(const struct nat *nat);
 // Appends how the peer is reached, such as "reached through 2 relays".
 void nat_describe(struct buffer *text, const struct nat_status *status);

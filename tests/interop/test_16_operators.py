@@ -49,3 +49,12 @@ def test_an_identity_that_a_stock_peer_has_is_refused(swarm, tmp_path):
     for through in (twin, root):
         with pytest.raises(apiary.ApiaryError, match="already taken by another peer"):
             apiary.DHT(through.get_visible_maddrs(), identity_path=tmp_path / "a.id")
+
+
+def test_a_server_that_nobody_can_reach_does_not_start(new_dht):
+    joins = new_dht().get_visible_maddrs()
+    dead = joins[0].replace("127.0.0.1", "127.0.0.2")
+    with pytest.raises(apiary.ApiaryError, match="nobody can reach this server"):
+        apiary.Server.create(
+            **SMALL, initial_peers=joins, announce_maddrs=[dead], start=True
+        ).shutdown()

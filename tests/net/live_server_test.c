@@ -117,3 +117,17 @@ Test(live_server, a_repeated_uid_is_served_once)
                                           "grep -o '^serving.* on ' s.log"),
                      "serving e.0, e.1 on \n");
 }
+
+// It announces an address that nothing listens on, or has no port and finds no relay.
+Test(live_server, a_server_that_nobody_can_reach_says_so_and_declares_nothing)
+{
+    struct shell_result result =
+        shell(SERVERS "flags='--hidden_dim 8 --expert_uids e.0 --update_period 1h'; serve good $flags\n"
+                      "get() { real dht get e.0 --initial_peers $(cat good); }; get >before\n"
+                      "timeout 20 real server $flags --initial_peers $(cat good) --announce_maddrs "
+                      "/ip4/127.0.0.2/tcp/$(cut -d/ -f5 good) || echo $?\n"
+                      "get | cmp - before; serve hidden $flags --no_listen --use_auto_relay; cat hidden.log >&2");
+    cr_assert(result.status == 0 && strcmp(result.output, "1\n") == 0, "%s%s", result.output, result.errors);
+    expect_contains(result.errors, "error: nobody can reach this server");
+    expect_contains(result.errors, "declares none until");
+}

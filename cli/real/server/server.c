@@ -185,9 +185,9 @@ static void on_experts_ready(void *context, const char *error)
     command->saver =
         (struct saver){loop_peer_world(&command->loop_peer), command->server, settings->checkpoint_dir, uids, count,
                        settings->keep_checkpoints,           on_saver_idle};
-    command->announcer =
-        (struct announcer){command->loop_peer.self.dht, uids,       count, to_ns(settings->update_period_s),
-                           settings->expiration_s,      on_declared};
+    command->announcer = (struct announcer){
+        command->loop_peer.self.dht, uids, count, to_ns(settings->update_period_s), settings->expiration_s, on_declared,
+        command->loop_peer.self.nat};
     after(command, settings->stats_report_interval_s, report_throughput);
     if (settings->checkpoint_dir)
         save_periodically(command, FAILURE_NONE);
@@ -227,6 +227,11 @@ static void on_joined(struct loop_peer *loop_peer)
 {
     struct server_command *command = CONTAINER_OF(loop_peer, struct server_command, loop_peer);
     const struct server_settings *settings = &command->settings;
+    const char *obstacle = settings->no_network ? NULL : announcer_obstacle(loop_peer->self.nat);
+    if (obstacle) {
+        fail_to_start(command, obstacle);
+        return;
+    }
     command->choice = (struct uid_choice){settings->uid_rule, loop_peer->self.dht, on_uids_chosen};
     for (size_t i = 0; i < settings->expert_uids.count; i++)
         *ARRAY_APPEND(command->choice.uids) = settings->expert_uids.items[i];
