@@ -128,3 +128,11 @@ void machine_describe(struct buffer *text)
     buffer_print(text, ", %s, %s %s %s", unit_format(UNIT_BYTES, (double)machine_memory_bytes()).text, system.sysname,
                  system.release, system.machine);
 }
+
+bool machine_check_memory(const char *what, double needed_bytes, const char *advice, struct error *error)
+{
+    double available_bytes = (double)machine_memory_bytes();
+    return needed_bytes <= available_bytes ||
+           FAIL(error, "%s need about %s of memory, and this machine has %s; %s", what,
+                unit_format(UNIT_BYTES, needed_bytes).text, unit_format(UNIT_BYTES, available_bytes).text, advice);
+}

@@ -13,6 +13,8 @@ unsigned machine_cores(void);
 bool machine_is_bound_to_one_core(void);
 // The memory that this process may use, within the limits of its cgroup and those above.
 size_t machine_memory_bytes(void);
+// Fails, with both figures, if `what` needs more than that.
+bool machine_check_memory(const char *what, double needed_bytes, const char *advice, struct error *error);
 // How much memory this process could allocate now, without swapping.
 size_t machine_free_memory_bytes(void);
 size_t machine_peak_rss_bytes(void);

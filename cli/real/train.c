@@ -2,6 +2,7 @@
 #include "base/command_name.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "cli/real/field_flags.h"
 #include "cli/real/loop_peer.h"
 #include "cli/real/subcommands.h"
@@ -53,6 +54,14 @@ static void on_joined(struct loop_peer *loop_peer)
     trainer_measure(command->running);
 }
 
+// A row has its input, target and output, and an answer from each of its experts.
+static bool check_memory(const struct trainer_params *params, struct error *error)
+{
+    double row_bytes = (double)((3 + params->k_best) * params->hid_dim * sizeof(float));
+    return machine_check_memory("the batches", (double)params->batch_size * row_bytes, "lower --batch_size or --k_best",
+                                error);
+}
+
 static int train(struct train_command *command, struct arguments arguments)
 {
     struct error error;
@@ -73,7 +82,7 @@ static int train(struct train_command *command, struct arguments arguments)
                                          : field_flag_read(FIELDS, command, &arguments, PEER_FLAGS, &error);
     }
     if (!valid || !trainer_params_prepare(&command->trainer, &faulty_key, &error) ||
-        !loop_peer_open(&command->loop_peer, NULL, &error))
+        !check_memory(&command->trainer, &error) || !loop_peer_open(&command->loop_peer, NULL, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
     return loop_peer_run(&command->loop_peer, on_joined);
 }

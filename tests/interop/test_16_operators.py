@@ -58,3 +58,8 @@ def test_a_server_that_nobody_can_reach_does_not_start(new_dht):
         apiary.Server.create(
             **SMALL, initial_peers=joins, announce_maddrs=[dead], start=True
         ).shutdown()
+
+
+def test_experts_past_the_machine_are_refused_at_once():
+    with pytest.raises(ValueError, match="weights need about"):
+        apiary.Server.create(num_experts=1, hidden_dim=10**7, device="cpu")

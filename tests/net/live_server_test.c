@@ -131,3 +131,12 @@ Test(live_server, a_server_that_nobody_can_reach_says_so_and_declares_nothing)
     expect_contains(result.errors, "error: nobody can reach this server");
     expect_contains(result.errors, "declares none until");
 }
+
+Test(live_server, sizes_past_the_machine_are_refused_at_once_with_the_estimate)
+{
+    expect_refusal(2, "timeout 10 real server --device cpu --num_experts 1000 --hidden_dim 65536",
+                   "weights need about 125 TiB of memory");
+    expect_refusal(2, "real train --batch_size 1e6 --hid_dim 4096 --k_best 1000 --grid_size 100x100",
+                   "batches need about");
+    expect_refusal(2, "timeout 10 real --preset nop --num_clients 1000000", "needs about");
+}

@@ -101,6 +101,20 @@ def _choose_device(name: Any) -> torch.device:
     return device
 
 
+def _check_memory(block: Any, hidden_dim: int, count: int) -> None:
+    """A user's class may not work without values, so it is tried for real, and only if several are to be made."""
+    is_built_in = block.__module__ == layers.__name__
+    if not is_built_in and count == 1:
+        return
+    with torch.random.fork_rng(devices=[]), torch.device("meta") if is_built_in else contextlib.nullcontext():
+        needed_bytes = count * sum(each.nbytes for each in block(hidden_dim).parameters())
+    if needed_bytes > (available_bytes := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise ValueError(
+            f"the experts' weights need about {needed_bytes / 2**30:,.1f} GiB of memory, and this machine has "
+            f"{available_bytes / 2**30:,.1f} GiB; lower num_experts or hidden_dim"
+        )
+
+
 class Server(threading.Thread):
     """Serves `module_backends`, a ModuleBackend for each uid, and declares them in the DHT. `create` makes all that.
 
@@ -213,6 +227,9 @@ class Server(threading.Thread):
         )
         if make_scheduler and not optim_cls:
             raise ValueError("a scheduler needs an optimizer")
+        expert_uids = None if expert_uids is None else list(dict.fromkeys(expert_uids))
+        if place.type == "cpu":
+            _check_memory(block, hidden_dim, len(expert_uids) if expert_uids else num_experts or 1)
         sample = sample_input(TRIAL_BATCH_SIZE, hidden_dim)
         schema = map_leaves(lambda each: BatchTensorDescriptor.from_tensor(each, compression), sample)
 
@@ -244,7 +261,7 @@ class Server(threading.Thread):
                 )
             server = cls(
                 dht,
-                {uid: make_backend(uid) for uid in dict.fromkeys(expert_uids)},
+                {uid: make_backend(uid) for uid in expert_uids},
                 update_period=update_period,
                 expiration=expiration,
                 start=start,

@@ -1,5 +1,6 @@
 // `real server`: serves and trains experts for a live swarm.
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/text.h"
 #include "cli/real/server/checkpoints.h"
 #include "cli/real/server/prometheus.h"
@@ -251,6 +252,11 @@ static bool open_all(struct server_command *command, struct error *error)
         return false;
     if (settings->device_choice.kind == CHOOSE_AUTO)
         log_info("device: %s, since %s", command->device->name, error->message);
+    // Only the weights count, since an optimizer takes its memory at the first backward pass, which may never come.
+    double weights_bytes = (double)settings->num_experts * (double)expert_parameter_bytes(&settings->options.spec);
+    if (!command->device->is_gpu &&
+        !machine_check_memory("the experts' weights", weights_bytes, "lower --num_experts or --hidden_dim", error))
+        return false;
     if (!loop_peer_open(&command->loop_peer, command->device, error) ||
         (settings->checkpoint_dir && (command->folder_lock = checkpoints_lock(settings->checkpoint_dir, error)) < 0))
         return false;
