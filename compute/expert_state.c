@@ -5,10 +5,12 @@
 #include "compute/experts/class.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define NAME_MAX_BYTES 96
+#define CHECKED_AT_ONCE 2048
 
 // The prefixes of the tensors' names: for the weights, and then for Adam's two moments.
 static const char *const PREFIXES[] = {"", "optimizer.exp_avg.", "optimizer.exp_avg_sq."};
@@ -106,5 +108,46 @@ bool expert_import(struct expert *expert, struct device_queue *queue, const stru
     // Adam's bias correction depends on the step count, which is therefore valid only together with its moments.
     bool starts_anew = expert->spec.optimizer.kind == OPTIMIZER_ADAM && !has_moments;
     expert->steps = starts_anew ? 0 : number_in_metadata(file, "steps");
+    return true;
+}
+
+static const char *fault_in(const struct payload *floats, bool may_be_infinite)
+{
+    float piece[CHECKED_AT_ONCE];
+    for (size_t offset = 0; offset < floats->size; offset += sizeof piece) {
+        size_t size = MIN(sizeof piece, floats->size - offset);
+        payload_read(floats, offset, piece, size);
+        for (size_t i = 0; i < size / sizeof *piece; i++)
+            if (!isfinite(piece[i]) && (isnan(piece[i]) || !may_be_infinite))
+                return isnan(piece[i]) ? "a NaN" : "an infinity";
+    }
+    return NULL;
+}
+
+static bool is_own(const struct expert *expert, const char *name)
+{
+    for (size_t set = 0; set < COUNT_OF(PREFIXES); set++)
+        for (size_t i = 0; i < class_of(&expert->spec)->parameter_count; i++)
+            if (strncmp(name, PREFIXES[set], strlen(PREFIXES[set])) == 0 &&
+                strcmp(name + strlen(PREFIXES[set]), class_of(&expert->spec)->parameters[i].name) == 0)
+                return true;
+    return false;
+}
+
+bool expert_state_check_values(const struct expert *expert, const struct tensor_file *file, struct error *error)
+{
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        const struct named_tensor *each = &file->tensors.items[i];
+        if (each->tensor.dtype > DTYPE_FLOAT64 || (expert && !is_own(expert, each->name)))
+            continue;
+        // A tensor that there is no memory to decode is not damaged, and the import will report it.
+        struct payload *values = tensor_decode(&each->tensor, error);
+        // A finite gradient's square can overflow, which only keeps that weight still.
+        const char *fault =
+            values ? fault_in(values, strncmp(each->name, PREFIXES[2], strlen(PREFIXES[2])) == 0) : NULL;
+        payload_release(values);
+        if (fault)
+            return FAIL(error, "its %.100s holds %s", each->name, fault);
+    }
     return true;
 }

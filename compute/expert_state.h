@@ -13,3 +13,6 @@ bool expert_export(const struct expert *expert, struct device_queue *queue, stru
 // The weights may be of any floating-point type. The optimizer's state may be missing.
 bool expert_import(struct expert *expert, struct device_queue *queue, const struct tensor_file *file,
                    struct error *error);
+// Fails, naming the tensor, if a state holds a NaN or an infinity. expert_import does not check that. Unless `expert`
+// is NULL, tensors that are not its own, such as masks, do not count.
+bool expert_state_check_values(const struct expert *expert, const struct tensor_file *file, struct error *error);

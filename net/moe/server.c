@@ -348,6 +348,7 @@ static void create_experts(struct job *job, struct device_queue *queue)
             return;
         }
     }
+    server->creation_error.message[0] = '\0'; // a restore may have got past a failure
 }
 
 static void on_created(struct job *job, enum failure failure)

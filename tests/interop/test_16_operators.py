@@ -4,7 +4,9 @@ import os
 
 import apiary
 import pytest
+import torch
 from apiary.server_command import create, parse
+from safetensors.torch import load_file, save_file
 
 SMALL = {"expert_uids": ["e.0"], "hidden_dim": 8}
 
@@ -63,3 +65,20 @@ def test_a_server_that_nobody_can_reach_does_not_start(new_dht):
 def test_experts_past_the_machine_are_refused_at_once():
     with pytest.raises(ValueError, match="weights need about"):
         apiary.Server.create(num_experts=1, hidden_dim=10**7, device="cpu")
+
+
+def test_a_ruined_expert_is_neither_restored_nor_saved(tmp_path, caplog):
+    weights = apiary.layers.Feedforward(8).state_dict()
+    (own := tmp_path / "e.0").mkdir()
+    save_file(weights, own / "checkpoint_1.safetensors")
+    save_file(weights | {"ffn.bias": weights["ffn.bias"] + torch.inf}, own / "checkpoint_2.safetensors")
+    save_file(weights, own / "checkpoint_3.safetensors", {"training_state": "UEsDBA=="})
+    with apiary.Server.create(**SMALL, checkpoint_dir=tmp_path, keep_checkpoints=1) as server:
+        backend = server.module_backends["e.0"]
+        assert backend.module.ffn.bias.equal(weights["ffn.bias"]) and len(list(own.glob("*.damaged"))) == 2
+        backend.module.ffn.bias.data += torch.nan
+        server._save("e.0")
+        with pytest.raises(apiary.ApiaryError, match="checkpoints of e.0 are missing"):
+            server.shutdown()
+        server._checkpoints.failed_uids.clear()
+    assert load_file(own / "checkpoint_1.safetensors") and "holds a NaN" in caplog.text

@@ -140,3 +140,22 @@ Test(live_server, sizes_past_the_machine_are_refused_at_once_with_the_estimate)
                    "batches need about");
     expect_refusal(2, "timeout 10 real --preset nop --num_clients 1000000", "needs about");
 }
+
+Test(live_server, it_keeps_damaged_checkpoints_and_resumes_from_the_newest_sound_one)
+{
+    struct shell_result result = shell(
+        SERVERS "flags='--hidden_dim 8 --checkpoint_dir saved --keep_checkpoints 1'; at=saved/expert.0/checkpoint\n"
+                "run() { serve s $flags \"$@\"; kill $server; wait $server; cat s.log >&2; }; run\n"
+                "cp ${at}_1.safetensors good; head -c -4 good >${at}_3.safetensors\n"
+                "{ head -c -4 good; printf '\\xff\\xff\\xff\\xff'; } | tee nan >${at}_2.safetensors\n"
+                "run --seed 2; ls saved/expert.0; cmp good ${at}_4.safetensors; cmp nan ${at}_2.safetensors.damaged\n"
+                "cp nan ${at}_4.safetensors; timeout 10 real server $flags || echo $?; test -e ${at}_4.safetensors\n"
+                "timeout 10 real server --hidden_dim 8 --weights nan || echo $?");
+    cr_assert_str_eq(
+        result.output,
+        "checkpoint_2.safetensors.damaged\ncheckpoint_3.safetensors.damaged\ncheckpoint_4.safetensors\n1\n1\n", "%s%s",
+        result.output, result.errors);
+    expect_contains(result.errors, "holds a NaN; it is kept as saved/expert.0/checkpoint_2.safetensors.damaged");
+    expect_contains(result.errors, "cut short; it is kept as");
+    expect_contains(result.errors, "no sound checkpoint");
+}

@@ -5,6 +5,7 @@ else, such as the scheduler's state, is in the metadata's `training_state`, whic
 """
 
 import base64
+import binascii
 import concurrent.futures
 import contextlib
 import fcntl
@@ -88,6 +89,17 @@ def _snapshot(backend: ModuleBackend) -> tuple[dict[str, torch.Tensor], dict[str
     return copies, metadata
 
 
+def _check_values(backend: ModuleBackend, tensors: dict[str, Any], subject: str) -> None:
+    """Only a weight must be finite. A buffer may be a mask of infinities."""
+    weights = dict(backend.module.named_parameters())
+    for name, tensor in tensors.items():
+        if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize > 1:
+            if tensor.isnan().any():
+                raise DamagedError(f"{subject} is damaged: its {name} holds a NaN")
+            if name in weights and tensor.isinf().any():
+                raise DamagedError(f"{subject} is damaged: its {name} holds an infinity")
+
+
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
@@ -96,9 +108,6 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str
         raise DamagedError(f"{path} is damaged: {error}") from error
     if int(metadata.get("apiary_format", FORMAT)) > FORMAT:
         raise ValueError(f"a newer Apiary has written {path}")
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.isnan().any():
-            raise DamagedError(f"{path} is damaged: its {name} holds a NaN")
     if "training_state" not in metadata:
         return tensors, metadata, {"module": {}}
     try:
@@ -106,6 +115,8 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str
         return tensors, metadata, torch.load(packed, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(f"{path} has a state that PyTorch does not load safely: {error}") from error
+    except (binascii.Error, EOFError, RuntimeError) as error:
+        raise DamagedError(f"{path} is damaged: its training_state cannot be read: {error}") from error
 
 
 def _catch_up(backend: ModuleBackend, state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
@@ -125,6 +136,7 @@ def _catch_up(backend: ModuleBackend, state: dict[str, Any], tensors: dict[str, 
 
 def load(backend: ModuleBackend, path: Path, only_weights: bool = False) -> None:
     tensors, metadata, state = _read(path)
+    _check_values(backend, tensors, str(path))
     own = backend.module.state_dict()
     weights = {name: each for name, each in tensors.items() if name in own or not name.startswith("optimizer.")}
     state = {"module": state["module"]} if only_weights else state
@@ -151,6 +163,15 @@ def _apply(backend: ModuleBackend, state: dict[str, Any], path: Path) -> None:
         backend.load_state_dict(state)
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path} does not fit this expert: {error}") from error
+
+
+def _load_stock(backend: ModuleBackend, path: Path) -> None:
+    try:
+        state = torch.load(path, "cpu", weights_only=True)
+    except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise DamagedError(f"{path} cannot be read: {error}") from error
+    _check_values(backend, state.get("module", {}), str(path))
+    _apply(backend, state, path)
 
 
 class Checkpoints:
@@ -188,7 +209,7 @@ class Checkpoints:
         if damaged:
             raise ValueError(f"{uid} has no sound checkpoint: {damaged[0][1]}")
         if (own / STOCK_NAME).exists():
-            _apply(backend, torch.load(own / STOCK_NAME, "cpu", weights_only=True), own / STOCK_NAME)
+            _load_stock(backend, own / STOCK_NAME)
         return (own / STOCK_NAME).exists()
 
     @property
@@ -200,7 +221,7 @@ class Checkpoints:
         if self._writing:
             self._writing.result()
         with self._noting_failure(uid):
-            self._writing = self._writer.submit(self._write, uid, *_snapshot(backend))
+            self._writing = self._writer.submit(self._write, uid, backend, *_snapshot(backend))
 
     @contextlib.contextmanager
     def _noting_failure(self, uid: str) -> Iterator[None]:
@@ -210,8 +231,11 @@ class Checkpoints:
             self.failed_uids.add(uid)
             logger.warning("the checkpoint of %s was not written: %s", uid, error)
 
-    def _write(self, uid: str, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    def _write(
+        self, uid: str, backend: ModuleBackend, tensors: dict[str, torch.Tensor], metadata: dict[str, str]
+    ) -> None:
         with self._noting_failure(uid):
+            _check_values(backend, tensors, "the expert")  # or it would push the sound checkpoints out
             own = self.folder / uid
             own.mkdir(exist_ok=True)
             for left_over in own.glob("checkpoint_*.safetensors.partial-*"):

@@ -1,11 +1,13 @@
 #include "cli/real/server/checkpoints.h"
 
 #include "base/files.h"
+#include "base/log.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -55,35 +57,72 @@ void checkpoints_list(const char *folder, void (*found)(void *context, const cha
     arena_free(&arena);
 }
 
-// Returns the path to restore the expert from, or NULL if there is none.
-static const char *find_source(struct arena *arena, const char *folder, const char *weights, const char *uid)
+struct restoring {
+    struct arena arena;
+    struct expert *expert;
+    struct device_queue *queue;
+    bool is_damaged; // the last file was; one that cannot be opened, or is another expert's, is not
+};
+
+static bool import_file(struct restoring *restoring, const char *path, struct error *error)
 {
-    size_t count = 0;
+    struct tensor_file file = {0};
+    struct payload *contents = file_read_whole(path, error);
+    restoring->is_damaged = contents && !(tensor_file_parse(&file, contents, error) &&
+                                          expert_state_check_values(restoring->expert, &file, error));
+    bool imported =
+        contents && ((!restoring->is_damaged && expert_import(restoring->expert, restoring->queue, &file, error)) ||
+                     FAIL_WITHIN(error, "%s", path));
+    tensor_file_free(&file);
+    payload_release(contents);
+    return imported;
+}
+
+// Damaged checkpoints get a name that is never pruned, but only once an older one has been restored. Otherwise the next
+// start would find none, and silently take new weights.
+static bool resume(struct restoring *restoring, const char *own, char **names, size_t count, struct error *error)
+{
+    struct arena *arena = &restoring->arena;
+    const char **causes = ARENA_ARRAY(arena, const char *, count);
+    size_t newest = count - 1;
+    for (; !import_file(restoring, arena_print(arena, "%s/%s", own, names[newest]), error); newest--) {
+        causes[newest] = arena_print(arena, "%s", error->message);
+        if (!restoring->is_damaged)
+            return false;
+        if (newest == 0)
+            return FAIL(error, "it has no sound checkpoint: %s", causes[count - 1]);
+    }
+    for (size_t i = newest + 1; i < count; i++) {
+        const char *path = arena_print(arena, "%s/%s", own, names[i]), *kept = arena_print(arena, "%s.damaged", path);
+        if (rename(path, kept) != 0)
+            return FAIL(error, "%s; and it cannot be set aside: %s", causes[i], strerror(errno));
+        log_warning("the checkpoint is damaged: %s; it is kept as %s, and the expert resumes from %s", causes[i], kept,
+                    names[newest]);
+    }
+    return true;
+}
+
+static bool take_weights(struct restoring *restoring, const char *weights, const char *uid, struct error *error)
+{
     struct stat status;
-    const char *own = folder ? arena_print(arena, "%s/%s", folder, uid) : NULL;
-    char **names = own ? names_in(arena, own, COMPLETE_PATTERN, &count) : NULL;
-    if (count)
-        return arena_print(arena, "%s/%s", own, names[count - 1]);
-    if (weights)
-        return stat(weights, &status) == 0 && S_ISDIR(status.st_mode)
-                   ? arena_print(arena, "%s/%s.safetensors", weights, uid)
-                   : weights;
-    // Return a checkpoint of hivemind's too. Reading it then fails with advice, which is better than silently starting
-    // from random weights.
-    const char *stock = own ? arena_print(arena, "%s/" STEM "last.pt", own) : NULL;
-    return stock && access(stock, F_OK) == 0 ? stock : NULL;
+    bool is_folder = stat(weights, &status) == 0 && S_ISDIR(status.st_mode);
+    return import_file(restoring,
+                       is_folder ? arena_print(&restoring->arena, "%s/%s.safetensors", weights, uid) : weights, error);
 }
 
 bool checkpoints_restore(const char *folder, const char *weights, const char *uid, struct expert *expert,
                          struct device_queue *queue, struct error *error)
 {
-    struct arena arena = {0};
-    struct tensor_file file = {0};
-    const char *path = find_source(&arena, folder, weights, uid);
-    bool restored = !path || (tensor_file_read(&file, path, error) &&
-                              (expert_import(expert, queue, &file, error) || FAIL_WITHIN(error, "%s", path)));
-    tensor_file_free(&file);
-    arena_free(&arena);
+    struct restoring restoring = {.expert = expert, .queue = queue};
+    size_t count = 0;
+    const char *own = folder ? arena_print(&restoring.arena, "%s/%s", folder, uid) : NULL;
+    char **names = own ? names_in(&restoring.arena, own, COMPLETE_PATTERN, &count) : NULL;
+    // A checkpoint of hivemind's fails with advice, which is better than silently starting from random weights.
+    const char *stock = own ? arena_print(&restoring.arena, "%s/" STEM "last.pt", own) : NULL;
+    bool restored = count     ? resume(&restoring, own, names, count, error)
+                    : weights ? take_weights(&restoring, weights, uid, error)
+                              : !stock || access(stock, F_OK) != 0 || import_file(&restoring, stock, error);
+    arena_free(&restoring.arena);
     return restored;
 }
 
@@ -91,13 +130,15 @@ bool checkpoints_save(const char *folder, const char *uid, const struct tensor_f
                       struct error *error)
 {
     struct arena arena = {0};
-    size_t count, partial_count;
+    size_t count, partial_count, used_count;
     const char *own = arena_print(&arena, "%s/%s", folder, uid);
     char **names = names_in(&arena, own, COMPLETE_PATTERN, &count);
     for (char **name = names_in(&arena, own, COMPLETE_PATTERN ".partial-*", &partial_count); *name; name++)
         unlink(arena_print(&arena, "%s/%s", own, *name));
-    unsigned long long number = count ? strtoull(names[count - 1] + strlen(STEM), NULL, 10) + 1 : 1;
-    bool saved = folder_create(own, error) &&
+    char **used = names_in(&arena, own, COMPLETE_PATTERN "*", &used_count); // the damaged ones too
+    unsigned long long number = used_count ? strtoull(used[used_count - 1] + strlen(STEM), NULL, 10) + 1 : 1;
+    // A ruined state must not push the sound checkpoints out.
+    bool saved = expert_state_check_values(NULL, state, error) && folder_create(own, error) &&
                  tensor_file_write(state, arena_print(&arena, "%s/" STEM "%llu.safetensors", own, number), error);
     for (size_t i = 0; saved && i + keep <= count; i++)
         unlink(arena_print(&arena, "%s/%s", own, names[i]));
