@@ -10,6 +10,8 @@
 struct named_tensor {
     char *name;
     struct tensor tensor;
+    // The header's entry, if `struct tensor` cannot describe its type or shape. `tensor` then has its bytes, as uint8.
+    json_t *foreign;
 };
 
 // Owns its names, data and metadata. Zero-initialize it for an empty file.
@@ -22,6 +24,9 @@ struct tensor_file {
 void tensor_file_add(struct tensor_file *file, const char *name, struct tensor tensor);
 // Returns NULL if there is no tensor of that name.
 const struct tensor *tensor_file_find(const struct tensor_file *file, const char *name);
+// Adds a tensor of another file, with its own references to the data.
+void tensor_file_share(struct tensor_file *file, const struct named_tensor *other);
+void tensor_file_sort(struct tensor_file *file);
 void tensor_file_free(struct tensor_file *file);
 
 // Sets the tensor's rank and shape from a list of lengths.

@@ -10,6 +10,7 @@
 #include "net/averaging/averager.h"
 #include "net/wire/pack.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -51,8 +52,9 @@ struct average_command {
 
 #define C struct average_command
 static const struct field FIELDS[] = {
-    {TYPED_FIELD("tensors", FIELD_TEXT, C, tensors), .help = "the file to average; it is never changed"},
-    {TYPED_FIELD("out", FIELD_TEXT, C, out), .help = "the file to write, whole or not at all"},
+    {TYPED_FIELD("tensors", FIELD_TEXT, C, tensors),
+     .help = "the file to average, or a model's folder; it is never changed"},
+    {TYPED_FIELD("out", FIELD_TEXT, C, out), .help = "the file or the new folder to write, whole or not at all"},
     {TYPED_FIELD("prefix", FIELD_TEXT, C, prefix), .fallback = "average", .help = "peers with the same one meet"},
     {QUANTITY_FIELD("weight", C, weight, UNIT_NUMBER), .fallback = "1", .most = 1e29, .help = "of this peer's values"},
     {COUNT_FIELD("target_group_size", C, target_group_size), .least = 2, .most = GROUP_MEMBERS_MAX,
@@ -99,6 +101,30 @@ static const struct field FIELDS[] = {
 };
 #undef C
 
+static bool is_empty_folder(const char *path)
+{
+    DIR *folder = opendir(path);
+    size_t count = 0;
+    while (folder && readdir(folder))
+        count++;
+    if (folder)
+        closedir(folder);
+    return count == 2; // . and ..
+}
+
+static bool check_not_a_shard(const struct average_command *command, struct error *error)
+{
+    const struct model_folder *folder = &command->model.folder;
+    struct arena arena = {0};
+    struct stat in, out;
+    bool is_shard = false;
+    for (size_t i = 0; i < folder->shards.count && stat(command->out, &out) == 0; i++)
+        is_shard |= stat(arena_print(&arena, "%s/%s", folder->path, folder->shards.items[i].name), &in) == 0 &&
+                    in.st_dev == out.st_dev && in.st_ino == out.st_ino;
+    arena_free(&arena);
+    return !is_shard || FAIL(error, "--out is a file of --tensors, which is never changed");
+}
+
 // Checks the paths up front, so that the other peers do not spend time on a result that cannot be written.
 static bool check_files(const struct average_command *command, struct error *error)
 {
@@ -108,7 +134,10 @@ static bool check_files(const struct average_command *command, struct error *err
     bool exists = stat(command->out, &out) == 0;
     if (exists && stat(command->tensors, &in) == 0 && in.st_dev == out.st_dev && in.st_ino == out.st_ino)
         return FAIL(error, "--out is the same file as --tensors, which is never changed");
-    if (exists && !S_ISREG(out.st_mode))
+    bool writes_folder = model_file_writes_folder(command->tensors, command->out);
+    if (exists && writes_folder && !is_empty_folder(command->out))
+        return FAIL(error, "--out: %s exists; name a new folder, or a file that ends in .safetensors", command->out);
+    if (exists && !writes_folder && !S_ISREG(out.st_mode))
         return FAIL(error, "--out: %s is not a file", command->out);
     char *path = duplicate_text(command->out);
     bool is_writable = access(dirname(path), W_OK | X_OK) == 0 ||
@@ -122,7 +151,8 @@ static bool read_model(struct average_command *command, struct error *error)
     if (!command->auxiliary && command->shapes)
         return FAIL(error, "--shapes gives no values, so it is only for --auxiliary");
     if (!command->auxiliary)
-        return check_files(command, error) && model_file_read(&command->model, command->tensors, error);
+        return check_files(command, error) && model_file_read(&command->model, command->tensors, error) &&
+               check_not_a_shard(command, error);
     if (command->out)
         return FAIL(error, "an auxiliary peer gets no result, so leave --out out");
     if (command->num_rounds > 1)

@@ -1,10 +1,12 @@
 #include "cli/real/model_file.h"
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "compute/half.h"
 #include "compute/parts.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 
 #define SHAPES_MAX_BYTES (16 * MIB)
@@ -46,10 +48,11 @@ static bool add_tensors(struct model_file *model, const char *path, struct error
 {
     struct buffer names = {0};
     bool valid = true;
+    size_t doubles = 0;
     for (size_t i = 0; valid && i < model->file.tensors.count; i++) {
         const struct named_tensor *each = &model->file.tensors.items[i];
-        if (each->tensor.dtype == DTYPE_FLOAT64)
-            valid = FAIL(error, "it is float64, which averaging would round to float32");
+        if (each->tensor.dtype == DTYPE_FLOAT64 && doubles++ == 0)
+            log_warning("%s is kept as it is, like any float64 tensor, since averaging would round it", each->name);
         else if (model_file_averages(&each->tensor) && !each->tensor.data)
             add_shape(model, &each->tensor, NULL);
         else if (model_file_averages(&each->tensor))
@@ -65,12 +68,16 @@ static bool add_tensors(struct model_file *model, const char *path, struct error
 
 bool model_file_read(struct model_file *model, const char *path, struct error *error)
 {
-    return tensor_file_read(&model->file, path, error) && add_tensors(model, path, error);
+    return (is_model_folder(path) ? model_folder_read(&model->folder, &model->file, path, true, error)
+                                  : tensor_file_read(&model->file, path, error)) &&
+           add_tensors(model, path, error);
 }
 
 bool model_file_read_header(struct model_file *model, const char *path, struct error *error)
 {
-    return tensor_file_read_header(&model->file, path, error) && add_tensors(model, path, error);
+    return (is_model_folder(path) ? model_folder_read(&model->folder, &model->file, path, false, error)
+                                  : tensor_file_read_header(&model->file, path, error)) &&
+           add_tensors(model, path, error);
 }
 
 static bool add_listed_shapes(struct model_file *model, const json_t *list, struct error *error)
@@ -107,6 +114,21 @@ bool model_file_read_shapes(struct model_file *model, const char *path, struct e
     return valid || FAIL_WITHIN(error, "%s", path);
 }
 
+bool model_file_writes_folder(const char *read_path, const char *written_path)
+{
+    return is_model_folder(read_path) && fnmatch("*.safetensors", written_path, 0) != 0;
+}
+
+static bool write_folder(const struct model_file *model, const char *path, struct error *error)
+{
+    struct buffer left_out = {0};
+    bool written = model_folder_write(&model->folder, &model->file, path, &left_out, error);
+    if (written && left_out.size)
+        log_info("subfolders and other weights are not copied: %s", buffer_text(&left_out));
+    buffer_free(&left_out);
+    return written;
+}
+
 bool model_file_write(struct model_file *model, const char *path, struct error *error)
 {
     struct payload **values = model->values.items;
@@ -123,7 +145,9 @@ bool model_file_write(struct model_file *model, const char *path, struct error *
                                                                                         tensor_count(tensor));
         values++;
     }
-    return tensor_file_write(&model->file, path, error);
+    return model->folder.path && model_file_writes_folder(model->folder.path, path)
+               ? write_folder(model, path, error)
+               : tensor_file_write(&model->file, path, error);
 }
 
 void model_file_free(struct model_file *model)
@@ -131,6 +155,7 @@ void model_file_free(struct model_file *model)
     for (size_t i = 0; i < model->values.count; i++)
         payload_release(model->values.items[i]);
     tensor_file_free(&model->file);
+    model_folder_free(&model->folder);
     free(model->values.items);
     free(model->tensors.items);
     arena_free(&model->arena);

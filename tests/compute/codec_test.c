@@ -123,7 +123,8 @@ Test(safetensors, a_damaged_file_says_what_is_wrong)
     expect_contains(fault_in(ENTRY("F32", "[2, 2]", "[0, 8]"), 8), "do not fit float32 [2, 2]");
     expect_contains(fault_in(ENTRY("F32", "[4000000000, 4000000000, 4000000000]", "[0, 0]"), 8), "do not fit");
     expect_contains(fault_in(ENTRY("F32", "[-1]", "[0, 8]"), 8), "shape");
-    expect_contains(fault_in(ENTRY("F8_E4M3", "[8]", "[0, 8]"), 8), "F8_E4M3");
+    expect_contains(fault_in(ENTRY("F8_E4M3", "[9]", "[0, 8]"), 8), "do not fit");
+    expect_contains(fault_in(ENTRY("F4", "[16]", "[0, 8]"), 7), "cut short");
     expect_contains(fault_in("{\"w\": ", 0), "damaged");
     expect_contains(fault_in("", 0), "not a safetensors file");
 }

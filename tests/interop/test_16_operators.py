@@ -1,5 +1,6 @@
 """What operators run into, in the Python package and apiary-server."""
 
+import json
 import os
 
 import apiary
@@ -82,3 +83,15 @@ def test_a_ruined_expert_is_neither_restored_nor_saved(tmp_path, caplog):
             server.shutdown()
         server._checkpoints.failed_uids.clear()
     assert load_file(own / "checkpoint_1.safetensors") and "holds a NaN" in caplog.text
+
+
+def test_both_servers_take_their_weights_from_a_published_folder(swarm, tmp_path):
+    module, rows = apiary.layers.Feedforward(8), torch.eye(8)
+    shards = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(module.state_dict())}
+    for shard in set(shards.values()):
+        save_file({name: each for name, each in module.state_dict().items() if shards[name] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    joins = swarm.apiary("server", "--hidden_dim", 8, "--expert_uids", "c.0", "--weights", tmp_path)
+    with apiary.Server.create(**SMALL, weights=tmp_path, initial_peers=joins, start=True), apiary.DHT(joins) as dht:
+        for expert in apiary.get_experts(dht, ["c.0", "e.0"]):
+            torch.testing.assert_close(expert(rows), module(rows))

@@ -1,4 +1,5 @@
 // Tests of `real average`, with processes on loopback.
+#include "base/files.h"
 #include "compute/safetensors.h"
 #include "tests/support/shell.h"
 
@@ -188,4 +189,34 @@ Test(live_average, a_signal_ends_the_wait)
     cr_assert_str_eq(shell_output("real average --tensors a --out x >ready & until [ -s ready ]; do sleep 0.02; done\n"
                                   "kill $!; wait $!; echo $?; ls"),
                      "143\na\nready\n");
+}
+
+static void write_raw(const char *path, const char *header, const char *data)
+{
+    struct error error;
+    struct span pieces[] = {span_of(&(uint64_t){strlen(header)}, sizeof(uint64_t)), span_of_text(header),
+                            span_of_text(data)};
+    cr_assert(file_replace(path, pieces, COUNT_OF(pieces), &error));
+}
+
+// As float16 values, the mean of "AA" and "CA" is "BA".
+Test(live_average, a_published_folder_meets_a_single_file_and_keeps_what_is_not_averaged)
+{
+#define ENTRY(name, type, length, first, end)                                                                          \
+    "\"" name "\":{\"dtype\":\"" type "\",\"shape\":[" #length "],\"data_offsets\":[" #first "," #end "]}"
+#define KEPT ENTRY("b", "I8", 3, 0, 3) "," ENTRY("c", "F4", 4, 3, 5) "," ENTRY("d", "F64", 1, 5, 13)
+    shell_output("mkdir a; echo {} >a/config.json; echo old >a/pytorch_model.bin");
+    write_raw("a/1.safetensors", "{" KEPT "}", "int44float 64");
+    write_raw("a/2.safetensors", "{" ENTRY("a", "F16", 1, 0, 2) "}", "AA");
+    write_file("a/model.safetensors.index.json",
+               "{\"weight_map\": {\"b\": \"1.safetensors\", \"a\": \"2.safetensors\"}}");
+    write_raw("b", "{" KEPT "," ENTRY("a", "F16", 1, 13, 15) "}", "INT55FLOAT 64CA");
+    cr_assert_str_eq(
+        shell_output(PAIR("", "") "; ls mean_a; tail -c 13 mean_a/1.*; tail -c 2 mean_a/2.*; tail -c 15 mean_b"),
+        "0 0\n1.safetensors\n2.safetensors\nconfig.json\nmodel.safetensors.index.json\n"
+        "float 64int44BAFLOAT 64BAINT55");
+    shell_output("grep -aqF '\"dtype\":\"F4\",\"shape\":[4]' <(tr -d ' ' <mean_b)");
+    expect_refusal(2, "real average --tensors a --out mean_a", "exists");
+    expect_refusal(2, "real average --tensors a --out a/1.safetensors", "never changed");
+    expect_refusal(2, "rm a/2.*; real average --tensors a/model.safetensors.index.json --out x", "a/2.safetensors");
 }

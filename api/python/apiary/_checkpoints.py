@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import fcntl
 import io
+import json
 import logging
 import os
 import pickle
@@ -100,7 +101,25 @@ def _check_values(backend: ModuleBackend, tensors: dict[str, Any], subject: str)
                 raise DamagedError(f"{subject} is damaged: its {name} holds an infinity")
 
 
+def find_weights(path: Path, uid: str) -> Path:
+    """A folder has a file for each expert, or is one published model for all of them."""
+    candidates = [path / name for name in (f"{uid}.safetensors", "model.safetensors.index.json", "model.safetensors")]
+    return next((each for each in candidates if each.exists()), candidates[0]) if path.is_dir() else path
+
+
+def _read_shards(index: Path) -> dict[str, torch.Tensor]:
+    try:
+        shards = [
+            index.with_name(name) for name in dict.fromkeys(json.loads(index.read_bytes())["weight_map"].values())
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{index} has no weight_map of the files beside it: {error}") from error
+    return {name: tensor for shard in shards for name, tensor in _read(shard)[0].items()}
+
+
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str], dict[str, Any]]:
+    if path.name.endswith(".safetensors.index.json"):
+        return _read_shards(path), {}, {"module": {}}
     try:
         with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118

@@ -247,8 +247,7 @@ class Server(threading.Thread):
                 clip_grad_norm=clip_grad_norm,
             )
             if weights is not None:
-                path = Path(weights, f"{uid}.safetensors") if Path(weights).is_dir() else Path(weights)
-                _checkpoints.load(backend, path, only_weights=True)
+                _checkpoints.load(backend, _checkpoints.find_weights(Path(weights), uid), only_weights=True)
             return backend
 
         if num_handlers:

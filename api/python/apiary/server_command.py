@@ -25,7 +25,7 @@ FLAGS: dict[str, tuple[Any, Any, str]] = {
     "expert_cls": (str, "ffn", "ffn, transformer, det_dropout, nop, nop_delay, or a class of --custom_module_path"),
     "custom_module_path": (str, None, "a Python file with classes under Apiary's or hivemind's register_expert_class"),
     "hidden_dim": (int, 1024, "what the class's constructor gets"),
-    "weights": (str, None, "a safetensors file, or a folder of UID.safetensors, for experts without a checkpoint"),
+    "weights": (str, None, "without a checkpoint: a safetensors file, a model's folder, or one of UID.safetensors"),
     "seed": (int, None, "of the first weights"),
     "device": (str, None, "cpu, cuda or cuda:N; by default a GPU if PyTorch finds one"),
     "optimizer": (str.lower, "adam", "adam, sgd or none"),

@@ -2,6 +2,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "compute/model_folder.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -10,7 +11,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define STEM "checkpoint_"
@@ -102,12 +102,26 @@ static bool resume(struct restoring *restoring, const char *own, char **names, s
     return true;
 }
 
+// A folder has a file for each expert, or is one published model for all of them.
 static bool take_weights(struct restoring *restoring, const char *weights, const char *uid, struct error *error)
 {
-    struct stat status;
-    bool is_folder = stat(weights, &status) == 0 && S_ISDIR(status.st_mode);
-    return import_file(restoring,
-                       is_folder ? arena_print(&restoring->arena, "%s/%s.safetensors", weights, uid) : weights, error);
+    if (!is_model_folder(weights))
+        return import_file(restoring, weights, error);
+    const char *own = arena_print(&restoring->arena, "%s/%s.safetensors", weights, uid);
+    bool is_published = fnmatch("*.json", weights, 0) == 0 ||
+                        access(arena_print(&restoring->arena, "%s/model.safetensors", weights), F_OK) == 0 ||
+                        access(arena_print(&restoring->arena, "%s/model.safetensors.index.json", weights), F_OK) == 0;
+    if (!is_published || access(own, F_OK) == 0)
+        return import_file(restoring, own, error);
+    struct model_folder folder = {0};
+    struct tensor_file file;
+    bool imported = model_folder_read(&folder, &file, weights, true, error) &&
+                    ((expert_state_check_values(restoring->expert, &file, error) &&
+                      expert_import(restoring->expert, restoring->queue, &file, error)) ||
+                     FAIL_WITHIN(error, "%s", weights));
+    tensor_file_free(&file);
+    model_folder_free(&folder);
+    return imported;
 }
 
 bool checkpoints_restore(const char *folder, const char *weights, const char *uid, struct expert *expert,
