@@ -180,8 +180,9 @@ struct block *block_shadow(size_t size, const float probes[SHADOW_PROBES])
 
 void block_release(struct block *block)
 {
-    if (!block || atomic_fetch_sub_explicit(&block->references, 1, memory_order_acq_rel) != 1)
+    if (!block || !references_drop(&block->references))
         return;
+    atomic_store_explicit(&block->references, 0, memory_order_relaxed); // a pool retains it anew
     if (block->pool) {
         block_pool_take_back(block);
     } else if (block->is_mapping) {

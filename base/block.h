@@ -48,6 +48,13 @@ bool block_has_room(size_t size);
 // Frees the ordinary blocks that are pooled for reuse.
 void block_pool_empty(void);
 
+// Returns true if that was the last reference. Its holder is then alone, and saves the locked instruction.
+static inline bool references_drop(atomic_uint *references)
+{
+    return atomic_load_explicit(references, memory_order_acquire) == 1 ||
+           atomic_fetch_sub_explicit(references, 1, memory_order_acq_rel) == 1;
+}
+
 static inline struct block *block_retain(struct block *block)
 {
     atomic_fetch_add_explicit(&block->references, 1, memory_order_relaxed);

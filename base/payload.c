@@ -105,7 +105,7 @@ struct payload *payload_join(struct payload *const *payloads, size_t count)
 
 void payload_release(struct payload *payload)
 {
-    if (!payload || atomic_fetch_sub_explicit(&payload->references, 1, memory_order_acq_rel) != 1)
+    if (!payload || !references_drop(&payload->references))
         return;
     for (uint32_t i = 0; i < payload->slice_count; i++)
         block_release(payload->slices[i].block);

@@ -447,5 +447,35 @@ bool part_apply(const struct part *part, struct device_queue *queue, const struc
     struct source source = open_source(part, &answer->tensor, !(part->device && answer->is_mean));
     bool is_applied = source.data && apply_source(part, queue, &source, answer->is_mean, share);
     payload_release(source.data);
+    for (size_t i = 1; i <= part->joined; i++)
+        memcpy(part_values(part) + i * SHADOW_PROBES, part_values(part), SHADOW_PROBES * sizeof(float));
     return is_applied;
+}
+
+size_t parts_count_joinable(const struct part *parts, size_t most)
+{
+    size_t count = 1;
+    while (count < most && parts->shadow && !parts->traits && parts[count].tensor == parts->tensor &&
+           parts[count].count == parts->count)
+        count++;
+    return count;
+}
+
+struct part parts_join(const struct part *parts, size_t count)
+{
+    struct part whole = *parts;
+    whole.count *= count;
+    whole.joined = (unsigned)count - 1;
+    return whole;
+}
+
+struct tensor shadow_resize(const struct tensor *tensor, size_t count)
+{
+    struct tensor resized = *tensor;
+    const float *probes = payload_probes(tensor->data);
+    size_t bytes = codec_bytes(tensor->codec, count, count);
+    resized.rank = 1;
+    resized.shape[0] = (uint32_t)count;
+    resized.data = probes ? payload_of_block(block_shadow(bytes, probes), bytes) : NULL;
+    return resized;
 }

@@ -38,6 +38,7 @@ struct part {
     bool is_view;                     // its values are in the traits' view, and `bytes` gives only their size
     float residue_scale;              // for a mean: its weight over this peer's. 0 stands for 1
     const struct part_traits *traits; // or NULL
+    unsigned joined;                  // it stands for so many more parts after itself; see parts_join
 };
 
 static inline bool part_is_gathered(const struct part *part)
@@ -60,6 +61,14 @@ static inline size_t part_encoded_bytes(const struct part *part)
 {
     return codec_bytes(part->codec, part->count, part->count);
 }
+
+// Neighbouring shadows of one tensor and one size can be joined, since they have the same probes. These three need no
+// job. This one counts how many can be, from 1 up to `most`.
+size_t parts_count_joinable(const struct part *parts, size_t most);
+// Gives one part with the length of all. It computes on the first one's probes, and part_apply writes those of all.
+struct part parts_join(const struct part *parts, size_t count);
+// Gives an encoded shadow of another length with the same probes. It has no data if the tensor is no shadow.
+struct tensor shadow_resize(const struct tensor *tensor, size_t count);
 
 bool floats_are_finite(const float *values, size_t count);
 // This and the functions below also return false after a device's failure.
@@ -111,7 +120,8 @@ void part_reduce_towards(const struct part *part, struct device_queue *queue, st
 // What a reducer has answered for one part.
 struct part_answer {
     struct tensor tensor;
-    bool is_mean; // else it is the difference to the mean
+    bool is_mean;    // else it is the difference to the mean
+    unsigned joined; // it also answers so many parts after that one
 };
 
 // Whether part_apply would take it: it has the part's size, and is finite. This runs on the host.

@@ -56,6 +56,13 @@ struct stream_events {
     void (*closed)(void *context, struct outcome outcome);
 };
 
+// Lets one stream stand for several that run side by side, and one message for several in a row. A simulation then has
+// fewer events. A real world carries such a stream like any other. All zeros stand for a plain stream.
+struct stream_bundle {
+    uint32_t connections;   // it stands for one stream on each of so many, numbered from the reader's `connection`
+    uint32_t message_bytes; // a longer message, in either direction, stands for several of this size
+};
+
 struct stream_reader {
     const struct stream_events *events;
     void *context;
@@ -69,6 +76,7 @@ struct stream_reader {
     // Only for world_open. If this address list is not empty, the stream gets a new connection, dialed there alone.
     // It must last until the stream has closed.
     struct span address;
+    struct stream_bundle bundle; // only for world_open
 };
 
 enum send_result {
@@ -111,6 +119,7 @@ struct job {
     int codec; // the codec (compute/codec.h) that encodes or decodes `coded_bytes` of float32
     double coded_bytes;
     double staged_bytes; // bytes copied between the host and its device
+    unsigned bundled;    // it stands for so many more jobs, whose work the fields above include
 };
 
 struct world {

@@ -57,7 +57,7 @@ static double duration_s(const struct host_profile *profile, const struct job *j
         work_s = MAX(job->flops / profile->device_flops, bits / profile->device_bits_per_s);
     else
         work_s = job->flops / (profile->core_flops * (double)profile->cores) + bits / profile->matrix_bits_per_s;
-    return (job->is_brief ? 0 : profile->job_s) + work_s;
+    return (job->is_brief ? 0 : profile->job_s * (job->bundled + 1)) + work_s;
 }
 
 static void settle(struct pool *pool, int64_t now_ns)
@@ -121,7 +121,7 @@ void jobs_submit(struct job_operation *job)
     struct pool *pool = pool_for(job);
     struct host *host = host_of_job(job);
     if (!job->job->is_brief)
-        io_thread_work(host, host->group->profile.dispatch_s, host_scheduler(host)->now_ns);
+        io_thread_work(host, host->group->profile.dispatch_s * (job->job->bundled + 1), host_scheduler(host)->now_ns);
     list_append(&pool->waiting, &job->queued);
     start_waiting(host, pool);
 }

@@ -166,6 +166,10 @@ static void send_syn(struct task *task)
     } else {
         dial->tcp_up_ns = time_after(scheduler->now_ns, to_ns(path->rtt_s));
         task->run = on_handshake_done;
+        // A stream that stands for several connections has a dial of its own, and a handshake for each.
+        const struct rpc *rpc = LIST_FIRST(&dial->rpcs, struct rpc, dialing);
+        for (unsigned i = 1; rpc && i < rpc->bundle.connections; i++)
+            dial_handshake_ns(from, to, 0);
         // TCP's round trip comes before that of the handshake.
         scheduler_after(scheduler, task, dial_handshake_ns(from, to, to_ns(2 * path->rtt_s)));
     }

@@ -21,9 +21,10 @@ void solver_touch(struct solver *solver, struct shared_resource *resource)
 
 void solver_add(struct solver *solver, struct flow *flow)
 {
+    flow->weight = MAX(flow->weight, 1);
     for (unsigned i = 0; i < flow->use_count; i++) {
         list_append(&flow->uses[i].resource->users, &flow->uses[i].link);
-        flow->uses[i].resource->user_count++;
+        flow->uses[i].resource->user_count += flow->weight;
     }
     solver_touch(solver, flow->uses[0].resource);
 }
@@ -32,7 +33,7 @@ void solver_remove(struct solver *solver, struct flow *flow)
 {
     for (unsigned i = 0; i < flow->use_count; i++) {
         list_remove(&flow->uses[i].link);
-        flow->uses[i].resource->user_count--;
+        flow->uses[i].resource->user_count -= flow->weight;
         flow->uses[i].resource->unclaimed += flow->rate;
         solver_touch(solver, flow->uses[i].resource);
     }
@@ -45,7 +46,8 @@ void solver_estimate(struct flow *flow)
     double rate = flow->cap;
     for (unsigned i = 0; i < flow->use_count; i++) {
         const struct shared_resource *resource = flow->uses[i].resource;
-        rate = MIN(rate, MAX(flow->rate + resource->unclaimed, resource->capacity / resource->user_count));
+        rate =
+            MIN(rate, MAX(flow->rate + resource->unclaimed, resource->capacity / resource->user_count * flow->weight));
     }
     for (unsigned i = 0; i < flow->use_count; i++)
         flow->uses[i].resource->unclaimed -= rate - flow->rate;
@@ -59,7 +61,7 @@ static void reach_resource(struct solver *solver, struct shared_resource *resour
         return;
     resource->epoch = solver->epoch;
     resource->unclaimed = resource->capacity;
-    resource->open_flows = 0;
+    resource->open_flows = resource->user_count;
     *ARRAY_APPEND(solver->resources) = resource;
 }
 
@@ -74,7 +76,6 @@ static void collect_component(struct solver *solver)
         struct shared_resource *resource = solver->resources.items[i];
         LIST_EACH (use, &resource->users, struct flow_use, link) {
             struct flow *flow = use->flow;
-            resource->open_flows++;
             if (flow->epoch == solver->epoch)
                 continue;
             flow->epoch = solver->epoch;
@@ -99,7 +100,7 @@ static void settle_flow(struct solver *solver, struct flow *flow, double rate, b
     heap_remove(&solver->caps, &flow->node);
     for (unsigned i = 0; i < flow->use_count; i++) {
         flow->uses[i].resource->unclaimed -= rate;
-        flow->uses[i].resource->open_flows--;
+        flow->uses[i].resource->open_flows -= flow->weight;
     }
 }
 
@@ -127,9 +128,11 @@ void solver_solve(struct solver *solver)
         if (resource->open_flows)
             heap_set(&solver->shares, &resource->node, heap_key_of_double(fair_share(resource)));
     }
-    for (size_t i = 0; i < solver->flows.count; i++)
-        if (isfinite(solver->flows.items[i]->cap))
-            heap_set(&solver->caps, &solver->flows.items[i]->node, heap_key_of_double(solver->flows.items[i]->cap));
+    for (size_t i = 0; i < solver->flows.count; i++) {
+        struct flow *flow = solver->flows.items[i];
+        if (isfinite(flow->cap))
+            heap_set(&solver->caps, &flow->node, heap_key_of_double(flow->cap / flow->weight));
+    }
     for (struct shared_resource *tightest; (tightest = find_tightest(solver));) {
         double share = fair_share(tightest);
         const struct heap_entry *lowest_cap = heap_first(&solver->caps);
@@ -140,7 +143,7 @@ void solver_solve(struct solver *solver)
         }
         LIST_EACH (use, &tightest->users, struct flow_use, link)
             if (use->flow->open)
-                settle_flow(solver, use->flow, share, false);
+                settle_flow(solver, use->flow, share * use->flow->weight, false);
     }
     for (size_t i = 0; i < solver->resources.count; i++) {
         struct shared_resource *resource = solver->resources.items[i];

@@ -9,9 +9,9 @@
 
 struct shared_resource {
     double capacity;
-    bool full;         // saturated in the last solve
-    struct list users; // of struct flow_use
-    uint32_t user_count;
+    bool full;           // saturated in the last solve
+    struct list users;   // of struct flow_use
+    uint32_t user_count; // the sum of their weights
 
     // The remaining fields are private to the solver.
     uint64_t epoch;
@@ -30,7 +30,8 @@ struct flow {
     double cap; // may be infinite; at least one of its resources or its cap must be finite
     double rate;
     bool capped; // it is limited by its cap, not by a resource
-    struct flow_use uses[FLOW_MAX_RESOURCES];
+    // It stands for so many equal flows, and `cap` and `rate` are their sums. 0 means 1. Set it before solver_add.
+    uint32_t weight;
     unsigned use_count;
     void (*rated)(struct flow *flow); // the caller of solver_solve calls this to apply the new rate
 
@@ -38,6 +39,9 @@ struct flow {
     uint64_t epoch;
     bool open;
     struct heap_node node;
+
+    // These come last, since most flows use few of them, and the rest then shares a cache line.
+    struct flow_use uses[FLOW_MAX_RESOURCES];
 };
 
 // Zero-initialize it for an empty solver. After solver_solve, `flows` and `resources` list everything that may have

@@ -23,6 +23,7 @@ static int64_t pass_processor(struct host *host, const struct frame *frame, int6
 {
     const struct host_profile *profile = &host->group->profile;
     double cost_s = frame->payload ? profile->message_s : frame->type == FRAME_TYPE_OPEN ? profile->stream_s : 0;
+    cost_s *= bundle_messages(frame->from->rpc->bundle, frame->payload ? frame->payload->size : 0);
     if (frame->payload && !frame->is_bulk)
         cost_s += wire_bytes(frame) * 8 / profile->io_bits_per_s;
     if (frame->payload && frame->from->rpc->is_dht && host != relay_of(frame))

@@ -83,8 +83,8 @@ static void init_end(struct rpc_end *end, struct rpc *rpc, struct host *host)
         .host = host,
         .serial = host->serial,
         .id_serial = host->id_serial,
-        .send_limit_bytes = CHANNEL_FIRST_WINDOW_BYTES,
-        .granted_bytes = CHANNEL_FIRST_WINDOW_BYTES,
+        .send_limit_bytes = CHANNEL_FIRST_WINDOW_BYTES * bundle_connections(rpc->bundle),
+        .granted_bytes = CHANNEL_FIRST_WINDOW_BYTES * bundle_connections(rpc->bundle),
     };
     list_init(&end->waiting);
 }
@@ -101,6 +101,7 @@ void rpc_open(struct channel *channel)
     struct rpc *rpc = allocate(sizeof *rpc);
     *rpc = (struct rpc){
         .name = channel->name, .kind = channel->kind, .connection = channel->reader.connection, .references = 1};
+    rpc->bundle = channel->reader.bundle;
     rpc->is_dht = strncmp(channel->name, DHT_CALLS, strlen(DHT_CALLS)) == 0;
     // A relay or a punched hole gives one connection only.
     if (to->relays && to->relays->count)
@@ -153,8 +154,9 @@ void rpc_send(struct channel *channel, enum frame_kind kind, struct payload *pay
 void rpc_resume(struct channel *channel)
 {
     struct rpc_end *end = channel->wire;
-    uint64_t limit_bytes = end->received_bytes + CHANNEL_WINDOW_BYTES;
-    if (!end->rpc->connected || limit_bytes < end->granted_bytes + CHANNEL_WINDOW_BYTES / 4)
+    uint64_t window_bytes = CHANNEL_WINDOW_BYTES * bundle_connections(end->rpc->bundle);
+    uint64_t limit_bytes = end->received_bytes + window_bytes;
+    if (!end->rpc->connected || limit_bytes < end->granted_bytes + window_bytes / 4)
         return;
     struct frame *frame = frame_create(end, FRAME_TYPE_WINDOW, NULL);
     frame->window_bytes = end->granted_bytes = limit_bytes;
@@ -217,6 +219,7 @@ static void open_callee(struct rpc *rpc)
     callee->channel = channel_inbound(&callee->host->peer, handler, &from);
     callee->channel->wire = callee;
     callee->channel->link_id = rpc->link_id;
+    callee->channel->reader.bundle = rpc->bundle;
     rpc->references++;
 }
 

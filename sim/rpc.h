@@ -35,6 +35,7 @@ struct rpc {
     const char *name;
     uint64_t link_id;
     unsigned connection;
+    struct stream_bundle bundle;
     enum handler_kind kind;
     bool connected, reached_callee;
     bool owns_name;      // `name` is a copy, because the caller detached before the callee was reached

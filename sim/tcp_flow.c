@@ -37,8 +37,9 @@ struct tcp_flow {
     struct host *relay; // NULL for a direct connection
     struct list in_relayed;
     uint64_t serials;
-    struct tcp_flow *next_extra; // a chain from the usual connection's flow through the extra and relayed ones
-    double moved_bytes;          // up to `settled_ns`
+    uint64_t dialed_bits, dialed_serials; // on the usual connection's flow: the extra connections that `from` has made
+    struct tcp_flow *next_extra;          // a chain from the usual connection's flow through the extra and relayed ones
+    double moved_bytes;                   // up to `settled_ns`
     struct task completion, growth;
     bool is_flowing;     // it is in the solver
     double bytes_per_s;  // since `settled_ns`
@@ -168,7 +169,7 @@ static void choose_cap(struct tcp_flow *tcp)
 {
     double socket_cap = MIN(socket_bytes_per_s(tcp->from), socket_bytes_per_s(tcp->to));
     tcp->cap_is = socket_cap < tcp->tcp_cap ? LIMIT_SOCKET : tcp->tcp_limit;
-    tcp->flow.cap = MIN(socket_cap, tcp->tcp_cap);
+    tcp->flow.cap = MIN(socket_cap, tcp->tcp_cap) * tcp->flow.weight;
 }
 
 static void update_cap(struct tcp_flow *tcp)
@@ -272,7 +273,10 @@ void resource_settle(struct resource *resource, int64_t now_ns)
 static int64_t pause_after_solve_ns(const struct solver *solver)
 {
     double bytes = 0, bytes_per_s = 0;
-    for (size_t i = 0; solver->flows.count > EXACT_FLOWS_MAX && i < solver->flows.count; i++) {
+    size_t flow_count = 0;
+    for (size_t i = 0; i < solver->flows.count; i++)
+        flow_count += solver->flows.items[i]->weight;
+    for (size_t i = 0; flow_count > EXACT_FLOWS_MAX && i < solver->flows.count; i++) {
         const struct tcp_flow *tcp = CONTAINER_OF(solver->flows.items[i], struct tcp_flow, flow);
         if (solver->flows.items[i]->rated != take_rate)
             continue;
@@ -324,7 +328,7 @@ static void use_hop(struct flow *flow, struct host *from, struct host *to)
 static struct tcp_flow *create_tcp_flow(struct host *from, struct host *relay, struct host *to, uint64_t hash)
 {
     struct tcp_flow *tcp = NEW(struct tcp_flow);
-    *tcp = (struct tcp_flow){.flow.rated = take_rate,
+    *tcp = (struct tcp_flow){.flow = {.rated = take_rate, .weight = 1},
                              .from = from,
                              .to = to,
                              .relay = relay,
@@ -373,20 +377,39 @@ static struct tcp_flow *open_tcp_flow(const struct rpc_end *from, const struct r
     return tcp;
 }
 
+// One bit for each extra connection that the stream stands for. Numbers from 64 up have none.
+static uint64_t connection_bits(const struct rpc *rpc)
+{
+    uint64_t bits = 0;
+    for (unsigned i = rpc->connection; i < MIN(rpc->connection + bundle_connections(rpc->bundle), 64); i++)
+        bits |= (uint64_t)1 << i;
+    return bits;
+}
+
 bool tcp_flow_is_connected(const struct rpc *rpc)
 {
-    const struct tcp_flow *tcp = find_tcp_flow(&rpc->caller);
-    return tcp && tcp->serials == serials_of(&rpc->caller, &rpc->callee);
+    uint64_t bits = connection_bits(rpc), serials = serials_of(&rpc->caller, &rpc->callee);
+    if (!bits) {
+        const struct tcp_flow *tcp = find_tcp_flow(&rpc->caller);
+        return tcp && tcp->serials == serials;
+    }
+    const struct tcp_flow *usual = find_usual_flow(rpc->caller.host, rpc->callee.host);
+    return usual && usual->dialed_serials == serials && (usual->dialed_bits & bits) == bits;
 }
 
 void tcp_flow_connect(const struct rpc *rpc)
 {
-    open_tcp_flow(&rpc->caller, &rpc->callee);
+    struct tcp_flow *tcp = open_tcp_flow(&rpc->caller, &rpc->callee);
+    struct tcp_flow *usual = find_usual_flow(rpc->caller.host, rpc->callee.host);
+    usual->dialed_bits = connection_bits(rpc) | (usual->dialed_serials == tcp->serials ? usual->dialed_bits : 0);
+    usual->dialed_serials = tcp->serials;
 }
 
 void tcp_flow_add_frame(struct frame *frame)
 {
     struct tcp_flow *tcp = open_tcp_flow(frame->from, other_end(frame->from));
+    if (!tcp->is_flowing)
+        tcp->flow.weight = frame->from->rpc->connection ? bundle_connections(frame->from->rpc->bundle) : 1;
     frame->unsent_bytes = (double)frame->payload->size;
     list_append(&tcp->frames, &frame->link);
     refresh(tcp);
@@ -419,7 +442,7 @@ static int64_t backlog_ns(struct tcp_flow *tcp)
         return 0;
     double unsent_bytes = first->unsent_bytes - unsettled_bytes(tcp);
     // In slow start the backlog is no more than the window.
-    double backlog_bytes = MIN(MIN(unsent_bytes, tcp->window_bytes), SOCKET_BACKLOG_BYTES);
+    double backlog_bytes = MIN(unsent_bytes, MIN(tcp->window_bytes, SOCKET_BACKLOG_BYTES) * tcp->flow.weight);
     return to_ns(MAX(backlog_bytes, 0) / tcp->bytes_per_s);
 }
 
@@ -440,11 +463,11 @@ double tcp_flows_queued_bytes(const struct shared_resource *link)
     double bytes = 0;
     LIST_EACH (use, &link->users, struct flow_use, link) {
         struct tcp_flow *tcp = CONTAINER_OF(use->flow, struct tcp_flow, flow);
-        double left_bytes = -unsettled_bytes(tcp);
+        double left_bytes = -unsettled_bytes(tcp), most_bytes = QUEUED_BYTES_PER_FLOW * tcp->flow.weight;
         LIST_EACH (frame, &tcp->frames, struct frame, link)
-            if ((left_bytes += frame->unsent_bytes) >= QUEUED_BYTES_PER_FLOW)
+            if ((left_bytes += frame->unsent_bytes) >= most_bytes)
                 break;
-        bytes += MIN(MAX(left_bytes, 0), QUEUED_BYTES_PER_FLOW);
+        bytes += MIN(MAX(left_bytes, 0), most_bytes);
     }
     return bytes;
 }

@@ -13,7 +13,7 @@ void tcp_flow_remove_frame(struct frame *frame);
 // Counts a stream's message that has arrived without the solver, if it is large enough to be data.
 void tcp_flow_count_small(const struct frame *frame);
 bool tcp_flow_is_moving(const struct frame *frame);
-// An extra connection between two peers (`connection` above 0) is recorded only by the existence of its flow.
+// These record the extra connections between two peers (`connection` above 0), of which dial.h knows nothing.
 bool tcp_flow_is_connected(const struct rpc *rpc);
 void tcp_flow_connect(const struct rpc *rpc);
 // How long a small message waits behind the bulk data of its own connection.

@@ -149,7 +149,7 @@ static json_t *describe_params(const struct plan_point *point, json_t *units)
         if (strchr(parameter_name(override->key), '.') || strcmp(override->key, "io_threads") == 0)
             json_object_set_new(params, override->key, override_json(override, units));
         else if (strcmp(override->key, "profile") == 0 || strcmp(override->key, "payload") == 0 ||
-                 strcmp(override->key, "colocated") == 0)
+                 strcmp(override->key, "colocated") == 0 || strcmp(override->key, "part_by_part") == 0)
             json_object_set_new(params, override->key, json_text(override->value));
     }
     return params;

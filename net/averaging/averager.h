@@ -38,6 +38,13 @@ enum planning_setting {
 #define CONNECTIONS_MAX 64
 #define GROUP_MEMBERS_MAX 4096
 
+// Whether an all-reduce of shadows may send runs of parts as one (allreduce/bundles.h). All members must allow it.
+enum bundling {
+    BUNDLING_OFF,
+    BUNDLING_ANY_PATHS,
+    BUNDLING_SHORT_PATHS, // no round trip in the swarm is long enough for TCP's window to matter
+};
+
 struct averager_options {
     const char *prefix;     // copied; without dots
     const char *class_name; // part of the handlers' names; a stock subclass such as GradientAverager has its own
@@ -54,6 +61,7 @@ struct averager_options {
     const enum codec *tensor_codecs;  // NULL, or a codec for each tensor in place of `codec`
     const struct part_traits *traits; // NULL, or one for each tensor; they are copied
     size_t part_bytes;
+    enum bundling bundling;
     enum atomic_setting atomic;
     enum planning_setting planning;
     // For MODE_AUX: the tensors give only their shapes, and it takes no result. It cannot give or download a state.

@@ -38,7 +38,8 @@ static bool has_undelivered(const struct channel *channel)
 
 static bool has_room(const struct channel *channel)
 {
-    return channel->unsent_bytes < (channel->is_tunnel ? TUNNEL_QUEUE_BYTES : CHANNEL_WINDOW_BYTES);
+    size_t window_bytes = CHANNEL_WINDOW_BYTES * bundle_connections(channel->reader.bundle);
+    return channel->unsent_bytes < (channel->is_tunnel ? TUNNEL_QUEUE_BYTES : window_bytes);
 }
 
 bool channel_wants_more(const struct channel *channel)
@@ -352,7 +353,7 @@ static void transmit(struct channel *channel, enum frame_kind kind, struct paylo
         return;
     }
     if (payload && is_counted(channel)) {
-        thread_context_of(channel)->traffic.messages++;
+        thread_context_of(channel)->traffic.messages += bundle_messages(channel->reader.bundle, size);
         thread_context_of(channel)->traffic.bytes_sent += size;
     }
     if (channel->inbound && channel->unsent_bytes == 0 && (size > 0 || channel->kind == HANDLER_CALL)) {
@@ -445,8 +446,10 @@ void world_accept(struct world *world, handle stream, const struct stream_reader
     struct channel *channel = find_stream(world, stream);
     if (!channel || !channel->inbound || channel->reader.events)
         return;
+    struct stream_bundle bundle = channel->reader.bundle;
     set_reader(channel, reader);
     channel->reader.round_trips = 0;
+    channel->reader.bundle = bundle;
 }
 
 enum send_result world_send(struct world *world, handle stream, struct payload *message)

@@ -32,7 +32,7 @@ struct channel {
     bool remote_finished; // the other side has sent all that it will
     bool end_delivered;
     bool wants_writable;
-    struct stream_reader reader;
+    struct stream_reader reader; // a backend may give an inbound stream the `bundle` of its other end
     reply_fn *done;
     int64_t credit_bytes;
     size_t unsent_bytes;
@@ -49,6 +49,19 @@ struct channel {
     struct slice destination;
     char *detail;
 };
+
+static inline unsigned bundle_connections(struct stream_bundle bundle)
+{
+    return MAX(bundle.connections, 1);
+}
+
+// How many messages one of this size stands for. One without data is sent on each of the connections.
+static inline unsigned bundle_messages(struct stream_bundle bundle, size_t size)
+{
+    if (!bundle.message_bytes || size < KIB)
+        return bundle_connections(bundle);
+    return (unsigned)MAX((size + bundle.message_bytes / 2) / bundle.message_bytes, 1);
+}
 
 // Returns NULL unless the handle names a call or stream that has not closed.
 struct channel *channel_find(struct world *world, handle id);

@@ -17,6 +17,7 @@ const struct field SCENARIO_FIELDS[] = {
     {QUANTITY_FIELD("stall_timeout", struct scenario, stall_timeout_s, UNIT_SECONDS), .fallback = "10 min",
      .least = 0.1},
     {TYPED_FIELD("colocated", FIELD_BOOL, struct scenario, colocated), .fallback = "false"},
+    {TYPED_FIELD("part_by_part", FIELD_BOOL, struct scenario, part_by_part), .fallback = "false"},
     {IO_THREADS_FIELD(struct scenario, io_threads)},
     {"profile", FIELD_OTHER},
     {"params", FIELD_OTHER},

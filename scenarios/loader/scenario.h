@@ -85,6 +85,7 @@ struct scenario {
     uint64_t seed;
     int payload;
     bool colocated;
+    bool part_by_part;   // no parts of an all-reduce are bundled
     uint64_t io_threads; // of each process or simulated host; IO_THREADS_AUTO, or UNSET_COUNT if not given
     double stall_timeout_s;
     uint32_t peer_count;

@@ -2,6 +2,7 @@
 // Rank 0 counts the peers of all processes that the run still waits for.
 #include "net/wire/pack.h"
 #include "scenarios/workloads/admission.h"
+#include "scenarios/workloads/averaging_bundling.h"
 #include "scenarios/workloads/averaging_downloads.h"
 
 #include <stdlib.h>
@@ -316,6 +317,7 @@ static bool start_averager(struct worker *worker)
     options.mode = options.has_no_values ? MODE_AUX : worker->is_client ? MODE_CLIENT : MODE_NODE;
     options.bandwidth = host_group_of(worker)->stated_bits_per_s;
     averaging_set_options(&options, params);
+    options.bundling = averaging_bundling(worker->swarm->run, options.codec);
     worker->averager = model_start_averager(&worker->swarm->model, peer_number(worker), worker->dht, &options);
     if (worker->averager)
         worker->values = model_sample(&worker->swarm->model, peer_number(worker), worker->averager);

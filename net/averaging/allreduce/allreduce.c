@@ -102,6 +102,7 @@ void allreduce_start(struct allreduce_service *service, const struct allreduce_p
                                     group,
                                     .pending = 1,
                                     .members = NEW_ARRAY(struct member_progress, group->count),
+                                    .bundles = bundles_choose_limits(service->context, plan),
                                     .events = events,
                                     .owner = owner};
     monitor_start(allreduce);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/list.h"
-#include "net/averaging/allreduce/allreduce.h"
+#include "net/averaging/allreduce/bundles.h"
 #include "net/averaging/liveness.h"
 #include "net/averaging/messages.h"
 
@@ -40,6 +40,7 @@ struct allreduce {
     struct tree_reducer *tree; // these two take the place of the reducer and the senders, if the plan has trees
     struct tree_streams *tree_streams;
     struct member_progress *members;
+    struct bundle_limits bundles;
     const struct allreduce_events *events;
     void *owner;
 
@@ -117,6 +118,7 @@ void reducer_free(struct reducer *reducer);
 
 struct delivery {
     size_t part, message_bytes;
+    size_t part_count; // above 1 for a bundle
 };
 
 // One stream from a sender. routing.c accepts it, and hands it to the reducer once its group is known.
@@ -125,6 +127,7 @@ struct incoming_stream {
     struct reducer *reducer;         // NULL until it has been routed
     struct tree_stream *tree_stream; // in its place, if the plan has trees
     struct list link;                // in the service's early streams, or in the reducer's streams
+    size_t awaited_slot;             // the one that its next answer waits for; it belongs to reducer.c
     handle stream;
     struct peer_id peer;
     size_t member;

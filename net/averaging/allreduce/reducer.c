@@ -1,5 +1,6 @@
 // The reducer averages the parts that this peer owns: hivemind's TensorPartReducer. A part is reduced once every sender
 // that has not been dropped has delivered it. The sum is in the members' order, whoever came first.
+#include "compute/shadow_memo.h"
 #include "net/averaging/allreduce/internal.h"
 #include "net/marks.h"
 
@@ -36,6 +37,7 @@ struct reducer {
     size_t count, open_slots;
     struct sender_state *senders; // by member
     struct list streams;
+    struct shadow_memo memo;
     bool gives_means; // this peer and all senders so far accept the mean as their answer
     // It keeps the all-reduce going while a slot is open. An atomic one lets go at its first loss, in a callback of its
     // own, since whoever drops a member still uses the all-reduce.
@@ -77,6 +79,35 @@ static bool has_delivered(const struct slot *slot, size_t member)
     return slot->contributions && slot->contributions[member].tensor.data;
 }
 
+// If it is not, the stream notes the slot that it waits for.
+static bool is_ready(struct incoming_stream *incoming, const struct delivery *delivery)
+{
+    for (size_t index = delivery->part; index < delivery->part + delivery->part_count; index++) {
+        const struct slot *slot = &incoming->reducer->slots[index];
+        incoming->awaited_slot = index;
+        if (slot->state != SLOT_REDUCED || !has_delivered(slot, incoming->member))
+            return false;
+    }
+    return true;
+}
+
+static struct payload *write_answer(const struct incoming_stream *incoming, const struct delivery *delivery)
+{
+    const struct reducer *reducer = incoming->reducer;
+    const struct slot *slot = &reducer->slots[delivery->part];
+    const struct tensor *answer = &slot->contributions[incoming->member].tensor;
+    Pb__AveragingData fields = PB__AVERAGING_DATA__INIT;
+    fields.code = CODE_AVERAGED_PART;
+    fields.missing = incoming->is_apiary && !reducer->allreduce->plan.staging ? slot->missing : 0;
+    fields.is_mean = slot->is_mean;
+    if (delivery->part_count == 1)
+        return averaging_write_data(&fields, answer);
+    struct tensor bundle = shadow_resize(answer, delivery->part_count * part_of(slot)->count);
+    struct payload *message = averaging_write_data(&fields, &bundle);
+    payload_release(bundle.data);
+    return message;
+}
+
 // Answers go in the order in which the parts came on that stream.
 void reducer_send_answers(struct incoming_stream *incoming)
 {
@@ -85,23 +116,20 @@ void reducer_send_answers(struct incoming_stream *incoming)
         return;
     for (; incoming->answered < incoming->deliveries.count; incoming->answered++) {
         const struct delivery *delivery = &incoming->deliveries.items[incoming->answered];
-        struct slot *slot = &reducer->slots[delivery->part];
-        if (slot->state != SLOT_REDUCED || !has_delivered(slot, incoming->member))
+        if (!is_ready(incoming, delivery))
             return;
-        struct tensor *answer = &slot->contributions[incoming->member].tensor;
-        Pb__AveragingData fields = PB__AVERAGING_DATA__INIT;
-        fields.code = CODE_AVERAGED_PART;
-        fields.missing = incoming->is_apiary && !reducer->allreduce->plan.staging ? slot->missing : 0;
-        fields.is_mean = slot->is_mean;
-        struct payload *message = averaging_write_data(&fields, answer);
+        struct payload *message = write_answer(incoming, delivery);
         size_t size = message->size;
         if (world_send(world_of(reducer), incoming->stream, message) == SEND_FULL) {
             payload_release(message);
             return;
         }
         reducer->allreduce->group->members[incoming->member].bytes_sent += size;
-        payload_release(answer->data);
-        answer->data = NULL;
+        for (size_t index = delivery->part; index < delivery->part + delivery->part_count; index++) {
+            struct tensor *answer = &reducer->slots[index].contributions[incoming->member].tensor;
+            payload_release(answer->data);
+            answer->data = NULL;
+        }
         incoming->unanswered_bytes -= delivery->message_bytes;
         world_grant(world_of(reducer), incoming->stream, incoming->holds_answers ? 0 : delivery->message_bytes);
     }
@@ -124,9 +152,13 @@ static void reduce(struct job *job, struct device_queue *queue)
     const struct allreduce *allreduce = slot->reducer->allreduce;
     const struct part *part = part_of(slot);
     spoil_clamped_parts(slot);
-    slot->is_mean = slot->is_mean && part_reduce_to_mean(part, queue, slot->contributions, allreduce->group->count);
-    if (!slot->is_mean)
-        part_reduce_to_deltas(part, queue, slot->contributions, allreduce->group->count);
+    struct shadow_memo *memo = &slot->reducer->memo;
+    if (!shadow_memo_recall(memo, part, slot->contributions, allreduce->group->count, slot->is_mean)) {
+        slot->is_mean = slot->is_mean && part_reduce_to_mean(part, queue, slot->contributions, allreduce->group->count);
+        if (!slot->is_mean)
+            part_reduce_to_deltas(part, queue, slot->contributions, allreduce->group->count);
+        shadow_memo_keep(memo, part, slot->contributions, slot->is_mean);
+    }
     if (allreduce->plan.is_leaving)
         return;
     struct contribution *own = &slot->contributions[allreduce->group->own];
@@ -172,7 +204,8 @@ static void on_reduced(struct job *job, enum failure failure)
     allreduce->status.has_no_weight |= total_weight == 0 && !slot->missing;
     take_own_answer(slot, !failure && !slot->contributions[allreduce->group->own].is_bad);
     LIST_EACH (incoming, &reducer->streams, struct incoming_stream, link)
-        reducer_send_answers(incoming);
+        if (incoming->awaited_slot == (size_t)(slot - reducer->slots))
+            reducer_send_answers(incoming);
     allreduce_release(allreduce);
 }
 
@@ -245,6 +278,40 @@ void reducer_drop_sender(struct reducer *reducer, size_t member, const char *cau
     }
 }
 
+static bool is_due(const struct slot *slot, size_t member)
+{
+    return slot->state == SLOT_OPEN && !has_delivered(slot, member);
+}
+
+// Returns how many parts from that slot on a tensor of so many values stands for. 0 if it fits no run of due parts.
+static size_t count_bundled(const struct slot *slot, size_t member, size_t value_count)
+{
+    const struct reducer *reducer = slot->reducer;
+    const struct part *part = part_of(slot);
+    if (value_count == part->count)
+        return 1;
+    size_t count = part->count && value_count % part->count == 0 ? value_count / part->count : 0;
+    if (count > MIN(reducer->allreduce->bundles.side_by_side, (size_t)(reducer->slots + reducer->count - slot)) ||
+        parts_count_joinable(part, count) != count)
+        return 0;
+    for (size_t i = 1; i < count; i++)
+        if (!is_due(&slot[i], member))
+            return 0;
+    return count;
+}
+
+static void fill_slot(struct slot *slot, size_t member, struct contribution contribution)
+{
+    struct reducer *reducer = slot->reducer;
+    reducer->senders[member].deliveries++;
+    *contribution_to(slot, member) = contribution;
+    if (slot->awaited == 1 && member_count(reducer) > 2)
+        monitor_blame(reducer->allreduce, member, slot->delivered_ns);
+    slot->delivered_ns = world_now_ns(world_of(reducer));
+    if (!reducer->is_abandoned)
+        count_arrival(slot);
+}
+
 // Returns NULL if it has taken the part, and else what is wrong with it.
 static const char *take_part(struct incoming_stream *incoming, const Pb__AveragingData *fields, struct tensor tensor,
                              size_t message_bytes, struct error *cause)
@@ -257,24 +324,27 @@ static const char *take_part(struct incoming_stream *incoming, const Pb__Averagi
     if (index >= reducer->count)
         return "it sent more parts than this peer owns: all members need the same compression and part_size_bytes";
     struct slot *slot = &reducer->slots[index];
-    if (sender->is_dropped || slot->state != SLOT_OPEN || has_delivered(slot, incoming->member))
+    if (sender->is_dropped || !is_due(slot, incoming->member))
         return "it sent a part that was not due";
     size_t count = tensor_count(&tensor);
     if (reducer->allreduce->plan.is_leaving && !slot->contributions && count <= STREAM_MESSAGE_MAX_BYTES)
         slot->stand_in = (struct part){count, {.size = count * sizeof(float)}};
-    if (count != part_of(slot)->count) {
+    size_t part_count = count_bundled(slot, incoming->member, count);
+    struct tensor each = part_count > 1 ? shadow_resize(&tensor, part_of(slot)->count) : tensor;
+    if (part_count == 0 || !each.data) {
         describe_bad_tensor(cause, part_of(slot), &tensor);
         return cause->message;
     }
-    sender->deliveries++;
+    if (part_count > 1)
+        payload_release(tensor.data);
+    if (incoming->answered == incoming->deliveries.count)
+        incoming->awaited_slot = index;
     incoming->unanswered_bytes += message_bytes;
-    *ARRAY_APPEND(incoming->deliveries) = (struct delivery){index, message_bytes};
-    *contribution_to(slot, incoming->member) = (struct contribution){tensor, fields->weight};
-    if (slot->awaited == 1 && member_count(reducer) > 2)
-        monitor_blame(reducer->allreduce, incoming->member, slot->delivered_ns);
-    slot->delivered_ns = world_now_ns(world_of(reducer));
-    if (!reducer->is_abandoned)
-        count_arrival(slot);
+    *ARRAY_APPEND(incoming->deliveries) = (struct delivery){index, message_bytes, part_count};
+    for (size_t i = 0; i < part_count; i++) {
+        each.data = i > 0 ? payload_retain(each.data) : each.data;
+        fill_slot(&slot[i], incoming->member, (struct contribution){each, fields->weight});
+    }
     return NULL;
 }
 
@@ -313,7 +383,7 @@ void reducer_add_stream(struct reducer *reducer, struct incoming_stream *incomin
     reducer->senders[incoming->member].open_streams++;
     list_append(&reducer->streams, &incoming->link);
     allreduce->pending++;
-    world_grant(world_of(reducer), incoming->stream, STREAM_CREDIT_BYTES);
+    world_grant(world_of(reducer), incoming->stream, STREAM_CREDIT_BYTES * allreduce->bundles.side_by_side);
 }
 
 void reducer_remove_stream(struct incoming_stream *incoming, struct outcome outcome)
@@ -382,6 +452,7 @@ void reducer_free(struct reducer *reducer)
             payload_release(reducer->slots[i].contributions[member].tensor.data);
         free(reducer->slots[i].contributions);
     }
+    shadow_memo_free(&reducer->memo);
     free(reducer->slots);
     free(reducer->senders);
     free(reducer);

@@ -24,7 +24,7 @@
 #define GAIN_MIN 1.25
 
 struct sent_part {
-    uint32_t index;
+    uint32_t index, count;   // the count is above 1 for a bundle
     struct block *borrowed;  // lends the part's own values until the answer has come; NULL if a copy was sent
     struct payload *message; // kept while its stream may_move
 };
@@ -32,6 +32,7 @@ struct sent_part {
 struct outgoing_stream {
     struct sender *sender; // NULL once the all-reduce has ended; the stream then frees itself when it closes
     handle stream;
+    unsigned connections;          // that it stands for: 1, unless parts are bundled
     ARRAY(struct sent_part) parts; // in the order sent, which is that of the answers
     size_t answered, unanswered_bytes;
     bool is_greeted, is_finished, is_closed;
@@ -46,7 +47,9 @@ struct sender {
     size_t next_part, end_part;
     size_t part_count, answered, unsent_bytes;
     struct outgoing_stream *streams[CONNECTIONS_MAX];
-    size_t stream_count;
+    size_t stream_count, connection_count;
+    size_t next_count;              // how many parts the next message has; 0 until that is chosen
+    struct outgoing_stream *chosen; // the stream that it was chosen for, if parts are bundled
     struct job encoding;
     struct tensor encoded;   // the next part, ready to be sent
     struct payload *refused; // a message that the stream had no room for
@@ -89,6 +92,16 @@ static const struct part *part_at(const struct sender *sender, size_t index)
 static size_t encoded_bytes(const struct sender *sender, size_t index)
 {
     return part_encoded_bytes(part_at(sender, index));
+}
+
+static struct part next_parts(const struct sender *sender)
+{
+    return parts_join(part_at(sender, sender->next_part), sender->next_count);
+}
+
+static bool is_bundling(const struct sender *sender)
+{
+    return sender->allreduce->bundles.side_by_side > 1;
 }
 
 static bool has_sent_all(const struct sender *sender)
@@ -139,26 +152,52 @@ static struct payload *write_message(struct outgoing_stream *outgoing, const str
     return message;
 }
 
+// For each connection.
+static size_t unanswered_limit_bytes(const struct sender *sender)
+{
+    if (sender->stream_count > 1)
+        return sender->allreduce->plan.measured ? UNANSWERED_PLANNED_BYTES : UNANSWERED_MAX_BYTES;
+    // Until the round trip is known, the first stream must not take what others could have carried.
+    return sender->round_trip_ns ? UNANSWERED_MAX_BYTES : BYTES_PER_CONNECTION_MIN;
+}
+
 // NULL if no stream has room. A stock reducer may hold all answers back until the end, so its one stream has no such
 // limit.
 static struct outgoing_stream *emptiest_stream(const struct sender *sender)
 {
     struct outgoing_stream *best = sender->streams[0];
     for (size_t i = 1; i < sender->stream_count; i++)
-        if (sender->streams[i]->unanswered_bytes < best->unanswered_bytes)
+        if (sender->streams[i]->unanswered_bytes * best->connections <
+            best->unanswered_bytes * sender->streams[i]->connections)
             best = sender->streams[i];
-    // Until the round trip is known, the first stream must not take what others could have carried.
-    size_t limit_bytes =
-        sender->round_trip_ns || sender->stream_count > 1 ? UNANSWERED_MAX_BYTES : BYTES_PER_CONNECTION_MIN;
-    if (sender->allreduce->plan.measured && sender->stream_count > 1)
-        limit_bytes = UNANSWERED_PLANNED_BYTES;
+    size_t limit_bytes = unanswered_limit_bytes(sender) * best->connections;
     return !reducer_of(sender)->is_apiary || best->unanswered_bytes < limit_bytes ? best : NULL;
+}
+
+// Returns the stream for the next message, or NULL if none has room. It also settles how many parts that message has.
+static struct outgoing_stream *choose_stream(struct sender *sender)
+{
+    struct outgoing_stream *outgoing = sender->chosen ? sender->chosen : emptiest_stream(sender);
+    if (!outgoing || sender->next_count)
+        return outgoing;
+    size_t most = outgoing->connections;
+    if (is_bundling(sender) && sender->stream_count == 1) {
+        const struct bundle_limits *limits = &sender->allreduce->bundles;
+        size_t room_bytes = unanswered_limit_bytes(sender) - outgoing->unanswered_bytes;
+        most = MIN(sender->round_trip_ns ? limits->in_a_row : limits->at_first,
+                   divide_up(room_bytes, context_of(sender)->options.part_bytes));
+    }
+    sender->chosen = is_bundling(sender) ? outgoing : NULL;
+    sender->next_count =
+        parts_count_joinable(part_at(sender, sender->next_part), MIN(most, sender->end_part - sender->next_part));
+    return outgoing;
 }
 
 static void encode(struct job *job, struct device_queue *queue)
 {
     struct sender *sender = CONTAINER_OF(job, struct sender, encoding);
-    sender->encoded = part_encode(part_at(sender, sender->next_part), queue);
+    struct part part = next_parts(sender);
+    sender->encoded = part_encode(&part, queue);
 }
 
 static void send_parts(struct sender *sender);
@@ -181,22 +220,23 @@ static void on_encoded(struct job *job, enum failure failure)
 static bool have_next_part(struct sender *sender)
 {
     const struct averaging_context *context = context_of(sender);
-    const struct part *part = part_at(sender, sender->next_part);
-    if (!sender->encoded.data && part->codec == CODEC_NONE && !context->options.on_device && !part->is_view) {
+    struct part part = next_parts(sender);
+    if (!sender->encoded.data && part.codec == CODEC_NONE && !context->options.on_device && !part.is_view) {
         // No copy is needed, since the values do not change until their answer comes.
-        sender->encoded = part_borrow(part);
+        sender->encoded = part_borrow(&part);
         sender->borrowed =
             payload_has_borrowed(sender->encoded.data) ? block_retain(sender->encoded.data->slices[0].block) : NULL;
     }
     if (sender->encoded.data)
         return true;
-    size_t plain_bytes = part->count * sizeof(float);
+    size_t plain_bytes = part.count * sizeof(float);
     sender->encoding = (struct job){encode,
                                     on_encoded,
                                     "encode",
-                                    .bytes = (double)(plain_bytes + encoded_bytes(sender, sender->next_part)),
-                                    .codec = part->codec,
-                                    .coded_bytes = (double)plain_bytes};
+                                    .bytes = (double)(plain_bytes + part_encoded_bytes(&part)),
+                                    .codec = part.codec,
+                                    .coded_bytes = (double)plain_bytes,
+                                    .bundled = part.joined};
     sender->is_encoding = true;
     sender->allreduce->pending++;
     averaging_compute(context, &sender->encoding);
@@ -225,7 +265,7 @@ static void send_parts(struct sender *sender)
 {
     struct world *world = context_of(sender)->world;
     struct outgoing_stream *outgoing;
-    while (!sender->is_lost && !sender->is_encoding && !has_sent_all(sender) && (outgoing = emptiest_stream(sender))) {
+    while (!sender->is_lost && !sender->is_encoding && !has_sent_all(sender) && (outgoing = choose_stream(sender))) {
         if (!sender->refused && !have_next_part(sender))
             return;
         struct payload *message = sender->refused ? sender->refused : write_message(outgoing, &sender->encoded);
@@ -237,10 +277,13 @@ static void send_parts(struct sender *sender)
             payload_release(kept);
             return;
         }
-        uint32_t part = (uint32_t)sender->next_part++;
-        outgoing->unanswered_bytes += encoded_bytes(sender, part);
-        sender->unsent_bytes -= encoded_bytes(sender, part);
-        *ARRAY_APPEND(outgoing->parts) = (struct sent_part){part, sender->borrowed, kept};
+        struct sent_part sent = {(uint32_t)sender->next_part, (uint32_t)sender->next_count, sender->borrowed, kept};
+        *ARRAY_APPEND(outgoing->parts) = sent;
+        outgoing->unanswered_bytes += sent.count * encoded_bytes(sender, sent.index);
+        sender->unsent_bytes -= sent.count * encoded_bytes(sender, sent.index);
+        sender->next_part += sent.count;
+        sender->next_count = 0;
+        sender->chosen = NULL;
         sender->borrowed = NULL;
     }
     finish_streams_if_due(sender);
@@ -250,11 +293,11 @@ static void run_answer_job(struct job *job, struct device_queue *queue)
 {
     struct answer_job *self = CONTAINER_OF(job, struct answer_job, job);
     const struct sender *sender = self->sender;
-    const struct part *part = part_at(sender, self->part);
+    struct part part = parts_join(part_at(sender, self->part), 1 + self->answer.joined);
     self->is_sound =
         (reducer_of(sender)->info.is_known || !tensor_may_be_clamped(&self->answer.tensor)) &&
-        (sender->allreduce->plan.staging ? part_accepts(part, &self->answer)
-                                         : part_apply(part, queue, &self->answer, context_of(sender)->options.alpha));
+        (sender->allreduce->plan.staging ? part_accepts(&part, &self->answer)
+                                         : part_apply(&part, queue, &self->answer, context_of(sender)->options.alpha));
 }
 
 static void on_answer_job_done(struct job *job, enum failure failure)
@@ -293,7 +336,8 @@ static void start_answer_job(struct outgoing_stream *outgoing, size_t part, stru
         return;
     }
     self->job.name = "check answer";
-    answer_set_check_cost(&self->job, part_at(sender, part), &answer);
+    struct part answered = parts_join(part_at(sender, part), 1 + answer.joined);
+    answer_set_check_cost(&self->job, &answered, &answer);
     world_compute(context_of(sender)->world, &self->job);
 }
 
@@ -323,7 +367,7 @@ static void consider_growing(struct sender *sender, size_t answered_bytes)
     sender->trial_bytes = 0;
     mark_if(sender->may_grow, MARK_MORE_CONNECTIONS);
     if (sender->may_grow)
-        open_streams(sender, MIN(2 * sender->stream_count, sender->unsent_bytes / BYTES_PER_CONNECTION_MIN));
+        open_streams(sender, MIN(2 * sender->connection_count, sender->unsent_bytes / BYTES_PER_CONNECTION_MIN));
 }
 
 // The reducer that answers last is blamed for the time since the one before it.
@@ -348,12 +392,14 @@ static void take_answer(struct outgoing_stream *outgoing, const Pb__AveragingDat
     struct sent_part sent = outgoing->parts.items[outgoing->answered++];
     outgoing->must_close |= sent.borrowed && !block_is_exclusive(sent.borrowed);
     block_release(sent.borrowed);
-    outgoing->unanswered_bytes -= encoded_bytes(sender, sent.index);
+    outgoing->unanswered_bytes -= sent.count * encoded_bytes(sender, sent.index);
     if (fields->missing && fields->missing <= allreduce->group->count && !allreduce->plan.staging)
         group_lose(allreduce->group, fields->missing - 1, "the reducer %s went on without it",
                    peer_id_to_text(&reducer_of(sender)->peer).text);
-    start_answer_job(outgoing, sent.index, (struct part_answer){tensor, fields->is_mean}, message_bytes);
-    if (++sender->answered == sender->part_count)
+    start_answer_job(outgoing, sent.index, (struct part_answer){tensor, fields->is_mean, sent.count - 1},
+                     message_bytes);
+    sender->answered += sent.count;
+    if (sender->answered == sender->part_count)
         note_last_answer(sender);
     consider_growing(sender, message_bytes);
 }
@@ -473,10 +519,12 @@ static void connect_stream(struct outgoing_stream *outgoing, unsigned connection
     static const struct stream_events EVENTS = {.message = on_message, .writable = on_writable, .closed = on_closed};
     struct sender *sender = outgoing->sender;
     const struct averaging_context *context = context_of(sender);
+    struct stream_reader reader = {&EVENTS, outgoing, UNANSWERED_MAX_BYTES * outgoing->connections, NEVER_NS,
+                                   connection};
+    if (is_bundling(sender))
+        reader.bundle = (struct stream_bundle){outgoing->connections, (uint32_t)context->options.part_bytes};
     outgoing->may_move = connection > 0;
-    outgoing->stream =
-        world_open(context->world, &reducer_of(sender)->peer, context->reduce_handler,
-                   &(struct stream_reader){&EVENTS, outgoing, UNANSWERED_MAX_BYTES, NEVER_NS, connection});
+    outgoing->stream = world_open(context->world, &reducer_of(sender)->peer, context->reduce_handler, &reader);
     sender->allreduce->pending++;
     if (reducer_of(sender)->is_apiary)
         world_send(context->world, outgoing->stream, write_message(outgoing, NULL));
@@ -485,12 +533,16 @@ static void connect_stream(struct outgoing_stream *outgoing, unsigned connection
 static void open_streams(struct sender *sender, size_t wanted)
 {
     struct allreduce_status *status = &sender->allreduce->status;
-    while (sender->stream_count < MIN(wanted, CONNECTIONS_MAX) && !has_sent_all(sender) && !sender->is_lost) {
-        struct outgoing_stream *outgoing = sender->streams[sender->stream_count] = NEW(struct outgoing_stream);
+    while (sender->connection_count < MIN(wanted, CONNECTIONS_MAX) && !has_sent_all(sender) && !sender->is_lost) {
+        struct outgoing_stream *outgoing = sender->streams[sender->stream_count++] = NEW(struct outgoing_stream);
+        // The usual connection has a stream of its own, and the others are shared out evenly.
+        size_t first = sender->connection_count, left = first ? MIN(wanted, CONNECTIONS_MAX) - first : 1;
         outgoing->sender = sender;
-        connect_stream(outgoing, (unsigned)sender->stream_count++);
+        outgoing->connections = (unsigned)divide_up(left, divide_up(left, sender->allreduce->bundles.side_by_side));
+        sender->connection_count += outgoing->connections;
+        connect_stream(outgoing, (unsigned)first);
     }
-    status->most_connections = MAX(status->most_connections, (unsigned)sender->stream_count);
+    status->most_connections = MAX(status->most_connections, (unsigned)sender->connection_count);
 }
 
 // It begins with what the plan asks for, or with what the step before has found.
@@ -546,7 +598,7 @@ void sender_free(struct sender *sender)
 {
     if (sender->stream_count > 1 && !sender->has_moved)
         *ARRAY_APPEND(context_of(sender)->network.connections) =
-            (struct connection_count){reducer_of(sender)->peer, sender->stream_count, sender->best_bytes_per_ns};
+            (struct connection_count){reducer_of(sender)->peer, sender->connection_count, sender->best_bytes_per_ns};
     for (size_t i = 0; i < sender->stream_count; i++) {
         struct outgoing_stream *outgoing = sender->streams[i];
         outgoing->sender = NULL;

@@ -26,7 +26,7 @@ void staging_put(struct staging *staging, size_t part, struct part_answer answer
         payload_release(answer.tensor.data);
     else
         staging->answers[part] = answer;
-    staging->staged_count++;
+    staging->staged_count += 1 + answer.joined;
 }
 
 bool staging_is_complete(const struct staging *staging)
@@ -36,11 +36,11 @@ bool staging_is_complete(const struct staging *staging)
 
 static bool apply_answer(const struct staging *staging, size_t index, struct device_queue *queue)
 {
-    const struct part *part = &staging->parts[index];
+    struct part part = parts_join(&staging->parts[index], 1 + staging->answers[index].joined);
     if (!staging->exchange)
-        return part_apply(part, queue, &staging->answers[index], staging->context->options.alpha);
-    return staging->exchange->apply(staging->exchange_context, part, &staging->answers[index], staging->group->members,
-                                    staging->group->count, queue);
+        return part_apply(&part, queue, &staging->answers[index], staging->context->options.alpha);
+    return staging->exchange->apply(staging->exchange_context, &staging->parts[index], &staging->answers[index],
+                                    staging->group->members, staging->group->count, queue);
 }
 
 static void apply(struct job *job, struct device_queue *queue)
@@ -73,11 +73,14 @@ void staging_apply(struct staging *staging, void (*applied)(void *owner, bool is
     for (size_t next = 0; next < staging->part_count;) {
         struct apply_job *self = NEW(struct apply_job);
         *self = (struct apply_job){{apply, on_applied, "apply result"}, staging, next};
-        for (size_t bytes = 0; next < staging->part_count && bytes < JOB_BYTES; next++) {
+        for (size_t bytes = 0; next < staging->part_count && bytes < JOB_BYTES;
+             next += 1 + staging->answers[next].joined) {
             if (staging->parts[next].is_blank)
                 continue;
-            bytes += staging->parts[next].count * sizeof(float);
-            answer_add_cost(&self->job, &staging->parts[next], &staging->answers[next]);
+            struct part part = parts_join(&staging->parts[next], 1 + staging->answers[next].joined);
+            bytes += part.count * sizeof(float);
+            self->job.bundled = part.joined && bytes > JOB_BYTES ? (unsigned)(bytes / JOB_BYTES) - 1 : 0;
+            answer_add_cost(&self->job, &part, &staging->answers[next]);
             if (staging->exchange)
                 self->job.bytes += staging->exchange->applied_bytes(staging->exchange_context, &staging->parts[next],
                                                                     staging->group->count);
@@ -110,5 +113,6 @@ void answer_set_check_cost(struct job *job, const struct part *part, const struc
     job->bytes = (double)answer->tensor.data->size;
     job->codec = answer->tensor.codec;
     job->coded_bytes = needs_decoding ? (double)(part->count * sizeof(float)) : 0;
-    job->is_brief = !needs_decoding && answer->tensor.data->size <= BRIEF_CHECK_BYTES;
+    job->is_brief = !needs_decoding && answer->tensor.data->size <= BRIEF_CHECK_BYTES * (part->joined + 1);
+    job->bundled = part->joined;
 }
