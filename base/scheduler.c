@@ -1,6 +1,7 @@
 #include "base/scheduler.h"
 
-#define NEAR_NS 1000000000
+#define IMMINENT_NS (100 * NS_PER_US)
+#define NEAR_NS NS_PER_S
 
 void scheduler_init(struct scheduler *scheduler, int64_t (*read_clock_ns)(void))
 {
@@ -10,30 +11,48 @@ void scheduler_init(struct scheduler *scheduler, int64_t (*read_clock_ns)(void))
 
 void scheduler_free(struct scheduler *scheduler)
 {
-    heap_free(&scheduler->near);
-    heap_free(&scheduler->far);
+    for (enum horizon horizon = 0; horizon < HORIZON_COUNT; horizon++)
+        heap_free(&scheduler->timed[horizon]);
 }
 
-static void leave_heap(struct scheduler *scheduler, struct task *task)
+// Returns NULL if the task is in none.
+static struct heap *heap_of(struct scheduler *scheduler, const struct task *task)
 {
     size_t position = task->timed.position;
     if (position == 0)
-        return;
-    bool is_near =
-        position <= scheduler->near.entries.count && scheduler->near.entries.items[position - 1].node == &task->timed;
-    heap_remove(is_near ? &scheduler->near : &scheduler->far, &task->timed);
+        return NULL;
+    struct heap *heap = scheduler->timed;
+    while (heap < &scheduler->timed[HORIZON_FAR] &&
+           (position > heap->entries.count || heap->entries.items[position - 1].node != &task->timed))
+        heap++;
+    return heap;
 }
 
-// Of two tasks with one time, the one in `far` was scheduled earlier.
-static const struct heap_entry *earliest(const struct scheduler *scheduler)
+static struct heap *heap_for(struct scheduler *scheduler, int64_t time_ns)
 {
-    const struct heap_entry *near = heap_first(&scheduler->near), *far = heap_first(&scheduler->far);
-    return !far || (near && near->key < far->key) ? near : far;
+    int64_t delay_ns = time_ns - scheduler->now_ns;
+    return time_ns == NEVER_NS ? NULL : &scheduler->timed[(delay_ns >= IMMINENT_NS) + (delay_ns >= NEAR_NS)];
+}
+
+// Of two tasks with one time, the one in the farther heap was scheduled earlier. Returns HORIZON_COUNT without any task.
+static enum horizon earliest(const struct scheduler *scheduler)
+{
+    enum horizon found = HORIZON_COUNT;
+    int64_t time_ns = NEVER_NS;
+    for (enum horizon horizon = 0; horizon < HORIZON_COUNT; horizon++) {
+        const struct heap_entry *first = heap_first(&scheduler->timed[horizon]);
+        if (first && first->key <= time_ns) {
+            found = horizon;
+            time_ns = first->key;
+        }
+    }
+    return found;
 }
 
 void scheduler_soon(struct scheduler *scheduler, struct task *task)
 {
-    leave_heap(scheduler, task);
+    if (task->timed.position)
+        heap_remove(heap_of(scheduler, task), &task->timed);
     if (!list_is_linked(&task->ready))
         list_append(&scheduler->ready, &task->ready);
 }
@@ -41,9 +60,11 @@ void scheduler_soon(struct scheduler *scheduler, struct task *task)
 void scheduler_at(struct scheduler *scheduler, struct task *task, int64_t time_ns)
 {
     list_remove(&task->ready);
-    leave_heap(scheduler, task);
-    if (time_ns != NEVER_NS)
-        heap_set(time_ns - scheduler->now_ns < NEAR_NS ? &scheduler->near : &scheduler->far, &task->timed, time_ns);
+    struct heap *from = heap_of(scheduler, task), *to = heap_for(scheduler, time_ns);
+    if (from && from != to)
+        heap_remove(from, &task->timed);
+    if (to)
+        heap_set(to, &task->timed, time_ns);
 }
 
 void scheduler_cancel(struct scheduler *scheduler, struct task *task)
@@ -55,15 +76,17 @@ bool scheduler_step(struct scheduler *scheduler, int64_t until_ns)
 {
     struct task *task = LIST_POP(&scheduler->ready, struct task, ready);
     if (!task) {
-        const struct heap_entry *first = earliest(scheduler);
-        if (!first || first->key > until_ns)
+        enum horizon horizon = earliest(scheduler);
+        struct heap *heap = &scheduler->timed[horizon];
+        if (horizon == HORIZON_COUNT || heap_first(heap)->key > until_ns)
             return false;
+        const struct heap_entry *first = heap_first(heap);
         scheduler->now_ns = MAX(scheduler->now_ns, first->key);
         task = CONTAINER_OF(first->node, struct task, timed);
-        leave_heap(scheduler, task);
+        heap_remove(heap, &task->timed);
         // Prefetch the heap's new root and its children, which are the candidates for the next two timed tasks.
-        for (size_t i = 0; i < MIN(scheduler->near.entries.count, 5); i++)
-            prefetch(scheduler->near.entries.items[i].node, CACHE_LINE_BYTES);
+        for (size_t i = 0; i < MIN(heap->entries.count, 5); i++)
+            prefetch(heap->entries.items[i].node, CACHE_LINE_BYTES);
     }
     task->run(task);
     return true;
@@ -73,6 +96,6 @@ int64_t scheduler_next_ns(const struct scheduler *scheduler)
 {
     if (!list_is_empty(&scheduler->ready))
         return scheduler->now_ns;
-    const struct heap_entry *first = earliest(scheduler);
-    return first ? first->key : NEVER_NS;
+    enum horizon horizon = earliest(scheduler);
+    return horizon == HORIZON_COUNT ? NEVER_NS : heap_first(&scheduler->timed[horizon])->key;
 }

@@ -16,10 +16,17 @@ struct task {
     struct list ready;
 };
 
+// A task goes into one of three heaps, by how far ahead it is scheduled. The nearer ones are busier and have fewer tasks,
+// so they stay shallow. Timeouts are many, and most never run.
+enum horizon {
+    HORIZON_IMMINENT,
+    HORIZON_NEAR,
+    HORIZON_FAR,
+    HORIZON_COUNT
+};
+
 struct scheduler {
-    // Timeouts and other distant tasks are many, and most never run. They go into `far`, so that the busy heap `near`
-    // stays shallow.
-    struct heap near, far;
+    struct heap timed[HORIZON_COUNT];
     struct list ready;
     int64_t now_ns;
     int64_t (*read_clock_ns)(void); // NULL where time is simulated

@@ -120,6 +120,20 @@ static struct shared_resource *find_tightest(struct solver *solver)
     return NULL;
 }
 
+static double cap_of_each(const struct flow *flow)
+{
+    return flow->cap / flow->weight;
+}
+
+static void rank_caps(struct solver *solver)
+{
+    for (size_t i = 0; i < solver->flows.count; i++) {
+        struct flow *flow = solver->flows.items[i];
+        if (flow->open && isfinite(flow->cap))
+            heap_set(&solver->caps, &flow->node, heap_key_of_double(cap_of_each(flow)));
+    }
+}
+
 void solver_solve(struct solver *solver)
 {
     collect_component(solver);
@@ -128,13 +142,16 @@ void solver_solve(struct solver *solver)
         if (resource->open_flows)
             heap_set(&solver->shares, &resource->node, heap_key_of_double(fair_share(resource)));
     }
-    for (size_t i = 0; i < solver->flows.count; i++) {
-        struct flow *flow = solver->flows.items[i];
-        if (isfinite(flow->cap))
-            heap_set(&solver->caps, &flow->node, heap_key_of_double(flow->cap / flow->weight));
-    }
+    // Caps often bind no flow, or only those that are left last. So they are ranked only once the lowest is reached.
+    double unranked_cap = INFINITY;
+    for (size_t i = 0; i < solver->flows.count; i++)
+        unranked_cap = MIN(unranked_cap, cap_of_each(solver->flows.items[i]));
     for (struct shared_resource *tightest; (tightest = find_tightest(solver));) {
         double share = fair_share(tightest);
+        if (unranked_cap < share) {
+            rank_caps(solver);
+            unranked_cap = INFINITY;
+        }
         const struct heap_entry *lowest_cap = heap_first(&solver->caps);
         if (lowest_cap && lowest_cap->key < heap_key_of_double(share)) {
             struct flow *flow = CONTAINER_OF(lowest_cap->node, struct flow, node);

@@ -189,7 +189,7 @@ void network_path_send(struct frame *frame)
 
 void network_path_prefetch(const struct simulation *simulation)
 {
-    const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.near);
+    const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.timed[HORIZON_NEAR]);
     const struct task *task = next ? CONTAINER_OF(next->node, struct task, timed) : NULL;
     if (!task || task->run != arrive)
         return;
