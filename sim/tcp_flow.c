@@ -405,11 +405,25 @@ void tcp_flow_connect(const struct rpc *rpc)
     usual->dialed_serials = tcp->serials;
 }
 
+// The last wave of parts may leave some of a stream's connections idle.
+static uint32_t connections_used_by(const struct frame *frame)
+{
+    const struct rpc *rpc = frame->from->rpc;
+    return rpc->connection ? MIN(bundle_connections(rpc->bundle), bundle_messages(rpc->bundle, frame->payload->size)) : 1;
+}
+
+static void set_weight(struct tcp_flow *tcp, uint32_t weight)
+{
+    if (weight != tcp->flow.weight)
+        refresh(tcp); // it has no frame, and so leaves the solver
+    tcp->flow.weight = weight;
+}
+
 void tcp_flow_add_frame(struct frame *frame)
 {
     struct tcp_flow *tcp = open_tcp_flow(frame->from, other_end(frame->from));
-    if (!tcp->is_flowing)
-        tcp->flow.weight = frame->from->rpc->connection ? bundle_connections(frame->from->rpc->bundle) : 1;
+    if (list_is_empty(&tcp->frames))
+        set_weight(tcp, connections_used_by(frame));
     frame->unsent_bytes = (double)frame->payload->size;
     list_append(&tcp->frames, &frame->link);
     refresh(tcp);
