@@ -21,7 +21,7 @@ static bool uses(size_t flow, size_t resource)
 }
 
 // Follows the definition of max-min fairness: all open flows rise together, and each stops at its cap or when one of
-// its resources is full.
+// its resources is full. One with a weight counts as so many, and `rates` has the rate of each of those.
 static void solve_exactly(long double rates[FLOWS])
 {
     bool open[FLOWS];
@@ -29,12 +29,12 @@ static void solve_exactly(long double rates[FLOWS])
     for (long double level = 0; memchr(open, true, sizeof open);) {
         long double limits[FLOWS];
         for (size_t flow = 0; flow < FLOWS; flow++)
-            limits[flow] = flows[flow].cap;
+            limits[flow] = flows[flow].cap / flows[flow].weight;
         for (size_t resource = 0; resource < RESOURCES; resource++) {
             long double left = resources[resource].capacity, rising = 0;
             for (size_t flow = 0; flow < FLOWS; flow++) {
-                left -= uses(flow, resource) && !open[flow] ? rates[flow] : 0;
-                rising += uses(flow, resource) && open[flow];
+                left -= uses(flow, resource) && !open[flow] ? rates[flow] * flows[flow].weight : 0;
+                rising += uses(flow, resource) && open[flow] ? flows[flow].weight : 0;
             }
             for (size_t flow = 0; flow < FLOWS; flow++)
                 if (open[flow] && uses(flow, resource))
@@ -71,6 +71,7 @@ static void change_something(struct solver *solver, struct random *random)
         active[index] = false;
     } else {
         *flow = (struct flow){.cap = random_below(random, 2) ? INFINITY : draw_rate(random)};
+        flow->weight = index % 2 ? 1 : 1 + (uint32_t)index % 15;
         size_t place = random_below(random, RESOURCES),
                count = 1 + random_below(random, kind == 2 ? 2 : FLOW_MAX_RESOURCES);
         for (size_t i = 0; i < count; i++, place += 1 + random_below(random, 2))
@@ -98,6 +99,7 @@ Test(solver, agrees_with_the_exact_one_after_every_change)
             solve_exactly(rates);
             for (size_t flow = 0; flow < FLOWS; flow++) {
                 flowing += active[flow];
+                rates[flow] *= flows[flow].weight;
                 if (active[flow] && fabsl(flows[flow].rate - rates[flow]) > 1e-9 * rates[flow])
                     cr_assert_fail("seed %d, step %d: %g for %Lg", (int)seed, step, flows[flow].rate, rates[flow]);
             }
