@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from validate.coming_back import check_coming_back
+from validate.congested import compare_congested
 from validate.consensus import compare_consensus
 from validate.downloads import check_downloads
 from validate.machine import compare_connections, compare_local, compare_shaped
@@ -16,7 +17,7 @@ from validate.network import NetworkError
 from validate.plot import write_plot
 from validate.programs import Runner
 from validate.published import compare_published, fit_profile
-from validate.section import Point, Section
+from validate.section import ERROR_MAX, MEDIAN_ERROR_MAX, Point, Section, median_error
 from validate.slow_links import check_slow_links
 from validate.tables import TableError
 from validate.two_sites import compare_two_sites
@@ -29,6 +30,7 @@ NEEDS = {
 COMPARISONS: dict[str, Callable[[Runner, argparse.Namespace], Section]] = {
     "local": lambda runner, options: compare_local(runner, options.output, options.rounds),
     "shaped": lambda runner, options: compare_shaped(runner, options.output, options.rounds),
+    "congested": lambda runner, options: compare_congested(runner, options.output, options.rounds),
     "connections": lambda runner, options: compare_connections(runner, options.output, options.rounds),
     "two_sites": lambda runner, options: compare_two_sites(runner, options.output),
     "published": lambda runner, options: compare_published(runner, options.data),
@@ -40,6 +42,8 @@ CHECKS: dict[str, Callable[[], Section]] = {
     "coming_back": check_coming_back,
     "downloads": check_downloads,
 }
+# These run on this machine, and have targets in common.
+REAL = ("local", "shaped", "congested", "connections", "two_sites")
 NAMES = [*COMPARISONS, *CHECKS]
 
 
@@ -82,8 +86,19 @@ def load_sections(folder: Path) -> dict[str, Section]:
     return sections
 
 
-def write_report(folder: Path, into_docs: bool) -> None:
-    sections = load_sections(folder)
+def summarize(sections: dict[str, Section]) -> Section:
+    summary = Section(["real cases", "count", "median error", "largest error"])
+    groups = {series: points for name in REAL for series, points in sections[name].points.items()}
+    groups["all"] = [point for points in groups.values() for point in points]
+    largest = {series: max(abs(point.error) for point in points) for series, points in groups.items()}
+    for series, points in groups.items():
+        summary.rows.append([series, str(len(points)), f"{median_error(points):.1%}", f"{largest[series]:.1%}"])
+    summary.check_target("Median error", median_error(groups["all"]), MEDIAN_ERROR_MAX)
+    summary.check_target("Largest error", largest["all"], ERROR_MAX)
+    return summary
+
+
+def write_report(folder: Path, sections: dict[str, Section], into_docs: bool) -> None:
     page = (ROOT / "docs/accuracy.md").read_text()
     for name, section in sections.items():
         place = re.search(f"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
@@ -115,8 +130,14 @@ def main() -> int:
             (options.output / f"{name}.json").write_text(json.dumps(asdict(section)))
         print(f"## {name}\n\n{section.markdown()}\n", flush=True)
         missed |= section.missed
+    sections = load_sections(options.output)
+    if set(REAL) <= set(sections):
+        sections["summary"] = summarize(sections)
+        if set(REAL) & set(options.names):
+            print(f"## summary\n\n{sections['summary'].markdown()}\n", flush=True)
+            missed |= sections["summary"].missed
     if options.write_docs or set(options.names) & set(COMPARISONS):
-        write_report(options.output, options.write_docs)
+        write_report(options.output, sections, options.write_docs)
     return int(missed)
 
 

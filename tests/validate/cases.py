@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from validate.network import PAYLOAD_SHARE, Host
+from validate.network import PAYLOAD_SHARE, Host, Network
 from validate.programs import Metrics, Scenario
 
 MBIT = 1e6
@@ -18,22 +18,32 @@ class Case:
     times: tuple[str, ...]  # the metrics whose sum is compared
     hosts: tuple[Host, ...] = ()  # by rank; none for a run on loopback
     ranks: tuple[int, ...] = ()  # the rank of each peer, as `real` places them
+    faults: tuple[dict[str, object], ...] = ()
 
     def time_s(self, metrics: Metrics) -> float:
         return sum(metrics[name] for name in self.times)
 
     def scenario(self) -> Scenario:
-        return {"workload": self.workload, "params": self.params}
+        faults = {"faults": list(self.faults)} if self.faults else {}
+        return {"workload": self.workload, "params": self.params} | faults
+
+    def network(self) -> Network:
+        return Network(self.hosts)
 
     def modelled(self) -> Scenario:
         """Returns the scenario with this case's hosts and links described for the simulator."""
         groups = [{"count": 1, "region": f"rank{rank}"} | rates_of(self.hosts[rank]) for rank in self.ranks]
         links = [
-            {"between": [f"rank{a}", f"rank{b}"], "rtt": first.delay_s + second.delay_s if a != b else LOOPBACK_RTT_S}
+            {"between": [f"rank{a}", f"rank{b}"]} | (path_between(first, second) if a != b else {"rtt": LOOPBACK_RTT_S})
             for a, first in enumerate(self.hosts)
             for b, second in enumerate(self.hosts[: a + 1])
         ]
-        return self.scenario() | {"hosts": groups, "links": links}
+        network = {"queue_delay": max(host.queue_s for host in self.hosts)}
+        return self.scenario() | {"network": network, "hosts": groups, "links": links}
+
+
+def path_between(first: Host, second: Host) -> dict[str, object]:
+    return {"rtt": first.delay_s + second.delay_s, "loss": (first.loss + second.loss) / 2}
 
 
 def rates_of(host: Host) -> dict[str, object]:

@@ -11,10 +11,8 @@ from pathlib import Path
 from validate.cases import LOCAL, SHAPED, WINDOW_BOUND, WINDOW_BOUND_BUFFER_BYTES, Case
 from validate.network import Network, output_of
 from validate.programs import Metrics, Runner, calibrate
-from validate.section import Point, Section, median_error, seconds
+from validate.section import ERROR_MAX, Point, Section, seconds
 
-MEDIAN_ERROR_MAX = 0.15
-ERROR_MAX = 0.35
 BYTES_ERROR_MAX = 0.02
 
 Pair = tuple[Metrics, Metrics]  # real, sim
@@ -25,7 +23,7 @@ def run_pair(runner: Runner, case: Case, profile: str, seed: int) -> Pair:
     model = ["--profile", profile, "--set", "payload=shadow", *flags]
     if not case.hosts:
         return runner.real(case.scenario(), *flags), runner.sim(case.scenario(), "--colocated", *model)
-    with Network(case.hosts) as network:
+    with case.network() as network:
         real = runner.real(case.scenario(), *flags, network=network)
     return real, runner.sim(case.modelled(), *model)
 
@@ -46,7 +44,13 @@ def time_cells(case: Case, pairs: Sequence[Pair]) -> list[str]:
     ]
 
 
-def compare(runner: Runner, cases: Sequence[Case], name: str, folder: Path, rounds: int) -> Section:
+def compare(
+    runner: Runner,
+    cases: Sequence[Case],
+    name: str,
+    folder: Path,
+    rounds: int,
+) -> Section:
     """Runs the cases in both worlds. Each round calibrates again, since a machine's speed drifts."""
     pairs: list[list[Pair]] = [[] for _ in cases]
     for seed in range(1, rounds + 1):
@@ -61,11 +65,10 @@ def compare(runner: Runner, cases: Sequence[Case], name: str, folder: Path, roun
         bytes_error = (
             sum(sim["bytes_sent"] for _, sim in case_pairs) / sum(real["bytes_sent"] for real, _ in case_pairs) - 1
         )
-        bytes_errors += [abs(bytes_error)] * (case.workload != "dht")
+        # What is under way at a fault is sent in vain, and depends on the moment.
+        bytes_errors += [abs(bytes_error)] * (case.workload != "dht" and not case.faults)
         section.rows.append([case.workload, case.title, *time_cells(case, case_pairs), f"{bytes_error:+.2%}"])
-    section.check_target("Median error", median_error(points), MEDIAN_ERROR_MAX)
-    section.check_target("Largest error", max(abs(point.error) for point in points), ERROR_MAX)
-    section.check_target("Largest error of bytes sent, with tensors", max(bytes_errors), BYTES_ERROR_MAX)
+    section.check_target("Largest error of bytes sent, with tensors and no fault", max(bytes_errors), BYTES_ERROR_MAX)
     return section
 
 

@@ -39,6 +39,7 @@ class Host:
     downlink_bits_per_s: float | None = None
     delay_s: float = 0  # added to every packet that the host sends
     queue_s: float = QUEUE_S  # how long a packet may wait at a limited link before it is dropped
+    loss: float = 0  # the share of the packets that it sends which are dropped at random; it needs a delay
 
 
 def output_of(command: Sequence[str], timeout_s: float = 60) -> str:
@@ -165,7 +166,7 @@ class Network(contextlib.ExitStack):
         self.add_veth_pair(f"down{index}", "in", namespace_pid)
         self.callback(succeeds, f"ip link del down{index}")
         if host.delay_s and self.delayer == "wirefilter":
-            self.add_wirefilter(index, host.delay_s)
+            self.add_wirefilter(index, host)
         else:
             self.add_veth_pair(f"up{index}", "out", namespace_pid)
             self.callback(succeeds, f"ip link del up{index}")
@@ -191,18 +192,20 @@ class Network(contextlib.ExitStack):
     def add_veth_pair(self, at_router: str, at_host: str, namespace_pid: int) -> None:
         self.run(None, f"ip link add name {at_router} type veth peer name {at_host} netns {namespace_pid}")
 
-    def add_delayed_pair(self, ends: tuple[str, str], delay_s: float) -> None:
+    def add_delayed_pair(self, ends: tuple[str, str], delay_s: float, loss: float = 0) -> None:
         """Joins two new taps by wirefilter. Its -v flag splits at the first colon, so each address is in a file."""
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         for end in ends:
             (folder / end).write_text(f"tap://{end}\n")
-        self.start_background(
-            "wirefilter", "-v", ":".join(str(folder / end) for end in ends), "-d", f"{delay_s * 1e3:g}"
-        )
+        plugs = ":".join(str(folder / end) for end in ends)
+        pid = self.start_background("wirefilter", "-v", plugs, "-d", f"{delay_s * 1e3:g}", "-l", f"{loss * 100:g}")
+        # It needs little time, but each wait for a core would add to the delay.
+        with contextlib.suppress(PermissionError):
+            os.sched_setscheduler(pid, os.SCHED_RR, os.sched_param(1))
         wait_until(lambda: all(succeeds(f"ip link show {end}") for end in ends), "wirefilter's tap")
 
-    def add_wirefilter(self, index: int, delay_s: float) -> None:
-        self.add_delayed_pair((f"out{index}", f"up{index}"), delay_s)
+    def add_wirefilter(self, index: int, host: Host) -> None:
+        self.add_delayed_pair((f"out{index}", f"up{index}"), host.delay_s, host.loss)
         self.run(None, f"ip link set out{index} netns {self.namespace_pids[index]} name out")
 
     def shape(self, index: int, host: Host) -> None:
@@ -212,9 +215,9 @@ class Network(contextlib.ExitStack):
             bucket = token_bucket(host.downlink_bits_per_s, host.queue_s)
             self.run(None, f"tc qdisc add dev down{index} root {bucket}")
         if host.delay_s and self.delayer == "netem":
-            self.delay_at_router(index, host.delay_s)
+            self.delay_at_router(index, host)
 
-    def delay_at_router(self, index: int, delay_s: float) -> None:
+    def delay_at_router(self, index: int, host: Host) -> None:
         """Delays packets at the router.
 
         The sender's TCP would mistake a delay on its own interface for a full queue.
@@ -223,7 +226,7 @@ class Network(contextlib.ExitStack):
         self.callback(succeeds, f"ip link del late{index}")
         self.run(
             None,
-            f"tc qdisc add dev late{index} root netem delay {delay_s * 1e3:g}ms limit 100000",
+            f"tc qdisc add dev late{index} root netem delay {host.delay_s * 1e3:g}ms loss {host.loss:%} limit 100000",
             f"tc qdisc add dev up{index} ingress",
             f"tc filter add dev up{index} ingress u32 match u32 0 0 action mirred egress redirect dev late{index}",
         )

@@ -4,6 +4,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+# Over all cases that run on this machine.
+MEDIAN_ERROR_MAX = 0.06
+ERROR_MAX = 0.2
+
 
 @dataclass
 class Point:

@@ -23,22 +23,26 @@ ENDS = ("end0", "end1")
 
 
 @dataclass(frozen=True)
-class Case:
+class SiteLink:
     bits_per_s: float  # each way, of Ethernet frames
     rtt_s: float
-    value_count: int
-
-    def scenario(self, **params: object) -> Scenario:
-        group = {"num_peers": PEER_COUNT, "target_group_size": PEER_COUNT, "spawn_dtime": 0, "num_rounds": STEP_COUNT}
-        model = {"num_parameters": self.value_count, "compression": "none"}
-        return {"workload": "averaging", "params": group | model | params}
 
     def modelled(self) -> Scenario:
         """The last host is the DHT's root. A scenario's bandwidth is that of both directions together."""
         hosts = [{"count": count, "region": site} for count, site in ((SITE_SIZE, "a"), (SITE_SIZE, "b"), (1, "a"))]
         link = {"between": ["a", "b"], "rtt": self.rtt_s or LOOPBACK_RTT_S}
         link["bandwidth"] = 2 * self.bits_per_s * PAYLOAD_SHARE
-        return self.scenario() | {"network": {"rtt": LOOPBACK_RTT_S}, "hosts": hosts, "links": [link]}
+        return {"network": {"rtt": LOOPBACK_RTT_S}, "hosts": hosts, "links": [link]}
+
+
+@dataclass(frozen=True)
+class Case(SiteLink):
+    value_count: int
+
+    def scenario(self, **params: object) -> Scenario:
+        group = {"num_peers": PEER_COUNT, "target_group_size": PEER_COUNT, "spawn_dtime": 0, "num_rounds": STEP_COUNT}
+        model = {"num_parameters": self.value_count, "compression": "none"}
+        return {"workload": "averaging", "params": group | model | params}
 
 
 # Without a delay, only the bottleneck gives the sites away.
@@ -48,13 +52,13 @@ CASES = [Case(100 * MBIT, 0, 4_000_000), Case(50 * MBIT, 0.04, 3_000_000)]
 class TwoSites(Network):
     """Each site is a bridge, and one shaped link joins the two."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, link: SiteLink) -> None:
         super().__init__([Host()] * PEER_COUNT)
-        self.case = case
+        self.link = link
 
     def join_sites(self) -> None:
-        if self.case.rtt_s:
-            self.add_delayed_pair(ENDS, self.case.rtt_s / 2)
+        if self.link.rtt_s:
+            self.add_delayed_pair(ENDS, self.link.rtt_s / 2)
         else:
             self.run(None, f"ip link add name {ENDS[0]} type veth peer name {ENDS[1]}")
             self.callback(self.run, None, f"ip link del {ENDS[0]}")
@@ -64,7 +68,7 @@ class TwoSites(Network):
             self.run(
                 None,
                 f"ip link set {end} master site{site} up",
-                f"tc qdisc add dev {end} root {token_bucket(self.case.bits_per_s, QUEUE_S)}",
+                f"tc qdisc add dev {end} root {token_bucket(self.link.bits_per_s, QUEUE_S)}",
             )
 
     def add_host(self, index: int, host: Host) -> None:
@@ -94,12 +98,12 @@ def run_counted(runner: Runner, network: TwoSites, scenario: Scenario) -> tuple[
     return metrics["steady_allreduce_s"], crossed
 
 
-def time_gloo(network: TwoSites) -> float:
+def time_gloo(network: TwoSites, value_count: int) -> float:
     """Its ranks are in the order of the sites, which is the best for its ring. The first step is left out."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(PEER_COUNT) as threads:
 
         def run_rank(rank: int) -> list[float]:
-            arguments = map(str, (rank, PEER_COUNT, network.case.value_count, STEP_COUNT, f"{folder}/store"))
+            arguments = map(str, (rank, PEER_COUNT, value_count, STEP_COUNT, f"{folder}/store"))
             command = [*network.command_prefix(rank), sys.executable, "-m", "validate.gloo_member", *arguments]
             return list(json.loads(output_of(command, 180)))[1:]
 
@@ -116,10 +120,10 @@ def compare_two_sites(runner: Runner, folder: Path) -> Section:
             planned_s, fewer = run_counted(runner, network, case.scenario())
             _, more = run_counted(runner, network, case.scenario(num_rounds=2 * STEP_COUNT))
             flat_s, _ = run_counted(runner, network, case.scenario(plan="flat", num_rounds=2))
-            gloo_s = time_gloo(network)
+            gloo_s = time_gloo(network, case.value_count)
         # The survey's bytes are in both runs, and so cancel out.
         step_bytes = [(high - low) / STEP_COUNT for low, high in zip(fewer, more, strict=True)]
-        sim = runner.sim(case.modelled(), "--profile", profile, "--set", "payload=shadow")
+        sim = runner.sim(case.scenario() | case.modelled(), "--profile", profile, "--set", "payload=shadow")
         points.append(Point(planned_s, sim["steady_allreduce_s"]))
         gains.append(flat_s / planned_s)
         excesses += [abs(each / (4 * case.value_count) - 1) for each in step_bytes]
