@@ -34,7 +34,8 @@ static struct heap *heap_for(struct scheduler *scheduler, int64_t time_ns)
     return time_ns == NEVER_NS ? NULL : &scheduler->timed[(delay_ns >= IMMINENT_NS) + (delay_ns >= NEAR_NS)];
 }
 
-// Of two tasks with one time, the one in the farther heap was scheduled earlier. Returns HORIZON_COUNT without any task.
+// Of two tasks with one time, the one in the farther heap was scheduled earlier. Returns HORIZON_COUNT without any
+// task.
 static enum horizon earliest(const struct scheduler *scheduler)
 {
     enum horizon found = HORIZON_COUNT;

@@ -16,8 +16,8 @@ struct task {
     struct list ready;
 };
 
-// A task goes into one of three heaps, by how far ahead it is scheduled. The nearer ones are busier and have fewer tasks,
-// so they stay shallow. Timeouts are many, and most never run.
+// A task goes into one of three heaps, by how far ahead it is scheduled. The nearer ones are busier and have fewer
+// tasks, so they stay shallow. Timeouts are many, and most never run.
 enum horizon {
     HORIZON_IMMINENT,
     HORIZON_NEAR,

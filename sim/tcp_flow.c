@@ -409,7 +409,8 @@ void tcp_flow_connect(const struct rpc *rpc)
 static uint32_t connections_used_by(const struct frame *frame)
 {
     const struct rpc *rpc = frame->from->rpc;
-    return rpc->connection ? MIN(bundle_connections(rpc->bundle), bundle_messages(rpc->bundle, frame->payload->size)) : 1;
+    return rpc->connection ? MIN(bundle_connections(rpc->bundle), bundle_messages(rpc->bundle, frame->payload->size))
+                           : 1;
 }
 
 static void set_weight(struct tcp_flow *tcp, uint32_t weight)

@@ -19,3 +19,11 @@ target_link_libraries(bench_step apiary)
 
 add_executable(bench_download download.c)
 target_link_libraries(bench_download apiary_sim)
+
+# Only ./run bench installs SimGrid, which is large.
+find_library(SIMGRID_LIBRARY simgrid)
+if(SIMGRID_LIBRARY)
+  add_executable(bench_simgrid simgrid.cpp)
+  target_link_libraries(bench_simgrid ${SIMGRID_LIBRARY})
+  target_compile_options(bench_simgrid PRIVATE -O2)
+endif()

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cases, fault_tolerance, joining, modules, planning, training, transfer
+from bench import cases, fault_tolerance, joining, modules, planning, simulator, training, transfer
 from bench.builds import current_build, released_build
 from bench.processes import RunError
 from bench.runner import Runner
@@ -13,6 +13,7 @@ from bench.table import HEADER, NOISE_ALLOWANCE, Table
 
 CASES = (
     cases.CASES
+    | simulator.CASES
     | fault_tolerance.CASES
     | joining.CASES
     | planning.CASES

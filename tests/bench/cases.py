@@ -1,6 +1,5 @@
 """The benchmark cases and their targets, except those that have a file of their own. Each runs one round."""
 
-import statistics
 import sys
 from collections.abc import Callable
 
@@ -12,8 +11,6 @@ from bench.table import FASTER, Baseline, Figure, Row, memory_row
 from bench.thread_times import ServerThreadTimes
 
 GIB = 2**30
-# Ten times what SimGrid 3.32's Kademlia example did with 1,000 peers on a 2-core AMD EPYC.
-SIM_MESSAGES_PER_S = 225_000
 SHARE_OF_PEAK = 0.88
 # Long enough that the first page faults do not affect the result.
 STEADY_NOP = "real --preset nop --device cpu --num_batches_per_client 1e6 --duration 5s"
@@ -238,33 +235,9 @@ def sim_averaging(run: Runner) -> list[Row]:
     # The release has no figure for the later steps alone, and there they take as long as the first.
     later = Figure(run.run_once(run.ours, command)["steady_allreduce_s"], first.release)
     against = [Baseline("limit", 3.5, 1), Baseline("one connection", one, 8)]
-    large = run.apiary("sim --preset averaging_1024peers --num_parameters 1e8")
-    what = "sim, 1,024 peers x 100 million values, `atomic` unset"
     return [
         Row("sim `averaging_4continents`, the second all-reduce", "s", later, against, lower_is_better=True),
         Row("the first, with its survey", "s", first, lower_is_better=True, release_target=None),
-        Row(what, "s of wall time", large["wall_time_s"], [Baseline("a minute", 60, 1)], lower_is_better=True),
-        memory_row(what, "GiB", large["peak_rss_bytes"] * (1 / GIB), 2),
-    ]
-
-
-def sim(run: Runner) -> list[Row]:
-    def rate(metrics: Metrics) -> float:
-        return metrics["messages"] / metrics["wall_time_s"]
-
-    def small_rates(count: int) -> list[float]:
-        command = "sim --preset dht_100k --num_peers 1000 --join_concurrency 10"
-        return [rate(run.run_once(run.ours, command)) for _ in range(count)]
-
-    before = small_rates(3)
-    large = run.apiary("sim --preset dht_100k")
-    against = [
-        Baseline("10 x SimGrid's figure", SIM_MESSAGES_PER_S, 1),
-        Baseline("1,000 peers", statistics.median(before + small_rates(2)), 0.5),
-    ]
-    return [
-        Row("sim `dht_100k`", "messages/s", large.derive(rate), against),
-        memory_row("sim `dht_100k`", "GiB", large["peak_rss_bytes"] * (1 / GIB), 2),
     ]
 
 
@@ -296,7 +269,6 @@ CASES: dict[str, Callable[[Runner], list[Row]]] = {
         averaging,
         gloo,
         library,
-        sim,
         sim_averaging,
         full_size,
     )
