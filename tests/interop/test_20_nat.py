@@ -34,7 +34,9 @@ def average(network, hosts, joins, folder):
         torch.testing.assert_close(load_file(folder / f"{host}.out")["values"], tensors.mean(0))
 
 
-@pytest.mark.parametrize(("kind", "least", "most"), [("cone", 0, 0.01), ("symmetric", 0.99, 1.2)])
+@pytest.mark.parametrize(
+    ("kind", "least", "most"), [("cone", 0, 0.01), pytest.param("symmetric", 0.99, 1.2, marks=pytest.mark.slow)]
+)
 def test_hidden_peers_serve_experts_and_average(kind, least, most, tmp_path):
     with NatNetwork(["public", kind, kind]) as network:
         relay = network.start_peer(0, *RELAY)

@@ -56,6 +56,7 @@ def train(swarm, joins, *more_flags):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_a_server_reserves_at_a_stock_relay_and_keeps_to_its_limit(swarm):
     joins = [str(address) for address in swarm.stock().get_visible_maddrs()]
     (address,) = swarm.apiary("server", *EXPERTS, "--no_listen", "--trusted_relays", *joins, joins=joins)
