@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cases, fault_tolerance, joining, modules, planning, simulator, training, transfer
+from bench import cases, fault_tolerance, joining, modules, planning, relay, simulator, training, transfer
 from bench.builds import current_build, released_build
 from bench.processes import RunError
 from bench.runner import Runner
@@ -17,6 +17,7 @@ CASES = (
     | fault_tolerance.CASES
     | joining.CASES
     | planning.CASES
+    | relay.CASES
     | training.CASES
     | transfer.CASES
     | modules.CASES

@@ -200,6 +200,30 @@ BUGS = [
         "joiner_returns",
         "joining_trial",
     ),
+    Bug(
+        "lost_relay_not_replaced",
+        "net/nat/auto_relay.c",
+        "    fill_places(self);\n    self->changed(",
+        "    if (reservation->held_since_ns == NEVER_NS)\n        fill_places(self);\n    self->changed(",
+        "hidden_reached",
+        "dht_trial",
+    ),
+    Bug(
+        "both_begin_the_handshake",
+        "net/nat/hole_punch.c",
+        "punch->addresses), punch->leads);",
+        "punch->addresses), true);",
+        "hidden_reached",
+        "dht_trial",
+    ),
+    Bug(
+        "failed_dial_back_counts",
+        "net/nat/autonat_service.c",
+        "reply || outcome.failure == FAILURE_UNSUPPORTED",
+        "reply || outcome.failure",
+        "hidden_reached",
+        "dht_trial",
+    ),
     Bug("region_reused_too_soon", "net/transfer/region.c", "block_is_exclusive(region->block)", "true"),
 ]
 
