@@ -171,11 +171,17 @@ bool block_has_room(size_t size)
     return has_room;
 }
 
+struct block *block_shadow_of_rows(size_t size, const float *probes, size_t rows)
+{
+    struct block *block = allocate_with_trailer(size, rows * SHADOW_PROBES * sizeof(float));
+    block->probes = memcpy(block + 1, probes, rows * SHADOW_PROBES * sizeof(float));
+    block->probe_rows = rows;
+    return block;
+}
+
 struct block *block_shadow(size_t size, const float probes[SHADOW_PROBES])
 {
-    struct block *block = allocate_with_trailer(size, SHADOW_PROBES * sizeof(float));
-    block->probes = memcpy(block + 1, probes, SHADOW_PROBES * sizeof(float));
-    return block;
+    return block_shadow_of_rows(size, probes, 1);
 }
 
 void block_release(struct block *block)

@@ -21,6 +21,7 @@ struct block {
     struct block *slab;  // the larger block that it is cut from, or NULL
     uint8_t *data;       // NULL in a shadow block, which stands for data in a simulation and has only a length
     const float *probes; // a shadow's SHADOW_PROBES sample values, which are computed on in place of its bytes
+    size_t probe_rows;   // how many times it has that many, one row after the other
     struct block *next_free;
     struct block_pool *pool; // the pinned pool that its bytes belong to; NULL for ordinary memory
 };
@@ -39,6 +40,8 @@ struct block *block_try_map(size_t size);
 // Takes ownership of a mapping that mmap returned.
 struct block *block_of_mapping(void *data, size_t size);
 struct block *block_shadow(size_t size, const float probes[SHADOW_PROBES]);
+// The shadow of a matrix, with probes for each of its rows.
+struct block *block_shadow_of_rows(size_t size, const float *probes, size_t rows);
 void block_release(struct block *block);
 // Wraps memory without owning it. The owner must keep the memory, which may be a device's, until the block's last
 // reference has gone.

@@ -96,30 +96,40 @@ void text_decode_file(struct buffer *contents)
     *contents = text;
 }
 
+// Two neighbouring letters that are swapped count as one mistake.
 static size_t edit_distance(struct span a, struct span b)
 {
-    size_t row[LONGEST_COMPARED + 1];
-    size_t columns = MIN(b.size, LONGEST_COMPARED);
+    size_t rows[3][LONGEST_COMPARED + 1];
+    size_t row_count = MIN(a.size, LONGEST_COMPARED), columns = MIN(b.size, LONGEST_COMPARED);
     for (size_t j = 0; j <= columns; j++)
-        row[j] = j;
-    for (size_t i = 0; i < MIN(a.size, LONGEST_COMPARED); i++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 0; j < columns; j++) {
-            size_t replaced = diagonal + (tolower(a.data[i]) != tolower(b.data[j]));
-            diagonal = row[j + 1];
-            row[j + 1] = MIN(replaced, MIN(row[j], diagonal) + 1);
+        rows[0][j] = j;
+    for (size_t i = 1; i <= row_count; i++) {
+        size_t *row = rows[i % 3], *above = rows[(i + 2) % 3], *two_above = rows[(i + 1) % 3];
+        row[0] = i;
+        for (size_t j = 1; j <= columns; j++) {
+            size_t replaced = above[j - 1] + (tolower(a.data[i - 1]) != tolower(b.data[j - 1]));
+            row[j] = MIN(replaced, MIN(row[j - 1], above[j]) + 1);
+            if (i > 1 && j > 1 && a.data[i - 1] == b.data[j - 2] && a.data[i - 2] == b.data[j - 1])
+                row[j] = MIN(row[j], two_above[j - 2] + 1);
         }
     }
-    return row[columns];
+    return rows[row_count % 3][columns];
+}
+
+static bool contains(struct span whole, struct span part)
+{
+    return part.size >= 3 && memmem(whole.data, whole.size, part.data, part.size);
 }
 
 void suggestion_offer(struct suggestion *suggestion, struct span name)
 {
     struct span typed = span_of_text(suggestion->typed);
-    size_t distance = 4 * edit_distance(typed, name);
+    size_t edits = edit_distance(typed, name);
+    // A name in which more than about a third would have to change is another word, and would mislead.
+    if (3 * edits > MAX(typed.size, name.size) + 1 && !contains(name, typed) && !contains(typed, name))
+        return;
     // "peers" is nearer to "num_peers" than to any short name.
-    if (typed.size >= 3 && memmem(name.data, name.size, typed.data, typed.size))
-        distance /= 4;
+    size_t distance = contains(name, typed) ? edits : 4 * edits;
     if (!suggestion->best.data || distance < suggestion->distance) {
         suggestion->best = name;
         suggestion->distance = distance;

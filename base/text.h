@@ -28,7 +28,7 @@ struct suggestion {
 };
 
 void suggestion_offer(struct suggestion *suggestion, struct span name);
-// Appends `; did you mean "<prefix><name>"?` if any name was offered.
+// Appends `; did you mean "<prefix><name>"?` if a name that was offered is near.
 void suggestion_append(const struct suggestion *suggestion, const char *prefix, struct error *error);
 // Like text_choice_index, with an error that lists the choices and names the nearest.
 bool text_choose(const char *choices, const char *word, int *index, struct error *error);

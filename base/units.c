@@ -27,6 +27,7 @@ static const struct {
     [UNIT_PER_S] = {"1/s", "a frequency such as \"2/min\" (/s, /min, /h, /d)"},
     [UNIT_FLOPS] = {"FLOP/s", "a speed such as \"80 GFLOP/s\""},
     [UNIT_GFLOPS] = {"GFLOP/s", "a number"},
+    [UNIT_MONEY] = {"money", "a price such as 1.25, without its currency"},
 };
 
 const char *unit_name(enum unit unit)
@@ -103,9 +104,20 @@ static double flops_factor(const char *name)
     return text_choice_index("flop|flops|flop/s", name) >= 0 ? prefix : 0;
 }
 
+static double count_factor(const char *name)
+{
+    static const char *const POWERS[] = {"k|thousand", "m|million", "b|g|billion", "t|trillion"};
+    for (size_t i = 0; i < COUNT_OF(POWERS); i++)
+        if (text_choice_index(POWERS[i], name) >= 0)
+            return pow(1000, (double)i + 1);
+    return 0;
+}
+
 static double factor_of(enum unit unit, char *name)
 {
     switch (unit) {
+    case UNIT_COUNT:
+        return count_factor(name);
     case UNIT_FRACTION:
         return strcmp(name, "%") == 0 ? 0.01 : 0;
     case UNIT_SECONDS:
@@ -147,7 +159,8 @@ bool unit_parse(enum unit unit, const char *text, double *value, struct error *e
 {
     char stripped[64];
     char *name = stripped;
-    if (strip_separators(stripped, sizeof stripped, text) && !strpbrk(stripped, "xX"))
+    if (strip_separators(stripped, sizeof stripped, text + (unit == UNIT_MONEY && *text == '$')) &&
+        !strpbrk(stripped, "xX"))
         *value = strtod(stripped, &name);
     if (name == stripped || !isfinite(*value))
         return FAIL(error, "\"%s\" is not %s", text, UNITS[unit].expected);
@@ -161,6 +174,9 @@ bool unit_parse(enum unit unit, const char *text, double *value, struct error *e
             return FAIL(error, "\"%s\" has an unknown unit: expected %s", text, UNITS[unit].expected);
         // Dividing by a whole number keeps "1 ms" the same double as 0.001.
         *value = factor < 1 ? *value / round(1 / factor) : *value * factor;
+        // 1.1 has no exact double, so "1.1B" is a hair off its whole number.
+        if (unit == UNIT_COUNT && fabs(*value - round(*value)) <= 1e-15 * fabs(*value))
+            *value = round(*value);
     }
     if (unit == UNIT_COUNT && *value != floor(*value))
         return FAIL(error, "\"%s\" is not %s", text, UNITS[unit].expected);
@@ -226,6 +242,11 @@ struct short_text unit_format(enum unit unit, double value)
         return format_scaled(value * 1e9, SPEEDS);
     case UNIT_PER_S:
         return format_number(value, "/s");
+    case UNIT_MONEY:
+        if (fabs(value) < 1 || fabs(value) >= 999.5)
+            return format_number(value, "");
+        snprintf(result.text, sizeof result.text, "%.2f", value);
+        return result;
     default:
         return format_number(value, "");
     }

@@ -20,10 +20,12 @@ enum unit {
     UNIT_PER_S,
     UNIT_FLOPS,
     UNIT_GFLOPS,
+    UNIT_MONEY, // in any one currency
 };
 
 // Reads "40 ms", "2.7MB" or "100 Mbps" in seconds, bytes or bits per second; a bare number is in those already.
-// B is bytes and b is bits; k, M and G are powers of 1000, and Ki, Mi and Gi of 1024.
+// B is bytes and b is bits; k, M and G are powers of 1000, and Ki, Mi and Gi of 1024. A count may be
+// written as model sizes are: "200M" or "1.5B".
 bool unit_parse(enum unit unit, const char *text, double *value, struct error *error);
 
 struct short_text {

@@ -28,12 +28,19 @@ struct cursor {
     size_t sample;
 };
 
+// How many rows of probes a shadow has; 0 if it is not whole.
+static size_t probe_rows(const struct tensor *tensor)
+{
+    return payload_probes(tensor->data) ? tensor->data->slices[0].block->probe_rows : 0;
+}
+
 static struct payload *decode(const struct batch *batch, struct expert_task *task, size_t index)
 {
     const struct tensor *tensor = &task->inputs.items[index];
-    const float *probes = batch->expert->spec.shadow ? payload_probes(tensor->data) : NULL;
+    size_t rows = batch->expert->spec.shadow ? probe_rows(tensor) : 0;
+    const float *probes = rows && rows == probe_rows(task->inputs.items) ? payload_probes(tensor->data) : NULL;
     struct error ignored;
-    struct payload *decoded = probes ? payload_copy_of(span_of(probes, SHADOW_PROBES * sizeof(float)))
+    struct payload *decoded = probes ? payload_copy_of(span_of(probes, rows * SHADOW_PROBES * sizeof(float)))
                               : batch->expert->spec.shadow ? NULL
                                                            : tensor_decode(tensor, &ignored);
     if (!decoded)
@@ -59,7 +66,7 @@ static size_t result_bytes(const struct batch *batch, const struct entry *entry)
 static void admit(struct batch *batch, struct expert_task *task)
 {
     bool shadow = batch->expert->spec.shadow;
-    struct entry entry = {task, .samples = shadow ? 1 : task->inputs.items[0].shape[0],
+    struct entry entry = {task, .samples = shadow ? probe_rows(task->inputs.items) : task->inputs.items[0].shape[0],
                           .positions = shadow ? 1 : task_positions(task)};
     for (size_t i = 0; i < task->inputs.count && !task->fault; i++)
         entry.inputs[i] = decode(batch, task, i);
@@ -180,6 +187,11 @@ static struct tensor zeros_like(struct tensor tensor, bool shadow)
     return tensor;
 }
 
+static enum codec answer_codec(const struct batch *batch)
+{
+    return batch->direction == BACKWARD ? batch->expert->spec.input_codec : CODEC_NONE;
+}
+
 // Fills in the task's outputs. It takes over `result`, which is float32 and has the shape of the first input. The
 // answer has that input's type.
 static void answer(const struct batch *batch, struct expert_task *task, struct payload *result)
@@ -193,8 +205,9 @@ static void answer(const struct batch *batch, struct expert_task *task, struct p
     output->is_wide = false;
     if (batch->direction == BACKWARD && class_of(spec)->mask != MASK_NONE)
         task->outputs.items[task->outputs.count++] = zeros_like(task->inputs.items[1], spec->shadow);
-    enum codec codec = batch->direction == BACKWARD ? spec->input_codec : CODEC_NONE;
-    if (!spec->shadow && !tensor_encode_as(output, task->inputs.items[0].dtype, codec)) {
+    if (spec->shadow && class_of(spec)->run) {
+        output->codec = answer_codec(batch);
+    } else if (!spec->shadow && !tensor_encode_as(output, task->inputs.items[0].dtype, answer_codec(batch))) {
         task->fault = "the host has no memory for the output";
         tensor_list_clear(&task->outputs);
     }
@@ -204,8 +217,11 @@ static struct payload *result_of(const struct batch *batch, const struct entry *
 {
     if (!batch->expert->spec.shadow)
         return payload_of_block(block_retain(entry->result), result_bytes(batch, entry));
-    size_t size = tensor_count(entry->task->inputs.items) * sizeof(float);
-    return payload_of_block(block_shadow(size, (const float *)(const void *)entry->result->data), size);
+    struct tensor encoded = entry->task->inputs.items[0];
+    encoded.codec = answer_codec(batch);
+    size_t size = tensor_bytes(&encoded);
+    return payload_of_block(
+        block_shadow_of_rows(size, (const float *)(const void *)entry->result->data, entry->samples), size);
 }
 
 // Runs an identity expert (nop). Payloads are immutable, so the output can share the input's bytes.

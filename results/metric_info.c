@@ -11,6 +11,11 @@ int metric_direction(const char *name)
         const char *pattern;
         int direction;
     } RULES[] = {
+        {"group_*_utilization", 1},
+        {"group_*_steps_lost", -1},
+        {"cost*", -1},
+        {"*_cost", -1},
+        {"split_steps", -1},
         {"failures_cancelled", 0},
         {"failures_stopped", 0},
         {"verified_bytes", 0},

@@ -12,6 +12,7 @@
 struct crowd {
     double holders, reachable_holders; // a holder has values, and needs their mean
     double uplinks, downlinks, io_threads;
+    double members;
     double both_ways; // what all of them can send and receive together, whether or not they can be dialed
 };
 
@@ -42,6 +43,7 @@ static void add_member(struct bound *bound, const struct host *host)
     double uplink = MIN(group->uplink_bits_per_s / 8, io), downlink = MIN(group->downlink_bits_per_s / 8, io);
     struct crowd *crowd = &bound->crowds[place];
     crowd->holders += !group->auxiliary;
+    crowd->members++;
     crowd->both_ways += MIN(uplink + downlink, io);
     if (!group->auxiliary) {
         require(bound, 1, MIN(uplink, downlink));
@@ -60,11 +62,15 @@ static void add_member(struct bound *bound, const struct host *host)
 static double link_bytes_per_s(const struct bound *bound, size_t a, size_t b)
 {
     const struct simulation *simulation = bound->simulation;
-    const struct resource *link =
-        simulation->routes[bound->regions[a] * simulation->topology->regions.count + bound->regions[b]].link;
+    size_t count = simulation->topology->regions.count;
+    const struct route *there = &simulation->routes[bound->regions[a] * count + bound->regions[b]];
+    const struct route *back = &simulation->routes[bound->regions[b] * count + bound->regions[a]];
+    double pairs =
+        bound->crowds[a].members * (a == b ? MAX(bound->crowds[a].members - 1, 1) / 2 : bound->crowds[b].members);
     if (bound->crowds[a].uplinks == 0 && bound->crowds[b].uplinks == 0)
         return 0;
-    return link ? link->bytes_per_s : INFINITY;
+    return MIN(there->link ? there->link->bytes_per_s : INFINITY,
+               pairs * (there->pair_bytes_per_s + back->pair_bytes_per_s));
 }
 
 // Sums up one block's members, and the links that leave it.

@@ -2,6 +2,7 @@
 
 #include "base/io_threads.h"
 #include "compute/device.h"
+#include "scenarios/runner/ledger.h"
 #include "scenarios/runner/run.h"
 #include "sim/addresses.h"
 #include "sim/allreduce_bound.h"
@@ -12,6 +13,7 @@
 #include "sim/nat_pair.h"
 #include "sim/nat_paths.h"
 #include "sim/network_path.h"
+#include "sim/pair_limits.h"
 #include "sim/tcp_flow.h"
 #include "sim/watches.h"
 
@@ -26,6 +28,9 @@
 // memory that matters on a laptop.
 #define REAL_BYTES_MAX_FLOPS 2e9
 #define REAL_BYTES_MAX_BYTES (256.0 * MIB)
+// The same for a workload whose results shadows change: some ten minutes, and most of a laptop's memory.
+#define PREFERRED_BYTES_MAX_FLOPS 1e12
+#define PREFERRED_BYTES_MAX_BYTES (4.0 * GIB)
 #define EVENTS_PER_POLL 4096
 
 static struct simulation *simulation_of_env(struct run_env *env)
@@ -224,6 +229,13 @@ static void report(struct run_env *env, struct run *run)
     run_set_metric(run, "sim_time_s", to_seconds(simulation->thread_context.scheduler.now_ns));
     run_set_metric(run, "events", (double)simulation->events);
     bottleneck_report(simulation, run);
+    size_t regions = simulation->topology->regions.count;
+    for (size_t i = 0; i < regions * regions; i++)
+        ledger_add_region_traffic(run->ledger, (uint32_t)(i / regions), (uint32_t)(i % regions),
+                                  simulation->routes[i].bytes);
+    for (size_t i = 0; i < simulation->topology->groups.count; i++)
+        ledger_add_group_traffic(run->ledger, i, simulation->group_traffic[i].bytes_sent,
+                                 simulation->group_traffic[i].bytes_received);
 }
 
 static void close_simulation(struct run_env *env)
@@ -232,6 +244,7 @@ static void close_simulation(struct run_env *env)
     network_path_drop_all(simulation);
     tcp_flows_free(simulation);
     nat_pairs_free(simulation);
+    pair_limits_free(simulation);
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {
         free(host->processor.bulk);
         free(host->uplink.bulk);
@@ -249,6 +262,7 @@ static void close_simulation(struct run_env *env)
     thread_context_free(&simulation->thread_context);
     free(simulation->links);
     free(simulation->routes);
+    free(simulation->group_traffic);
     free(simulation->addresses);
     free(simulation->hosts);
     free(simulation);
@@ -284,13 +298,14 @@ static void build_routes(struct simulation *simulation)
     simulation->routes = NEW_ARRAY(struct route, regions * regions);
     simulation->links = NEW_ARRAY(struct resource, topology->links.count);
     for (size_t i = 0; i < regions * regions; i++)
-        simulation->routes[i].path = topology->network.path;
+        simulation->routes[i] = (struct route){topology->network.path, NULL, INFINITY};
     for (size_t i = 0; i < topology->links.count; i++) {
         const struct link_spec *spec = &topology->links.items[i];
         simulation->links[i].bytes_per_s = spec->bits_per_s / 8;
-        struct route route = {spec->path, isfinite(spec->bits_per_s) ? &simulation->links[i] : NULL};
-        simulation->routes[spec->regions[0] * regions + spec->regions[1]] = route;
-        simulation->routes[spec->regions[1] * regions + spec->regions[0]] = route;
+        for (size_t from = 0; from < 2; from++)
+            simulation->routes[spec->regions[from] * regions + spec->regions[1 - from]] =
+                (struct route){spec->path, isfinite(spec->bits_per_s) ? &simulation->links[i] : NULL,
+                               fmin(spec->pair_bits_per_s[from] / 8, INFINITY)};
     }
 }
 
@@ -326,6 +341,8 @@ static bool takes_shadows(const struct scenario *scenario)
     struct requirements requirements = scenario->workload->requirements(scenario->params);
     if (scenario->payload != PAYLOAD_AUTO || scenario->workload->needs_bytes)
         return scenario->payload == PAYLOAD_SHADOW;
+    if (requirements.prefers_bytes)
+        return requirements.flops > PREFERRED_BYTES_MAX_FLOPS || requirements.tensor_bytes > PREFERRED_BYTES_MAX_BYTES;
     return requirements.flops > REAL_BYTES_MAX_FLOPS || requirements.tensor_bytes > REAL_BYTES_MAX_BYTES ||
            requirements.moved_bytes > 4 * REAL_BYTES_MAX_BYTES;
 }
@@ -341,8 +358,10 @@ static struct run_env *open_simulation(const struct scenario *scenario, const st
                 .thread_context = &simulation->thread_context,
                 .rank_count = 1,
                 .on_one_machine = true,
+                .models_network = true,
                 .shadow_payloads = takes_shadows(scenario)},
         .topology = &scenario->topology,
+        .group_traffic = NEW_ARRAY(struct group_traffic, scenario->topology.groups.count),
         .seed = scenario->seed,
         .host_count = scenario->peer_count,
         .root = scenario->workload->root_is_last ? scenario->peer_count - 1 : 0,

@@ -2,6 +2,7 @@
 
 #include "scenarios/runner/run.h"
 #include "sim/compute_jobs.h"
+#include "sim/pair_limits.h"
 #include "sim/tcp_flow.h"
 
 static void restart_count(struct resource *resource, int64_t now_ns)
@@ -19,6 +20,8 @@ void bottleneck_start_measuring(struct simulation *simulation)
         restart_count(simulation->cores, now_ns);
     for (size_t i = 0; i < simulation->topology->links.count; i++)
         restart_count(&simulation->links[i], now_ns);
+    for (size_t i = 0; i < simulation->pair_limits_in_order.count; i++)
+        restart_count(&simulation->pair_limits_in_order.items[i]->resource, now_ns);
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {
         restart_count(&host->processor, now_ns);
         restart_count(&host->uplink, now_ns);
@@ -63,6 +66,11 @@ void bottleneck_report(struct simulation *simulation, struct run *run)
         offer_io_threads(host, run, measured_ns);
         jobs_offer_bottlenecks(host, run, measured_ns);
         tcp_flows_offer_bottlenecks(host, run, measured_ns);
+    }
+    for (size_t i = 0; i < simulation->pair_limits_in_order.count; i++) {
+        struct pair_limit *limit = simulation->pair_limits_in_order.items[i];
+        run_offer_bottleneck(run, busy_share(simulation, &limit->resource), "the path from peer %u to peer %u",
+                             limit->from, limit->to);
     }
     for (size_t i = 0; i < topology->links.count; i++) {
         const uint32_t *regions = topology->links.items[i].regions;

@@ -53,8 +53,7 @@ struct host *host_with_id(struct simulation *simulation, const struct peer_id *i
 
 bool host_is_reachable(const struct host *host)
 {
-    return !is_behind_nat(host) &&
-           (host->group->reachable || host_number(host) == 0 || host_number(host) == simulation_of(host)->root);
+    return !is_behind_nat(host) && (host->group->reachable || host_number(host) == simulation_of(host)->root);
 }
 
 static uint32_t *find_slot(const struct connection_set *set, uint32_t serial)

@@ -5,7 +5,7 @@
 #include "base/heap.h"
 #include "base/list.h"
 
-#define FLOW_MAX_RESOURCES 12
+#define FLOW_MAX_RESOURCES 14
 
 struct shared_resource {
     double capacity;

@@ -138,7 +138,13 @@ static task_fn arrive;
 static void travel(struct frame *frame, struct host *from, int64_t time_ns)
 {
     struct simulation *simulation = simulation_of(from);
-    const struct route *route = route_between(from, frame->to);
+    struct route *route = route_between(from, frame->to);
+    if (frame->payload) {
+        const struct host_group *groups = simulation->topology->groups.items;
+        route->bytes += frame->payload->size;
+        simulation->group_traffic[from->group - groups].bytes_sent += frame->payload->size;
+        simulation->group_traffic[frame->to->group - groups].bytes_received += frame->payload->size;
+    }
     int64_t *last_ns = frame->to == relay_of(frame) ? &frame->from->last_relayed_ns : &frame->from->last_arrival_ns;
     time_ns = pass_link(simulation, &from->uplink, frame, time_ns);
     time_ns = pass_link(simulation, route->link, frame, time_ns);

@@ -38,7 +38,13 @@ struct bulk_share {
 // The path between two regions.
 struct route {
     struct path_spec path;
-    struct resource *link; // shared by both directions; NULL if bandwidth is unlimited
+    struct resource *link;   // shared by both directions; NULL if bandwidth is unlimited
+    double pair_bytes_per_s; // the most from one host to another; infinite if there is no such limit
+    uint64_t bytes;          // that it has carried
+};
+
+struct group_traffic {
+    uint64_t bytes_sent, bytes_received;
 };
 
 // The serial numbers of the older peers that a peer is connected to, as an open-addressing hash set. 0 marks a free
@@ -84,9 +90,12 @@ struct simulation {
     uint8_t *addresses;      // one for each host; see addresses.h
     struct error wrong_hint; // set when a peer is taught a wrong address, which fails the run
     uint32_t host_count, last_serial;
-    uint32_t root;                // a peer that is always reachable, like peer 0
-    struct route *routes;         // indexed by source region, then by destination
-    struct resource *links;       // in the order of topology->links
+    uint32_t root;                       // the peer that starts the swarm, which is always reachable
+    struct route *routes;                // indexed by source region, then by destination
+    struct resource *links;              // in the order of topology->links
+    struct group_traffic *group_traffic; // in the order of topology->groups
+    struct table pair_limits;            // see pair_limits.h
+    ARRAY(struct pair_limit *) pair_limits_in_order;
     struct list partitions, held; // `held` lists the frames that a partition is blocking
     struct list frames;           // all other frames in flight
     struct resource *cores;       // the shared machine's cores; NULL unless the peers are colocated
@@ -135,7 +144,7 @@ static inline struct scheduler *host_scheduler(const struct host *host)
     return &host->peer.thread_context->scheduler;
 }
 
-static inline const struct route *route_between(const struct host *from, const struct host *to)
+static inline struct route *route_between(const struct host *from, const struct host *to)
 {
     const struct simulation *simulation = simulation_of(from);
     return &simulation->routes[from->group->region * simulation->topology->regions.count + to->group->region];

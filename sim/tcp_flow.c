@@ -2,6 +2,7 @@
 
 #include "scenarios/runner/run.h"
 #include "sim/nat_pair.h"
+#include "sim/pair_limits.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -318,8 +319,8 @@ struct shared_resource *resource_shared(struct resource *resource)
 
 static void use_hop(struct flow *flow, struct host *from, struct host *to)
 {
-    struct resource *path[] = {io_threads_of(from), &from->uplink, route_between(from, to)->link, &to->downlink,
-                               io_threads_of(to)};
+    struct resource *path[] = {io_threads_of(from),          &from->uplink, route_between(from, to)->link,
+                               pair_limit_between(from, to), &to->downlink, io_threads_of(to)};
     for (size_t i = 0; i < COUNT_OF(path); i++)
         if (path[i])
             flow_use(flow, resource_shared(path[i]));

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/text_table.h"
+#include "cli/common/explain.h"
 #include "cli/common/plan_executor.h"
 #include "results/version.h"
 #include "scenarios/loader/presets.h"
@@ -35,12 +36,17 @@ static const char RANKS_HELP[] =
 
 static void print_parameters(const struct workload *workload)
 {
-    struct text_table text_table = {.columns = 1};
+    struct text_table text_table = {.columns = 2};
     printf("\nParameters of the %s workload, and their defaults:\n", workload->name);
-    for (const struct field *field = workload->params; field->name; field++)
-        if (field->type != FIELD_OTHER)
-            text_table_add(&text_table, "--%s%s%s", field->name, field->fallback ? " " : "",
-                           field->fallback ? field->fallback : "");
+    for (const struct field *field = workload->params; field->name; field++) {
+        if (field->type == FIELD_OTHER)
+            continue;
+        // A long default would push all meanings to the right.
+        bool is_long = field->fallback && strlen(field->fallback) > 12;
+        text_table_add(&text_table, "--%s %s", field->name, field->fallback && !is_long ? field->fallback : "");
+        text_table_add(&text_table, "%s%s%s", field->help ? field->help : "", is_long ? "; default " : "",
+                       is_long ? field->fallback : "");
+    }
     text_table_print(&text_table, stdout, "  ");
 }
 
@@ -92,6 +98,15 @@ static int plan_and_execute(const struct run_backend *backend, const struct comm
     return status;
 }
 
+static int plan_and_explain(const struct run_backend *backend, const struct command_options *options, char **arguments)
+{
+    struct error error;
+    struct plan plan;
+    bool succeeded = plan_make(&plan, options, backend, arguments, &error) && explain_plan(&plan, stdout, &error);
+    plan_free(&plan);
+    return succeeded ? EXIT_DONE : log_exit(EXIT_BAD_INPUT, &error);
+}
+
 int command_main(const struct run_backend *backend, const char *usage, char **arguments)
 {
     struct command_options options;
@@ -105,6 +120,8 @@ int command_main(const struct run_backend *backend, const char *usage, char **ar
         printf("Apiary %s (%s)\n", APIARY_VERSION, APIARY_COMMIT);
     else if (options.list)
         list_presets();
+    else if (options.explain)
+        status = plan_and_explain(backend, &options, arguments);
     else
         status = plan_and_execute(backend, &options, arguments);
     command_options_free(&options);

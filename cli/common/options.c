@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "cli/common/launcher.h"
 #include "results/key_names.h"
+#include "scenarios/loader/sections.h"
 #include "scenarios/runner/trace.h"
 #include "scenarios/workloads/workload.h"
 
@@ -11,7 +12,8 @@
 
 const char COMMAND_FLAGS[] =
     "scenario|preset|list|seed|set|repeat|sweep|jobs|fresh|best|db|label|json|trace|trace_peers|trace_size|"
-    "profile|colocated|io_threads|shard|rendezvous|rank_timeout|device|precision|security|increase_file_limit|help|"
+    "explain|stock|profile|colocated|io_threads|shard|rendezvous|rank_timeout|device|precision|security|increase_file_"
+    "limit|help|"
     "version";
 
 static bool is_boolean_parameter(const char *key)
@@ -21,7 +23,8 @@ static bool is_boolean_parameter(const char *key)
         if (field && field->type == FIELD_BOOL)
             return true;
     }
-    return strcmp(key, "colocated") == 0;
+    const struct field *field = fields_find(SCENARIO_FIELDS, key);
+    return field && field->type == FIELD_BOOL;
 }
 
 static bool read_parameter(struct command_options *options, struct arguments *arguments, struct error *error)
@@ -114,10 +117,9 @@ static bool read_flag(struct command_options *options, struct arguments *argumen
         const char *name;
         bool *value;
     } SWITCHES[] = {
-        {"json", &options->json},          {"list", &options->list},
-        {"help", &options->help},          {"h", &options->help},
-        {"version", &options->version},    {"fresh", &options->fresh},
-        {"increase_file_limit", &ignored},
+        {"json", &options->json},       {"list", &options->list},          {"help", &options->help},
+        {"h", &options->help},          {"version", &options->version},    {"fresh", &options->fresh},
+        {"explain", &options->explain}, {"increase_file_limit", &ignored},
     };
     for (size_t i = 0; i < COUNT_OF(TEXTS); i++)
         if (arguments_is(arguments, TEXTS[i].name))
@@ -171,6 +173,8 @@ bool command_options_parse(struct command_options *options, const struct run_bac
             return false;
     if (options->help || options->list || options->version)
         return true;
+    if (options->explain && backend->takes_ranks)
+        return FAIL(error, "--explain belongs to `sim`, which applies a scenario's hosts and links");
     if (options->scenario_path && options->preset)
         return FAIL(error, "give --scenario or --preset, and not both");
     if (!options->scenario_path && !options->preset)

@@ -18,7 +18,7 @@ struct command_options {
     ARRAY(struct sweep_axis) axes;
     double repeat, jobs; // `jobs` is 0 unless given
     double trace_bytes;
-    bool json, list, help, version, fresh;
+    bool json, list, help, version, fresh, explain;
     struct run_env_options env;
     struct arena arena;
 };

@@ -55,8 +55,10 @@ static bool load_point(struct plan *plan, size_t index, const char *text, struct
     if (!options->best || workload_metric(point->scenario.workload, options->best))
         return true;
     struct suggestion suggestion = {.typed = options->best};
-    for (const struct metric_spec *metric = point->scenario.workload->metrics; metric->name; metric++)
-        suggestion_offer(&suggestion, span_of_text(metric->name));
+    const struct metric_spec *lists[] = {point->scenario.workload->metrics, COMMON_METRICS};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        for (const struct metric_spec *metric = lists[i]; metric->name; metric++)
+            suggestion_offer(&suggestion, span_of_text(metric->name));
     error_set(error, "--best: the %s workload has no metric \"%s\"", point->scenario.workload->name, options->best);
     suggestion_append(&suggestion, "", error);
     return false;

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/samples.h"
 #include "base/text_table.h"
+#include "cli/common/advice.h"
 #include "results/metric_info.h"
 #include "scenarios/workloads/workload.h"
 
@@ -47,10 +48,11 @@ void summary_print_run(const json_t *record, const struct workload *workload, FI
     if (json_text_at(record, "bottleneck")) {
         bool is_saturated =
             json_number_value(json_object_get(json_object_get(record, "metrics"), "bottleneck_share")) >= 0.5;
+        bool computes = json_number_value(json_object_get(json_object_get(record, "metrics"), "utilization")) > 0;
         text_table_add(&text_table, "bottleneck");
-        text_table_add(&text_table, "%s%s, full %s of the time",
+        text_table_add(&text_table, "%s%s, full %s of the time%s",
                        is_saturated ? "" : "waiting, mostly; the busiest was ", json_text_at(record, "bottleneck"),
-                       record_format_metric(record, "bottleneck_share").text);
+                       record_format_metric(record, "bottleneck_share").text, computes ? " spent exchanging" : "");
     }
     static const char *const DETAILS[] = {"device", "precision", "security", "fingerprint"};
     for (size_t i = 0; i < COUNT_OF(DETAILS); i++) {
@@ -60,6 +62,7 @@ void summary_print_run(const json_t *record, const struct workload *workload, FI
         }
     }
     text_table_print(&text_table, output, "  ");
+    advice_print(record, output);
 }
 
 static bool is_ok(const json_t *outcome)
@@ -117,31 +120,50 @@ static size_t find_best(const struct plan *plan, json_t *const *outcomes, const 
     return best;
 }
 
-static size_t choose_columns(const struct plan *plan, const struct metric_spec *columns[SWEEP_METRICS_MAX])
+static bool has_metric(const struct plan *plan, json_t *const *outcomes, const char *metric)
+{
+    for (size_t run = 0; run < plan->run_count; run++)
+        if (json_object_get(json_object_get(outcomes[run], "metrics"), metric))
+            return true;
+    return false;
+}
+
+// The first is the metric that the best point is chosen by.
+static size_t choose_columns(const struct plan *plan, json_t *const *outcomes,
+                             struct metric_spec columns[SWEEP_METRICS_MAX])
 {
     const struct workload *workload = plan->points[0].scenario.workload;
+    const char *best = plan->options->best ? plan->options->best : workload_main_metric(workload->name);
     size_t count = 0;
-    columns[count++] =
-        workload_metric(workload, plan->options->best ? plan->options->best : workload_main_metric(workload->name));
-    for (const struct metric_spec *metric = workload->metrics; metric->name && count < SWEEP_METRICS_MAX; metric++)
-        if (metric->headline && metric != columns[0] && metric_direction(metric->name) != 0)
-            columns[count++] = metric;
+    columns[count++] = (struct metric_spec){best, workload_metric(workload, best)->unit};
+    // Whoever gives prices wants to see them.
+    static const char *const PRICED[] = {"cost", "cost_per_useful_hour", "utilization"};
+    for (size_t i = 0; i < COUNT_OF(PRICED) && has_metric(plan, outcomes, "cost"); i++)
+        if (strcmp(PRICED[i], best) != 0 && has_metric(plan, outcomes, PRICED[i]))
+            columns[count++] = *workload_metric(workload, PRICED[i]);
+    for (const struct metric_spec *metric = workload->metrics; metric->name && count < SWEEP_METRICS_MAX; metric++) {
+        bool is_wanted = metric->headline && metric_direction(metric->name) != 0;
+        for (size_t i = 0; i < count; i++)
+            is_wanted &= strcmp(columns[i].name, metric->name) != 0;
+        if (is_wanted)
+            columns[count++] = *metric;
+    }
     return count;
 }
 
 void summary_print_sweep(const struct plan *plan, json_t *const *outcomes, FILE *output)
 {
-    const struct metric_spec *columns[SWEEP_METRICS_MAX];
-    size_t column_count = choose_columns(plan, columns), axis_count = plan->options->axes.count;
-    int direction = metric_direction(columns[0]->name) < 0 ? -1 : 1;
-    size_t best = find_best(plan, outcomes, columns[0]->name, direction);
+    struct metric_spec columns[SWEEP_METRICS_MAX];
+    size_t column_count = choose_columns(plan, outcomes, columns), axis_count = plan->options->axes.count;
+    int direction = metric_direction(columns[0].name) < 0 ? -1 : 1;
+    size_t best = find_best(plan, outcomes, columns[0].name, direction);
     struct text_table text_table = {.columns = 2 + axis_count + column_count};
     text_table_add(&text_table, "%s", "");
     for (size_t i = 0; i < axis_count; i++)
         text_table_add(&text_table, "%s", plan->options->axes.items[i].key);
     text_table_add(&text_table, "ok");
     for (size_t i = 0; i < column_count; i++)
-        text_table_add(&text_table, "%s", columns[i]->name);
+        text_table_add(&text_table, "%s", columns[i].name);
     for (size_t point = 0; point < plan->point_count; point++) {
         if (count_in_shard(plan, point) == 0)
             continue;
@@ -151,16 +173,16 @@ void summary_print_sweep(const struct plan *plan, json_t *const *outcomes, FILE 
                            plan->points[point].overrides.items[plan->options->overrides.count + i].value);
         text_table_add(&text_table, "%zu/%zu", count_ok(plan, outcomes, point), count_in_shard(plan, point));
         for (size_t i = 0; i < column_count; i++) {
-            double median = quantile_at(plan, outcomes, point, columns[i]->name, 0.5);
+            double median = quantile_at(plan, outcomes, point, columns[i].name, 0.5);
             if (isnan(median))
                 text_table_add(&text_table, "-");
             else if (i > 0 || plan->repeat == 1)
-                text_table_add(&text_table, "%s", unit_format(columns[i]->unit, median).text);
+                text_table_add(&text_table, "%s", unit_format(columns[i].unit, median).text);
             else
                 text_table_add(
-                    &text_table, "%s (%s to %s)", unit_format(columns[i]->unit, median).text,
-                    unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 0)).text,
-                    unit_format(columns[i]->unit, quantile_at(plan, outcomes, point, columns[i]->name, 1)).text);
+                    &text_table, "%s (%s to %s)", unit_format(columns[i].unit, median).text,
+                    unit_format(columns[i].unit, quantile_at(plan, outcomes, point, columns[i].name, 0)).text,
+                    unit_format(columns[i].unit, quantile_at(plan, outcomes, point, columns[i].name, 1)).text);
         }
     }
     text_table_print(&text_table, output, "");
@@ -168,5 +190,7 @@ void summary_print_sweep(const struct plan *plan, json_t *const *outcomes, FILE 
         fprintf(output, "Medians of the runs that ended well.\n");
     if (best < plan->point_count)
         fprintf(output, "* best: the %s %s (--best names another metric)\n", direction > 0 ? "highest" : "lowest",
-                columns[0]->name);
+                columns[0].name);
+    else if (plan->options->best && !has_metric(plan, outcomes, plan->options->best))
+        fprintf(output, "No run has the metric %s, so none is the best.\n", plan->options->best);
 }

@@ -16,6 +16,9 @@ static const char USAGE[] =
     "\n"
     "  --profile NAME       what work costs on every host: default, t4, a100, h100, hivemind-t4 or a file\n"
     "  --io_threads N|auto  of every host, whatever its profile says; auto is one for each of its cores, up to 16\n"
+    "  --stock              the peers behave as hivemind's do, and cost what they cost\n"
+    "  --explain            prints the hosts and links as understood, and the least time of an all-reduce; runs "
+    "nothing\n"
     "  --colocated          all peers share one such machine, as in a local run of `real`\n";
 
 int main(int count, char **arguments)

@@ -69,6 +69,8 @@ struct averager_options {
     float alpha;
     unsigned connections; // to each Apiary reducer; with 0, the sender chooses
     bool shares_state;
+    // For comparisons: a short group waits out matchmaking_ns, and a download takes one stream from one donor.
+    bool acts_as_stock;
     // The tensors' bytes are in the memory of the world's device, and only its jobs touch them. The owner's own work on
     // them must be done before a step or download begins; when either calls back, the device is done with them.
     bool on_device;

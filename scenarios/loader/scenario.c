@@ -19,6 +19,7 @@ const struct field SCENARIO_FIELDS[] = {
      .least = 0.1},
     {TYPED_FIELD("colocated", FIELD_BOOL, struct scenario, colocated), .fallback = "false"},
     {TYPED_FIELD("part_by_part", FIELD_BOOL, struct scenario, part_by_part), .fallback = "false"},
+    {TYPED_FIELD("stock", FIELD_BOOL, struct scenario, stock), .fallback = "false"},
     {IO_THREADS_FIELD(struct scenario, io_threads)},
     {"profile", FIELD_OTHER},
     {"params", FIELD_OTHER},
@@ -213,7 +214,8 @@ bool scenario_load(struct scenario *scenario, const struct scenario_source *sour
             return false;
     list_model_keys(scenario, root);
     return check_placement(scenario->workload, root, error) && fields_read(SCENARIO_FIELDS, root, scenario, error) &&
-           read_params(scenario, root, error) && topology_read(scenario, root, error) &&
+           stock_set_params(scenario, root, error) && read_params(scenario, root, error) &&
+           topology_read(scenario, root, error) && stock_set_costs(scenario, error) &&
            check_hosts(scenario, root, error) && faults_read(scenario, root, error) &&
            expectations_read(scenario, root, error);
 }
@@ -242,5 +244,6 @@ void scenario_free(struct scenario *scenario)
     free(scenario->topology.regions.items);
     free(scenario->topology.links.items);
     buffer_free(&scenario->model_keys);
+    buffer_free(&scenario->warnings);
     arena_free(&scenario->arena);
 }

@@ -85,6 +85,7 @@ struct scenario {
     uint64_t seed;
     int payload;
     bool colocated;
+    bool stock;          // the peers behave as hivemind's do
     bool part_by_part;   // no parts of an all-reduce are bundled
     uint64_t io_threads; // of each process or simulated host; IO_THREADS_AUTO, or UNSET_COUNT if not given
     double stall_timeout_s;
@@ -93,6 +94,7 @@ struct scenario {
     ARRAY(struct fault_spec) faults;
     ARRAY(struct expectation) expectations;
     struct buffer model_keys; // the given tables that only `sim` applies, listed for a message
+    struct buffer warnings;   // a line for each thing that the simulator will assume
     struct arena arena;
 };
 

@@ -17,8 +17,14 @@ bool profile_read(struct arena *arena, struct host_profile *profile, const struc
                   struct error *error);
 void profile_write(const struct host_profile *profile, struct buffer *text);
 
-// Sets the round trips between the regions in use from the CSV file that `setting` names.
-bool rtt_matrix_read(struct scenario *scenario, const struct setting *setting, struct error *error);
+// Sets the round trips and throughputs between the regions in use from the CSV files that [network] names, if any.
+bool region_matrices_read(struct scenario *scenario, const struct setting *network, struct error *error);
+// Adds a warning for each default that a described network falls back on. The topology has been read.
+void fallbacks_warn(struct scenario *scenario, const struct setting *root);
+
+// Both do nothing unless the scenario has `stock = true`. The first changes the tree, before the parameters are read.
+bool stock_set_params(struct scenario *scenario, struct setting *root, struct error *error);
+bool stock_set_costs(struct scenario *scenario, struct error *error);
 
 bool faults_read(struct scenario *scenario, const struct setting *root, struct error *error);
 void faults_write(const struct scenario *scenario, struct buffer *text);

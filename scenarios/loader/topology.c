@@ -12,6 +12,7 @@
 #define RATE_FIELD(key, owner, member) QUANTITY_FIELD(key, owner, member, UNIT_BITS_PER_S), .least = 1e3
 #define RTT_FIELD(owner) QUANTITY_FIELD("rtt", owner, path.rtt_s, UNIT_SECONDS), .most = 3600
 #define JITTER_FIELD(owner) QUANTITY_FIELD("jitter", owner, path.jitter_s, UNIT_SECONDS), .most = 3600
+#define PRICE_FIELD(key, owner, member) QUANTITY_FIELD(key, owner, member, UNIT_MONEY), .most = 1e9
 #define LOSS_FIELD(owner) QUANTITY_FIELD("loss", owner, path.loss, UNIT_FRACTION), .most = 0.9
 
 const struct field NETWORK_FIELDS[] = {
@@ -23,7 +24,9 @@ const struct field NETWORK_FIELDS[] = {
     {QUANTITY_FIELD("tcp_window", struct network_spec, tcp_window_bytes, UNIT_BYTES), .fallback = "2.7 MB",
      .least = 1024},
     {QUANTITY_FIELD("queue_delay", struct network_spec, queue_delay_s, UNIT_SECONDS), .fallback = "100 ms", .most = 60},
+    {PRICE_FIELD("price_per_gb", struct network_spec, price_per_gb)},
     {"rtt_matrix", FIELD_OTHER},
+    {"throughput_matrix", FIELD_OTHER},
     {0},
 };
 
@@ -42,6 +45,7 @@ const struct field HOST_FIELDS[] = {
     {QUANTITY_FIELD("compute_time", struct host_group, compute_time_s, UNIT_SECONDS)},
     {TYPED_FIELD("auxiliary", FIELD_BOOL, struct host_group, auxiliary)},
     {QUANTITY_FIELD("bandwidth", struct host_group, stated_bits_per_s, UNIT_BITS_PER_S), .most = 1e18},
+    {PRICE_FIELD("price_per_hour", struct host_group, price_per_hour)},
     {COUNT_FIELD("cores", struct host_group, profile.cores), .least = 1, .most = 4096},
     {IO_THREADS_FIELD(struct host_group, profile.io_threads)},
     {"profile", FIELD_OTHER},
@@ -54,6 +58,9 @@ const struct field LINK_FIELDS[] = {
     {JITTER_FIELD(struct link_spec)},
     {LOSS_FIELD(struct link_spec)},
     {RATE_FIELD("bandwidth", struct link_spec, bits_per_s), .endless = true},
+    {RATE_FIELD("throughput", struct link_spec, pair_bits_per_s[0]), .endless = true},
+    {RATE_FIELD("reverse_throughput", struct link_spec, pair_bits_per_s[1]), .endless = true},
+    {PRICE_FIELD("price_per_gb", struct link_spec, price_per_gb)},
     {0},
 };
 
@@ -128,6 +135,8 @@ static bool read_group(struct scenario *scenario, struct host_group *group, cons
             "a peer with reachable = false only dials out, and one with a nat serves through relays; set one of them");
     if (group->relay && (group->nat || !group->reachable))
         return FAIL_AT(setting_find(table, "relay"), error, "a relay must be reachable, and so cannot be behind NAT");
+    group->has_own_uplink = setting_find(table, "uplink");
+    group->has_own_downlink = setting_find(table, "downlink");
     topology->traverses_nat |= group->nat || group->relay;
     group->region = find_region(topology, group->region_name);
     if (group->region == REGIONS_MAX)
@@ -147,6 +156,7 @@ static bool read_groups(struct scenario *scenario, const struct setting *root, s
                               .downlink_bits_per_s = topology->network.downlink_bits_per_s,
                               .compute_time_s = NAN,
                               .stated_bits_per_s = NAN,
+                              .price_per_hour = NAN,
                               .reachable = true,
                               .nat_timeout_s = DEFAULT_NAT_TIMEOUT_S};
     const struct setting *list = setting_find(root, "hosts");
@@ -167,15 +177,41 @@ static bool read_groups(struct scenario *scenario, const struct setting *root, s
     return true;
 }
 
+const struct link_spec *topology_find_link(const struct topology *topology, uint32_t a, uint32_t b)
+{
+    for (size_t i = 0; i < topology->links.count; i++)
+        if (topology->links.items[i].regions[0] == MIN(a, b) && topology->links.items[i].regions[1] == MAX(a, b))
+            return &topology->links.items[i];
+    return NULL;
+}
+
 struct link_spec *topology_link(struct topology *topology, uint32_t a, uint32_t b)
 {
-    struct link_spec wanted = {{MIN(a, b), MAX(a, b)}, topology->network.path, INFINITY};
-    for (size_t i = 0; i < topology->links.count; i++)
-        if (memcmp(topology->links.items[i].regions, wanted.regions, sizeof wanted.regions) == 0)
-            return &topology->links.items[i];
+    const struct link_spec *found = topology_find_link(topology, a, b);
+    if (found)
+        return &topology->links.items[found - topology->links.items];
     struct link_spec *link = ARRAY_APPEND(topology->links);
-    *link = wanted;
+    *link = (struct link_spec){{MIN(a, b), MAX(a, b)}, topology->network.path, INFINITY, {NAN, NAN}, NAN};
     return link;
+}
+
+double topology_price_per_gb(const struct topology *topology, uint32_t a, uint32_t b)
+{
+    const struct link_spec *link = topology_find_link(topology, a, b);
+    if (link && !isnan(link->price_per_gb))
+        return link->price_per_gb;
+    return a != b ? topology->network.price_per_gb : NAN;
+}
+
+const char *topology_group_label(const struct topology *topology, size_t index, struct arena *arena)
+{
+    if (topology->groups.items[index].name)
+        return topology->groups.items[index].name;
+    const char *label = index + 1 == topology->groups.count ? "rest" : arena_print(arena, "%zu", index);
+    for (size_t i = 0; i < topology->groups.count; i++)
+        if (topology->groups.items[i].name && strcmp(topology->groups.items[i].name, label) == 0)
+            return arena_print(arena, "unnamed_%s", label);
+    return label;
 }
 
 static bool read_link_end(const struct topology *topology, const struct setting *name, uint32_t *region,
@@ -196,15 +232,29 @@ static bool read_link_end(const struct topology *topology, const struct setting 
 
 static bool read_link(struct topology *topology, const struct setting *table, struct error *error)
 {
-    struct link_spec unused = {0};
+    struct link_spec given = {0};
     const struct setting *between = setting_find(table, "between");
     uint32_t a, b;
-    if (!fields_read(LINK_FIELDS, table, &unused, error)) // first, so that a mistyped key is reported as such
+    if (!fields_read(LINK_FIELDS, table, &given, error)) // first, so that a mistyped key is reported as such
         return false;
     if (!between || between->kind != SETTING_LIST || !between->first || between->first->next != between->last)
         return FAIL_AT(between ? between : table, error, "a link joins two regions, as in between = [\"eu\", \"us\"]");
-    return read_link_end(topology, between->first, &a, error) && read_link_end(topology, between->last, &b, error) &&
-           fields_read(LINK_FIELDS, table, topology_link(topology, a, b), error);
+    if (!read_link_end(topology, between->first, &a, error) || !read_link_end(topology, between->last, &b, error))
+        return false;
+    // A link keeps its regions in ascending order, and the keys' directions follow the order in `between`.
+    struct link_spec *link = topology_link(topology, a, b);
+    double rates[2] = {link->pair_bits_per_s[a > b], link->pair_bits_per_s[a <= b]};
+    if (setting_find(table, "throughput"))
+        rates[0] = rates[1] = given.pair_bits_per_s[0];
+    if (setting_find(table, "reverse_throughput"))
+        rates[1] = given.pair_bits_per_s[1];
+    if (a == b && setting_find(table, "reverse_throughput") && rates[0] != rates[1])
+        return FAIL_AT(setting_find(table, "reverse_throughput"), error, "a link within one region has no direction");
+    fields_read(LINK_FIELDS, table, link, error);
+    link->pair_bits_per_s[a > b] = rates[0];
+    link->pair_bits_per_s[a <= b] = rates[1];
+    link->has_own_rtt |= setting_find(table, "rtt") != NULL;
+    return true;
 }
 
 // For colocated peers the network defaults to loopback. Keys in [network] still override that.
@@ -213,6 +263,7 @@ static bool read_network(struct scenario *scenario, const struct setting *root, 
     const struct setting *table = setting_find(root, "network");
     struct network_spec *network = &scenario->topology.network;
     struct host_profile machine;
+    network->price_per_gb = NAN;
     if (!fields_read(NETWORK_FIELDS, table, network, error))
         return false;
     if (!scenario->colocated)
@@ -231,13 +282,13 @@ static bool read_network(struct scenario *scenario, const struct setting *root, 
 bool topology_read(struct scenario *scenario, const struct setting *root, struct error *error)
 {
     const struct setting *network = setting_find(root, "network"), *links = setting_find(root, "links");
-    const struct setting *matrix = setting_find(network, "rtt_matrix");
     if (!read_network(scenario, root, error) || !read_groups(scenario, root, error) ||
-        (matrix && !rtt_matrix_read(scenario, matrix, error)) || !setting_expect(links, SETTING_LIST, error))
+        !region_matrices_read(scenario, network, error) || !setting_expect(links, SETTING_LIST, error))
         return false;
     SETTING_EACH (table, links)
         if (!read_link(&scenario->topology, table, error))
             return false;
+    fallbacks_warn(scenario, root);
     return true;
 }
 

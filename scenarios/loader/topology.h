@@ -2,6 +2,7 @@
 // simulator uses them.
 #pragma once
 
+#include "base/arena.h"
 #include "base/memory.h"
 #include "compute/codec.h"
 
@@ -32,6 +33,7 @@ struct network_spec {
     double uplink_bits_per_s, downlink_bits_per_s;
     double tcp_window_bytes;
     double queue_delay_s;
+    double price_per_gb; // between different regions; NAN if unset
 };
 
 #define NAT_NAMES "none|cone|symmetric"
@@ -55,7 +57,9 @@ struct host_group {
     double compute_time_s;    // overrides the workload's compute_time; NAN if unset
     bool auxiliary;           // in that workload, its peers only reduce
     double stated_bits_per_s; // the bandwidth that they state to their groups; NAN if unset
+    double price_per_hour;    // of one machine; NAN if unset
     struct host_profile profile;
+    bool has_own_uplink, has_own_downlink;
     uint32_t first_peer, region;
 };
 
@@ -63,6 +67,10 @@ struct link_spec {
     uint32_t regions[2];
     struct path_spec path;
     double bits_per_s; // infinite if it sets no limit
+    // The most that one host in regions[i] can send to one host in the other; NAN if there is no such limit.
+    double pair_bits_per_s[2];
+    double price_per_gb; // NAN if unset
+    bool has_own_rtt;
 };
 
 struct topology {
@@ -72,6 +80,14 @@ struct topology {
     ARRAY(struct link_spec) links;
     bool traverses_nat; // some group has a NAT or is a relay
 };
+
+// Returns NULL if the two regions have only the network's defaults between them.
+const struct link_spec *topology_find_link(const struct topology *topology, uint32_t a, uint32_t b);
+// Returns NAN if traffic between the two regions has no price.
+double topology_price_per_gb(const struct topology *topology, uint32_t a, uint32_t b);
+// What metrics and messages call a group: its name, else its position, and "rest" for the last. The arena owns the
+// text.
+const char *topology_group_label(const struct topology *topology, size_t index, struct arena *arena);
 
 static inline const struct host_group *topology_group_of(const struct topology *topology, uint32_t peer)
 {

@@ -1,5 +1,6 @@
 #include "scenarios/runner/activity.h"
 
+#include "scenarios/runner/ledger.h"
 #include "scenarios/runner/trace.h"
 
 #include <stdio.h>
@@ -8,6 +9,7 @@
 
 void run_add_activity(struct run *run, uint32_t peer, enum peer_activity activity, int64_t ago_ns)
 {
+    ledger_add_activity(run->ledger, peer, activity, run_now_ns(run) - ago_ns);
     trace_add_activity(run->trace, peer, activity, run_now_ns(run) - ago_ns);
     if (peer >= TIMELINE_PEERS_MAX)
         return;

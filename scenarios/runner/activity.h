@@ -1,4 +1,4 @@
-// Records what the peers do, for the trace and, of the first peers, for the timeline of `results report`.
+// Records what the peers do, for the ledger, the trace and, of the first peers, for the timeline of `results report`.
 #pragma once
 
 #include "results/timeline.h"

@@ -1,5 +1,6 @@
 #include "scenarios/runner/faults.h"
 
+#include "scenarios/runner/ledger.h"
 #include "scenarios/runner/run.h"
 #include "scenarios/runner/trace.h"
 
@@ -83,6 +84,13 @@ static void change_speed(struct fault_engine *engine, uint32_t peer, double fact
     *slowdown = slower ? MAX(*slowdown, 1) * factor : MAX(*slowdown / factor, 1);
     trace_mark(engine->run->trace, peer, slower ? "slow" : "full speed");
     env->ops->slow(env, peer, *slowdown);
+    ledger_set_slowdown(engine->run->ledger, peer, *slowdown);
+}
+
+// After a restart or a freeze the machine is still rented.
+static bool takes_machine_away(const struct fault_spec *spec)
+{
+    return spec->kind == FAULT_CRASH || spec->kind == FAULT_CHURN;
 }
 
 static void inject(struct victim *victim, bool permanent)
@@ -92,6 +100,8 @@ static void inject(struct victim *victim, bool permanent)
     victim->is_affected = true;
     victim->incarnation = engine->run->peers[victim->peer].incarnations;
     engine->peers_struck++;
+    if (takes_machine_away(spec))
+        ledger_set_rented(engine->run->ledger, victim->peer, false);
     if (spec->kind == FAULT_SLOW)
         change_speed(engine, victim->peer, spec->factor, true);
     else if (spec->kind == FAULT_PARTITION)
@@ -108,6 +118,8 @@ static void undo(struct victim *victim)
     const struct fault_spec *spec = victim->fault->spec;
     victim->is_affected = false;
     victim->released_ns = run_now_ns(engine->run);
+    if (takes_machine_away(spec))
+        ledger_set_rented(engine->run->ledger, victim->peer, true);
     if (spec->silent) // another machine takes the place of the one that vanished
         run_peer_crash(engine->run, victim->peer, false);
     if (spec->kind == FAULT_SLOW)

@@ -1,6 +1,7 @@
 #include "scenarios/runner/ranks.h"
 
 #include "base/json.h"
+#include "scenarios/runner/ledger.h"
 #include "scenarios/runner/run.h"
 
 #define STATS_TIMEOUT_NS (30 * NS_PER_S)
@@ -114,8 +115,12 @@ void merge_samples(struct stats_merge *merge, struct samples *samples)
 
 static void merge_workload_stats(struct run *run, json_t *values, bool is_receiving)
 {
-    if (run->state && run->scenario->workload->merge && values)
-        run->scenario->workload->merge(run->state, &(struct stats_merge){values, .is_receiving = is_receiving});
+    struct stats_merge merge = {values, .is_receiving = is_receiving};
+    if (!values)
+        return;
+    ledger_merge(run->ledger, &merge);
+    if (run->state && run->scenario->workload->merge)
+        run->scenario->workload->merge(run->state, &merge);
 }
 
 static void report_workload(struct run *run)
@@ -182,6 +187,7 @@ static void finish_if_all_reported(struct run *run)
     report_workload(run);
     for (size_t rank = 1; rank < json_array_size(all); rank++)
         merge_rank_results(run, json_array_get(all, rank));
+    ledger_report(run->ledger);
 }
 
 static void give_up_on_stats(struct task *task)

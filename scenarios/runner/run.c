@@ -4,9 +4,11 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "scenarios/runner/faults.h"
+#include "scenarios/runner/ledger.h"
 #include "scenarios/runner/outcome.h"
 #include "scenarios/runner/stall.h"
 #include "scenarios/runner/trace.h"
+#include "scenarios/runner/warning_text.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -92,9 +94,12 @@ void run_warn(struct run *run, const char *format, ...)
 {
     char line[LINE_MAX_BYTES];
     FORMAT_INTO(line, format);
-    buffer_print(&run->notes, "%s\n", line);
+    struct buffer text = {0};
+    warning_shorten(run, line, &text);
+    buffer_print(&run->notes, "%s\n", buffer_text(&text));
     if (!run->options.quiet)
-        log_warning("%s", line);
+        log_warning("%s", buffer_text(&text));
+    buffer_free(&text);
 }
 
 void run_note(struct run *run, const char *format, ...)
@@ -141,6 +146,7 @@ void run_finish(struct run *run)
     scheduler_cancel(scheduler_of(run), &run->watchdog);
     progress_hide(&run->progress);
     close_series(run);
+    ledger_close(run->ledger);
     run->env->ops->report(run->env, run);
     faults_end(run->faults);
     set_process_stats(run);
@@ -227,6 +233,17 @@ void run_poll(struct run *run)
     }
 }
 
+static void repeat_scenario_warnings(struct run *run)
+{
+    const struct buffer *warnings = &run->scenario->warnings;
+    for (size_t start = 0, end = 0; run->env->models_network && end < warnings->size; end++) {
+        if (warnings->data[end] != '\n')
+            continue;
+        run_warn(run, "%.*s", (int)(end - start), warnings->data + start);
+        start = end + 1;
+    }
+}
+
 json_t *run_execute(struct run *run, const struct scenario *scenario, struct run_env *env,
                     const struct run_options *options)
 {
@@ -249,6 +266,8 @@ json_t *run_execute(struct run *run, const struct scenario *scenario, struct run
     if (run_is_rank_zero(run))
         scheduler_after(scheduler_of(run), &run->watchdog, to_ns(scenario->stall_timeout_s) / LOOKS_PER_STALL);
     run->faults = faults_create(run);
+    run->ledger = ledger_create(run);
+    repeat_scenario_warnings(run);
     struct error error;
     if (options->trace_path && !(run->trace = trace_open(run, &error)))
         run_fail(run, "%s", error.message);
@@ -274,6 +293,7 @@ void run_destroy(struct run *run)
     if (run->state)
         run->scenario->workload->end(run->state);
     faults_free(run->faults);
+    ledger_free(run->ledger);
     run->env->ops->close(run->env);
     json_decref(run->metrics);
     json_decref(run->details);

@@ -33,6 +33,7 @@ struct run {
     struct run_peer *peers;
     uint32_t living; // peers that have started and not yet stopped
     struct fault_engine *faults;
+    struct ledger *ledger;
     struct trace *trace;
     struct progress progress;
     struct series series; // progress over time in the current phase

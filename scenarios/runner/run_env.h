@@ -72,6 +72,7 @@ struct run_env {
     bool on_one_machine;         // false under a launcher
     char host[INET6_ADDRSTRLEN]; // the IP address on which this process's peers listen
     bool shadow_payloads;
+    bool models_network;            // it applies the scenario's hosts and links, and tells the ledger of all traffic
     struct device *gpu;             // the GPU that this process's jobs run on, or NULL
     enum precision precision;       // as requested; set in every process
     unsigned io_threads;            // of this process, or the most that a simulated host has

@@ -15,21 +15,33 @@
 
 #define P struct averaging_params
 static const struct field PARAMS[] = {
-    {COUNT_FIELD("num_peers", P, num_peers), .fallback = "16", .least = 2, .most = 1e8},
-    {COUNT_FIELD("target_group_size", P, target_group_size), .fallback = "4", .least = 2, .most = GROUP_MEMBERS_MAX},
-    {COUNT_FIELD("num_rounds", P, num_rounds), .fallback = "5", .least = 1, .most = 1e9},
-    {COUNT_FIELD("hid_size", P, hid_size), .fallback = "256", .least = 1, .most = 32767},
-    {COUNT_FIELD("num_layers", P, num_layers), .fallback = "3", .least = 1, .most = 1e4},
-    {COUNT_FIELD("num_parameters", P, num_parameters), .least = 1, .most = 1e13},
-    {TYPED_FIELD("initial_group_bits", FIELD_TEXT, P, initial_group_bits), .fallback = "auto"},
-    {TYPED_FIELD("tag_rounds", FIELD_BOOL, P, tag_rounds), .fallback = "true"},
-    {QUANTITY_FIELD("sit_out_probability", P, sit_out_probability, UNIT_FRACTION), .fallback = "0", .most = 0.99},
-    {QUANTITY_FIELD("duration", P, duration_s, UNIT_SECONDS), .least = 1e-3},
+    {COUNT_FIELD("num_peers", P, num_peers), .fallback = "16", .least = 2, .most = 1e8,
+     .help = "peers that average; one more is the root of the DHT"},
+    {COUNT_FIELD("target_group_size", P, target_group_size), .fallback = "4", .least = 2, .most = GROUP_MEMBERS_MAX,
+     .help = "a group forms as soon as it has so many"},
+    {COUNT_FIELD("num_rounds", P, num_rounds), .fallback = "5", .least = 1, .most = 1e9,
+     .help = "steps that each peer takes"},
+    {COUNT_FIELD("hid_size", P, hid_size), .fallback = "256", .least = 1, .most = 32767,
+     .help = "hidden size of a layer, which has 12 h^2 + 19 h values"},
+    {COUNT_FIELD("num_layers", P, num_layers), .fallback = "3", .least = 1, .most = 1e4, .help = "layers of the model"},
+    {COUNT_FIELD("num_parameters", P, num_parameters), .least = 1, .most = 1e13,
+     .help = "one flat tensor in place of the layers, such as 200M or 10B"},
+    {TYPED_FIELD("initial_group_bits", FIELD_TEXT, P, initial_group_bits), .fallback = "auto",
+     .help = "the key that all peers start under; auto spreads them over enough keys"},
+    {TYPED_FIELD("tag_rounds", FIELD_BOOL, P, tag_rounds), .fallback = "true",
+     .help = "only peers in the same round meet"},
+    {QUANTITY_FIELD("sit_out_probability", P, sit_out_probability, UNIT_FRACTION), .fallback = "0", .most = 0.99,
+     .help = "chance that a peer skips a round"},
+    {QUANTITY_FIELD("duration", P, duration_s, UNIT_SECONDS), .least = 1e-3,
+     .help = "run for this long, in place of num_rounds"},
     AVERAGER_FIELDS(P, ),
-    {QUANTITY_FIELD("round_timeout", P, round_timeout_s, UNIT_SECONDS), .fallback = "30 s", .least = 1e-3},
-    {QUANTITY_FIELD("compute_time", P, compute_time_s, UNIT_SECONDS), .fallback = "0 s"},
-    {QUANTITY_FIELD("compute_jitter", P, compute_jitter_s, UNIT_SECONDS), .fallback = "0 s"},
-    {TYPED_FIELD("overlap", FIELD_BOOL, P, overlap), .fallback = "false"},
+    {QUANTITY_FIELD("round_timeout", P, round_timeout_s, UNIT_SECONDS), .fallback = "30 s", .least = 1e-3,
+     .help = "how long a peer looks for a group"},
+    {QUANTITY_FIELD("compute_time", P, compute_time_s, UNIT_SECONDS), .fallback = "0 s",
+     .help = "local work before each step"},
+    {QUANTITY_FIELD("compute_jitter", P, compute_jitter_s, UNIT_SECONDS), .fallback = "0 s",
+     .help = "that time varies by up to this much either way"},
+    {TYPED_FIELD("overlap", FIELD_BOOL, P, overlap), .fallback = "false", .help = "average during the next compute"},
     {0},
 };
 #undef P
@@ -42,6 +54,7 @@ static const struct metric_spec METRICS[] = {
     {"failed_steps_all_lost", UNIT_COUNT},
     {"retried_steps", UNIT_COUNT},
     {"diverged_steps", UNIT_COUNT},
+    {"split_steps", UNIT_COUNT},
     {"total_time_s", UNIT_SECONDS, true},
     {"mean_step_time_s", UNIT_SECONDS, true},
     {"mean_matchmaking_time_s", UNIT_SECONDS, true},
@@ -63,9 +76,13 @@ static const struct metric_spec METRICS[] = {
     {"stale_downloads", UNIT_COUNT},
     {"state_download_s", UNIT_SECONDS, true},
     {"state_download_max_s", UNIT_SECONDS},
+    TIME_METRICS,
     {"bytes_from_*_to_*", UNIT_BYTES},
     {0},
 };
+
+static const struct stock_param STOCK_PARAMS[] = {
+    STOCK_AVERAGER_PARAMS, {"atomic", "false", true}, {"tag_rounds", "false", true}, {0}};
 
 static bool is_auto(const char *text)
 {
@@ -153,6 +170,13 @@ static struct requirements requirements(const void *untyped)
     };
 }
 
+static double allreduce_bytes(const void *untyped, size_t *group_size)
+{
+    const struct averaging_params *params = untyped;
+    *group_size = MIN(params->target_group_size, params->num_peers);
+    return (double)codec_bytes((enum codec)params->compression, model_value_count(params), model_value_count(params));
+}
+
 static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     return peer == ((const struct averaging_params *)params)->num_peers;
@@ -164,11 +188,13 @@ const struct workload AVERAGING_WORKLOAD = {
     .params = PARAMS,
     .params_size = sizeof(struct averaging_params),
     .metrics = METRICS,
+    .stock_params = STOCK_PARAMS,
     .takes_named_gpu = true,
     .root_is_last = true,
     .prepare = prepare,
     .check_hosts = check_hosts,
     .requirements = requirements,
+    .allreduce_bytes = allreduce_bytes,
     .is_fault_exempt = is_fault_exempt,
     .begin = averaging_begin,
     .peer_lost = averaging_peer_lost,

@@ -25,22 +25,34 @@ struct averaging_params {
 // NOLINTBEGIN(bugprone-macro-parentheses): `path` is a part of a member's name
 #define AVERAGER_FIELDS(P, path)                                                                                       \
     {QUANTITY_FIELD("averaging_expiration", P, path averaging_expiration_s, UNIT_SECONDS), .fallback = "15 s",         \
-     .least = 1e-3, .most = 86400},                                                                                    \
+     .least = 1e-3, .most = 86400, .help = "how long a leader waits for a full group"},                                \
         {QUANTITY_FIELD("min_matchmaking_time", P, path min_matchmaking_time_s, UNIT_SECONDS), .least = 1e-3,          \
-         .most = 86400},                                                                                               \
+         .most = 86400, .help = "another name for averaging_expiration"},                                              \
         {QUANTITY_FIELD("request_timeout", P, path request_timeout_s, UNIT_SECONDS), .fallback = "3 s", .least = 1e-3, \
-         .most = 86400},                                                                                               \
+         .most = 86400, .help = "how long a peer waits for a leader's answer"},                                        \
         {QUANTITY_FIELD("silence_timeout", P, path silence_timeout_s, UNIT_SECONDS), .fallback = "10 s",               \
-         .least = 0.01, .most = 86400},                                                                                \
-        {QUANTITY_FIELD("allreduce_timeout", P, path allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3},               \
-        {TYPED_FIELD("atomic", FIELD_TEXT, P, path atomic)}, {TYPED_FIELD("plan", FIELD_TEXT, P, path plan)},          \
-        {QUANTITY_FIELD("spawn_dtime", P, path spawn_dtime_s, UNIT_SECONDS), .fallback = "0.1 s"},                     \
-        {TYPED_FIELD("compression", FIELD_CHOICE, P, path compression), .choices = CODEC_NAMES,                        \
-         .fallback = "float16"},                                                                                       \
+         .least = 0.01, .most = 86400, .help = "a member is dropped when nothing has moved for this long"},            \
+        {QUANTITY_FIELD("allreduce_timeout", P, path allreduce_timeout_s, UNIT_SECONDS), .least = 1e-3,                \
+         .help = "after this long, a group goes on without its slowest member"},                                       \
+        {TYPED_FIELD("atomic", FIELD_TEXT, P, path atomic),                                                            \
+         .help = "whether a step is all or nothing: auto, true or false"},                                             \
+        {TYPED_FIELD("plan", FIELD_TEXT, P, path plan), .help = "auto, flat, or trees along the measured network"},    \
+        {QUANTITY_FIELD("spawn_dtime", P, path spawn_dtime_s, UNIT_SECONDS), .fallback = "0.1 s",                      \
+         .help = "pause between the peers' starts"},                                                                   \
+        {TYPED_FIELD("compression", FIELD_CHOICE, P, path compression), .choices = CODEC_NAMES, .fallback = "float16", \
+         .help = "none, float16, meanstd_16bit, uniform_8bit, quantile_8bit or blockwise_8bit"},                       \
     {                                                                                                                  \
-        TYPED_FIELD("connections_per_peer", FIELD_TEXT, P, path connections_per_peer), .fallback = "auto"              \
+        TYPED_FIELD("connections_per_peer", FIELD_TEXT, P, path connections_per_peer),                                 \
+            .fallback = "auto", .help = "connections between two peers: auto, or 1 to 64"                              \
     }
 // NOLINTEND(bugprone-macro-parentheses)
+
+// Under `stock = true`. The silence is the next_chunk_timeout that hivemind's Optimizer sets.
+#define STOCK_AVERAGER_PARAMS                                                                                          \
+    {"connections_per_peer", "1", true}, {"plan", "flat", true},                                                       \
+    {                                                                                                                  \
+        "silence_timeout", "15 s"                                                                                      \
+    }
 
 // These two validate those fields, and put them into an averager's options.
 bool averaging_prepare_options(struct averaging_params *params, const char **faulty_key, struct error *error);

@@ -2,6 +2,7 @@
 
 #include "net/averaging/state/donor.h"
 #include "net/core/channel.h"
+#include "scenarios/runner/ledger.h"
 
 #include <stdlib.h>
 
@@ -16,7 +17,7 @@ static uint64_t received_on_open_streams(struct world *world)
         if (operation->kind != OPERATION_CHANNEL)
             continue;
         const struct channel *channel = CONTAINER_OF(operation, struct channel, operation);
-        if (strstr(channel->name, "apiary_pieces"))
+        if (strstr(channel->name, "apiary_pieces") || strstr(channel->name, "rpc_download_state"))
             bytes += world_link_stats(world, &channel->remote).received_bytes;
     }
     return bytes;
@@ -115,6 +116,15 @@ static void judge_link(struct download_watch *watch, uint32_t peer, const struct
                       "; it got level here only because this workload's values have settled");
 }
 
+// A donor in another process is not known by its number.
+static void add_traffic(struct run *run, uint32_t joiner, const struct download_source *source)
+{
+    uint32_t donor = 0, count = run->scenario->peer_count;
+    while (donor < count && !(run->peers[donor].world && peer_id_equal(&run->peers[donor].world->self, &source->peer)))
+        donor++;
+    ledger_add_known_traffic(run->ledger, donor < count ? donor : UNKNOWN_PEER, joiner, source->bytes);
+}
+
 void download_watch_end(struct download_watch *watch, uint32_t peer, const struct download_report *report)
 {
     struct averaging_stats *stats = watch->stats;
@@ -125,6 +135,8 @@ void download_watch_end(struct download_watch *watch, uint32_t peer, const struc
         run_warn(stats->run, "peer %u goes on with the values that it has: %s", peer, report->error);
     if (report->error)
         return;
+    for (size_t i = 0; i < report->source_count; i++)
+        add_traffic(stats->run, peer, &report->sources[i]);
     stats->downloads++;
     stats->download_s += duration_s;
     stats->longest_download_s = MAX(stats->longest_download_s, duration_s);

@@ -1,6 +1,7 @@
 // Drives the peers of the averaging workload. Each peer joins the DHT, then alternates between computing and averaging.
 // Rank 0 counts the peers of all processes that the run still waits for.
 #include "net/wire/pack.h"
+#include "scenarios/runner/ledger.h"
 #include "scenarios/workloads/admission.h"
 #include "scenarios/workloads/averaging_bundling.h"
 #include "scenarios/workloads/averaging_downloads.h"
@@ -20,7 +21,6 @@ struct worker {
     struct value_sample values;      // a sample of its values between steps
     uint64_t turns, reported_rounds; // a turn is a step, or a round that the peer skipped
     int64_t working_since_ns;
-    double computing_s;
     bool is_awaited;   // the run waits for it
     bool is_lingering; // searches without a group have used up its turns; it goes on only while others are awaited
     bool is_working, is_busy; // is_busy while the averager steps or downloads
@@ -38,7 +38,7 @@ struct swarm {
     uint32_t awaited, lingering, finished; // counted on rank 0 only
     uint64_t round_limit;
     uint64_t rounds_begun; // the highest count that any process reported at its deadline
-    double longest_compute_s;
+    double longest_compute_s, reference_compute_s;
     double max_error;
     bool is_ending; // no peer is awaited any more
     bool is_settled;
@@ -89,6 +89,7 @@ static void stop_working(struct worker *worker)
     if (worker->is_working)
         swarm->stats.working_s += to_seconds(run_now_ns(swarm->run) - worker->working_since_ns);
     worker->is_working = false;
+    ledger_set_working(swarm->run->ledger, peer_number(worker), false);
     set_awaited(worker, false);
     set_lingering(worker, false);
 }
@@ -133,7 +134,8 @@ static void on_computed(struct task *task)
 {
     struct worker *worker = CONTAINER_OF(task, struct worker, pause);
     worker->has_computed = true;
-    worker->swarm->stats.compute_s += worker->computing_s;
+    worker->swarm->stats.compute_s +=
+        ledger_end_compute(worker->swarm->run->ledger, peer_number(worker), worker->swarm->reference_compute_s);
     if (!worker->is_busy)
         record_activity(worker, ACTIVITY_COMPUTE);
     proceed(worker);
@@ -143,9 +145,9 @@ static void compute(struct worker *worker)
 {
     struct swarm *swarm = worker->swarm;
     double jitter_s = (2 * random_fraction(&worker->random) - 1) * swarm->params->compute_jitter_s;
-    worker->computing_s = MAX(compute_time_of(swarm, peer_number(worker)) + jitter_s, 0);
     worker->pause.run = on_computed;
-    run_after_pause(swarm->run, &worker->pause, worker->computing_s);
+    ledger_begin_compute(swarm->run->ledger, peer_number(worker), &worker->pause,
+                         MAX(compute_time_of(swarm, peer_number(worker)) + jitter_s, 0));
 }
 
 static void on_stepped(void *context, const struct step_report *report)
@@ -164,6 +166,7 @@ static void on_stepped(void *context, const struct step_report *report)
     struct value_sample after = model_sample(&swarm->model, peer_number(worker), worker->averager);
     struct error error;
     stats_add_step(&swarm->stats, peer_number(worker), report, !worker->has_had_group);
+    splits_add_step(&swarm->stats.splits, peer_number(worker), averager_round(worker->averager), report);
     worker->has_had_group |= report->member_count > 0;
     note_revision(worker);
     run_advance(swarm->run, 1);
@@ -250,7 +253,6 @@ static void proceed(struct worker *worker)
         averager_skip_round(worker->averager);
         worker->turns++;
         worker->is_out_of_sync = true;
-        worker->computing_s = 0;
         worker->pause.run = on_computed;
         run_after_pause(swarm->run, &worker->pause, 0);
     }
@@ -261,6 +263,7 @@ static void start_working(struct task *task)
     struct worker *worker = CONTAINER_OF(task, struct worker, pause);
     record_activity(worker, ACTIVITY_IDLE);
     worker->is_working = !host_group_of(worker)->auxiliary;
+    ledger_set_working(worker->swarm->run->ledger, peer_number(worker), worker->is_working);
     worker->working_since_ns = run_now_ns(worker->swarm->run);
     proceed(worker);
 }
@@ -275,6 +278,8 @@ static void on_downloaded(void *context, const struct download_report *report)
     download_watch_end(&swarm->downloads, peer_number(worker), report);
     note_revision(worker);
     record_activity(worker, error ? ACTIVITY_FAILED : ACTIVITY_DOWNLOAD);
+    if (!error)
+        ledger_settle_compute(swarm->run->ledger, peer_number(worker), false);
     run_advance(swarm->run, 0);
     worker->values = model_sample(&swarm->model, peer_number(worker), worker->averager);
     worker->reported_rounds = MAX(worker->reported_rounds, averager_round(worker->averager));
@@ -298,6 +303,7 @@ static void catch_up(struct worker *worker)
         return;
     }
     worker->is_working = true;
+    ledger_set_working(worker->swarm->run->ledger, peer_number(worker), true);
     worker->working_since_ns = run_now_ns(worker->swarm->run);
     download(worker);
 }
@@ -311,6 +317,7 @@ static bool start_averager(struct worker *worker)
     options.target_group_size = params->target_group_size;
     options.initial_group_bits = bits;
     options.tags_rounds = params->tag_rounds;
+    options.acts_as_stock = worker->swarm->run->scenario->stock;
     worker->is_client = dht_status(worker->dht).client;
     options.has_no_values = host_group_of(worker)->auxiliary;
     options.shares_state = !options.has_no_values;
@@ -469,6 +476,7 @@ void *averaging_begin(struct run *run)
         swarm->workers[peer].swarm = swarm;
         swarm->longest_compute_s = MAX(swarm->longest_compute_s, compute_time_of(swarm, peer));
     }
+    swarm->reference_compute_s = ledger_reference_compute_s(run->scenario, swarm->params->compute_time_s);
     model_init(&swarm->model, run);
     download_watch_init(&swarm->downloads, &swarm->stats);
     if (run_is_rank_zero(run))
@@ -484,8 +492,11 @@ void averaging_peer_lost(void *state, uint32_t peer, bool permanent)
     admission_end_joining(&swarm->admission, peer);
     if (!permanent && run_peer_is_up(swarm->run, peer))
         return;
-    if (worker->is_working)
+    if (worker->is_working) {
         record_activity(worker, worker->is_busy ? ACTIVITY_FAILED : ACTIVITY_COMPUTE);
+        ledger_lose_step(swarm->run->ledger, peer);
+        ledger_settle_compute(swarm->run->ledger, peer, false);
+    }
     stop_working(worker);
     run_send_to_rank_zero(swarm->run, json_pack("{s:b}", "lost_for_good", permanent));
 }

@@ -1,29 +1,20 @@
 #include "scenarios/workloads/averaging_stats.h"
 
+#include "scenarios/runner/ledger.h"
+
 #include <stdlib.h>
 
 #define SPREAD_ROUNDS_MAX 1024
 #define STEP_WARNINGS_MAX 3
 #define PLAN_NOTES_MAX 4
 
-static uint64_t *region_bytes_of(struct averaging_stats *stats)
+static void add_bytes(struct averaging_stats *stats, uint32_t peer, const struct step_report *report)
 {
-    size_t regions = stats->run->scenario->topology.regions.count;
-    if (!stats->region_bytes)
-        stats->region_bytes = NEW_ARRAY(uint64_t, regions * regions);
-    return stats->region_bytes;
-}
-
-static void add_region_bytes(struct averaging_stats *stats, uint32_t peer, const struct step_report *report)
-{
-    const struct scenario *scenario = stats->run->scenario;
-    size_t regions = scenario->topology.regions.count;
-    uint64_t *row = region_bytes_of(stats) + regions * topology_group_of(&scenario->topology, peer)->region;
     for (size_t i = 0; i < report->member_count; i++) {
         struct value_sample member;
         stats->bytes_sent += report->members[i].bytes_sent;
-        if (value_sample_read(&member, report->members[i].user_data) && member.peer < scenario->peer_count)
-            row[topology_group_of(&scenario->topology, member.peer)->region] += report->members[i].bytes_sent;
+        if (value_sample_read(&member, report->members[i].user_data) && member.peer < stats->run->scenario->peer_count)
+            ledger_add_known_traffic(stats->run->ledger, peer, member.peer, report->members[i].bytes_sent);
     }
 }
 
@@ -46,7 +37,7 @@ static void add_bound(struct averaging_stats *stats, uint32_t peer, const struct
 void stats_add_traffic(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
                        double encoded_bytes)
 {
-    add_region_bytes(stats, peer, report);
+    add_bytes(stats, peer, report);
     add_bound(stats, peer, report, encoded_bytes);
 }
 
@@ -84,6 +75,10 @@ void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct s
     if (report->status != STEP_FULL && stats->partial + stats->without_group + stats->all_lost < STEP_WARNINGS_MAX)
         run_warn(stats->run, "a step of peer %u %s: %s", peer, report->status == STEP_PARTIAL ? "is partial" : "failed",
                  report->cause);
+    if (report->status == STEP_FAILED)
+        ledger_lose_step(stats->run->ledger, peer);
+    else
+        ledger_settle_compute(stats->run->ledger, peer, true);
     stats->full += report->status == STEP_FULL;
     stats->partial += report->status == STEP_PARTIAL;
     stats->all_lost += report->status == STEP_FAILED && has_group;
@@ -168,13 +163,10 @@ void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
                           &stats->bytes_sent, &stats->downloads, &stats->failed_downloads};
     double *sums[] = {&stats->step_s,    &stats->matchmaking_s, &stats->allreduce_s, &stats->download_s,
                       &stats->compute_s, &stats->working_s,     &stats->survey_s};
-    size_t regions = stats->run->scenario->topology.regions.count;
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         merge_count(merge, counts[i]);
     for (size_t i = 0; i < COUNT_OF(sums); i++)
         merge_sum(merge, sums[i]);
-    for (size_t i = 0; i < regions * regions; i++)
-        merge_count(merge, &region_bytes_of(stats)[i]);
     merge_max(merge, &stats->most_connections);
     merge_max(merge, &stats->longest_download_s);
     merge_max(merge, &stats->total_s);
@@ -182,6 +174,7 @@ void stats_merge_ranks(struct averaging_stats *stats, struct stats_merge *merge)
     merge_samples(merge, &stats->allreduces_s);
     merge_samples(merge, &stats->steady_allreduces_s);
     outcomes_merge(&stats->outcomes, merge);
+    merge_samples(merge, &stats->splits.numbers);
     merge_spreads(stats, merge);
 }
 
@@ -199,18 +192,18 @@ static void report_rounds_to(const struct averaging_stats *stats, const char *na
     }
 }
 
-static void report_region_bytes(const struct averaging_stats *stats)
+static struct split_summary report_splits(struct averaging_stats *stats)
 {
-    const struct topology *topology = &stats->run->scenario->topology;
-    size_t regions = topology->regions.count;
-    struct arena names = {0};
-    for (size_t i = 0; stats->region_bytes && regions > 1 && i < regions * regions; i++)
-        if (stats->region_bytes[i])
-            run_set_metric(stats->run,
-                           arena_print(&names, "bytes_from_%s_to_%s", topology->regions.items[i / regions],
-                                       topology->regions.items[i % regions]),
-                           (double)stats->region_bytes[i]);
-    arena_free(&names);
+    const struct averaging_params *params = stats->run->scenario->params;
+    struct split_summary split = splits_summarize(&stats->splits, params->num_peers, params->target_group_size);
+    run_set_metric(stats->run, "split_steps", (double)split.steps);
+    if (split.steps)
+        run_warn(
+            stats->run,
+            "the swarm has split: from round %lu on, peer %u and %u more averaged only among themselves, apart from "
+            "the rest; their steps count as no success",
+            (unsigned long)split.first_round, split.first_peer, split.first_size - 1);
+    return split;
 }
 
 void stats_report(struct averaging_stats *stats)
@@ -219,7 +212,7 @@ void stats_report(struct averaging_stats *stats)
     double grouped = (double)(stats->full + stats->partial + stats->all_lost),
            steps = grouped + (double)stats->without_group;
     run_set_metric(run, "steps", steps);
-    run_set_metric(run, "step_success_rate", ratio_of((double)stats->full, steps));
+    run_set_metric(run, "step_success_rate", ratio_of((double)(stats->full - report_splits(stats).full_steps), steps));
     run_set_metric(run, "partial_steps", (double)stats->partial);
     run_set_metric(run, "failed_steps_no_group", (double)stats->without_group);
     run_set_metric(run, "failed_steps_all_lost", (double)stats->all_lost);
@@ -252,7 +245,6 @@ void stats_report(struct averaging_stats *stats)
         run_set_metric(run, "state_download_s", stats->download_s / (double)stats->downloads);
         run_set_metric(run, "state_download_max_s", stats->longest_download_s);
     }
-    report_region_bytes(stats);
 }
 
 void stats_free(struct averaging_stats *stats)
@@ -263,6 +255,6 @@ void stats_free(struct averaging_stats *stats)
     samples_free(&stats->bounds_s);
     buffer_free(&stats->last_plan);
     outcomes_free(&stats->outcomes);
-    free(stats->region_bytes);
+    samples_free(&stats->splits.numbers);
     free(stats->spreads.items);
 }

@@ -3,6 +3,7 @@
 
 #include "scenarios/runner/activity.h"
 #include "scenarios/workloads/averaging_outcomes.h"
+#include "scenarios/workloads/averaging_splits.h"
 #include "scenarios/workloads/averaging_values.h"
 
 // The mean and the sum of squared deviations, over all peers, of each sampled value after one round.
@@ -27,7 +28,7 @@ struct averaging_stats {
     struct buffer last_plan;
     unsigned noted_plans;
     struct outcomes outcomes;
-    uint64_t *region_bytes;       // bytes sent, indexed by source region, then by destination
+    struct splits splits;
     ARRAY(struct spread) spreads; // by round
 };
 

@@ -16,7 +16,7 @@ enum {
 };
 
 struct mixture_params {
-    uint64_t num_servers, num_trainers;
+    uint64_t num_servers, num_trainers, join_concurrency;
     bool train_experts;
     double learning_rate, update_period_s;
     struct trainer_params trainer;
@@ -24,12 +24,18 @@ struct mixture_params {
 
 #define P struct mixture_params
 static const struct field PARAMS[] = {
-    {COUNT_FIELD("num_servers", P, num_servers), .fallback = "16", .least = 1, .most = 1e6},
-    {COUNT_FIELD("num_trainers", P, num_trainers), .fallback = "2", .least = 1, .most = 1e6},
-    {TYPED_FIELD("train_experts", FIELD_BOOL, P, train_experts), .fallback = "true"},
-    {QUANTITY_FIELD("learning_rate", P, learning_rate, UNIT_NUMBER), .fallback = "0.003", .least = 1e-9},
-    {QUANTITY_FIELD("update_period", P, update_period_s, UNIT_SECONDS), .fallback = "30 s", .least = 0.1,
-     .most = 86400},
+    {COUNT_FIELD("num_servers", P, num_servers), .fallback = "16", .least = 1, .most = 1e6,
+     .help = "servers that share the grid of experts"},
+    {COUNT_FIELD("num_trainers", P, num_trainers), .fallback = "2", .least = 1, .most = 1e6,
+     .help = "trainers, each with a gate of its own"},
+    {COUNT_FIELD("join_concurrency", P, join_concurrency), .fallback = "1", .least = 1,
+     .help = "how many peers join at a time"},
+    {TYPED_FIELD("train_experts", FIELD_BOOL, P, train_experts), .fallback = "true",
+     .help = "false freezes the experts"},
+    {QUANTITY_FIELD("learning_rate", P, learning_rate, UNIT_NUMBER), .fallback = "0.003", .least = 1e-9,
+     .help = "of the experts' Adam"},
+    {QUANTITY_FIELD("update_period", P, update_period_s, UNIT_SECONDS), .fallback = "30 s", .least = 0.1, .most = 86400,
+     .help = "time between a server's declarations"},
     TRAINER_FIELDS(P),
     {0},
 };
@@ -40,10 +46,12 @@ static const struct metric_spec METRICS[] = {
     {"final_loss", UNIT_NUMBER, true},
     {"samples_per_s", UNIT_PER_S, true},
     {"train_time_s", UNIT_SECONDS, true},
+    LATENCY_METRICS("step", true),
     LATENCY_METRICS("beam_search", true),
     {"expert_failure_rate", UNIT_FRACTION, true},
     {"steps", UNIT_COUNT},
     {"failed_steps", UNIT_COUNT, true},
+    {"bytes_from_*_to_*", UNIT_BYTES},
     {0},
 };
 
@@ -62,6 +70,7 @@ struct participant {
 struct swarm {
     struct run *run;
     const struct mixture_params *params;
+    struct trainer_params trainer_params;
     struct participant *participants;
     struct arena arena;
     const char **uids;                 // in the order of their servers
@@ -70,7 +79,7 @@ struct swarm {
     struct trainer_stats totals;       // of the trainers that have stopped; the losses are sums
     uint64_t initial_losses, final_losses;
     bool has_added_living;
-    struct samples searches_s;
+    struct samples steps_s, searches_s;
     struct task start_next;
 };
 
@@ -104,7 +113,6 @@ static void mark_finished(struct participant *participant)
     run_send_to_rank_zero(participant->swarm->run, json_pack("{s:b}", "finished", true));
 }
 
-// Peers join one after another, so that every expert is declared before the first trainer looks.
 static void mark_ready(struct participant *participant)
 {
     if (participant->is_ready)
@@ -119,6 +127,7 @@ static void on_stepped(void *context)
     struct swarm *swarm = participant->swarm;
     participant->steps++;
     swarm->train_time_s = to_seconds(run_now_ns(swarm->run) - swarm->run->phase_started_ns);
+    samples_add(&swarm->steps_s, to_seconds(trainer_stats(participant->trainer).last_step_ns));
     samples_add(&swarm->searches_s, to_seconds(trainer_stats(participant->trainer).counts.last_search_ns));
     run_advance(swarm->run, swarm->params->trainer.batch_size);
 }
@@ -166,7 +175,7 @@ static void start_server(struct participant *participant)
         (peer + 1) * cells / params->num_servers - first,
         {EXPERT_FFN, params->trainer.hid_dim, swarm->run->scenario->seed,
          .optimizer = {params->train_experts ? OPTIMIZER_ADAM : OPTIMIZER_NONE, params->learning_rate},
-         .input_codec = (enum codec)params->trainer.compression},
+         .input_codec = (enum codec)params->trainer.compression, .shadow = swarm->trainer_params.takes_shadows},
         MAX(params->trainer.batch_size, 16384)};
     participant->announcer = (struct announcer){participant->dht, options.uids, options.expert_count,
                                                 to_ns(params->update_period_s), .declared = on_declared};
@@ -186,7 +195,7 @@ static void on_joined(void *context, struct dht_joined joined)
         start_server(participant);
     } else if (!participant->is_finished) {
         participant->trainer =
-            trainer_create(participant->dht, PREFIX, &swarm->params->trainer, swarm->run->scenario->seed,
+            trainer_create(participant->dht, PREFIX, &swarm->trainer_params, swarm->run->scenario->seed,
                            hash_combine(peer_number(participant), participant->steps), &EVENTS, participant);
         if (swarm->run->phase == PHASE_JOIN)
             trainer_measure(participant->trainer);
@@ -215,18 +224,28 @@ static void start_participant(void *state, uint32_t peer)
     run_peer_join(swarm->run, peer, participant->dht, &id, bootstrap_peer < servers, on_joined, participant);
 }
 
+// The first server joins alone, because the others need it. Trainers wait until every expert is declared.
+static bool may_start_next(const struct swarm *swarm)
+{
+    uint32_t joining = swarm->started - MIN(swarm->ready, swarm->started);
+    bool waits_for_all = swarm->started == 1 || swarm->started == swarm->params->num_servers;
+    return swarm->started < swarm->run->scenario->peer_count &&
+           joining < (waits_for_all ? 1 : swarm->params->join_concurrency);
+}
+
 static void start_next(struct task *task)
 {
     struct swarm *swarm = CONTAINER_OF(task, struct swarm, start_next);
     struct run *run = swarm->run;
     const struct mixture_params *params = swarm->params;
-    if (!run_is_rank_zero(run) || run->finished || swarm->ready < swarm->started || run->phase != PHASE_JOIN)
+    if (!run_is_rank_zero(run) || run->phase != PHASE_JOIN)
         return;
-    if (swarm->started < run->scenario->peer_count) {
+    while (!run->finished && may_start_next(swarm)) {
         uint32_t peer = swarm->started++;
         run_send_to_host_of(run, peer, json_pack("{s:I}", "start", (json_int_t)peer));
-        return;
     }
+    if (run->finished || swarm->ready < run->scenario->peer_count)
+        return;
     run_begin_phase(run, PHASE_TRAIN, params->num_trainers * params->trainer.num_steps * params->trainer.batch_size,
                     "samples");
     run_send_to_all(run, json_pack("{s:b}", "train", true));
@@ -272,10 +291,15 @@ static void name_experts(struct swarm *swarm)
 static void *begin(struct run *run)
 {
     struct swarm *swarm = NEW(struct swarm);
-    *swarm = (struct swarm){run, run->scenario->params, NEW_ARRAY(struct participant, run->scenario->peer_count),
+    const struct mixture_params *params = run->scenario->params;
+    *swarm = (struct swarm){run, params, params->trainer, NEW_ARRAY(struct participant, run->scenario->peer_count),
                             .start_next.run = start_next};
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
         swarm->participants[peer].swarm = swarm;
+    swarm->trainer_params.takes_shadows = run->env->shadow_payloads;
+    if (run->env->shadow_payloads)
+        run_note(run, "the tensors are shadows, so the loss is that of a stand-in with a hidden size of %d",
+                 SHADOW_PROBES);
     name_experts(swarm);
     run_after_pause(run, &swarm->start_next, 0);
     run_begin_phase(run, PHASE_JOIN, run->scenario->peer_count, "peers");
@@ -337,6 +361,7 @@ static void merge(void *state, struct stats_merge *merge)
     merge_sum(merge, &totals->initial_loss);
     merge_sum(merge, &totals->final_loss);
     merge_max(merge, &swarm->train_time_s);
+    merge_samples(merge, &swarm->steps_s);
     merge_samples(merge, &swarm->searches_s);
 }
 
@@ -358,6 +383,7 @@ static void report(void *state)
     run_set_metric(run, "failed_steps", (double)totals->failed_steps);
     run_set_metric(run, "expert_failure_rate",
                    ratio_of((double)totals->counts.failed_calls, (double)totals->counts.calls));
+    run_set_latencies(run, "step", &swarm->steps_s);
     run_set_latencies(run, "beam_search", &swarm->searches_s);
 }
 
@@ -365,6 +391,7 @@ static void end(void *state)
 {
     struct swarm *swarm = state;
     scheduler_cancel(&swarm->run->env->thread_context->scheduler, &swarm->start_next);
+    samples_free(&swarm->steps_s);
     samples_free(&swarm->searches_s);
     arena_free(&swarm->arena);
     free(swarm->participants);
@@ -394,6 +421,7 @@ static struct requirements requirements(const void *untyped)
         .tensor_bytes = 3 * (double)grid_cells(&trainer->grid) * (double)expert_parameter_bytes(&spec) +
                         32 * rows * (double)trainer->hid_dim,
         .flops = 4 * rows * (double)trainer->num_steps * expert_cost(&spec, FORWARD, 1, 1).flops,
+        .prefers_bytes = true,
         .to_shorten = "--num_steps 100 shortens it"};
 }
 
@@ -408,7 +436,7 @@ const struct workload MIXTURE_WORKLOAD = {
     .params = PARAMS,
     .params_size = sizeof(struct mixture_params),
     .metrics = METRICS,
-    .needs_bytes = true,
+    .needs_device = true,
     .prepare = prepare,
     .requirements = requirements,
     .is_fault_exempt = is_fault_exempt,

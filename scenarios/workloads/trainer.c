@@ -21,6 +21,7 @@ struct trainer {
     float *centres, *readers, *writers; // by cluster: [width], [FACTORS, width] and [FACTORS, width]
     float *inputs, *targets;
     uint64_t steps_left, failures_in_a_row;
+    int64_t step_began_ns;
     double *measured; // which loss is being measured
     struct trainer_stats stats;
     const struct trainer_events *events;
@@ -41,6 +42,11 @@ bool trainer_params_prepare(struct trainer_params *params, const char **faulty_k
            FAIL(error, "%s cannot be above k_best, which is %u", *faulty_key, (unsigned)params->k_best);
 }
 
+static size_t width_of(const struct trainer_params *params)
+{
+    return params->takes_shadows ? SHADOW_PROBES : params->hid_dim;
+}
+
 static float *draw(struct random *random, size_t count, float bound)
 {
     float *values = NEW_ARRAY(float, count);
@@ -53,14 +59,15 @@ struct trainer *trainer_create(struct dht *dht, const char *prefix, const struct
 {
     struct mixture_options options = {
         prefix,
-        {params->grid, params->hid_dim, params->layer == 1, params->jitter_eps, params->grid_dropout, 0.9, seed},
+        {params->grid, width_of(params), params->layer == 1, params->jitter_eps, params->grid_dropout, 0.9, seed},
         params->k_best,
         params->k_min,
         params->backward_k_min,
         to_ns(params->timeout_s),
         to_ns(params->timeout_after_k_min_s),
-        (enum codec)params->compression};
-    size_t width = params->hid_dim, rows = MAX(params->batch_size, HELD_OUT_ROWS);
+        (enum codec)params->compression,
+        params->takes_shadows ? params->hid_dim : 0};
+    size_t width = width_of(params), rows = MAX(params->batch_size, HELD_OUT_ROWS);
     struct random task = random_stream(seed, "task", 0);
     struct trainer *trainer = NEW(struct trainer);
     *trainer = (struct trainer){dht_world(dht),
@@ -102,7 +109,7 @@ static void normalize(float *values, size_t width)
 
 static void draw_example(const struct trainer *trainer, struct random *random, float *input, float *target)
 {
-    size_t width = trainer->params->hid_dim, cluster = random_below(random, CLUSTERS);
+    size_t width = width_of(trainer->params), cluster = random_below(random, CLUSTERS);
     const float *readers = trainer->readers + cluster * FACTORS * width,
                 *writers = trainer->writers + cluster * (FACTORS + 1) * width;
     random_floats(random, input, width, SPREAD_BOUND);
@@ -132,7 +139,7 @@ static void proceed(void *context, enum failure failure)
         return;
     }
     bool trains = trainer->steps_left > 0;
-    size_t width = trainer->params->hid_dim, rows = trains ? trainer->params->batch_size : HELD_OUT_ROWS;
+    size_t width = width_of(trainer->params), rows = trains ? trainer->params->batch_size : HELD_OUT_ROWS;
     struct random held_out = random_stream(trainer->seed, "held-out data", 0);
     for (size_t row = 0; row < rows; row++)
         draw_example(trainer, trains ? &trainer->random : &held_out, trainer->inputs + row * width,
@@ -165,6 +172,8 @@ static void on_backward(void *context, const float *input_gradient, const char *
     trainer->failures_in_a_row = 0;
     trainer->steps_left--;
     trainer->stats.steps++;
+    trainer->stats.last_step_ns = world_now_ns(trainer->world) - trainer->step_began_ns;
+    trainer->step_began_ns = world_now_ns(trainer->world);
     if (trainer->events->stepped)
         trainer->events->stepped(trainer->context);
     proceed(trainer, FAILURE_NONE);
@@ -178,7 +187,7 @@ static void on_forward(void *context, const float *outputs, const char *error)
         on_failure(trainer, error);
         return;
     }
-    size_t count = mixture_last_pass(trainer->mixture)->rows * trainer->params->hid_dim;
+    size_t count = mixture_last_pass(trainer->mixture)->rows * width_of(trainer->params);
     double loss = 0;
     float *gradient = trainer->targets;
     for (size_t i = 0; i < count; i++) {
@@ -210,6 +219,7 @@ void trainer_train(struct trainer *trainer, uint64_t steps)
 {
     trainer->measured = &trainer->stats.final_loss;
     trainer->steps_left = steps;
+    trainer->step_began_ns = world_now_ns(trainer->world);
     proceed(trainer, FAILURE_NONE);
 }
 

@@ -16,24 +16,42 @@
 
 #define P struct training_params
 static const struct field PARAMS[] = {
-    {TYPED_FIELD("algorithm", FIELD_CHOICE, P, algorithm), .choices = ALGORITHM_NAMES, .fallback = "diloco"},
-    {COUNT_FIELD("num_peers", P, averaging.num_peers), .fallback = "8", .least = 1, .most = 256},
-    {COUNT_FIELD("sync_every", P, sync_every), .fallback = "30", .least = 1, .most = 1e6},
-    {COUNT_FIELD("num_rounds", P, averaging.num_rounds), .fallback = "20", .least = 1, .most = 1e9},
-    {QUANTITY_FIELD("duration", P, averaging.duration_s, UNIT_SECONDS), .least = 1e-3},
-    {COUNT_FIELD("num_parameters", P, averaging.num_parameters), .least = 1, .most = 1e12},
-    {QUANTITY_FIELD("compute_time", P, averaging.compute_time_s, UNIT_SECONDS), .fallback = "0 s"},
-    {QUANTITY_FIELD("compute_jitter", P, averaging.compute_jitter_s, UNIT_SECONDS), .fallback = "0 s"},
-    {QUANTITY_FIELD("learning_rate", P, learning_rate, UNIT_NUMBER), .fallback = "0.003", .least = 1e-9, .most = 1},
-    {QUANTITY_FIELD("outer_lr", P, outer_lr, UNIT_NUMBER), .least = 1e-9, .most = 1e3},
-    {QUANTITY_FIELD("outer_momentum", P, outer_momentum, UNIT_FRACTION), .fallback = "0.9", .most = 0.999},
-    {COUNT_FIELD("fragments", P, fragments), .least = 1, .most = FRAGMENTS_PER_MODEL_MAX},
-    {COUNT_FIELD("delay_steps", P, delay_steps), .most = 1e6},
-    {QUANTITY_FIELD("mixing", P, mixing, UNIT_FRACTION), .fallback = "0.5", .most = 0.999},
-    {COUNT_FIELD("top_k", P, top_k), .fallback = "64", .least = 1, .most = CHUNK_VALUES},
-    {COUNT_FIELD("target_group_size", P, averaging.target_group_size), .least = 1, .most = GROUP_MEMBERS_MAX},
-    {COUNT_FIELD("min_group_size", P, min_group_size), .least = 1, .most = GROUP_MEMBERS_MAX},
-    {QUANTITY_FIELD("round_timeout", P, averaging.round_timeout_s, UNIT_SECONDS), .least = 1e-3},
+    {TYPED_FIELD("algorithm", FIELD_CHOICE, P, algorithm), .choices = ALGORITHM_NAMES, .fallback = "diloco",
+     .help = "data_parallel, local_sgd, diloco, streaming_diloco or sparse_loco"},
+    {COUNT_FIELD("num_peers", P, averaging.num_peers), .fallback = "8", .least = 1, .most = 256,
+     .help = "peers that train; one more is the root of the DHT"},
+    {COUNT_FIELD("sync_every", P, sync_every), .fallback = "30", .least = 1, .most = 1e6,
+     .help = "local steps between two syncs"},
+    {COUNT_FIELD("num_rounds", P, averaging.num_rounds), .fallback = "20", .least = 1, .most = 1e9,
+     .help = "the run takes sync_every times so many local steps"},
+    {QUANTITY_FIELD("duration", P, averaging.duration_s, UNIT_SECONDS), .least = 1e-3,
+     .help = "run for this long, in place of num_rounds"},
+    {COUNT_FIELD("num_parameters", P, averaging.num_parameters), .least = 1, .most = 1e12,
+     .help = "size of the model whose cost is simulated, such as 200M or 10B"},
+    {QUANTITY_FIELD("compute_time", P, averaging.compute_time_s, UNIT_SECONDS), .fallback = "0 s",
+     .help = "time of one local step"},
+    {QUANTITY_FIELD("compute_jitter", P, averaging.compute_jitter_s, UNIT_SECONDS), .fallback = "0 s",
+     .help = "that time varies by up to this much either way"},
+    {QUANTITY_FIELD("learning_rate", P, learning_rate, UNIT_NUMBER), .fallback = "0.003", .least = 1e-9, .most = 1,
+     .help = "of the inner Adam"},
+    {QUANTITY_FIELD("outer_lr", P, outer_lr, UNIT_NUMBER), .least = 1e-9, .most = 1e3,
+     .help = "learning rate of the outer step; default 0.7"},
+    {QUANTITY_FIELD("outer_momentum", P, outer_momentum, UNIT_FRACTION), .fallback = "0.9", .most = 0.999,
+     .help = "Nesterov momentum of the outer step"},
+    {COUNT_FIELD("fragments", P, fragments), .least = 1, .most = FRAGMENTS_PER_MODEL_MAX,
+     .help = "streaming_diloco: parts that sync in turn; default 16 at most"},
+    {COUNT_FIELD("delay_steps", P, delay_steps), .most = 1e6,
+     .help = "streaming_diloco: local steps during a sync; default sync_every / fragments"},
+    {QUANTITY_FIELD("mixing", P, mixing, UNIT_FRACTION), .fallback = "0.5", .most = 0.999,
+     .help = "streaming_diloco: the local model's weight when a sync is merged"},
+    {COUNT_FIELD("top_k", P, top_k), .fallback = "64", .least = 1, .most = CHUNK_VALUES,
+     .help = "sparse_loco: values sent of each 4,096"},
+    {COUNT_FIELD("target_group_size", P, averaging.target_group_size), .least = 1, .most = GROUP_MEMBERS_MAX,
+     .help = "a sync begins as soon as so many are there; default num_peers"},
+    {COUNT_FIELD("min_group_size", P, min_group_size), .least = 1, .most = GROUP_MEMBERS_MAX,
+     .help = "the fewest peers that may sync; default 2"},
+    {QUANTITY_FIELD("round_timeout", P, averaging.round_timeout_s, UNIT_SECONDS), .least = 1e-3,
+     .help = "how long a sync may wait for the others"},
     AVERAGER_FIELDS(P, averaging.),
     {0},
 };
@@ -57,8 +75,12 @@ static const struct metric_spec METRICS[] = {
     {"bytes_per_peer_per_round", UNIT_BYTES},
     {"state_downloads", UNIT_COUNT},
     {"state_download_s", UNIT_SECONDS},
+    TIME_METRICS,
+    {"bytes_from_*_to_*", UNIT_BYTES},
     {0},
 };
+
+static const struct stock_param STOCK_PARAMS[] = {STOCK_AVERAGER_PARAMS, {0}};
 
 uint64_t training_ballast_count(const struct training_params *params)
 {
@@ -152,6 +174,15 @@ static struct requirements requirements(const void *untyped)
     };
 }
 
+// A sparse message's size depends on the values, and it is gathered, not reduced.
+static double allreduce_bytes(const void *untyped, size_t *group_size)
+{
+    const struct training_params *params = untyped;
+    size_t count = training_ballast_count(params) + TASK_PARAMETERS;
+    *group_size = params->algorithm == ALGORITHM_SPARSE_LOCO ? 0 : params->averaging.num_peers;
+    return (double)codec_bytes((enum codec)params->averaging.compression, count, count);
+}
+
 static bool is_fault_exempt(const void *params, uint32_t peer)
 {
     return peer == ((const struct training_params *)params)->averaging.num_peers;
@@ -163,10 +194,12 @@ const struct workload TRAINING_WORKLOAD = {
     .params = PARAMS,
     .params_size = sizeof(struct training_params),
     .metrics = METRICS,
+    .stock_params = STOCK_PARAMS,
     .root_is_last = true,
     .prepare = prepare,
     .check_hosts = check_hosts,
     .requirements = requirements,
+    .allreduce_bytes = allreduce_bytes,
     .is_fault_exempt = is_fault_exempt,
     .begin = training_begin,
     .peer_lost = training_peer_lost,

@@ -1,6 +1,7 @@
 // Drives the peers of the training workload. Each joins the DHT, and then takes local steps under its outer optimizer.
 // Rank 0 counts the peers of all processes that the run still waits for.
 #include "scenarios/runner/activity.h"
+#include "scenarios/runner/ledger.h"
 #include "scenarios/workloads/admission.h"
 #include "scenarios/workloads/training_model.h"
 #include "scenarios/workloads/training_stats.h"
@@ -22,7 +23,7 @@ struct worker {
     struct random random;
     struct task pause; // the delay before it starts, and later each local step
     int64_t working_since_ns;
-    double computing_s, loss;
+    double loss;
     bool is_awaited, is_working, is_busy; // is_busy during an operation of its outer optimizer
 };
 
@@ -36,6 +37,7 @@ struct swarm {
     struct admission admission;
     uint32_t awaited, finished; // counted on rank 0 only
     uint64_t step_limit;
+    double reference_compute_s;
     bool is_settled;
     struct task deadline;
 };
@@ -66,6 +68,7 @@ static void stop_working(struct worker *worker)
         stats->total_s = to_seconds(run_now_ns(run) - run->phase_started_ns);
     }
     worker->is_working = false;
+    ledger_set_working(run->ledger, peer_number(worker), false);
     set_awaited(worker, false);
 }
 
@@ -132,7 +135,7 @@ static void on_computed(struct task *task)
     if (worker->ballast && diloco_steps_until_due(worker->diloco) <= 1)
         change_ballast(worker);
     swarm->stats.steps++;
-    swarm->stats.compute_s += worker->computing_s;
+    swarm->stats.compute_s += ledger_end_compute(swarm->run->ledger, peer_number(worker), swarm->reference_compute_s);
     run_advance(swarm->run, 1);
     worker->is_busy = diloco_advance(worker->diloco, 1, on_done, worker);
     if (worker->is_busy)
@@ -148,9 +151,9 @@ static void proceed(struct worker *worker)
     if (diloco_status(worker->diloco).progress.run_steps < swarm->step_limit) {
         double own_s = topology_group_of(&swarm->run->scenario->topology, peer_number(worker))->compute_time_s;
         double jitter_s = (2 * random_fraction(&worker->random) - 1) * params->compute_jitter_s;
-        worker->computing_s = MAX((isnan(own_s) ? params->compute_time_s : own_s) + jitter_s, 0);
         worker->pause.run = on_computed;
-        run_after_pause(swarm->run, &worker->pause, worker->computing_s);
+        ledger_begin_compute(swarm->run->ledger, peer_number(worker), &worker->pause,
+                             MAX((isnan(own_s) ? params->compute_time_s : own_s) + jitter_s, 0));
     } else if (!(worker->is_busy = diloco_finish_sync(worker->diloco, on_done, worker))) {
         measure_loss(worker);
         samples_add(&swarm->stats.final_losses, worker->loss);
@@ -163,6 +166,7 @@ static void start_working(struct worker *worker, enum peer_activity before)
 {
     run_add_activity(worker->swarm->run, peer_number(worker), before, 0);
     worker->is_working = worker->is_busy = true;
+    ledger_set_working(worker->swarm->run->ledger, peer_number(worker), true);
     worker->working_since_ns = run_now_ns(worker->swarm->run);
     measure_loss(worker);
     diloco_start(worker->diloco, on_done, worker);
@@ -306,6 +310,8 @@ void *training_begin(struct run *run)
                             .deadline.run = on_deadline};
     for (uint32_t peer = 0; peer < run->scenario->peer_count; peer++)
         swarm->workers[peer].swarm = swarm;
+    swarm->reference_compute_s = ledger_reference_compute_s(run->scenario, params->averaging.compute_time_s);
+    swarm->options.averager.acts_as_stock = run->scenario->stock;
     training_task_init(&swarm->task, run->scenario->seed, params->averaging.num_peers);
     struct learner *untrained = NEW(struct learner);
     learner_init(untrained, &swarm->task, 0);
@@ -322,8 +328,11 @@ void training_peer_lost(void *state, uint32_t peer, bool permanent)
     admission_end_joining(&swarm->admission, peer);
     if (!permanent && run_peer_is_up(swarm->run, peer))
         return;
-    if (worker->is_working)
+    if (worker->is_working) {
         run_add_activity(swarm->run, peer, worker->is_busy ? ACTIVITY_FAILED : ACTIVITY_COMPUTE, 0);
+        ledger_lose_step(swarm->run->ledger, peer);
+        ledger_settle_compute(swarm->run->ledger, peer, false);
+    }
     stop_working(worker);
     run_send_to_rank_zero(swarm->run, json_pack("{s:b}", "lost_for_good", permanent));
 }

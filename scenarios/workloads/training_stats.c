@@ -2,6 +2,7 @@
 
 #include "results/timeline.h"
 #include "scenarios/runner/activity.h"
+#include "scenarios/runner/ledger.h"
 
 #include <stdlib.h>
 
@@ -23,6 +24,11 @@ void training_stats_add(struct training_stats *stats, uint32_t peer, const struc
     bool has_missed = report->outcome == DILOCO_MISSED || (report->outcome == DILOCO_DOWNLOADED && report->cause);
     if (has_missed && stats->missed++ < WARNINGS_MAX)
         run_warn(stats->run, "a sync of peer %u failed: %s", peer, report->cause ? report->cause : "it was cancelled");
+    if (has_missed)
+        ledger_lose_step(stats->run->ledger, peer);
+    if (report->outcome == DILOCO_SYNCED || report->outcome == DILOCO_DOWNLOADED)
+        ledger_settle_compute(stats->run->ledger, peer, report->outcome == DILOCO_SYNCED);
+    ledger_add_known_traffic(stats->run->ledger, peer, UNKNOWN_PEER, report->bytes_sent);
     stats->members += report->member_count;
     stats->bytes_sent += report->bytes_sent;
     stats->download_s += to_seconds(report->download_ns);
@@ -107,7 +113,24 @@ static int by_sync(const void *a, const void *b)
     return first->sync_id != second->sync_id ? (first->sync_id < second->sync_id ? -1 : 1) : by_state(a, b);
 }
 
-static void report_states(struct training_stats *stats)
+// Counts the syncs that gave another state than most syncs of their revision did. The states are sorted by_state.
+static size_t count_split_off(const struct recorded_state *states, size_t count)
+{
+    size_t split_off = 0, most = 0, alike = 0;
+    for (size_t i = 0; i < count; i++) {
+        bool begins_revision = i == 0 || states[i].revision != states[i - 1].revision;
+        most = begins_revision ? 0 : most;
+        alike = begins_revision || states[i].digest != states[i - 1].digest ? 0 : alike;
+        if (states[i].sync_id == 0)
+            continue;
+        split_off += ++alike <= most;
+        most = MAX(most, alike);
+    }
+    return split_off;
+}
+
+// Returns how many syncs were those of a part that had split off.
+static size_t report_states(struct training_stats *stats)
 {
     struct recorded_state *states = (struct recorded_state *)stats->states.values.items;
     size_t count = stats->states.values.count * sizeof(double) / sizeof *states, forked = 0, diverged = 0;
@@ -120,6 +143,13 @@ static void report_states(struct training_stats *stats)
             run_fail(stats->run, "peers hold different outer weights as the same state of revision %.0f",
                      states[i].revision);
     }
+    size_t split_off = count_split_off(states, count);
+    if (split_off)
+        run_warn(
+            stats->run,
+            "the swarm has split: several groups took the same outer step; the %zu syncs of the smaller ones count "
+            "as no success",
+            split_off);
     if (count)
         qsort(states, count, sizeof *states, by_sync);
     for (size_t i = 1; i < count; i++)
@@ -129,6 +159,7 @@ static void report_states(struct training_stats *stats)
                      states[i].revision);
     run_set_metric(stats->run, "forked_syncs", (double)forked);
     run_set_metric(stats->run, "diverged_steps", (double)diverged);
+    return split_off;
 }
 
 void training_stats_report(struct training_stats *stats)
@@ -142,8 +173,8 @@ void training_stats_report(struct training_stats *stats)
     run_set_metric(run, "utilization", ratio_of(stats->compute_s, stats->working_s));
     run_set_metric(run, "steps", (double)stats->steps);
     run_set_metric(run, "syncs", syncs);
-    run_set_metric(run, "sync_success_rate", ratio_of(syncs, syncs + (double)stats->missed));
-    report_states(stats);
+    run_set_metric(run, "sync_success_rate",
+                   ratio_of(syncs - (double)report_states(stats), syncs + (double)stats->missed));
     run_set_metric(run, "mean_group_size", ratio_of((double)stats->members, syncs));
     run_set_metric(run, "mean_matchmaking_time_s", ratio_of(stats->matchmaking_s, syncs));
     run_set_metric(run, "mean_allreduce_time_s", ratio_of(stats->allreduce_s, syncs));

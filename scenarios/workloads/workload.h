@@ -23,6 +23,15 @@ struct metric_spec {
         stem "_max_s", UNIT_SECONDS                                                                                    \
     }
 
+// What the ledger (scenarios/runner/ledger.h) reports of a workload whose peers compute and exchange in turn.
+#define TIME_METRICS                                                                                                   \
+    {"matchmaking_share", UNIT_FRACTION}, {"allreduce_share", UNIT_FRACTION}, {"download_share", UNIT_FRACTION},       \
+        {"lost_share", UNIT_FRACTION}, {"useful_compute_s", UNIT_SECONDS}, {"cost_per_useful_hour", UNIT_MONEY, true}, \
+        {"group_*_utilization", UNIT_FRACTION}, {"group_*_waiting_s", UNIT_SECONDS},                                   \
+    {                                                                                                                  \
+        "group_*_steps_lost", UNIT_COUNT                                                                               \
+    }
+
 // A rough estimate of the resources that a whole run needs.
 struct requirements {
     double state_bytes;  // memory for protocol state
@@ -30,10 +39,17 @@ struct requirements {
     double moved_bytes, flops;
     const char *to_shorten;             // advice for a long run, or NULL
     const char *to_shrink;              // advice for a run that does not fit in memory, or NULL
+    bool prefers_bytes;                 // shadows change its results, so `auto` takes them only for a far larger run
     bool touches_all;                   // all of the memory will be used, so it must be free now
     bool device_per_peer;               // two processes each open a device, on separate GPUs if possible
     unsigned transports;                // a bit for each required `enum tensor_transport_kind`
     uint64_t first_peer_io_threads_max; // for an isolated first peer; 0 means no limit
+};
+
+// A parameter's value under `stock = true`. An array of these ends with an entry whose key is NULL.
+struct stock_param {
+    const char *key, *value;
+    bool is_fixed; // hivemind offers no choice, so this replaces what the scenario says
 };
 
 struct workload {
@@ -42,9 +58,11 @@ struct workload {
     const struct field *params;
     size_t params_size;
     const struct metric_spec *metrics;
-    bool needs_bytes;         // computed values affect its behaviour, so it cannot use shadows
+    const struct stock_param *stock_params; // NULL if the workload cannot stand for hivemind
+    bool needs_device;                      // in `real`, every process opens one
+    bool needs_bytes;                       // computed values affect its behaviour, so it cannot use shadows
     bool takes_named_gpu;     // it needs no device, but keeps its tensors on a GPU if --device asks for one
-    bool root_is_last;        // the last peer is always reachable, like the first, whatever its group says
+    bool root_is_last;        // the last peer starts the swarm and is always reachable; otherwise the first is
     bool isolates_first_peer; // in `real`, peer 0 has a process and the device to itself
 
     // Fills in defaults that depend on other parameters, and validates them all. After a failure, `faulty_key` may name
@@ -53,6 +71,8 @@ struct workload {
     // Optional. Validates the host groups, once they have been read.
     bool (*check_hosts)(const struct scenario *scenario, struct error *error);
     struct requirements (*requirements)(const void *params);
+    // Optional. Returns the encoded size of what a group averages, and sets how many members it has.
+    double (*allreduce_bytes)(const void *params, size_t *group_size);
     // Whether this peer is skipped when a fault picks its victims by share or count.
     bool (*is_fault_exempt)(const void *params, uint32_t peer);
 

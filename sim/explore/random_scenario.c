@@ -150,8 +150,10 @@ static void draw_rounds_trial(struct generator *generator)
     generator->phases = "'storm'";
     generator->has_wide_network = true;
     double bytes = fmin(up_to(generator, 20) * generator->slow_bits_per_s / 8 / generator->peers, 2e7);
-    buffer_print(generator->text, "ballast_values = %.0f\npart_bytes = %.0f\npause = 0.2\nrefresh_period = 120\n",
-                 bytes / sizeof(float), fmin(fmax(bytes / between(generator, 1, 12), 1024), 2e6));
+    // On fast links, hundreds of rounds of a large state would outlast the limit on a run's processor time.
+    double pause_s = fmax(0.2, bytes * generator->peers / 3e8);
+    buffer_print(generator->text, "ballast_values = %.0f\npart_bytes = %.0f\npause = %.3g\nrefresh_period = 120\n",
+                 bytes / sizeof(float), fmin(fmax(bytes / between(generator, 1, 12), 1024), 2e6), pause_s);
     put_count(generator, "num_values", 1, 40);
     put_choice(generator, "connections", "0|0|1|3");
     put_choice(generator, "compression", "'none'|'float16'");

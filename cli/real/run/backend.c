@@ -389,7 +389,7 @@ static struct run_env *open_env(const struct scenario *scenario, const struct ru
     bool opened = read_options(options, &choice, &real->allow_plaintext, error) &&
                   find_other_processes(real, &options->launch, error);
     bool hosts_peer_apart = scenario->workload->isolates_first_peer && run_env_rank_of(env, scenario, 0) == env->rank;
-    bool needs_device = hosts_peer_apart || scenario->workload->needs_bytes ||
+    bool needs_device = hosts_peer_apart || scenario->workload->needs_device ||
                         (scenario->workload->takes_named_gpu && choice.kind == CHOOSE_CUDA) ||
                         scenario->workload->requirements(scenario->params).device_per_peer;
     opened = opened && (!needs_device || open_device(real, choice, error)) &&

@@ -56,7 +56,7 @@ static void shift_in(const struct roster *roster, char *bits, unsigned draw)
 bool roster_is_kept(const struct roster *roster)
 {
     const struct averager_options *options = options_of(roster);
-    return options->target_group_size <= ROSTER_MAX &&
+    return options->target_group_size <= ROSTER_MAX && (!options->acts_as_stock || options->keeps_one_group) &&
            (!roster->keys->bits[0] || (options->tags_rounds && options->target_group_size));
 }
 
