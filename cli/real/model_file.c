@@ -2,6 +2,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/text.h"
 #include "compute/half.h"
 #include "compute/parts.h"
@@ -66,18 +67,36 @@ static bool add_tensors(struct model_file *model, const char *path, struct error
     return valid && (model->tensors.count || FAIL(error, "%s has no float32, float16 or bfloat16 values", path));
 }
 
+static bool read_tensors(struct model_file *model, const char *path, bool with_data, struct error *error)
+{
+    if (is_model_folder(path))
+        return model_folder_read(&model->folder, &model->file, path, with_data, error);
+    return (with_data ? tensor_file_read : tensor_file_read_header)(&model->file, path, error);
+}
+
+// All bytes are held, and beside them the values of 16-bit tensors as float32.
+static bool check_memory(const char *path, struct error *error)
+{
+    struct model_file headers = {0};
+    double bytes = 0;
+    bool read = read_tensors(&headers, path, false, error);
+    for (size_t i = 0; i < headers.file.tensors.count; i++) {
+        const struct tensor *tensor = &headers.file.tensors.items[i].tensor;
+        bytes += (double)tensor_bytes(tensor) * (model_file_averages(tensor) && tensor->dtype != DTYPE_FLOAT32 ? 3 : 1);
+    }
+    model_file_free(&headers);
+    return read && (machine_check_memory("its tensors", bytes, "average its shards one at a time", error) ||
+                    FAIL_WITHIN(error, "%s", path));
+}
+
 bool model_file_read(struct model_file *model, const char *path, struct error *error)
 {
-    return (is_model_folder(path) ? model_folder_read(&model->folder, &model->file, path, true, error)
-                                  : tensor_file_read(&model->file, path, error)) &&
-           add_tensors(model, path, error);
+    return check_memory(path, error) && read_tensors(model, path, true, error) && add_tensors(model, path, error);
 }
 
 bool model_file_read_header(struct model_file *model, const char *path, struct error *error)
 {
-    return (is_model_folder(path) ? model_folder_read(&model->folder, &model->file, path, false, error)
-                                  : tensor_file_read_header(&model->file, path, error)) &&
-           add_tensors(model, path, error);
+    return read_tensors(model, path, false, error) && add_tensors(model, path, error);
 }
 
 static bool add_listed_shapes(struct model_file *model, const json_t *list, struct error *error)

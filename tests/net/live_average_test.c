@@ -220,3 +220,10 @@ Test(live_average, a_published_folder_meets_a_single_file_and_keeps_what_is_not_
     expect_refusal(2, "real average --tensors a --out a/1.safetensors", "never changed");
     expect_refusal(2, "rm a/2.*; real average --tensors a/model.safetensors.index.json --out x", "a/2.safetensors");
 }
+
+Test(live_average, a_model_past_the_machine_is_refused_by_its_header)
+{
+    write_raw("huge", "{\"w\":{\"dtype\":\"F16\",\"shape\":[10000000,10000000],\"data_offsets\":[0,200000000000000]}}",
+              "");
+    expect_refusal(2, "real average --tensors huge --out x", "its tensors need about 546 TiB of memory");
+}
