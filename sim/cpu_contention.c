@@ -50,11 +50,6 @@ void cores_end_work(struct core_work *work)
     solve_soon(work->simulation);
 }
 
-static bool is_full(const struct resource *resource)
-{
-    return resource && resource->bulk && resource->bulk->shared.full;
-}
-
 // Charges the time to a running job. If there is none, it charges the TCP flows of a host with several I/O threads,
 // since those must be what fills the cores.
 static void take_from_cores(struct host *host, double duration_s)
@@ -73,9 +68,9 @@ int64_t io_thread_work(struct host *host, double duration_s, int64_t from_ns)
 {
     struct resource *threads = io_threads_of(host);
     duration_s *= host->slowdown;
-    if (is_full(threads))
+    if (resource_is_full(threads))
         tcp_flows_delay_one(host, duration_s, threads);
-    else if (is_full(simulation_of(host)->cores))
+    else if (resource_is_full(simulation_of(host)->cores))
         take_from_cores(host, duration_s);
     return resource_occupy(threads, from_ns, to_ns(duration_s));
 }

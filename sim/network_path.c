@@ -36,7 +36,7 @@ static int64_t pass_processor(struct host *host, const struct frame *frame, int6
 // How long a small message waits behind the bulk data in a saturated link's queue.
 static int64_t bulk_queue_ns(const struct simulation *simulation, const struct resource *link)
 {
-    if (!link->bulk || !link->bulk->shared.full)
+    if (!resource_is_full(link))
         return 0;
     double queue_s = tcp_flows_queued_bytes(&link->bulk->shared) / link->bytes_per_s;
     return to_ns(MIN(queue_s, simulation->topology->network.queue_delay_s));

@@ -153,6 +153,12 @@ static inline bool is_partitioned(const struct host *from, const struct host *to
     return false;
 }
 
+// Whether bulk flows saturate it. It may be NULL.
+static inline bool resource_is_full(const struct resource *resource)
+{
+    return resource && resource->bulk && resource->bulk->shared.full;
+}
+
 // Queues for the resource, and returns the time at which the use ends.
 static inline int64_t resource_occupy(struct resource *resource, int64_t from_ns, int64_t duration_ns)
 {

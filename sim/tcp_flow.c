@@ -1,6 +1,8 @@
 #include "sim/tcp_flow.h"
 
+#include "base/exact_math.h"
 #include "scenarios/runner/run.h"
+#include "sim/cubic.h"
 #include "sim/nat_pair.h"
 
 #include <math.h>
@@ -44,6 +46,7 @@ struct tcp_flow {
     bool is_flowing;     // it is in the solver
     double bytes_per_s;  // since `settled_ns`
     double window_bytes; // the congestion window, as slow start grows it
+    struct cubic cubic;  // all zeros, unless it follows_cubic
     int64_t settled_ns;
     // A small message's wait is fixed when it is sent. The round trip must show that, even if the flow speeds up.
     int64_t delays_until_ns;
@@ -76,6 +79,16 @@ static const struct path_spec *path_of(const struct tcp_flow *tcp)
     const struct path_spec *first = &route_between(tcp->from, tcp->relay)->path;
     const struct path_spec *second = &route_between(tcp->relay, tcp->to)->path;
     return second->rtt_s > first->rtt_s ? second : first;
+}
+
+static const struct network_spec *network_of(const struct tcp_flow *tcp)
+{
+    return &simulation_of(tcp->from)->topology->network;
+}
+
+static bool follows_cubic(const struct tcp_flow *tcp)
+{
+    return network_of(tcp)->congestion == CONGESTION_CUBIC && !tcp->relay && to_ns(path_of(tcp)->rtt_s) > 0;
 }
 
 static bool is_cut(const struct host *a, const struct host *b)
@@ -151,8 +164,8 @@ static void set_rate(struct tcp_flow *tcp, double bytes_per_s, enum limit held_b
     tcp->bytes_per_s = bytes_per_s;
     tcp->held_by = held_by;
     schedule_completion(tcp);
-    // The window grows only while it limits the flow (RFC 7661).
-    if (held_by == LIMIT_SLOW_START && !task_is_scheduled(&tcp->growth))
+    // The window grows only while it limits the flow (RFC 7661). CUBIC looks at it after each round trip.
+    if ((follows_cubic(tcp) ? bytes_per_s > 0 : held_by == LIMIT_SLOW_START) && !task_is_scheduled(&tcp->growth))
         scheduler_after(host_scheduler(tcp->from), &tcp->growth, to_ns(path_of(tcp)->rtt_s));
 }
 
@@ -177,9 +190,11 @@ static void update_cap(struct tcp_flow *tcp)
     const struct path_spec *path = path_of(tcp);
     double windows_bytes[] = {
         [LIMIT_SLOW_START] = tcp->window_bytes,
-        [LIMIT_WINDOW] = simulation_of(tcp->from)->topology->network.tcp_window_bytes,
+        [LIMIT_WINDOW] = network_of(tcp)->tcp_window_bytes,
         [LIMIT_LOSS] = path->loss > 0 ? SEGMENT_BYTES * MATHIS_CONSTANT / sqrt(path->loss) : INFINITY,
     };
+    if (follows_cubic(tcp))
+        windows_bytes[LIMIT_LOSS] = tcp->cubic.threshold > 0 ? tcp->window_bytes : INFINITY;
     tcp->tcp_limit = LIMIT_SLOW_START;
     for (enum limit limit = LIMIT_WINDOW; limit < COUNT_OF(windows_bytes); limit++)
         if (windows_bytes[limit] <= windows_bytes[tcp->tcp_limit])
@@ -229,18 +244,51 @@ static void refresh(struct tcp_flow *tcp)
     // An idle connection's window halves with each retransmission timeout (RFC 2861).
     int64_t idle_ns = simulation->thread_context.scheduler.now_ns - tcp->settled_ns;
     int64_t halvings = idle_ns / retransmission_timeout_ns(path_of(tcp));
-    // The model spreads a window over a round trip, whereas TCP sends it at the start. Doubling the window makes up for
-    // that.
-    tcp->window_bytes = MAX(ldexp(tcp->window_bytes, -(int)MIN(halvings, 64)), 2 * INITIAL_WINDOW_BYTES);
+    if (halvings > 0)
+        cubic_remember(&tcp->cubic, tcp->window_bytes / SEGMENT_BYTES);
+    // The model spreads a window over a round trip, whereas TCP sends it at the start. Doubling the first window makes
+    // up for that.
+    double least_bytes =
+        tcp->cubic.threshold > 0 ? MIN(tcp->window_bytes, INITIAL_WINDOW_BYTES) : 2 * INITIAL_WINDOW_BYTES;
+    tcp->window_bytes = MAX(ldexp(tcp->window_bytes, -(int)MIN(halvings, 64)), least_bytes);
     update_cap(tcp);
     solver_add(&simulation->solver, &tcp->flow);
     solve_for(tcp);
 }
 
+static bool is_held_by_link(const struct tcp_flow *tcp)
+{
+    return tcp->held_by == LIMIT_NONE &&
+           (resource_is_full(&tcp->from->uplink) || resource_is_full(route_between(tcp->from, tcp->to)->link) ||
+            resource_is_full(&tcp->to->downlink));
+}
+
+// What the window holds beyond the flow's share of a full link waits in its queue, and what that cannot hold is lost.
+static void end_cubic_round_trip(struct tcp_flow *tcp)
+{
+    const struct path_spec *path = path_of(tcp);
+    double window_bytes = MIN(tcp->window_bytes, network_of(tcp)->tcp_window_bytes);
+    double window = window_bytes / SEGMENT_BYTES;
+    bool is_queued = is_held_by_link(tcp);
+    double needed_s = is_queued ? MAX(window_bytes / tcp->bytes_per_s, path->rtt_s) : path->rtt_s;
+    double round_trip_s = MIN(needed_s, path->rtt_s + network_of(tcp)->queue_delay_s);
+    double passing_share = (1 - path->loss) * round_trip_s / needed_s;
+    if (passing_share < 1 && random_fraction(&tcp->from->noise) >= exact_exp(window * exact_log(passing_share)))
+        tcp->window_bytes = SEGMENT_BYTES * cubic_back_off(&tcp->cubic, window);
+    else if (is_queued || tcp->held_by == LIMIT_SLOW_START || tcp->held_by == LIMIT_LOSS)
+        tcp->window_bytes = SEGMENT_BYTES * cubic_grow(&tcp->cubic, window, round_trip_s);
+    else if (path->loss == 0)
+        return; // nothing changes until its rate does
+    scheduler_after(host_scheduler(tcp->from), &tcp->growth, to_ns(round_trip_s));
+}
+
 static void grow_window(struct task *task)
 {
     struct tcp_flow *tcp = CONTAINER_OF(task, struct tcp_flow, growth);
-    tcp->window_bytes *= 2;
+    if (!follows_cubic(tcp))
+        tcp->window_bytes *= 2;
+    else if (tcp->bytes_per_s > 0)
+        end_cubic_round_trip(tcp);
     update_cap(tcp);
     if (tcp->is_flowing) {
         solver_touch(&simulation_of(tcp->from)->solver, tcp->flow.uses[0].resource);
@@ -371,8 +419,10 @@ static struct tcp_flow *open_tcp_flow(const struct rpc_end *from, const struct r
 {
     struct tcp_flow *tcp = find_tcp_flow(from);
     tcp = tcp ? tcp : create_for(from, to->host);
-    if (tcp->serials != serials_of(from, to))
+    if (tcp->serials != serials_of(from, to)) {
         tcp->window_bytes = tcp->moved_bytes = 0;
+        tcp->cubic = (struct cubic){0};
+    }
     tcp->serials = serials_of(from, to);
     return tcp;
 }

@@ -23,6 +23,8 @@ const struct field NETWORK_FIELDS[] = {
     {QUANTITY_FIELD("tcp_window", struct network_spec, tcp_window_bytes, UNIT_BYTES), .fallback = "2.7 MB",
      .least = 1024},
     {QUANTITY_FIELD("queue_delay", struct network_spec, queue_delay_s, UNIT_SECONDS), .fallback = "100 ms", .most = 60},
+    {TYPED_FIELD("congestion", FIELD_CHOICE, struct network_spec, congestion), .choices = CONGESTION_NAMES,
+     .fallback = "ideal"},
     {"rtt_matrix", FIELD_OTHER},
     {0},
 };

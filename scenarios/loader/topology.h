@@ -27,11 +27,19 @@ struct path_spec {
     double rtt_s, jitter_s, loss;
 };
 
+#define CONGESTION_NAMES "ideal|cubic"
+
+enum congestion {
+    CONGESTION_IDEAL, // a flow has its fair share at once, and loss only caps its mean rate
+    CONGESTION_CUBIC, // each flow also has CUBIC's window, which shrinks at each loss
+};
+
 struct network_spec {
     struct path_spec path;
     double uplink_bits_per_s, downlink_bits_per_s;
     double tcp_window_bytes;
     double queue_delay_s;
+    int congestion; // an enum congestion
 };
 
 #define NAT_NAMES "none|cone|symmetric"

@@ -13,6 +13,9 @@ enum bundling averaging_bundling(const struct run *run, enum codec codec)
     const struct topology *topology = &run->scenario->topology;
     if (!run->env->shadow_payloads || run->scenario->part_by_part || (codec != CODEC_NONE && codec != CODEC_FLOAT16))
         return BUNDLING_OFF;
+    // Under CUBIC, each connection has losses of its own.
+    if (topology->network.congestion == CONGESTION_CUBIC)
+        return BUNDLING_OFF;
     bool are_short = is_short(&topology->network.path);
     for (size_t i = 0; i < topology->links.count; i++)
         are_short &= is_short(&topology->links.items[i].path);

@@ -174,6 +174,24 @@ Test(network, a_window_or_loss_limits_a_long_path)
                 100e6 / (1460 / 0.1 * 1.22 / 0.01), 0.05);
 }
 
+// At this loss CUBIC follows Reno, whose mean rate Mathis's formula gives.
+Test(network, cubic_s_window_reacts_to_each_loss)
+{
+    expect_near(transfer_alone_s("network = {rtt = '20 ms', loss = 0.01, congestion = 'cubic'}", 100e6),
+                100e6 / (1460 / 0.02 * 1.22 / 0.1), 0.1);
+}
+
+Test(network, cubic_fills_a_link_only_if_its_queue_holds_what_a_loss_takes_away)
+{
+    double deep_s = transfer_alone_s(
+        "network = {rtt = '100 ms', uplink = '20 Mbit/s', congestion = 'cubic', queue_delay = '200 ms'}", 250e6);
+    double shallow_s = transfer_alone_s(
+        "network = {rtt = '100 ms', uplink = '20 Mbit/s', congestion = 'cubic', queue_delay = 0}", 250e6);
+    expect_near(deep_s, 100.0, 0.02);
+    // Without a queue the rate follows the cubic curve from 0.7 of the link's up, which averages 1 - 0.3 / 4.
+    expect_near(shallow_s, 100 / (1 - 0.3 / 4), 0.05);
+}
+
 // Measured by Erben, Mayer and Jacobsen (2023) between Google Cloud's us-central1, europe-west1, asia-east1 and
 // australia-southeast1.
 Test(network, single_streams_between_continents)

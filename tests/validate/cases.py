@@ -19,6 +19,7 @@ class Case:
     hosts: tuple[Host, ...] = ()  # by rank; none for a run on loopback
     ranks: tuple[int, ...] = ()  # the rank of each peer, as `real` places them
     faults: tuple[dict[str, object], ...] = ()
+    congestion: str = "ideal"  # the simulator's model of TCP
 
     def time_s(self, metrics: Metrics) -> float:
         return sum(metrics[name] for name in self.times)
@@ -38,7 +39,7 @@ class Case:
             for a, first in enumerate(self.hosts)
             for b, second in enumerate(self.hosts[: a + 1])
         ]
-        network = {"queue_delay": max(host.queue_s for host in self.hosts)}
+        network = {"queue_delay": max(host.queue_s for host in self.hosts), "congestion": self.congestion}
         return self.scenario() | {"network": network, "hosts": groups, "links": links}
 
 

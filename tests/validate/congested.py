@@ -1,13 +1,14 @@
 """Compares the simulator with real runs where TCP is under stress. The rates are low, so that only the links count."""
 
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
 from validate.cases import MBIT, Case, averaging, link, throughput, transfer
-from validate.machine import compare
+from validate.machine import compare, simulate
 from validate.network import Host, Network
 from validate.programs import Runner, Scenario
-from validate.section import Section, median_error
+from validate.section import Point, Section, median_error
 from validate.two_sites import PEER_COUNT, SiteLink, TwoSites
 
 MEDIAN_ERROR_MAX = 0.1
@@ -21,7 +22,8 @@ class BetweenSites(Case):
         return TwoSites(SHARED_LINK)
 
     def modelled(self) -> Scenario:
-        return self.scenario() | SHARED_LINK.modelled()
+        sites = SHARED_LINK.modelled()
+        return self.scenario() | sites | {"network": sites["network"] | {"congestion": self.congestion}}
 
 
 def group(title: str, *hosts: Host, values: float, rounds: int = 3, **params: object) -> Case:
@@ -80,6 +82,14 @@ CASES = [
 
 
 def compare_congested(runner: Runner, folder: Path, rounds: int) -> Section:
-    section = compare(runner, CASES, "congested", folder, rounds)
+    """The hosts have CUBIC, and the scenarios say so. A last column has the error of the default model."""
+    section = compare(runner, [replace(case, congestion="cubic") for case in CASES], "congested", folder, rounds)
+    section.columns.append("error with `ideal`")
+    ideal_points = []
+    for case, point, row in zip(CASES, section.points["congested"], section.rows, strict=True):
+        runs = [simulate(runner, case, str(folder / "host.toml"), seed + 1) for seed in range(rounds)]
+        ideal_points.append(Point(point.measured_s, statistics.median(map(case.time_s, runs))))
+        row.append(f"{ideal_points[-1].error:+.1%}")
     section.check_target("Median error", median_error(section.points["congested"]), MEDIAN_ERROR_MAX)
+    section.verdicts.append(f"With `ideal`: {median_error(ideal_points):.1%}.")
     return section

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +19,15 @@ BYTES_ERROR_MAX = 0.02
 Pair = tuple[Metrics, Metrics]  # real, sim
 
 
+def simulate(runner: Runner, case: Case, profile: str, seed: int) -> Metrics:
+    flags = ["--profile", profile, "--set", "payload=shadow", "--seed", str(seed), "--label", case.title]
+    return runner.sim(case.modelled(), *flags) if case.hosts else runner.sim(case.scenario(), "--colocated", *flags)
+
+
 def run_pair(runner: Runner, case: Case, profile: str, seed: int) -> Pair:
-    flags = ["--seed", str(seed), "--label", case.title]
-    model = ["--profile", profile, "--set", "payload=shadow", *flags]
-    if not case.hosts:
-        return runner.real(case.scenario(), *flags), runner.sim(case.scenario(), "--colocated", *model)
-    with case.network() as network:
-        real = runner.real(case.scenario(), *flags, network=network)
-    return real, runner.sim(case.modelled(), *model)
+    with case.network() if case.hosts else nullcontext() as network:
+        real = runner.real(case.scenario(), "--seed", str(seed), "--label", case.title, network=network)
+    return real, simulate(runner, case, profile, seed)
 
 
 def point_of(case: Case, pairs: Sequence[Pair]) -> Point:
@@ -65,10 +67,13 @@ def compare(
         bytes_error = (
             sum(sim["bytes_sent"] for _, sim in case_pairs) / sum(real["bytes_sent"] for real, _ in case_pairs) - 1
         )
-        # What is under way at a fault is sent in vain, and depends on the moment.
-        bytes_errors += [abs(bytes_error)] * (case.workload != "dht" and not case.faults)
+        # How much a survey sends, and how much is under way at a fault, depends on the timing.
+        has_survey = any(real.get("survey_time_s") for real, _ in case_pairs)
+        bytes_errors += [abs(bytes_error)] * (case.workload != "dht" and not case.faults and not has_survey)
         section.rows.append([case.workload, case.title, *time_cells(case, case_pairs), f"{bytes_error:+.2%}"])
-    section.check_target("Largest error of bytes sent, with tensors and no fault", max(bytes_errors), BYTES_ERROR_MAX)
+    section.check_target(
+        "Largest error of bytes sent, with tensors and without a fault or a survey", max(bytes_errors), BYTES_ERROR_MAX
+    )
     return section
 
 
