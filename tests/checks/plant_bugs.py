@@ -65,8 +65,8 @@ BUGS = [
     Bug(
         "part_counted_twice",
         "net/averaging/allreduce/reducer.c",
-        "{tensor, fields->weight}",
-        "{tensor, fields->weight * (index == 1 ? 2 : 1)}",
+        "{each, fields->weight}",
+        "{each, fields->weight * (index == 1 ? 2 : 1)}",
     ),
     Bug(
         "other_state_let_in",
