@@ -42,13 +42,13 @@ BUGS = [
     Bug(
         "update_applied_twice",
         "net/moe/batcher.c",
-        "    if (batch->kind == WORK_SNAPSHOT)\n",
+        "    if (batch->kind == WORK_SNAPSHOT)\n        batch->succeeded",
         "    if (batch->kind == WORK_BACKWARD && batch->tasks.count > 1) {\n"
         "        struct expert_task again = {batch->tasks.items[0]->inputs}, *tasks = &again;\n"
         "        expert_run(batch->owner->expert, device_queue, BACKWARD, &tasks, 1, 0, &batch->error);\n"
         "        tensor_list_clear(&again.outputs);\n"
         "    }\n"
-        "    if (batch->kind == WORK_SNAPSHOT)\n",
+        "    if (batch->kind == WORK_SNAPSHOT)\n        batch->succeeded",
     ),
     Bug(
         "replies_swapped",
