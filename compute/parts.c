@@ -469,7 +469,7 @@ struct part parts_join(const struct part *parts, size_t count)
     return whole;
 }
 
-struct tensor shadow_resize(const struct tensor *tensor, size_t count)
+struct tensor bundle_resize(const struct tensor *tensor, size_t count)
 {
     struct tensor resized = *tensor;
     const float *probes = payload_probes(tensor->data);

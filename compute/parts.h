@@ -68,7 +68,7 @@ size_t parts_count_joinable(const struct part *parts, size_t most);
 // Gives one part with the length of all. It computes on the first one's probes, and part_apply writes those of all.
 struct part parts_join(const struct part *parts, size_t count);
 // Gives an encoded shadow of another length with the same probes. It has no data if the tensor is no shadow.
-struct tensor shadow_resize(const struct tensor *tensor, size_t count);
+struct tensor bundle_resize(const struct tensor *tensor, size_t count);
 
 bool floats_are_finite(const float *values, size_t count);
 // This and the functions below also return false after a device's failure.

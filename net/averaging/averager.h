@@ -38,7 +38,7 @@ enum planning_setting {
 #define CONNECTIONS_MAX 64
 #define GROUP_MEMBERS_MAX 4096
 
-// Whether an all-reduce of shadows may send runs of parts as one (allreduce/bundles.h). All members must allow it.
+// Whether an all-reduce may send runs of joinable parts as one (allreduce/bundles.h). All members must allow it.
 enum bundling {
     BUNDLING_OFF,
     BUNDLING_ANY_PATHS,

@@ -1,5 +1,5 @@
-// Bundles: runs of consecutive shadow parts that travel as one message, which saves a simulation the events of each
-// part. Only an atomic, flat all-reduce has them, and only if `bundling` in the options allows it.
+// Bundles: runs of joinable parts (compute/parts.h) that travel as one message, which saves a simulation the events of
+// each part. Only an atomic, flat all-reduce has them, and only if `bundling` in the options allows it.
 //
 // A sender's further connections carry their parts side by side, and finish each wave together. So one stream stands
 // for several connections, and one bundle for a wave on them. A sender with a single connection bundles parts in a row.

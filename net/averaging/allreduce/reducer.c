@@ -1,6 +1,6 @@
 // The reducer averages the parts that this peer owns: hivemind's TensorPartReducer. A part is reduced once every sender
 // that has not been dropped has delivered it. The sum is in the members' order, whoever came first.
-#include "compute/shadow_memo.h"
+#include "compute/reduction_memo.h"
 #include "net/averaging/allreduce/internal.h"
 #include "net/marks.h"
 
@@ -37,7 +37,7 @@ struct reducer {
     size_t count, open_slots;
     struct sender_state *senders; // by member
     struct list streams;
-    struct shadow_memo memo;
+    struct reduction_memo memo;
     bool gives_means; // this peer and all senders so far accept the mean as their answer
     // It keeps the all-reduce going while a slot is open. An atomic one lets go at its first loss, in a callback of its
     // own, since whoever drops a member still uses the all-reduce.
@@ -102,7 +102,7 @@ static struct payload *write_answer(const struct incoming_stream *incoming, cons
     fields.is_mean = slot->is_mean;
     if (delivery->part_count == 1)
         return averaging_write_data(&fields, answer);
-    struct tensor bundle = shadow_resize(answer, delivery->part_count * part_of(slot)->count);
+    struct tensor bundle = bundle_resize(answer, delivery->part_count * part_of(slot)->count);
     struct payload *message = averaging_write_data(&fields, &bundle);
     payload_release(bundle.data);
     return message;
@@ -152,12 +152,12 @@ static void reduce(struct job *job, struct device_queue *queue)
     const struct allreduce *allreduce = slot->reducer->allreduce;
     const struct part *part = part_of(slot);
     spoil_clamped_parts(slot);
-    struct shadow_memo *memo = &slot->reducer->memo;
-    if (!shadow_memo_recall(memo, part, slot->contributions, allreduce->group->count, slot->is_mean)) {
+    struct reduction_memo *memo = &slot->reducer->memo;
+    if (!reduction_memo_recall(memo, part, slot->contributions, allreduce->group->count, slot->is_mean)) {
         slot->is_mean = slot->is_mean && part_reduce_to_mean(part, queue, slot->contributions, allreduce->group->count);
         if (!slot->is_mean)
             part_reduce_to_deltas(part, queue, slot->contributions, allreduce->group->count);
-        shadow_memo_keep(memo, part, slot->contributions, slot->is_mean);
+        reduction_memo_keep(memo, part, slot->contributions, slot->is_mean);
     }
     if (allreduce->plan.is_leaving)
         return;
@@ -330,7 +330,7 @@ static const char *take_part(struct incoming_stream *incoming, const Pb__Averagi
     if (reducer->allreduce->plan.is_leaving && !slot->contributions && count <= STREAM_MESSAGE_MAX_BYTES)
         slot->stand_in = (struct part){count, {.size = count * sizeof(float)}};
     size_t part_count = count_bundled(slot, incoming->member, count);
-    struct tensor each = part_count > 1 ? shadow_resize(&tensor, part_of(slot)->count) : tensor;
+    struct tensor each = part_count > 1 ? bundle_resize(&tensor, part_of(slot)->count) : tensor;
     if (part_count == 0 || !each.data) {
         describe_bad_tensor(cause, part_of(slot), &tensor);
         return cause->message;
@@ -452,7 +452,7 @@ void reducer_free(struct reducer *reducer)
             payload_release(reducer->slots[i].contributions[member].tensor.data);
         free(reducer->slots[i].contributions);
     }
-    shadow_memo_free(&reducer->memo);
+    reduction_memo_free(&reducer->memo);
     free(reducer->slots);
     free(reducer->senders);
     free(reducer);

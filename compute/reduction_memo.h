@@ -6,7 +6,7 @@
 #include "compute/parts.h"
 
 // Zero-initialize it.
-struct shadow_memo {
+struct reduction_memo {
     size_t value_count, member_count;
     enum codec codec;
     float own_probes[SHADOW_PROBES];
@@ -15,9 +15,9 @@ struct shadow_memo {
 };
 
 // If the inputs are those of the last time, it replaces them by the answers, as a reduction does, and returns true.
-// Otherwise it notes them; reduce them then, and call shadow_memo_keep. `member_count` must not change.
-bool shadow_memo_recall(struct shadow_memo *memo, const struct part *part, struct contribution *contributions,
-                        size_t member_count, bool wants_mean);
-void shadow_memo_keep(struct shadow_memo *memo, const struct part *part, const struct contribution *answers,
-                      bool is_mean);
-void shadow_memo_free(struct shadow_memo *memo);
+// Otherwise it notes them; reduce them then, and call reduction_memo_keep. `member_count` must not change.
+bool reduction_memo_recall(struct reduction_memo *memo, const struct part *part, struct contribution *contributions,
+                           size_t member_count, bool wants_mean);
+void reduction_memo_keep(struct reduction_memo *memo, const struct part *part, const struct contribution *answers,
+                         bool is_mean);
+void reduction_memo_free(struct reduction_memo *memo);

@@ -1,4 +1,4 @@
-#include "compute/shadow_memo.h"
+#include "compute/reduction_memo.h"
 
 #include <stdlib.h>
 
@@ -35,8 +35,8 @@ static void assign(struct contribution *to, const struct contribution *from, siz
     }
 }
 
-bool shadow_memo_recall(struct shadow_memo *memo, const struct part *part, struct contribution *contributions,
-                        size_t member_count, bool wants_mean)
+bool reduction_memo_recall(struct reduction_memo *memo, const struct part *part, struct contribution *contributions,
+                           size_t member_count, bool wants_mean)
 {
     if (!applies_to(part))
         return false;
@@ -61,8 +61,8 @@ bool shadow_memo_recall(struct shadow_memo *memo, const struct part *part, struc
     return false;
 }
 
-void shadow_memo_keep(struct shadow_memo *memo, const struct part *part, const struct contribution *answers,
-                      bool is_mean)
+void reduction_memo_keep(struct reduction_memo *memo, const struct part *part, const struct contribution *answers,
+                         bool is_mean)
 {
     if (!applies_to(part) || is_mean != memo->wants_mean)
         return;
@@ -70,7 +70,7 @@ void shadow_memo_keep(struct shadow_memo *memo, const struct part *part, const s
     memo->has_answers = true;
 }
 
-void shadow_memo_free(struct shadow_memo *memo)
+void reduction_memo_free(struct reduction_memo *memo)
 {
     for (size_t i = 0; i < memo->member_count; i++) {
         payload_release(memo->inputs[i].tensor.data);
