@@ -4,6 +4,7 @@
 #include "scenarios/runner/run.h"
 #include "sim/cubic.h"
 #include "sim/nat_pair.h"
+#include "sim/pair_limits.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -260,7 +261,7 @@ static bool is_held_by_link(const struct tcp_flow *tcp)
 {
     return tcp->held_by == LIMIT_NONE &&
            (resource_is_full(&tcp->from->uplink) || resource_is_full(route_between(tcp->from, tcp->to)->link) ||
-            resource_is_full(&tcp->to->downlink));
+            resource_is_full(pair_limit_between(tcp->from, tcp->to)) || resource_is_full(&tcp->to->downlink));
 }
 
 // What the window holds beyond the flow's share of a full link waits in its queue, and what that cannot hold is lost.
@@ -366,8 +367,8 @@ struct shared_resource *resource_shared(struct resource *resource)
 
 static void use_hop(struct flow *flow, struct host *from, struct host *to)
 {
-    struct resource *path[] = {io_threads_of(from), &from->uplink, route_between(from, to)->link, &to->downlink,
-                               io_threads_of(to)};
+    struct resource *path[] = {io_threads_of(from),          &from->uplink, route_between(from, to)->link,
+                               pair_limit_between(from, to), &to->downlink, io_threads_of(to)};
     for (size_t i = 0; i < COUNT_OF(path); i++)
         if (path[i])
             flow_use(flow, resource_shared(path[i]));
