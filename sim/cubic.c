@@ -15,7 +15,8 @@ double cubic_grow(struct cubic *cubic, double window, double round_trip_s)
 {
     if (cubic->threshold == 0)
         return 2 * window;
-    if (window < cubic->threshold)
+    // The caller keeps the window in bytes, so it may come back a little below the threshold that it was set to.
+    if (window + 1 < cubic->threshold)
         return MIN(2 * window, cubic->threshold);
     cubic->to_plateau_s -= round_trip_s;
     cubic->reno_window += RENO_GROWTH;

@@ -40,7 +40,7 @@ struct network_spec {
     double uplink_bits_per_s, downlink_bits_per_s;
     double tcp_window_bytes;
     double queue_delay_s;
-    int congestion; // an enum congestion
+    int congestion;      // an enum congestion
     double price_per_gb; // between different regions; NAN if unset
 };
 

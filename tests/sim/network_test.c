@@ -188,8 +188,8 @@ Test(network, cubic_fills_a_link_only_if_its_queue_holds_what_a_loss_takes_away)
     double shallow_s = transfer_alone_s(
         "network = {rtt = '100 ms', uplink = '20 Mbit/s', congestion = 'cubic', queue_delay = 0}", 250e6);
     expect_near(deep_s, 100.0, 0.02);
-    // Without a queue the rate follows the cubic curve from 0.7 of the link's up, which averages 1 - 0.3 / 4.
-    expect_near(shallow_s, 100 / (1 - 0.3 / 4), 0.05);
+    // Without a queue the rate climbs from 0.7 of the link's, and lingers at 0.85 after fast convergence.
+    expect_near(shallow_s, 100 / 0.85, 0.05);
 }
 
 // Measured by Erben, Mayer and Jacobsen (2023) between Google Cloud's us-central1, europe-west1, asia-east1 and
