@@ -96,7 +96,7 @@ static const char *remedy_for_allreduce(const json_t *record)
 static const char *remedy_for_matchmaking(const json_t *record)
 {
     const json_t *target = json_object_get(json_object_get(record, "params"), "target_group_size");
-    if (metric(record, "mean_group_size") < 0.9 * json_number_value(target))
+    if (metric(record, "mean_group_size") < 0.95 * json_number_value(target))
         return "a smaller target_group_size or a shorter min_matchmaking_time, since groups wait for peers that do not "
                "come";
     return "peers that are ready at the same time, since a group waits for its slowest: give slow hosts less to "

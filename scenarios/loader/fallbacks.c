@@ -55,7 +55,7 @@ static void warn_of_rate(struct scenario *scenario, const struct setting *networ
         unsigned long count = workers_in(scenario, group);
         if (count && !(is_uplink ? group->has_own_uplink : group->has_own_downlink))
             add_name(&names, i + 1 < topology->groups.count
-                                 ? arena_print(arena, "host group %s", topology_group_label(topology, i, arena))
+                                 ? arena_print(arena, "group %s", topology_group_label(topology, i, arena))
                                  : arena_print(arena, "the %lu peer%s in no host group", count, count > 1 ? "s" : ""));
     }
     double bits_per_s = is_uplink ? topology->network.uplink_bits_per_s : topology->network.downlink_bits_per_s;

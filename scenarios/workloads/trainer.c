@@ -47,6 +47,12 @@ static size_t width_of(const struct trainer_params *params)
     return params->takes_shadows ? SHADOW_PROBES : params->hid_dim;
 }
 
+// A stand-in's loss says little, and is not worth the time that so many rows take to simulate.
+static size_t held_out_rows(const struct trainer_params *params)
+{
+    return params->takes_shadows ? MIN(params->batch_size, HELD_OUT_ROWS) : HELD_OUT_ROWS;
+}
+
 static float *draw(struct random *random, size_t count, float bound)
 {
     float *values = NEW_ARRAY(float, count);
@@ -139,7 +145,7 @@ static void proceed(void *context, enum failure failure)
         return;
     }
     bool trains = trainer->steps_left > 0;
-    size_t width = width_of(trainer->params), rows = trains ? trainer->params->batch_size : HELD_OUT_ROWS;
+    size_t width = width_of(trainer->params), rows = trains ? trainer->params->batch_size : held_out_rows(trainer->params);
     struct random held_out = random_stream(trainer->seed, "held-out data", 0);
     for (size_t row = 0; row < rows; row++)
         draw_example(trainer, trains ? &trainer->random : &held_out, trainer->inputs + row * width,

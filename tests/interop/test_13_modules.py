@@ -366,3 +366,20 @@ def test_every_flag_of_hivemind_server_is_taken_and_real_server_names_the_comman
     assert flags - set(re.findall(r"--\w+", capsys.readouterr().out)) == set()
     refusal = subprocess.run([swarm.real, "server", "--custom_module_path", "a.py"], capture_output=True, text=True)
     assert refusal.returncode == 2 and "apiary-server" in refusal.stderr
+
+
+def manual_examples(page):
+    return re.findall(r"```python\n(.*?)```", (pathlib.Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_examples_in_the_manual_run(create, tmp_path, monkeypatch, capsys):
+    _, module, client = manual_examples("experts.md")
+    (tmp_path / "my_experts.py").write_text(module)
+    server = create(
+        custom_module_path=tmp_path / "my_experts.py", expert_cls="gated", hidden_dim=64, expert_uids=["gated.0"]
+    )
+    monkeypatch.setattr("sys.argv", ["client.py", *server.dht.get_visible_maddrs()])
+    exec(client, {})
+    assert float(capsys.readouterr().out) > 0
+    exec(manual_examples("transfer.md")[0], {})
+    assert int(capsys.readouterr().out) == 999_999 * 1_000_000 // 2

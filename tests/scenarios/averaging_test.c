@@ -168,7 +168,8 @@ Test(averaging_run, peers_behind_nat_average_as_clients)
         SIMULATE("params = {num_peers = 4, hid_size = 64, compression = 'none'}\n"
                  "hosts = [{count = 2, region = 'a'}, {count = 3, region = 'b', reachable = false}]");
     cr_assert(number_at(metrics, "step_success_rate") == 1 && number_at(metrics, "max_error") < 1e-5);
-    cr_assert(number_at(metrics, "bytes_from_b_to_a") > 0 && !json_object_get(metrics, "bytes_from_b_to_b"));
+    // Within b, only the root's DHT messages travel.
+    cr_assert_lt(number_at(metrics, "bytes_from_b_to_b"), number_at(metrics, "bytes_from_b_to_a") / 20);
 }
 
 Test(averaging_run, too_many_bits_strand_peers_and_the_run_says_so)

@@ -1,0 +1,53 @@
+"""Follows docs/walkthrough.md between network namespaces, and checks the messages that the manual quotes."""
+
+import pathlib
+import re
+import sys
+
+import pytest
+
+from validate.nat_network import NatNetwork
+
+ROOT = pathlib.Path(__file__).parents[2]
+PAGE = (ROOT / "docs/walkthrough.md").read_text()
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
+    return sys.executable, "train.py"
+
+
+def address_of(peer):
+    return next(word for word in peer.read_line().split() if word.startswith("/ip4/") and "/127.0.0.1/" not in word)
+
+
+def assert_one_model(*workers):
+    ends = [re.search(r"loss (\S+), weights (\S+)", worker.await_success()) for worker in workers]
+    assert len({end[2] for end in ends}) == 1 and all(float(end[1]) < 0.1 for end in ends)
+
+
+@pytest.mark.parametrize("second", [pytest.param("public", marks=pytest.mark.slow), "cone"])
+def test_the_second_machine_joins_the_first(train, second):
+    with NatNetwork(["public", second]) as network:
+        first = network.start(0, *train)
+        assert_one_model(first, network.start(1, *train, address_of(first)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cone", "symmetric"])
+def test_two_hidden_machines_meet_through_the_relay(train, kind):
+    with NatNetwork(["public", kind, kind]) as network:
+        relay = network.start(0, sys.executable, "-m", *re.search(r"^apiary real dht .*", PAGE, re.MULTILINE)[0].split())
+        address = address_of(relay)
+        assert_one_model(network.start(1, *train, address), network.start(2, *train, address))
+
+
+def test_every_message_in_the_manual_is_in_the_source():
+    folders = "api", "base", "cli", "compute", "net", "results", "scenarios", "sim"
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".c", ".py")]
+    source = re.sub(r'"\s*\n\s*"', "", "".join(path.read_text() for path in paths))
+    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/messages.md").read_text(), re.MULTILINE)
+    assert len(messages) > 20
+    assert [part for message in messages for part in message.split(" ... ") if part not in source] == []
