@@ -1,6 +1,7 @@
 #include "net/moe/mixture.h"
 
 #include "base/table.h"
+#include "compute/rows.h"
 #include "net/marks.h"
 #include "net/moe/fan_out.h"
 
@@ -100,7 +101,7 @@ static void on_job_done(struct job *job, enum failure failure)
 static void compute(struct mixture *mixture, const char *name, void (*run)(struct job *job, struct device_queue *queue),
                     void (*then)(struct mixture *mixture))
 {
-    double floats = (double)(mixture->rows * MAX(width_of(mixture), mixture->options.shadow_width));
+    double floats = (double)(mixture->rows * MAX(width_of(mixture), mixture->options.full_width));
     mixture->job =
         (struct job){run, on_job_done, name, .flops = 2 * floats * (double)grid_scores(&mixture->options.gate.grid),
                      .bytes = 2 * floats * (double)mixture->options.k_best * sizeof(float)};
@@ -108,24 +109,12 @@ static void compute(struct mixture *mixture, const char *name, void (*run)(struc
     world_compute(mixture->world, &mixture->job);
 }
 
-// Returns the values of a reply that has the right shape, or NULL.
-static struct payload *decode_reply(const struct mixture *mixture, const struct tensor *reply)
-{
-    struct error ignored;
-    if (!mixture->options.shadow_width)
-        return tensor_decode(reply, &ignored);
-    const float *probes = payload_probes(reply->data);
-    return probes && reply->data->slices[0].block->probe_rows == reply->shape[0]
-               ? payload_copy_of(span_of(probes, (size_t)reply->shape[0] * SHADOW_PROBES * sizeof *probes))
-               : NULL;
-}
-
 // False if the reply is not a finite matrix of the right shape.
 static bool take_reply(struct mixture *mixture, const struct expert_share *share)
 {
     size_t width = width_of(mixture), count = share->routes.count * width;
     struct payload *decoded = tensors_have_same_shape(share->call.reply.items, share->call.request.items)
-                                  ? decode_reply(mixture, share->call.reply.items)
+                                  ? rows_decode(share->call.reply.items, mixture->options.full_width)
                                   : NULL;
     float *values = NEW_ARRAY(float, count);
     bool valid = decoded != NULL;
@@ -233,16 +222,7 @@ static void add_rows(struct mixture *mixture, struct expert_share *share, bool w
         for (size_t j = 0; j < width; j++)
             values[i * width + j] = (float)(mixture->given[route->row * width + j] * (weighs ? route->weight : 1));
     }
-    if (mixture->options.shadow_width) {
-        struct payload *probes = tensor.data;
-        tensor.shape[1] = (uint32_t)mixture->options.shadow_width;
-        tensor.codec = mixture->options.codec;
-        tensor.data = payload_of_block(block_shadow_of_rows(tensor_bytes(&tensor), values, share->routes.count),
-                                       tensor_bytes(&tensor));
-        payload_release(probes);
-    } else {
-        tensor_encode(&tensor, mixture->options.codec); // if memory is short, it is sent uncompressed
-    }
+    rows_encode(&tensor, mixture->options.full_width, mixture->options.codec);
     share->call.request.items[share->call.request.count++] = tensor;
 }
 

@@ -26,8 +26,7 @@ struct mixture_options {
     int64_t timeout_ns;             // for a whole pass; the search may take half of it
     int64_t timeout_after_k_min_ns; // how much longer to wait once every row has enough; may be INT64_MAX
     enum codec codec;               // compresses the requests
-    // Unless 0, the rows travel as shadows (base/block.h) of this width, and the gate's width is SHADOW_PROBES.
-    size_t shadow_width;
+    size_t full_width;              // 0, or as in compute/rows.h
 };
 
 struct mixture_counts {

@@ -29,8 +29,8 @@ Test(install, the_c_example_builds_both_ways_and_averages)
 
 Test(install, the_library_exports_the_headers_functions_and_nothing_else)
 {
-    const char *declared =
-        shell_output("grep -v '^ *//' prefix/include/apiary.h | grep -o 'apiary_[a-z_]*(' | tr -d '(' | sort");
+    const char *declared = shell_output(
+        "grep -hv '^ *//\\|^typedef' prefix/include/apiary*.h | grep -o 'apiary_[a-z_]*(' | tr -d '(' | sort");
     expect_contains(declared, "apiary_step\n");
     cr_assert_str_eq(shell_output("nm -D --defined-only --just-symbols $(find prefix -name libapiary.so) | sort"),
                      declared);

@@ -1,7 +1,10 @@
-"""Follows docs/walkthrough.md between network namespaces, and checks the messages that the manual quotes."""
+"""Follows the README and the walk-through, and checks the messages that the manual quotes."""
 
+import os
 import pathlib
 import re
+import shlex
+import subprocess
 import sys
 
 import pytest
@@ -39,7 +42,9 @@ def test_the_second_machine_joins_the_first(train, second):
 @pytest.mark.parametrize("kind", ["cone", "symmetric"])
 def test_two_hidden_machines_meet_through_the_relay(train, kind):
     with NatNetwork(["public", kind, kind]) as network:
-        relay = network.start(0, sys.executable, "-m", *re.search(r"^apiary real dht .*", PAGE, re.MULTILINE)[0].split())
+        relay = network.start(
+            0, sys.executable, "-m", *re.search(r"^apiary real dht .*", PAGE, re.MULTILINE)[0].split()
+        )
         address = address_of(relay)
         assert_one_model(network.start(1, *train, address), network.start(2, *train, address))
 
@@ -51,3 +56,20 @@ def test_every_message_in_the_manual_is_in_the_source():
     messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/messages.md").read_text(), re.MULTILINE)
     assert len(messages) > 20
     assert [part for message in messages for part in message.split(" ... ") if part not in source] == []
+
+
+def test_the_commands_of_the_readme_work(tmp_path, monkeypatch):
+    """Building and installing are what the tests' own set-up has done."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    lines = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)).splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines if "pip install" not in line]
+    assert len(commands) >= 5
+    for first, *rest in commands:
+        command = [sys.executable, *rest] if first == "python" else [f"{os.environ['APIARY_BIN']}/{rest[0]}", *rest[1:]]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            if "server" in rest:
+                assert process.stdout.readline().startswith("ready")
+                process.terminate()
+            process.communicate(timeout=120)
+        assert process.returncode == 0, command
