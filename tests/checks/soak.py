@@ -9,10 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 REAL = str(Path(os.environ["APIARY_BIN"]) / "real")
 KILL_PERIOD_S = 0.5
+# A worker needs seconds to load PyTorch, and would never train if it were killed as often as the others.
+WORKER_LIFETIME_S = 15
+# Workers never pause, so they must leave the cores to the others.
+WORKER = ["nice", sys.executable, str(Path(__file__).resolve().parents[2] / "examples/diloco.py")]
+WORKER += ["--workers", "2", "--rounds", "1000000000"]
 # A leak of one descriptor, or of 4 KiB, for each kill would be well past these after ten minutes.
 DESCRIPTOR_SLACK = 8
 MEMORY_SLACK_KIB = 2048
@@ -41,9 +47,9 @@ class Swarm:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.join_flags: list[str] = []
 
-    def start(self, name: str, arguments: list[str]) -> subprocess.Popen[bytes]:
+    def start(self, name: str, arguments: list[str], program: Sequence[str] = (REAL,)) -> subprocess.Popen[bytes]:
         with open(f"{name}.out", "w") as output, open(f"{name}.log", "w") as log:
-            self.processes[name] = subprocess.Popen([REAL, *arguments, *self.join_flags], stdout=output, stderr=log)
+            self.processes[name] = subprocess.Popen([*program, *arguments, *self.join_flags], stdout=output, stderr=log)
         return self.processes[name]
 
     def start_root(self, name: str) -> None:
@@ -69,17 +75,30 @@ class Swarm:
         return int((folder / "status").read_text().split("RssAnon:")[1].split()[0]), len(os.listdir(folder / "fd"))
 
 
+def count_rounds(name: str) -> int:
+    return Path(f"{name}.out").read_text().count("held_out_loss")
+
+
 def churn(swarm: Swarm, minutes: float) -> dict[str, list[tuple[int, int]]]:
     swarm.start_root("dht")
     swarm.start("server", [*SERVER, "--expert_uids", "expert.0", "--stats_report_interval", "10"])
     swarm.start("averager", [*AVERAGE, "--out", "mean.safetensors"])
     # A second averager is never killed, so that no step loses all other members, which would end the first one.
     swarm.start("partner", [*AVERAGE, "--out", "same.safetensors"])
+    swarm.start("worker", ["--shard", "0"], WORKER)
+    swarm.start("coworker", ["--shard", "1"], WORKER)
     samples: dict[str, list[tuple[int, int]]] = {name: [] for name in swarm.processes}
     rng, kills, end = random.Random(1), 0, time.monotonic() + 60 * minutes
     for number, arguments in enumerate(VICTIMS):
         swarm.start(str(number), arguments)
+    swarm.start("spot", ["--shard", "2"], WORKER)
+    preemption, spot_rounds = time.monotonic() + WORKER_LIFETIME_S, 0
     while time.monotonic() < end:
+        if time.monotonic() > preemption:
+            kills += swarm.kill("spot")
+            spot_rounds += count_rounds("spot")
+            swarm.start("spot", ["--shard", "2"], WORKER)
+            preemption = time.monotonic() + WORKER_LIFETIME_S
         time.sleep(rng.uniform(0, 2 * KILL_PERIOD_S))
         number = rng.randrange(len(VICTIMS))
         kills += swarm.kill(str(number))
@@ -92,7 +111,8 @@ def churn(swarm: Swarm, minutes: float) -> dict[str, list[tuple[int, int]]]:
     print(f"{kills} peers were killed in {minutes:g} minutes.")
     print(f"The averager took {full} full steps and {partial} partial ones.")
     print(f"The server had work in {busy} periods of 10 s.")
-    if not full or not busy:
+    print(f"A DiLoCo worker took {count_rounds('worker')} outer steps, and those that were killed {spot_rounds}.")
+    if not full or not busy or not count_rounds("worker") or not spot_rounds:
         sys.exit("The survivors did not work, so their figures show nothing.")
     return samples
 

@@ -59,12 +59,12 @@ def test_every_message_in_the_manual_is_in_the_source():
 
 
 def test_the_commands_of_the_readme_work(tmp_path, monkeypatch):
-    """Building and installing are what the tests' own set-up has done."""
+    """The tests' set-up has built and installed, and tests/scenarios/manual_test.c runs the simulations."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     lines = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)).splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines if "pip install" not in line]
-    assert len(commands) >= 5
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith(("python", "./run real"))]
+    assert len(commands) == 2
     for first, *rest in commands:
         command = [sys.executable, *rest] if first == "python" else [f"{os.environ['APIARY_BIN']}/{rest[0]}", *rest[1:]]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -3,16 +3,14 @@
 
 TestSuite(manual, .init = shell_enter, .fini = shell_leave);
 
+// Those that need Python, or never end, are in tests/interop.
 Test(manual, the_quick_commands_of_the_readme_work)
 {
     const char *output =
-        shell_output("set -e; sed -nE 's,^\\./run ((sim|real|results) .*),\\1,p' " SOURCE_DIR "/README.md >commands\n"
-                     "test $(wc -l <commands) -ge 4\n"
-                     "%s . ./commands",
-                     // The README's expert is wide, and would take minutes under the sanitizers.
-                     SANITIZED ? "sed -i 's/--preset ffn_forward/& --hid_dim 32/' commands;" : "");
+        shell_output("set -e; sed -nE 's,^\\./run ((sim|results) .*),\\1,p' " SOURCE_DIR "/README.md >commands\n"
+                     "test $(wc -l <commands) -ge 3; . ./commands");
     expect_contains(output, "dht_32peers");
-    expect_contains(output, "samples_per_s");
+    expect_contains(output, "* best");
 }
 
 Test(manual, every_link_has_its_file_and_heading_and_the_readme_lists_every_page)
