@@ -193,6 +193,8 @@ static void gather(struct nearest_search *search, const struct bucket *first, co
 {
     if (search->count == search->limit)
         return;
+    for (const struct bucket *bucket = first; end - first <= 2 && bucket < end; bucket++)
+        prefetch(bucket->nodes.items, bucket->nodes.count * sizeof(struct bucket_entry));
     if (end - first == 1) {
         gather_bucket(search, first);
         return;
