@@ -42,13 +42,13 @@ BUGS = [
     Bug(
         "update_applied_twice",
         "net/moe/batcher.c",
-        "    if (batch->kind == WORK_SNAPSHOT)\n",
+        "    if (batch->kind == WORK_SNAPSHOT)\n        batch->succeeded",
         "    if (batch->kind == WORK_BACKWARD && batch->tasks.count > 1) {\n"
         "        struct expert_task again = {batch->tasks.items[0]->inputs}, *tasks = &again;\n"
         "        expert_run(batch->owner->expert, device_queue, BACKWARD, &tasks, 1, 0, &batch->error);\n"
         "        tensor_list_clear(&again.outputs);\n"
         "    }\n"
-        "    if (batch->kind == WORK_SNAPSHOT)\n",
+        "    if (batch->kind == WORK_SNAPSHOT)\n        batch->succeeded",
     ),
     Bug(
         "replies_swapped",
@@ -65,8 +65,8 @@ BUGS = [
     Bug(
         "part_counted_twice",
         "net/averaging/allreduce/reducer.c",
-        "{tensor, fields->weight}",
-        "{tensor, fields->weight * (index == 1 ? 2 : 1)}",
+        "{each, fields->weight}",
+        "{each, fields->weight * (index == 1 ? 2 : 1)}",
     ),
     Bug(
         "other_state_let_in",
