@@ -70,7 +70,7 @@ endforeach()
 
 apiary_library(apiary_cli FOLDERS cli/common LINKS apiary_scenarios)
 apiary_library(apiary_cli_sim FOLDERS cli/sim LINKS apiary_cli apiary_sim)
-apiary_library(apiary_cli_real FOLDERS cli/real cli/real/calibrate cli/real/run cli/real/server
+apiary_library(apiary_cli_real FOLDERS cli/real cli/real/calibrate cli/real/run cli/real/server cli/real/survey
   LINKS apiary_cli apiary_api apiary_compute_cpu PkgConfig::LIBEVENT_HTTP PkgConfig::YAML)
 
 function(apiary_program name main library)

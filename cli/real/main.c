@@ -11,7 +11,7 @@ static const char USAGE[] =
     "  real --preset ffn_forward --num_clients 8\n"
     "\n"
     "To join a live swarm instead, see the --help of `real dht`, `real average`, `real server` and `real train`.\n"
-    "`real calibrate` measures this machine for `sim`.\n"
+    "`real calibrate` measures this machine for `sim`, and `real survey` several with their network.\n"
     "\n"
     "  --device NAME        auto, cpu, cuda or cuda:N; cuda:N,M spreads the experts\n"
     "  --precision NAME     fp32, tf32 or bf16: of a GPU's matrix products\n"
@@ -31,6 +31,8 @@ static int dispatch(char **arguments)
         return calibrate_main(arguments + 1);
     if (is_word(arguments[0], "server"))
         return server_main(arguments + 1);
+    if (is_word(arguments[0], "survey"))
+        return survey_main(arguments + 1);
     if (is_word(arguments[0], "train"))
         return train_main(arguments + 1);
     if (!is_word(arguments[0], "dht"))

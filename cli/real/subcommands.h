@@ -2,6 +2,7 @@
 #pragma once
 
 int calibrate_main(char **arguments);
+int survey_main(char **arguments);
 int dht_peer_main(char **arguments);
 int dht_id_main(char **words);
 int dht_get_main(char **arguments);

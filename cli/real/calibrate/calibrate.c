@@ -1,4 +1,6 @@
 // `real calibrate`: measures this machine, and writes a profile for `sim`.
+#include "cli/real/calibrate/calibrate.h"
+
 #include "base/arguments.h"
 #include "base/command_name.h"
 #include "base/files.h"
@@ -28,23 +30,23 @@ static const char USAGE[] = "Measures what work costs on this machine, and write
                             "  --device NAME        auto, cpu, cuda or cuda:N\n"
                             "  --security NAME      noise, or none for no encryption\n";
 
-struct calibrate_options {
+struct calibrate_flags {
+    struct calibrate_options options;
     const char *output, *security;
-    struct device_choice device;
-    double duration_s;
-    bool allow_plaintext, help;
+    bool help;
 };
 
-static bool read_flags(struct calibrate_options *options, char **list, struct error *error)
+static bool read_flags(struct calibrate_flags *flags, char **list, struct error *error)
 {
+    struct calibrate_options *options = &flags->options;
     const char *device = "auto";
     for (struct arguments arguments = {.rest = list}; arguments_next(&arguments);) {
-        const char **text = arguments_is(&arguments, "output")     ? &options->output
+        const char **text = arguments_is(&arguments, "output")     ? &flags->output
                             : arguments_is(&arguments, "device")   ? &device
-                            : arguments_is(&arguments, "security") ? &options->security
+                            : arguments_is(&arguments, "security") ? &flags->security
                                                                    : NULL;
         if (arguments_is_help(&arguments))
-            options->help = true;
+            flags->help = true;
         else if (!(text ? arguments_text(&arguments, text, error)
                    : arguments_is(&arguments, "duration")
                        ? arguments_quantity(&arguments, UNIT_SECONDS, 0.1, 3600, &options->duration_s, error)
@@ -53,10 +55,10 @@ static bool read_flags(struct calibrate_options *options, char **list, struct er
     }
     if (!device_choice_parse(&options->device, device, error))
         return FAIL_WITHIN(error, "--device");
-    return security_parse(options->security, &options->allow_plaintext, error);
+    return security_parse(flags->security, &options->allow_plaintext, error);
 }
 
-static bool check_output(const char *path, struct error *error)
+bool calibrate_check_output(const char *path, struct error *error)
 {
     char *copy = duplicate_text(path);
     bool is_writable = access(dirname(copy), W_OK) == 0 || FAIL(error, "cannot write %s: %s", path, strerror(errno));
@@ -74,8 +76,7 @@ static bool measure_and_close(struct calibration *calibration, struct device *de
     return measured;
 }
 
-// A field that was not measured is left out of the profile, and so keeps its default.
-static void write_profile(const struct host_profile *profile, struct buffer *text)
+void calibrate_write_profile(const struct host_profile *profile, struct buffer *text)
 {
     for (const struct field *field = PROFILE_FIELDS; field->name; field++) {
         double value = field_number(field, profile);
@@ -103,45 +104,68 @@ static bool measure_all(struct calibration *calibration, struct device *accelera
            measure_loopback(calibration, error);
 }
 
-static bool measure(const struct calibrate_options *options, struct device *accelerator, struct buffer *text,
-                    struct error *error)
+// A GPU is needed only if it was asked for by name.
+static bool open_accelerator(struct device_choice choice, struct device **accelerator, struct error *error)
+{
+    struct device_choice cuda = choice;
+    cuda.kind = CHOOSE_CUDA;
+    *accelerator = choice.kind == CHOOSE_CPU ? NULL : device_open(cuda, error);
+    return *accelerator || choice.kind != CHOOSE_CUDA;
+}
+
+static struct calibration begin_calibration(const struct calibrate_options *options)
 {
     struct calibration calibration = {.timing_ns = to_ns(options->duration_s / TOTAL_TIMINGS),
                                       .allow_plaintext = options->allow_plaintext};
     fields_unset(PROFILE_FIELDS, &calibration.profile);
     calibration.profile.cores = machine_cores();
+    return calibration;
+}
+
+bool calibrate_profile(const struct calibrate_options *options, struct host_profile *profile, struct error *error)
+{
+    struct calibration calibration = begin_calibration(options);
+    struct device *accelerator;
+    bool measured =
+        open_accelerator(options->device, &accelerator, error) && measure_all(&calibration, accelerator, error);
+    *profile = calibration.profile;
+    buffer_free(&calibration.remarks);
+    return measured;
+}
+
+static bool measure(const struct calibrate_flags *flags, struct device *accelerator, struct buffer *text,
+                    struct error *error)
+{
+    struct calibration calibration = begin_calibration(&flags->options);
     bool measured = measure_all(&calibration, accelerator, error);
-    buffer_print(text, "# Measured by `real calibrate --security %s` on\n# ", options->security);
+    buffer_print(text, "# Measured by `real calibrate --security %s` on\n# ", flags->security);
     machine_describe(text);
     buffer_print(text, "\n%s", buffer_text(&calibration.remarks));
-    write_profile(&calibration.profile, text);
+    calibrate_write_profile(&calibration.profile, text);
     buffer_free(&calibration.remarks);
     return measured;
 }
 
 int calibrate_main(char **arguments)
 {
-    struct calibrate_options options = {.security = "noise", .duration_s = 10};
+    struct calibrate_flags flags = {.security = "noise", .options.duration_s = 10};
     struct error error;
-    if (!read_flags(&options, arguments, &error) || (options.output && !check_output(options.output, &error)))
+    if (!read_flags(&flags, arguments, &error) || (flags.output && !calibrate_check_output(flags.output, &error)))
         return log_exit(EXIT_BAD_INPUT, &error);
-    if (options.help) {
+    if (flags.help) {
         command_name_printf("%s", USAGE);
         return EXIT_DONE;
     }
-    struct device_choice cuda = options.device;
-    cuda.kind = CHOOSE_CUDA;
-    struct device *accelerator = options.device.kind == CHOOSE_CPU ? NULL : device_open(cuda, &error);
-    if (!accelerator && options.device.kind == CHOOSE_CUDA)
+    struct device *accelerator;
+    if (!open_accelerator(flags.options.device, &accelerator, &error))
         return log_exit(EXIT_BAD_INPUT, &error);
     struct buffer text = {0};
-    bool measured = measure(&options, accelerator, &text, &error);
-    bool saved =
-        measured && options.output && file_replace(options.output, (struct span[]){buffer_span(&text)}, 1, &error);
+    bool measured = measure(&flags, accelerator, &text, &error);
+    bool saved = measured && flags.output && file_replace(flags.output, (struct span[]){buffer_span(&text)}, 1, &error);
     if (saved)
-        log_info("wrote %s; give it to `sim --profile`", options.output);
+        log_info("wrote %s; give it to `sim --profile`", flags.output);
     else if (measured)
         fputs(buffer_text(&text), stdout);
     buffer_free(&text);
-    return saved || (measured && !options.output) ? EXIT_DONE : log_exit(EXIT_FAILED, &error);
+    return saved || (measured && !flags.output) ? EXIT_DONE : log_exit(EXIT_FAILED, &error);
 }
