@@ -15,7 +15,8 @@ BIN = Path(os.environ["APIARY_BIN"])
 # A command without its prefix: indented, in backquotes or after a pipe.
 BARE_COMMAND = re.compile(r"(^ {0,2}(?=results )|^  |`|\| )(sim|real|results)[ `]", re.MULTILINE)
 HELPS = [
-    *("sim", "sim explore", "real", "real average", "real calibrate", "real server", "real train", "results"),
+    *("sim", "sim explore", "real", "real average", "real calibrate", "real server", "real survey", "real train"),
+    "results",
     *(f"real dht {word}" for word in ("", "get", "put", "id")),
     *(f"results {word}" for word in ("list", "show", "compare", "query", "export", "import", "merge", "report")),
 ]

@@ -12,7 +12,7 @@ Test(failed_output, to_standard_output)
     const char *commands =
         "sim" TINY "|sim" TINY " --json|sim" TINY " --repeat 2|sim --list|sim --help|sim --version|sim explore --help|"
         "real" TINY " --json|real --help|real dht --help|real dht get --help|real dht id --identity_path a.id|"
-        "real average --help|real server --help|real train --help|real calibrate --help|"
+        "real average --help|real server --help|real train --help|real calibrate --help|real survey --help|"
         "results --help|results --version|results list|results list --json|results show|results compare 1 2|"
         "results query 'select 1'|results export|results report -";
     for (int i = 0; text_choice_at(commands, i).data; i++) {

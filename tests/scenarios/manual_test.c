@@ -36,7 +36,7 @@ Test(manual, every_help_fits_a_terminal_and_shows_an_example)
 {
     cr_assert_str_eq(
         shell_output(
-            "for command in sim 'sim explore' real results real\\ {dht,server,train,average,calibrate} \\\n"
+            "for command in sim 'sim explore' real results real\\ {dht,server,train,average,calibrate,survey} \\\n"
             "    real\\ dht\\ {get,put,id} results\\ {list,show,query,compare,export,merge,report,import}; do\n"
             "  $command --help >help || echo \"$command fails\"\n"
             "  grep -qE '^  (ssh|sim|real|results) ' help || echo \"$command has no example\"\n"

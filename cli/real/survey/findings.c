@@ -114,6 +114,17 @@ void findings_group_sites(struct findings *findings)
     }
 }
 
+void findings_raise_host_rates(struct findings *findings)
+{
+    for (size_t i = 0; i < findings->site_count * findings->site_count; i++) {
+        const struct route *route = &findings->routes[i / findings->site_count][i % findings->site_count];
+        struct surveyed_machine *from = &findings->machines[route->from], *to = &findings->machines[route->to];
+        double bits_per_s = fmax(route->one_bits_per_s, route->many_bits_per_s);
+        from->uplink_bits_per_s = fmax(from->uplink_bits_per_s, bits_per_s);
+        to->downlink_bits_per_s = fmax(to->downlink_bits_per_s, bits_per_s);
+    }
+}
+
 size_t findings_count_present(const struct findings *findings)
 {
     size_t count = 0;

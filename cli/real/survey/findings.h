@@ -45,6 +45,8 @@ void findings_take_profile(struct findings *findings, size_t machine, const json
 // Numbers those that have the name of an earlier machine, or the reserved one.
 void findings_make_names_unique(struct findings *findings, const char *reserved);
 void findings_group_sites(struct findings *findings);
+// Raises each machine's rates to what it has reached with a single partner, which may be a far but fast one.
+void findings_raise_host_rates(struct findings *findings);
 
 size_t findings_count_present(const struct findings *findings);
 bool findings_same_host(const struct findings *findings, size_t a, size_t b);

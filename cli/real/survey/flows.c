@@ -10,6 +10,9 @@
 #define QUIET_ROUND_TRIPS 2
 #define QUIET_READINGS 20
 #define DRAIN_MAX_S 30
+// The clock starts once more has moved than handshakes account for.
+#define START_BYTES (32 * KIB)
+#define START_MAX_S 30
 
 struct measurement {
     struct flows *flows;
@@ -19,7 +22,8 @@ struct measurement {
     struct reading readings[READINGS_MAX], latest_change;
     size_t reading_count;
     uint64_t counters[SURVEY_PARTNERS_MAX];
-    int64_t started_ns;
+    int64_t opened_ns;
+    struct reading start; // the last one before filler moved
     bool is_draining;
     struct error error;
     flow_done_fn *done;
@@ -37,9 +41,7 @@ static void release(struct measurement *self)
     if (--self->pending > 0)
         return;
     double bits_per_s = rate_fit(self->readings, self->reading_count);
-    const char *error = self->error.message[0] ? self->error.message
-                        : bits_per_s > 0       ? NULL
-                                               : "nothing arrived; try a longer --duration";
+    const char *error = self->error.message[0] ? self->error.message : bits_per_s > 0 ? NULL : "nothing arrived";
     self->done(self->context, (struct flow_result){error, bits_per_s, self->latest_change.bytes});
     free(self);
 }
@@ -124,9 +126,14 @@ static double read_counters(struct measurement *self)
 
 static void add_reading(struct measurement *self, struct reading reading)
 {
+    if (reading.bytes < START_BYTES && reading.time_s < START_MAX_S && !self->error.message[0]) {
+        self->start = reading;
+        return;
+    }
+    reading = (struct reading){reading.time_s - self->start.time_s, reading.bytes - self->start.bytes};
     self->readings[self->reading_count++] = reading;
     self->is_draining = self->reading_count == READINGS_MAX || reading.time_s >= self->order.duration_s ||
-                        (reading.bytes >= self->order.most_bytes && self->reading_count > 1) || self->error.message[0];
+                        reading.bytes >= self->order.most_bytes || self->error.message[0];
     for (size_t i = 0; self->is_draining && i < self->stream_count; i++)
         world_cancel(self->flows->world, self->streams[i]);
 }
@@ -139,14 +146,15 @@ static void on_reading_due(void *context, enum failure failure)
         return;
     }
     double period_s = self->order.duration_s / READINGS_MAX;
-    struct reading now = {to_seconds(world_now_ns(self->flows->world) - self->started_ns),
+    struct reading now = {to_seconds(world_now_ns(self->flows->world) - self->opened_ns),
                           self->latest_change.bytes + read_counters(self)};
     if (now.bytes > self->latest_change.bytes)
         self->latest_change = now;
     double quiet_s = QUIET_ROUND_TRIPS * self->order.round_trip_s + QUIET_READINGS * period_s;
     if (!self->is_draining) {
         add_reading(self, now);
-    } else if (now.time_s > self->latest_change.time_s + quiet_s || now.time_s > self->order.duration_s + DRAIN_MAX_S) {
+    } else if (now.time_s > self->latest_change.time_s + quiet_s ||
+               now.time_s > self->start.time_s + self->order.duration_s + DRAIN_MAX_S) {
         release(self);
         return;
     }
@@ -171,8 +179,13 @@ static void open_stream(struct measurement *measurement, const struct peer_id *p
 void flows_measure(struct flows *flows, const struct flow_order *order, flow_done_fn *done, void *context)
 {
     struct measurement *self = NEW(struct measurement);
-    *self = (struct measurement){
-        flows, *order, .pending = 1, .started_ns = world_now_ns(flows->world), .done = done, .context = context};
+    *self = (struct measurement){flows,
+                                 *order,
+                                 .pending = 1,
+                                 .reading_count = 1,
+                                 .opened_ns = world_now_ns(flows->world),
+                                 .done = done,
+                                 .context = context};
     read_counters(self);
     for (size_t i = 0; i < order->partner_count; i++)
         for (unsigned connection = 1; connection <= order->connections[i]; connection++)

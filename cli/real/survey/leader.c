@@ -252,8 +252,8 @@ static void send_roster(struct leader *leader)
             continue;
         }
         json_array_append_new(roster, json_null());
-        error_set(&machine->absence, "rank %zu of %zu did not arrive within %s (--rank_timeout)", i,
-                  leader->findings->machine_count, unit_format(UNIT_SECONDS, leader->options.arrival_s).text);
+        error_set(&machine->absence, "machine %zu of %zu (rank %zu) did not arrive within %s (--rank_timeout)", i + 1,
+                  leader->findings->machine_count, i, unit_format(UNIT_SECONDS, leader->options.arrival_s).text);
         log_warning("%s", machine->absence.message);
     }
     order_all(leader, ROSTER, json_pack("{s:s, s:o}", "order", "roster", "machines", roster));
@@ -279,7 +279,9 @@ static double step_duration_s(const struct leader *leader)
     double duration_s = leader->options.duration_s;
     for (size_t i = 0; i < leader->step.probe_count; i++)
         duration_s = fmax(duration_s, MEASURED_ROUND_TRIPS * leader->step.probes[i].round_trip_s);
-    return duration_s;
+    // One connection that leaves slow start early takes long to reach its rate, where many make up for each other.
+    bool is_single = leader->step.probe_count > 0 && leader->step.probes[0].connections[0] == 1;
+    return fmin(is_single ? 2 * duration_s : duration_s, SURVEY_SECONDS_MAX);
 }
 
 static void announce_rates(struct leader *leader)
@@ -291,9 +293,8 @@ static void announce_rates(struct leader *leader)
         total_s += leader->step.probe_count ? step_duration_s(leader) : 0;
         probe_count += leader->step.probe_count;
     }
-    log_info("measuring rates in %zu site%s: up to about %s and %s, and less on links that are slow",
-             leader->findings->site_count, leader->findings->site_count > 1 ? "s" : "",
-             unit_format(UNIT_SECONDS, total_s).text,
+    log_info("measuring rates in %zu site%s: about %s, and no more than about %s", leader->findings->site_count,
+             leader->findings->site_count > 1 ? "s" : "", unit_format(UNIT_SECONDS, total_s).text,
              unit_format(UNIT_BYTES, (double)probe_count * leader->options.most_bytes).text);
     leader->reported_ns = world_now_ns(world_of(leader));
 }
@@ -325,6 +326,7 @@ static void start_step(struct leader *leader)
             break;
     }
     if (leader->step_index == count) {
+        findings_raise_host_rates(leader->findings);
         log_info("the measurements have moved %s", unit_format(UNIT_BYTES, leader->moved_bytes).text);
         say_farewell(leader);
         return;

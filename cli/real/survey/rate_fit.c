@@ -9,7 +9,7 @@
 // line, and the rate is the slope of the lowest line above them all: the chord that is highest at their middle.
 double rate_fit(const struct reading *readings, size_t count)
 {
-    if (count < 2)
+    if (count < 2 || readings[count - 1].time_s <= readings[0].time_s)
         return 0;
     size_t first = 0;
     while (first + 2 < count && readings[first].time_s < WARM_SHARE * readings[count - 1].time_s)
@@ -22,5 +22,6 @@ double rate_fit(const struct reading *readings, size_t count)
             slope = height > highest ? chord : slope;
             highest = fmax(highest, height);
         }
-    return 8 * slope;
+    // A process that was stalled towards the end has still shown what the path can carry.
+    return 8 * fmax(slope, readings[count - 1].bytes / readings[count - 1].time_s);
 }

@@ -70,10 +70,10 @@ static double write_window(const struct findings *findings, struct buffer *text)
     bool is_found = limited_bytes > HELD_BACK_SHARE * free_bytes;
     double window_bytes =
         is_found ? fmin(fmax(limited_bytes, 4 * KIB), GIB) : fmin(fmax(free_bytes, defaults.tcp_window_bytes), GIB);
-    buffer_print(text, "\n[network]\n# %s\ntcp_window = \"%s\"\n",
+    buffer_print(text, "\n[network]\n# %s\ntcp_window = \"%.0f kB\"\n",
                  is_found ? "The most that one connection carried in a round trip, where several carried more."
                           : "No connection was seen to reach its window, so this is not a measured limit.",
-                 unit_format(UNIT_BYTES, window_bytes).text);
+                 window_bytes / 1e3);
     return window_bytes;
 }
 
@@ -121,9 +121,14 @@ static void describe_route(const struct findings *findings, const struct route *
     buffer_print(text, "\n");
 }
 
+static double path_bits_per_s(const struct route *route)
+{
+    return route->one_bits_per_s > route->many_bits_per_s ? route->one_bits_per_s : route->many_bits_per_s;
+}
+
 static bool is_path_slower_than_hosts(const struct findings *findings, const struct route *route)
 {
-    return route->many_bits_per_s < HELD_BACK_SHARE * fmin(findings->machines[route->from].uplink_bits_per_s,
+    return path_bits_per_s(route) < HELD_BACK_SHARE * fmin(findings->machines[route->from].uplink_bits_per_s,
                                                            findings->machines[route->to].downlink_bits_per_s);
 }
 
@@ -138,8 +143,8 @@ static void write_limits(const struct findings *findings, const struct route *th
 {
     if ((is_path_slower_than_hosts(findings, there) || is_path_slower_than_hosts(findings, back)) &&
         !isnan(there->many_bits_per_s + back->many_bits_per_s)) {
-        write_rate(text, "throughput", there->many_bits_per_s);
-        write_rate(text, "reverse_throughput", back->many_bits_per_s);
+        write_rate(text, "throughput", path_bits_per_s(there));
+        write_rate(text, "reverse_throughput", path_bits_per_s(back));
     }
     if (is_shared(there) || is_shared(back))
         write_rate(text, "bandwidth", there->crowd_bits_per_s + back->crowd_bits_per_s);

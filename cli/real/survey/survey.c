@@ -28,7 +28,8 @@ static const char USAGE[] =
     "The first machine decides these:\n"
     "  --machines N                 how many take part, itself included; under a launcher, its ranks do\n"
     "  --output FILE                default: standard output\n"
-    "  --duration TIME              of one measurement of a rate (2 s), and 30 round trips at least\n"
+    "  --duration TIME              of one measurement of a rate (2 s), or 30 round trips; twice that for one "
+    "connection\n"
     "  --max_bytes SIZE             after which such a measurement ends early (500 MB)\n"
     "  --calibration TIME           for each machine's costs, as in `real calibrate` (10 s); 0 skips it\n"
     "\n"
@@ -121,7 +122,8 @@ static bool meet_by_hand(struct survey_command *command, struct error *error)
                               (given.peers.count == 1 || FAIL(error, "--initial_peers takes only the first machine")));
     if (valid && follows) {
         struct span addresses = buffer_span(&given.peers.items[0].addresses);
-        address_list_next(&addresses, &meeting);
+        while (address_list_next(&addresses, &meeting) && multiaddr_is_loopback(&meeting))
+            continue;
     }
     initial_peers_free(&given);
     listen_like(&flags->host_maddrs, meeting, 0);
@@ -154,6 +156,23 @@ static bool prepare(struct survey_command *command, struct error *error)
     return !leads(command) || !command->output || calibrate_check_output(command->output, error);
 }
 
+// Loopback addresses are of use only if there are no others.
+static void print_invitation(const struct survey_command *command)
+{
+    const struct real_peer *peer = command->loop_peer.self.peer;
+    struct buffer texts[2] = {0}; // by whether they are on loopback
+    struct span addresses = buffer_span(&peer->addresses);
+    for (struct multiaddr address; address_list_next(&addresses, &address);) {
+        struct buffer *text = &texts[multiaddr_is_loopback(&address)];
+        buffer_append_byte(text, ' ');
+        multiaddr_print(text, &address, &peer->identity.id);
+    }
+    log_info("waiting for %zu more; on each, run `real survey --initial_peers%s`", command->options.machine_count - 1,
+             buffer_text(&texts[texts[0].size == 0]));
+    buffer_free(&texts[0]);
+    buffer_free(&texts[1]);
+}
+
 static void on_joined(struct loop_peer *loop_peer)
 {
     struct survey_command *command = CONTAINER_OF(loop_peer, struct survey_command, loop_peer);
@@ -163,8 +182,7 @@ static void on_joined(struct loop_peer *loop_peer)
     }
     command->leader = leader_start(&command->member, &command->options);
     if (command->launch.rank_count < 2)
-        log_info("waiting for %zu more; on each, run `real survey --initial_peers %s`",
-                 command->options.machine_count - 1, swarm_peer_describe(&loop_peer->self).addresses);
+        print_invitation(command);
 }
 
 static int write_scenario(const struct survey_command *command, const struct findings *findings)
