@@ -53,8 +53,7 @@ struct host *host_with_id(struct simulation *simulation, const struct peer_id *i
 
 bool host_is_reachable(const struct host *host)
 {
-    return !is_behind_nat(host) &&
-           (host->group->reachable || host_number(host) == 0 || host_number(host) == simulation_of(host)->root);
+    return !is_behind_nat(host) && (host->group->reachable || host_number(host) == simulation_of(host)->root);
 }
 
 static uint32_t *find_slot(const struct connection_set *set, uint32_t serial)
@@ -166,6 +165,10 @@ static void send_syn(struct task *task)
     } else {
         dial->tcp_up_ns = time_after(scheduler->now_ns, to_ns(path->rtt_s));
         task->run = on_handshake_done;
+        // A stream that stands for several connections has a dial of its own, and a handshake for each.
+        const struct rpc *rpc = LIST_FIRST(&dial->rpcs, struct rpc, dialing);
+        for (unsigned i = 1; rpc && i < rpc->bundle.connections; i++)
+            dial_handshake_ns(from, to, 0);
         // TCP's round trip comes before that of the handshake.
         scheduler_after(scheduler, task, dial_handshake_ns(from, to, to_ns(2 * path->rtt_s)));
     }

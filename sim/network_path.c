@@ -23,6 +23,7 @@ static int64_t pass_processor(struct host *host, const struct frame *frame, int6
 {
     const struct host_profile *profile = &host->group->profile;
     double cost_s = frame->payload ? profile->message_s : frame->type == FRAME_TYPE_OPEN ? profile->stream_s : 0;
+    cost_s *= bundle_messages(frame->from->rpc->bundle, frame->payload ? frame->payload->size : 0);
     if (frame->payload && !frame->is_bulk)
         cost_s += wire_bytes(frame) * 8 / profile->io_bits_per_s;
     if (frame->payload && frame->from->rpc->is_dht && host != relay_of(frame))
@@ -137,7 +138,13 @@ static task_fn arrive;
 static void travel(struct frame *frame, struct host *from, int64_t time_ns)
 {
     struct simulation *simulation = simulation_of(from);
-    const struct route *route = route_between(from, frame->to);
+    struct route *route = route_between(from, frame->to);
+    if (frame->payload) {
+        const struct host_group *groups = simulation->topology->groups.items;
+        route->bytes += frame->payload->size;
+        simulation->group_traffic[from->group - groups].bytes_sent += frame->payload->size;
+        simulation->group_traffic[frame->to->group - groups].bytes_received += frame->payload->size;
+    }
     int64_t *last_ns = frame->to == relay_of(frame) ? &frame->from->last_relayed_ns : &frame->from->last_arrival_ns;
     time_ns = pass_link(simulation, &from->uplink, frame, time_ns);
     time_ns = pass_link(simulation, route->link, frame, time_ns);
@@ -188,7 +195,7 @@ void network_path_send(struct frame *frame)
 
 void network_path_prefetch(const struct simulation *simulation)
 {
-    const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.near);
+    const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.timed[HORIZON_NEAR]);
     const struct task *task = next ? CONTAINER_OF(next->node, struct task, timed) : NULL;
     if (!task || task->run != arrive)
         return;
