@@ -97,6 +97,18 @@ Test(survey_model, a_slow_path_becomes_its_throughput)
     expect_contains(simulated_scenario(findings), "\nthroughput = \"30 Mbit/s\"\nreverse_throughput = \"90 Mbit/s\"");
 }
 
+Test(survey_model, a_profile_is_shared_on_one_machine_and_keeps_only_valid_figures)
+{
+    struct findings *findings = make_sites(1, 3);
+    findings->machines[0].boot_id[0] = findings->machines[1].boot_id[0] = 'a';
+    json_t *profile = json_loads("{\"io_rate\": 8e8, \"cores\": -1, \"job_time\": 1e300, \"dht_rate\": []}", 0, NULL);
+    findings_take_profile(findings, 0, profile);
+    json_decref(profile);
+    simulated_scenario(findings);
+    cr_expect_str_eq(shell_output("grep -E '^(cores|[a-z]*_(rate|time))' s.toml"),
+                     "io_rate = \"100 MB/s\"\nio_rate = \"100 MB/s\"\n");
+}
+
 Test(survey_model, a_rate_leaves_out_slow_start_and_the_wait_for_a_lost_segment)
 {
     struct reading readings[100];

@@ -21,8 +21,10 @@ static void expect_simulated_peers(double count)
 
 Test(survey, by_hand_it_writes_a_scenario_that_runs_with_any_names)
 {
-    shell_output(BY_HAND "first 4 --name 007; other --name $'Z\\xc3\\xbc \"a\\\\b\"\\n#' & other --name ROOT &\n"
-                         "await '3 of 4'; (other --name 007 --client_mode) || exit 8; finish");
+    expect_refusal(0,
+                   BY_HAND "first 4 --name 007; other --name $'Z\\xc3\\xbc \"a\\\\b\"\\n#' & other --name ROOT &\n"
+                           "await '3 of 4'; (other --name 007 --client_mode) || exit 8; finish",
+                   "the others cannot dial 007-2");
     const char *text = shell_output("cat s.toml");
     expect_contains(text, "name = \"007\"\n");
     expect_contains(text, "name = \"Z\xc3\xbc \\u0022a\\u005cb\\u0022?#\"\n");

@@ -19,6 +19,7 @@ from validate.programs import Runner
 from validate.published import compare_published, fit_profile
 from validate.section import ERROR_MAX, MEDIAN_ERROR_MAX, Point, Section, median_error
 from validate.slow_links import check_slow_links
+from validate.survey import compare_survey
 from validate.tables import TableError
 from validate.two_sites import compare_two_sites
 
@@ -33,6 +34,7 @@ COMPARISONS: dict[str, Callable[[Runner, argparse.Namespace], Section]] = {
     "congested": lambda runner, options: compare_congested(runner, options.output, options.rounds),
     "connections": lambda runner, options: compare_connections(runner, options.output, options.rounds),
     "two_sites": lambda runner, options: compare_two_sites(runner, options.output),
+    "survey": lambda runner, options: compare_survey(runner, options.output, options.rounds),
     "published": lambda runner, options: compare_published(runner, options.data),
     "consensus": lambda runner, options: compare_consensus(runner, options.data, options.rounds),
 }

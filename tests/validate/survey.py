@@ -45,7 +45,7 @@ def step_time_s(output: str) -> float:
     return float(json.loads(output)["metrics"]["mean_step_time_s"])
 
 
-def check_survey(runner: Runner, folder: Path, rounds: int) -> Section:
+def compare_survey(runner: Runner, folder: Path, rounds: int) -> Section:
     """Both programs get the survey's file as it is, and the same flags."""
     section = Section(["network", "averaging", "real", "its spread", "sim", "error"])
     errors = []

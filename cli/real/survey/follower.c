@@ -44,7 +44,7 @@ static void send_keepalive(void *context, enum failure failure)
     if (failure)
         return;
     survey_send_keepalive(world_of(follower), follower->stream);
-    world_after(world_of(follower), follower->member->silence_ns / KEEPALIVES_PER_TIMEOUT, send_keepalive, follower);
+    world_after(world_of(follower), survey_keepalive_period_ns(follower->member->silence_ns), send_keepalive, follower);
 }
 
 static void on_welcome(void *context, struct outcome outcome, struct payload *reply)

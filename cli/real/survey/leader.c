@@ -284,6 +284,20 @@ static double step_duration_s(const struct leader *leader)
     return fmin(is_single ? 2 * duration_s : duration_s, SURVEY_SECONDS_MAX);
 }
 
+static void warn_of_hidden_machines(const struct findings *findings)
+{
+    for (size_t i = 1; i < findings->machine_count; i++) {
+        const char *name = findings->machines[i].name;
+        if (findings->machines[i].is_present && !findings_is_reachable(findings, i))
+            log_warning("the others cannot dial %s, so it gets reachable = false; is it behind NAT or a firewall?",
+                        name);
+        for (size_t j = 0; findings->machines[i].is_present && j < i; j++)
+            if (findings->machines[j].is_present && isnan(findings_round_trip_s(findings, i, j)) &&
+                (findings_is_reachable(findings, i) || findings_is_reachable(findings, j)))
+                log_warning("%s and %s cannot connect, which a scenario cannot say", findings->machines[j].name, name);
+    }
+}
+
 static void announce_rates(struct leader *leader)
 {
     double total_s = 0;
@@ -373,6 +387,7 @@ static void advance(void *context, enum failure failure)
         order_all(leader, PINGS, json_pack("{s:s}", "order", "ping"));
     } else if (leader->phase == PINGS) {
         findings_group_sites(leader->findings);
+        warn_of_hidden_machines(leader->findings);
         announce_rates(leader);
         start_step(leader);
     } else if (leader->phase == RATES) {
@@ -398,7 +413,7 @@ static void on_tick(void *context, enum failure failure)
         else if (i > 0 && leader->findings->machines[i].is_present)
             survey_send_keepalive(world_of(leader), leader->seats[i].stream);
     advance_soon(leader);
-    world_after(world_of(leader), leader->member->silence_ns / KEEPALIVES_PER_TIMEOUT, on_tick, leader);
+    world_after(world_of(leader), survey_keepalive_period_ns(leader->member->silence_ns), on_tick, leader);
 }
 
 struct leader *leader_start(struct member *member, const struct leader_options *options)

@@ -144,7 +144,7 @@ static bool start_flow(struct running_order *running, const json_t *order)
     const json_t *partners = json_object_get(order, "partners");
     struct flow_order flow = {.partner_count = json_array_size(partners),
                               .pulls = json_is_true(json_object_get(order, "pulls")),
-                              .duration_s = survey_number(json_object_get(order, "seconds"), 0, SURVEY_SECONDS_MAX),
+                              .duration_s = survey_number(json_object_get(order, "seconds"), 1e-3, SURVEY_SECONDS_MAX),
                               .most_bytes = survey_number(json_object_get(order, "bytes"), 0, SURVEY_BYTES_MAX),
                               .round_trip_s = survey_number(json_object_get(order, "rtt"), 0, SURVEY_SECONDS_MAX)};
     if (flow.partner_count > SURVEY_PARTNERS_MAX || isnan(flow.duration_s + flow.most_bytes + flow.round_trip_s))

@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#define KEEPALIVES_PER_TIMEOUT 10
+
 struct payload *survey_pack(json_t *message)
 {
     struct buffer text = {0};
@@ -31,6 +33,12 @@ void survey_send(struct world *world, handle stream, json_t *message)
 void survey_send_keepalive(struct world *world, handle stream)
 {
     send_or_give_up(world, stream, payload_copy_of((struct span){0}));
+}
+
+// The other side may have a shorter timeout than this one.
+int64_t survey_keepalive_period_ns(int64_t silence_ns)
+{
+    return MIN(silence_ns / KEEPALIVES_PER_TIMEOUT, NS_PER_S);
 }
 
 json_t *survey_unpack(const struct payload *payload)

@@ -36,12 +36,12 @@
 #define SURVEY_SECONDS_MAX 3600
 #define SURVEY_BYTES_MAX 1e12
 #define SURVEY_CREDIT_BYTES MIB
-#define KEEPALIVES_PER_TIMEOUT 10
 
 // Both take over the reference to the message.
 struct payload *survey_pack(json_t *message);
 void survey_send(struct world *world, handle stream, json_t *message);
 void survey_send_keepalive(struct world *world, handle stream);
+int64_t survey_keepalive_period_ns(int64_t silence_ns);
 // Returns NULL for a keepalive, and for anything else that is not JSON.
 json_t *survey_unpack(const struct payload *payload);
 // Returns NAN unless the value is a number within the range.
