@@ -37,8 +37,10 @@ static void print_groups(const json_t *record, FILE *output)
     json_object_foreach (json_object_get(record, "metrics"), name, value) {
         if (fnmatch("group_*_bytes_sent", name, 0) != 0 || ++count > GROUPS_MAX)
             continue;
-        for (size_t i = 0; count == 1 && i < table.columns; i++)
-            text_table_add(&table, "%s", i ? COLUMNS[i - 1] : "host group");
+        if (count == 1)
+            text_table_add(&table, "host group");
+        for (size_t i = 0; count == 1 && i < COUNT_OF(COLUMNS); i++)
+            text_table_add(&table, "%s", COLUMNS[i]);
         const char *group = name + strlen("group_");
         int length = (int)(strlen(group) - strlen("_bytes_sent"));
         text_table_add(&table, "%.*s", length, group);

@@ -33,7 +33,7 @@ static const char *notes(const json_t *run)
 }
 
 #define expect_near(value, expected, share)                                                                            \
-    cr_expect(fabs((value) - (expected)) <= (share) * fabs(expected), "%s is %g, not %g", #value, (double)(value),     \
+    cr_expect(fabs((value) - (expected)) <= (share) * (expected), "%s is %g, not %g", #value, (double)(value),         \
               (double)(expected))
 
 // Two peers compute for an hour, twice, and each time average 10^9 bytes: each sends half, and answers the other half.
@@ -71,8 +71,8 @@ Test(planning, costs_match_a_calculation_by_hand)
 Test(planning, a_machine_that_is_gone_is_not_paid_for_and_its_download_is_traffic)
 {
     static const char *const WORKLOADS_WITH_PARAMS[] = {
-        AVERAGING "params = {num_peers = 4, num_rounds = 10, num_parameters = '1M', compute_time = '20 s'}\n",
-        TRAINING "params = {num_peers = 4, num_rounds = 10, sync_every = 2, num_parameters = '1M', compute_time = 10}\n"};
+        AVERAGING "params = {num_peers = 4, num_rounds = 10, num_parameters = '1M', compute_time = '20 s'}\n", TRAINING
+        "params = {num_peers = 4, num_rounds = 10, sync_every = 2, num_parameters = '1M', compute_time = 10}\n"};
     for (size_t i = 0; i < COUNT_OF(WORKLOADS_WITH_PARAMS); i++) {
         const json_t *run = SIMULATE("%s" THREE_AND_ONE, WORKLOADS_WITH_PARAMS[i], "crash");
         expect_near(metric(run, "compute_cost"), metric(run, "sim_time_s") - 100, 1e-6);
@@ -91,7 +91,8 @@ Test(planning, those_who_wait_for_a_slow_group_are_told_apart_from_it)
     expect_near(metric(run, "group_rest_utilization"), 0.5, 0.03);
     expect_near(metric(run, "group_rest_waiting_s"), 30, 0.03);
     expect_near(metric(run, "useful_compute_s"), 4 * 3 * 10, 1e-9);
-    expect_near(metric(run, "utilization") + metric(run, "matchmaking_share") + metric(run, "allreduce_share"), 1, 1e-3);
+    expect_near(metric(run, "utilization") + metric(run, "matchmaking_share") + metric(run, "allreduce_share"), 1,
+                1e-3);
 }
 
 // At a tenth of the speed, 100 s do the work of 10.
@@ -111,8 +112,9 @@ Test(planning, a_slow_fault_stretches_the_computing_that_it_overlaps)
 Test(planning, the_smaller_part_of_a_split_swarm_has_no_success)
 {
 #define HALVES "hosts = [{name = 'few', count = 4}]\nfaults = [{kind = 'partition', hosts = 'few', at = 0.5}]\n"
-    const json_t *run = SIMULATE(AVERAGING HALVES "params = {num_peers = 8, target_group_size = 8, num_rounds = 6, "
-                                                  "hid_size = 8, compute_time = 1, spawn_dtime = 0, round_timeout = 99}");
+    const json_t *run =
+        SIMULATE(AVERAGING HALVES "params = {num_peers = 8, target_group_size = 8, num_rounds = 6, "
+                                  "hid_size = 8, compute_time = 1, spawn_dtime = 0, round_timeout = 99}");
     cr_expect_gt(metric(run, "split_steps"), 0);
     cr_expect_lt(metric(run, "step_success_rate"), 0.7);
     expect_contains(notes(run), "the swarm has split");
@@ -143,10 +145,12 @@ Test(planning, each_default_that_a_described_network_falls_back_on_is_named)
 #define REGIONS "hosts = [{count = 2, region = 'a'}, {count = 2, region = 'b'}, {count = 2, region = 'c'}]\n"
     static const char *const SCENARIOS[][2] = {
         {"hosts = [{count = 2, uplink = 1e8, downlink = 1e8}]", "no uplink is given for the 4 peers in no host group"},
-        {"hosts = [{name = 'x', count = 6, uplink = 1e8}]", "no downlink is given for group x, so the default of 10 Gbit/s"},
+        {"hosts = [{name = 'x', count = 6, uplink = 1e8}]",
+         "no downlink is given for group x, so the default of 10 Gbit/s"},
         {REGIONS, "no round trip is given between a and b, a and c, b and c, so the default of 1 ms"},
         {REGIONS, "no round trip is given within a, b, c"},
-        {REGIONS "network = {" RATES "}\nlinks = [{between = ['a', 'b'], rtt = 0.1}, {between = ['c', 'a'], rtt = 0.1}]",
+        {REGIONS "network = {" RATES
+                 "}\nlinks = [{between = ['a', 'b'], rtt = 0.1}, {between = ['c', 'a'], rtt = 0.1}]",
          "no round trip is given between b and c, so"},
         {"hosts = [{count = 3, price_per_hour = 1}]", "no price_per_hour is given for host group rest"},
     };
@@ -165,13 +169,14 @@ Test(planning, a_throughput_limits_each_pair_of_hosts_in_its_own_direction)
                                         "between = ['to', 'from'], throughput = 1e9, reverse_throughput = 1e8",
                                         "between = ['to', 'from'], throughput = 1e8"};
     for (size_t i = 0; i < COUNT_OF(LINKS); i++)
-        expect_near(metric(SIMULATE(TWO_REGIONS "links = [{%s}]", LINKS[i]), "tcp-100MB-latency_test"), 8.0 * 100 * MIB / 1e8,
-                    0.03);
+        expect_near(metric(SIMULATE(TWO_REGIONS "links = [{%s}]", LINKS[i]), "tcp-100MB-latency_test"),
+                    8.0 * 100 * MIB / 1e8, 0.03);
     // Each of four peers sends half of its 40 MB to each of the two across the link, however many connections it opens.
-    const json_t *run = SIMULATE(AVERAGING "params = {num_peers = 4, num_rounds = 2, num_parameters = '10M', plan = 'flat', "
-                                           "compression = 'none', connections_per_peer = 4}\n"
-                                           "hosts = [{count = 2, region = 'a'}, {count = 2, region = 'b'}]\n"
-                                           "links = [{between = ['a', 'b'], throughput = '20 Mbit/s'}]");
+    const json_t *run =
+        SIMULATE(AVERAGING "params = {num_peers = 4, num_rounds = 2, num_parameters = '10M', plan = 'flat', "
+                           "compression = 'none', connections_per_peer = 4}\n"
+                           "hosts = [{count = 2, region = 'a'}, {count = 2, region = 'b'}]\n"
+                           "links = [{between = ['a', 'b'], throughput = '20 Mbit/s'}]");
     expect_near(metric(run, "mean_allreduce_time_s"), 8, 0.1);
     cr_expect(metric(run, "allreduce_bound_s") > 3 && metric(run, "allreduce_bound_s") < 8);
     expect_contains(text_at(run, "bottleneck"), "the path from peer");
@@ -211,7 +216,9 @@ Test(planning, a_mixture_with_shadows_costs_what_its_bytes_would)
 
 Test(planning, a_large_mixture_takes_shadows_and_its_stand_in_learns)
 {
-#define LARGE "workload = 'mixture'\nprofile = 'h100'\nparams = {hid_dim = 8192, num_steps = 60, num_trainers = 1, join_concurrency = %d}"
+#define LARGE                                                                                                          \
+    "workload = 'mixture'\nprofile = 'h100'\nparams = {hid_dim = 8192, num_steps = 60, num_trainers = 1, "             \
+    "join_concurrency = %d}"
     const json_t *run = SIMULATE(LARGE, 1);
     double join_s = metric(run, "sim_time_s") - metric(run, "train_time_s");
     cr_expect_str_eq(text_at(run, "payload"), "shadow");
@@ -236,12 +243,13 @@ Test(planning, counts_may_be_written_as_model_sizes_are)
     static const struct {
         const char *text;
         double count;
-    } COUNTS[] = {{"200M", 2e8}, {"10B", 1e10}, {"1.1b", 1.1e9}, {"7 billion", 7e9}, {"100k", 1e5}, {"1T", 1e12},
-                  {"1.2345k", NAN}, {"200MB", NAN}};
+    } COUNTS[] = {{"200M", 2e8}, {"10B", 1e10}, {"1.1b", 1.1e9},  {"7 billion", 7e9},
+                  {"100k", 1e5}, {"1T", 1e12},  {"1.2345k", NAN}, {"200MB", NAN}};
     for (size_t i = 0; i < COUNT_OF(COUNTS); i++) {
         struct error error;
         double count;
-        cr_expect(unit_parse(UNIT_COUNT, COUNTS[i].text, &count, &error) ? count == COUNTS[i].count : isnan(COUNTS[i].count),
+        cr_expect(unit_parse(UNIT_COUNT, COUNTS[i].text, &count, &error) ? count == COUNTS[i].count
+                                                                         : isnan(COUNTS[i].count),
                   "%s", COUNTS[i].text);
     }
 }
@@ -260,8 +268,9 @@ Test(planning_commands, explain_shows_matrices_as_they_were_read_and_runs_nothin
         {"from,to,throughput (MB/s)\na,b,10\nb,a,1 Gbit/s\n", "80 Mbit/s 1 Gbit/s"},
         {"from,a,b\na,0,0\nb,0,0\n", "rates.csv has no throughput between a and b"},
     };
-    write_file("plan.toml", AVERAGING "params = {num_peers = 2, num_parameters = '1M'}\nnetwork.throughput_matrix = 'rates.csv'\n"
-                                      "hosts = [{count = 1, region = 'a'}, {count = 1, region = 'b'}]");
+    write_file("plan.toml",
+               AVERAGING "params = {num_peers = 2, num_parameters = '1M'}\nnetwork.throughput_matrix = 'rates.csv'\n"
+                         "hosts = [{count = 1, region = 'a'}, {count = 1, region = 'b'}]");
     for (size_t i = 0; i < COUNT_OF(MATRICES); i++) {
         write_file("rates.csv", MATRICES[i][0]);
         expect_contains(shell_output("sim --scenario plan.toml --explain | tr -s ' '"), MATRICES[i][1]);
@@ -274,16 +283,19 @@ Test(planning_commands, explain_shows_matrices_as_they_were_read_and_runs_nothin
 Test(planning_commands, a_sweep_chooses_by_cost_or_by_a_group_and_a_run_ends_with_advice)
 {
     write_file("plan.toml", PRICED_PAIR);
-    expect_contains(shell_output("sim --scenario plan.toml --sweep compression=none,float16 --best cost_per_useful_hour"),
-                    "*  float16");
-    expect_contains(shell_output("sim --scenario plan.toml --sweep compute_time=9,90 --best group_b_utilization"), "*  90");
+    expect_contains(
+        shell_output("sim --scenario plan.toml --sweep compression=none,float16 --best cost_per_useful_hour"),
+        "*  float16");
+    expect_contains(shell_output("sim --scenario plan.toml --sweep compute_time=9,90 --best group_b_utilization"),
+                    "*  90");
     const char *summary = shell_output("sim --scenario plan.toml --compute_time 8s");
     expect_contains(summary, "% in all-reduces");
     expect_contains(summary, "What would help most: sending less");
     expect_contains(summary, "Traffic is 9");
     // The recorded scenario gives the same run.
-    const char *fingerprint = text_at(
-        shell_json("sim --scenario plan.toml --stock --set links.0.reverse_throughput=1e8 --db one.db --json"), "fingerprint");
+    const char *fingerprint =
+        text_at(shell_json("sim --scenario plan.toml --stock --set links.0.reverse_throughput=1e8 --db one.db --json"),
+                "fingerprint");
     write_file("again.toml", text_at(shell_json("results show 1 --db one.db --json"), "effective_scenario"));
     cr_expect_str_eq(text_at(shell_json("sim --scenario again.toml --json"), "fingerprint"), fingerprint);
 }

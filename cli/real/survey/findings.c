@@ -60,7 +60,7 @@ bool findings_take_hello(struct surveyed_machine *machine, const struct peer_id 
     struct error ignored;
     machine->addresses.size = 0;
     if (!name || !description || !boot_id || !addresses ||
-        (*addresses && !address_list_parse(&machine->addresses, addresses, &ignored)))
+        (*addresses && !address_list_parse(&machine->addresses, addresses, NULL, &ignored)))
         return false;
     machine->id = *id;
     copy_text(machine->name, *name ? name : "unnamed");

@@ -79,7 +79,7 @@ static bool take_roster(struct running_order *running, const json_t *order)
         struct error ignored;
         if (!id || !peer_id_from_text(&member->roster[i], span_of_text(id)))
             member->roster[i] = (struct peer_id){0};
-        else if (text && address_list_parse(&addresses, text, &ignored) && addresses.size &&
+        else if (text && address_list_parse(&addresses, text, NULL, &ignored) && addresses.size &&
                  !peer_id_equal(&member->roster[i], &member->flows.world->self))
             real_peer_introduce(member->loop_peer->self.peer, &member->roster[i], buffer_span(&addresses));
         buffer_free(&addresses);

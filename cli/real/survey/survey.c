@@ -109,16 +109,21 @@ static bool meet_under_launcher(struct survey_command *command, struct error *er
     return true;
 }
 
+static bool leads(struct survey_command *command)
+{
+    return address_text_is_empty(buffer_text(&command->loop_peer.flags.initial_peers));
+}
+
 static bool meet_by_hand(struct survey_command *command, struct error *error)
 {
     struct peer_flags *flags = &command->loop_peer.flags;
     struct multiaddr meeting = {HOST_IP4};
     struct initial_peers given = {0};
-    bool follows = flags->initial_peers.size > 0;
+    bool follows = !leads(command);
     if (!follows && !command->machines)
         return FAIL(error, "give --machines N on the first machine and --initial_peers on the others, or start one "
                            "rank on each with a launcher");
-    bool valid = !follows || (initial_peers_parse(&given, buffer_text(&flags->initial_peers), error) &&
+    bool valid = !follows || (initial_peers_parse(&given, buffer_text(&flags->initial_peers), NULL, error) &&
                               (given.peers.count == 1 || FAIL(error, "--initial_peers takes only the first machine")));
     if (valid && follows) {
         struct span addresses = buffer_span(&given.peers.items[0].addresses);
@@ -128,11 +133,6 @@ static bool meet_by_hand(struct survey_command *command, struct error *error)
     initial_peers_free(&given);
     listen_like(&flags->host_maddrs, meeting, 0);
     return valid;
-}
-
-static bool leads(const struct survey_command *command)
-{
-    return command->loop_peer.flags.initial_peers.size == 0;
 }
 
 static bool prepare(struct survey_command *command, struct error *error)
