@@ -89,18 +89,35 @@ static bool is_auto(const char *text)
     return strcasecmp(text, "auto") == 0;
 }
 
-// With "auto", there are just enough keys for the groups, and the peers are assigned to them round-robin.
+// Each round shifts a number below the group size into a key, so a size that is no power of two leaves some keys empty.
+// Returns the fewest bits under which the fullest key has one group.
+static unsigned count_bits(uint64_t peer_count, uint64_t group_size, unsigned digit_bits)
+{
+    unsigned count = 0;
+    for (; peer_count > group_size * group_size; peer_count = divide_up(peer_count, group_size))
+        count += digit_bits;
+    unsigned further = 0;
+    while (peer_count * divide_up(group_size, (size_t)1 << further) > group_size * group_size)
+        further++;
+    return count + further;
+}
+
+// With "auto", the peers are spread over the keys as later rounds will spread them.
 void averaging_initial_bits(const struct averaging_params *params, uint32_t peer, char bits[GROUP_BITS_MAX + 1])
 {
     if (!is_auto(params->initial_group_bits)) {
         snprintf(bits, GROUP_BITS_MAX + 1, "%s", params->initial_group_bits);
         return;
     }
-    unsigned count = 0;
-    while (params->target_group_size << count < params->num_peers)
-        count++;
-    for (unsigned i = 0; i < count; i++)
-        bits[i] = peer >> (count - 1 - i) & 1 ? '1' : '0';
+    uint64_t size = params->target_group_size, rest = peer;
+    unsigned digit_bits = 1;
+    while ((uint64_t)1 << digit_bits < size)
+        digit_bits++;
+    unsigned count = count_bits(params->num_peers, size, digit_bits);
+    for (unsigned i = 0; i < count; i++) {
+        bits[count - 1 - i] = (rest % size) >> (i % digit_bits) & 1 ? '1' : '0';
+        rest /= (i + 1) % digit_bits ? 1 : size;
+    }
     bits[count] = 0;
 }
 

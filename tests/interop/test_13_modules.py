@@ -369,7 +369,9 @@ def test_every_flag_of_hivemind_server_is_taken_and_real_server_names_the_comman
 
 
 def manual_examples(page):
-    return re.findall(r"```python\n(.*?)```", (pathlib.Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(
+        r"```python\n(.*?)```", (pathlib.Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL
+    )
 
 
 def test_the_examples_in_the_manual_run(create, tmp_path, monkeypatch, capsys):

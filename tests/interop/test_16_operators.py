@@ -58,9 +58,7 @@ def test_a_server_that_nobody_can_reach_does_not_start(new_dht):
     joins = new_dht().get_visible_maddrs()
     dead = joins[0].replace("127.0.0.1", "127.0.0.2")
     with pytest.raises(apiary.ApiaryError, match="nobody can reach this server"):
-        apiary.Server.create(
-            **SMALL, initial_peers=joins, announce_maddrs=[dead], start=True
-        ).shutdown()
+        apiary.Server.create(**SMALL, initial_peers=joins, announce_maddrs=[dead], start=True).shutdown()
 
 
 def test_experts_past_the_machine_are_refused_at_once():

@@ -122,12 +122,18 @@ Test(planning, the_smaller_part_of_a_split_swarm_has_no_success)
                                    "spawn_dtime = 0}");
     cr_expect_lt(metric(run, "sync_success_rate"), 0.7);
     expect_contains(notes(run), "the swarm has split");
-    for (int size = 2; size <= 5; size++)
-        cr_expect_eq(metric(SIMULATE(AVERAGING "params = {num_peers = %d, target_group_size = %d, num_rounds = 12, "
+}
+
+Test(planning, a_grid_mixes_all_its_peers_whatever_the_size_of_its_groups)
+{
+    static const int GRIDS[][2] = {{16, 2}, {27, 3}, {29, 4}, {25, 5}, {36, 5}, {50, 6}};
+    for (size_t i = 0; i < COUNT_OF(GRIDS); i++) {
+        const json_t *run = SIMULATE(AVERAGING "params = {num_peers = %d, target_group_size = %d, num_rounds = 8, "
                                                "num_parameters = 100}",
-                                     7 * size + 1, size),
-                            "split_steps"),
-                     0);
+                                     GRIDS[i][0], GRIDS[i][1]);
+        cr_expect_eq(metric(run, "split_steps"), 0, "%d peers", GRIDS[i][0]);
+        cr_expect_leq(metric(run, "rounds_to_1e-4"), 8);
+    }
 }
 
 Test(planning, peer_0_is_as_unreachable_as_its_group_says_or_the_run_warns)

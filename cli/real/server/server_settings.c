@@ -27,7 +27,7 @@ static const struct field FIELDS[] = {
     {WHOLE_FIELD(hidden_dim), .fallback = "1024", .least = 1, .most = 65536},
     {WHOLE_FIELD(seed), .fallback = "1", .help = "of the first weights"},
     {TEXT_FIELD(weights),
-     .help = "a safetensors file, a model's folder, or a folder of UID.safetensors, where there is no checkpoint"},
+     .help = "a safetensors file, a model's folder, or a folder of UID.safetensors; checkpoints go first"},
     {TEXT_FIELD(checkpoint_dir), .help = "saves there every update_period and at the end, and resumes from there"},
     {WHOLE_FIELD(keep_checkpoints), .fallback = "3", .least = 1},
     {TYPED_FIELD("optimizer", FIELD_CHOICE, S, optimizer), .choices = OPTIMIZER_KINDS, .fallback = "adam"},
