@@ -32,8 +32,6 @@ enum averaging_code {
 // The fields of hivemind's DownloadData, which are written and read without protobuf-c to save a copy.
 #define DOWNLOAD_FIELD_METADATA 1
 #define DOWNLOAD_FIELD_TENSOR 2
-// Apiary's own: the map with the round and the revision, where the owner's metadata has taken its place in field 1.
-#define DOWNLOAD_FIELD_PROGRESS 101
 
 // Explains a code in words, as a sentence about the peer that sent it.
 const char *averaging_code_text(uint32_t code);

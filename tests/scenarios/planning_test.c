@@ -199,7 +199,8 @@ Test(planning, stock_peers_take_one_connection_and_one_donor_and_pay_for_python)
     cr_expect_eq(metric(run, "most_connections"), 1);
     cr_expect_gt(metric(run, "allreduce_p50_s"), allreduce_s + 1.8);
     cr_expect(metric(run, "state_download_s") > 2e8 / 2.7e7 && download_s < 2e8 / 2.7e7 / 2);
-    run = SIMULATE(TRAINING "stock = true\nparams = {num_peers = 3, num_rounds = 6, sync_every = 5, compute_time = 2}\n"
+    run = SIMULATE(TRAINING "stock = true\nparams = {num_peers = 3, num_rounds = 6, sync_every = 5, compute_time = 2, "
+                            "num_parameters = '20M'}\n"
                             "faults = [{kind = 'restart', peers = '1', at = 25}]");
     cr_expect(metric(run, "state_downloads") >= 1 && metric(run, "final_loss") < metric(run, "initial_loss"));
 }

@@ -131,7 +131,8 @@ static bool has_source(const struct fetch *fetch, const struct peer_id *peer)
 void fetch_add_fellow(void *context, const struct peer_id *peer)
 {
     struct fetch *fetch = context;
-    if (fetch->state == FETCHING && fetch->source_count < SOURCES_MAX && !has_source(fetch, peer))
+    if (!fetch->context->options.acts_as_stock && fetch->state == FETCHING && fetch->source_count < SOURCES_MAX &&
+        !has_source(fetch, peer))
         source_start(fetch, peer, true);
 }
 
@@ -139,8 +140,8 @@ void fetch_add_donor(struct fetch *fetch, const struct peer_id *peer)
 {
     size_t bytes =
         fetch->state == FETCHING ? fetch->result.snapshot->missing_bytes : tensor_set_bytes(&fetch->context->tensors);
-    if (fetch->state != ENDING && fetch->source_count < MIN(MAX(bytes / BYTES_PER_DONOR, DONORS_MIN), DONORS_MAX) &&
-        !has_source(fetch, peer))
+    size_t most = fetch->context->options.acts_as_stock ? 1 : MIN(MAX(bytes / BYTES_PER_DONOR, DONORS_MIN), DONORS_MAX);
+    if (fetch->state != ENDING && fetch->source_count < most && !has_source(fetch, peer))
         source_start(fetch, peer, false);
 }
 

@@ -38,32 +38,22 @@ static bool read_count(const msgpack_object *map, const char *name, uint64_t *co
     return false;
 }
 
-static void read_progress(struct stock_fetch_result *result, struct span packed)
-{
-    msgpack_unpacked map;
-    if (!unpack_value(&map, packed))
-        return;
-    result->has_round = read_count(&map.data, "round", &result->round);
-    result->has_revision = read_count(&map.data, "revision", &result->revision) ||
-                           read_count(&map.data, "round", &result->revision) ||
-                           read_count(&map.data, "epoch", &result->revision);
-    msgpack_unpacked_destroy(&map);
-}
-
 // False if the donor's state is too old.
-static bool take_metadata(struct stock_fetch *fetch, const struct payload *bytes, struct payload *message)
+static bool take_metadata(struct stock_fetch *fetch, const struct payload *bytes)
 {
     struct stock_fetch_result *result = &fetch->result;
-    struct buffer *kept = &result->state.metadata, packed = {0};
-    struct payload *progress = NULL;
+    struct buffer *kept = &result->state.metadata;
     if (bytes->size == 0 || kept->size > 0)
         return true;
     payload_read(bytes, 0, buffer_extend(kept, bytes->size), bytes->size);
-    if (fields_cut(message, DOWNLOAD_FIELD_PROGRESS, &progress, 1, NULL) == 1 && progress->size)
-        payload_read(progress, 0, buffer_extend(&packed, progress->size), progress->size);
-    read_progress(result, buffer_span(packed.size ? &packed : kept));
-    payload_release(progress);
-    buffer_free(&packed);
+    msgpack_unpacked metadata;
+    if (unpack_value(&metadata, buffer_span(kept))) {
+        result->has_round = read_count(&metadata.data, "round", &result->round);
+        result->has_revision = read_count(&metadata.data, "revision", &result->revision) ||
+                               read_count(&metadata.data, "round", &result->revision) ||
+                               read_count(&metadata.data, "epoch", &result->revision);
+        msgpack_unpacked_destroy(&metadata);
+    }
     return !result->has_revision || result->revision >= fetch->least_revision ||
            FAIL(&fetch->error, "its state is no newer than this peer's");
 }
@@ -87,8 +77,7 @@ static void on_message(void *argument, struct payload *message)
     struct stock_fetch *fetch = argument;
     struct payload *metadata = NULL, *chunk = NULL;
     if (fetch->error.message[0] ||
-        (fields_cut(message, DOWNLOAD_FIELD_METADATA, &metadata, 1, NULL) == 1 &&
-         !take_metadata(fetch, metadata, message)) ||
+        (fields_cut(message, DOWNLOAD_FIELD_METADATA, &metadata, 1, NULL) == 1 && !take_metadata(fetch, metadata)) ||
         (fields_cut(message, DOWNLOAD_FIELD_TENSOR, &chunk, 1, NULL) == 1 && !take_chunk(fetch, chunk)))
         world_cancel(fetch->context->world, fetch->stream);
     world_grant(fetch->context->world, fetch->stream, message->size);

@@ -41,10 +41,8 @@ static void append_metadata(struct rope *message, const struct upload *upload)
     msgpack_pack_uint64(&packer, entry->round);
     pack_text(&metadata, span_of_text("revision"));
     msgpack_pack_uint64(&packer, entry->revision);
-    if (entry->snapshot->metadata.size)
-        field_append(message, DOWNLOAD_FIELD_METADATA, entry->snapshot->metadata);
-    field_append(message, entry->snapshot->metadata.size ? DOWNLOAD_FIELD_PROGRESS : DOWNLOAD_FIELD_METADATA,
-                 buffer_span(&metadata));
+    field_append(message, DOWNLOAD_FIELD_METADATA,
+                 entry->snapshot->metadata.size ? entry->snapshot->metadata : buffer_span(&metadata));
     buffer_free(&metadata);
 }
 

@@ -145,11 +145,8 @@ static void on_answered(void *context, struct outcome outcome, struct payload *r
     donor->query = 0;
     survey->pending--;
     mark_if(donor->is_unlisted && offer && offer->has_state, MARK_UNLISTED_DONOR);
-    bool takes_stock_way =
-        outcome.failure == FAILURE_UNSUPPORTED || (survey->context->options.acts_as_stock && offer && offer->has_state);
-    if (survey->events && !donor->is_unlisted && takes_stock_way)
-        take_offer(survey,
-                   &(struct offer){donor->peer, donor->published, true, .priority = offer ? offer->priority : 0});
+    if (survey->events && !donor->is_unlisted && outcome.failure == FAILURE_UNSUPPORTED)
+        take_offer(survey, &(struct offer){donor->peer, donor->published, .is_stock = true});
     else if (survey->events && offer && offer->revision < ROUND_MAX && !isnan(offer->priority) &&
              !isnan(offer->published))
         take_offer(survey, &(struct offer){donor->peer, offer->published, false, offer->revision, offer->priority,
