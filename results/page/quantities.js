@@ -11,6 +11,7 @@ const SCALES = new Map([
   ["fraction", [[0.01, "%"]]],
   ["1/s", [[1, "/s"]]],
   ["count", PLAIN_SCALES],
+  ["money", PLAIN_SCALES],
   ["", PLAIN_SCALES],
 ]);
 

@@ -5,9 +5,11 @@
 #include "net/real/real_peer.h"
 
 #include <errno.h>
+#include <event2/event.h>
 #include <math.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #define SINK "calibration.sink"
@@ -32,12 +34,12 @@ struct endpoint {
     size_t received_messages;
     struct payload *bulk; // sender only: the data to send
     struct payload *held[HELD_MESSAGES];
-    struct task timeout;
     enum failure failure;
 };
 
 struct stream_trial {
     struct endpoint sender, receiver;
+    int end_descriptor; // an eventfd, by which the sender ends the receiver's loop
 };
 
 static struct world *world_of(const struct endpoint *endpoint)
@@ -49,7 +51,7 @@ static void on_closed(void *context, struct outcome outcome)
 {
     struct endpoint *endpoint = ((struct stream_end *)context)->endpoint;
     endpoint->failure = endpoint->failure ? endpoint->failure : outcome.failure;
-    if (++endpoint->closed == endpoint->stream_count || endpoint->failure)
+    if (endpoint->bulk && (++endpoint->closed == endpoint->stream_count || endpoint->failure))
         loop_exit(endpoint->loop);
 }
 
@@ -77,20 +79,21 @@ static void accept_stream(void *context, const struct request *request)
     world_accept(world_of(endpoint), request->id, &(struct stream_reader){&EVENTS, end, 8 * MIB, TIMEOUT_NS});
 }
 
-static void on_timeout(struct task *task)
+static void on_trial_ended(evutil_socket_t descriptor, short what, void *context)
 {
-    struct endpoint *endpoint = CONTAINER_OF(task, struct endpoint, timeout);
-    endpoint->failure = FAILURE_TIMEOUT;
-    loop_exit(endpoint->loop);
+    (void)what;
+    eventfd_t count;
+    eventfd_read(descriptor, &count);
+    loop_exit(context);
 }
 
+// A stream that has closed here may still have its last frame to write, so only the sender can tell when all is over.
 static void *receive_stream(void *context)
 {
-    struct endpoint *endpoint = context;
-    endpoint->timeout.run = on_timeout;
-    scheduler_after(&endpoint->loop->thread_context.scheduler, &endpoint->timeout, 3 * TIMEOUT_NS);
-    loop_run(endpoint->loop);
-    scheduler_cancel(&endpoint->loop->thread_context.scheduler, &endpoint->timeout);
+    struct stream_trial *trial = context;
+    struct loop *loop = trial->receiver.loop;
+    event_base_once(loop->events, trial->end_descriptor, EV_READ, on_trial_ended, loop, NULL);
+    loop_run(loop);
     return NULL;
 }
 
@@ -115,7 +118,7 @@ static double stream_bytes(void *context)
     if (sender->failure || trial->receiver.failure)
         return 1;
     pthread_t thread;
-    sender->closed = trial->receiver.closed = 0;
+    sender->closed = 0;
     for (unsigned i = 0; i < sender->stream_count; i++) {
         struct stream_end *end = &sender->ends[i];
         *end = (struct stream_end){sender};
@@ -123,8 +126,9 @@ static double stream_bytes(void *context)
                                  &(struct stream_reader){&EVENTS, end, 1, TIMEOUT_NS, .connection = i});
         send_messages(end);
     }
-    thread_start(&thread, "apiary-sink", receive_stream, &trial->receiver);
+    thread_start(&thread, "apiary-sink", receive_stream, trial);
     loop_run(sender->loop);
+    eventfd_write(trial->end_descriptor, 1);
     pthread_join(thread, NULL);
     return (double)(sender->stream_count * MESSAGES_PER_STREAM * MESSAGE_BYTES);
 }
@@ -169,7 +173,9 @@ static void close_endpoint(struct endpoint *endpoint)
 static bool measure_streams(const struct calibration *calibration, unsigned threads, bool allow_plaintext,
                             double *bits_per_s, struct error *error)
 {
-    struct stream_trial trial = {0};
+    struct stream_trial trial = {.end_descriptor = eventfd(0, EFD_CLOEXEC)};
+    if (trial.end_descriptor < 0)
+        return FAIL(error, "cannot make an eventfd: %s", strerror(errno));
     bool measured = open_endpoint(&trial.sender, threads, allow_plaintext, error) &&
                     open_endpoint(&trial.receiver, threads, allow_plaintext, error);
     if (measured) {
@@ -187,6 +193,7 @@ static bool measure_streams(const struct calibration *calibration, unsigned thre
     }
     close_endpoint(&trial.sender);
     close_endpoint(&trial.receiver);
+    close(trial.end_descriptor);
     return measured;
 }
 

@@ -32,11 +32,16 @@ static struct world *world_of(const struct loopback_swarm *swarm, size_t peer)
     return &swarm->peers[peer]->core.world;
 }
 
-static void end_trial(struct loopback_swarm *swarm, const char *failure)
+static void note_failure(struct loopback_swarm *swarm, const char *failure)
 {
     if (failure && !swarm->failed)
         error_set(swarm->error, "a measurement on loopback has failed: %s", failure);
     swarm->failed |= failure != NULL;
+}
+
+static void end_trial(struct loopback_swarm *swarm, const char *failure)
+{
+    note_failure(swarm, failure);
     loop_exit(swarm->loop);
 }
 
@@ -71,25 +76,34 @@ static double make_calls(void *context)
     return 4 * CALLS_PER_TRIAL;
 }
 
-// Returns the median time of a call that must open a connection. Each peer calls every peer before it, for the first
-// time.
+static void on_first_call_done(void *context, struct outcome outcome, struct payload *reply)
+{
+    (void)reply;
+    struct loopback_swarm *swarm = context;
+    note_failure(swarm, outcome.failure ? outcome.detail : NULL);
+    if (--swarm->calls_left == 0)
+        loop_exit(swarm->loop);
+}
+
+// Returns the median cost of a call that must open a connection. Each peer calls all peers before it for the first
+// time, and all at once as a lookup does, so that the loop's turns are shared.
 static double time_first_calls_s(struct loopback_swarm *swarm)
 {
     struct samples times_s = {0};
     for (size_t peer = 1; peer < PEERS; peer++) {
         int64_t started_ns = machine_monotonic_ns();
+        swarm->calls_left = peer;
         for (size_t other = 0; other < peer; other++) {
             const struct real_peer *callee = swarm->peers[other];
             real_peer_introduce(swarm->peers[peer], &callee->identity.id, buffer_span(&callee->addresses));
-            swarm->calls_left = 0;
             world_call(world_of(swarm, peer), &(struct call){.to = &callee->identity.id,
                                                              .name = ECHO,
                                                              .request = payload_copy_of(span_of_text("ping")),
                                                              .timeout_ns = TIMEOUT_NS,
-                                                             .done = call_next,
+                                                             .done = on_first_call_done,
                                                              .context = swarm});
-            loop_run(swarm->loop);
         }
+        loop_run(swarm->loop);
         samples_add(&times_s, to_seconds(machine_monotonic_ns() - started_ns) / (double)peer);
     }
     double median_s = samples_median(&times_s);
