@@ -145,7 +145,8 @@ static void proceed(void *context, enum failure failure)
         return;
     }
     bool trains = trainer->steps_left > 0;
-    size_t width = width_of(trainer->params), rows = trains ? trainer->params->batch_size : held_out_rows(trainer->params);
+    size_t width = width_of(trainer->params),
+           rows = trains ? trainer->params->batch_size : held_out_rows(trainer->params);
     struct random held_out = random_stream(trainer->seed, "held-out data", 0);
     for (size_t row = 0; row < rows; row++)
         draw_example(trainer, trains ? &trainer->random : &held_out, trainer->inputs + row * width,

@@ -1,5 +1,6 @@
-// The dht workload on SimGrid: peers join a Kademlia network, store records and get them again. It prints its metrics as
-// JSON. Messages are structs that are never encoded, and nothing has a timeout, so it does less for each than Apiary.
+// The dht workload on SimGrid: peers join a Kademlia network, store records and get them again. It prints its metrics
+// as JSON. Messages are structs that are never encoded, and nothing has a timeout, so it does less for each than
+// Apiary.
 #include <simgrid/s4u.hpp>
 
 #include <algorithm>
@@ -80,7 +81,8 @@ struct Peer {
         for (const std::vector<Peer *> &bucket : buckets)
             all.insert(all.end(), bucket.begin(), bucket.end());
         auto end = all.begin() + std::min(all.size(), BUCKET_SIZE);
-        std::partial_sort(all.begin(), end, all.end(), [key](Peer *a, Peer *b) { return (a->id ^ key) < (b->id ^ key); });
+        std::partial_sort(all.begin(), end, all.end(),
+                          [key](Peer *a, Peer *b) { return (a->id ^ key) < (b->id ^ key); });
         all.erase(end, all.end());
         return all;
     }
@@ -127,7 +129,8 @@ struct Peer {
             offer(nearest_to(target));
             advance();
         } else if (message.kind == Kind::FIND) {
-            send(message.from, {Kind::FOUND, this, message.key, nearest_to(message.key), records.count(message.key) > 0});
+            send(message.from,
+                 {Kind::FOUND, this, message.key, nearest_to(message.key), records.count(message.key) > 0});
         } else if (message.kind == Kind::FOUND) {
             pending_calls--;
             has_found |= command == Kind::GET && message.has_value;
@@ -172,7 +175,8 @@ static std::vector<s4u::Host *> create_hosts(size_t count)
         const s4u::Link *link = zone->create_split_duplex_link("link" + std::to_string(i), LINK_BYTES_PER_S)
                                     ->set_latency(ROUND_TRIP_S / 4)
                                     ->seal();
-        zone->add_route(host->get_netpoint(), nullptr, nullptr, nullptr, {{link, s4u::LinkInRoute::Direction::UP}}, true);
+        zone->add_route(host->get_netpoint(), nullptr, nullptr, nullptr, {{link, s4u::LinkInRoute::Direction::UP}},
+                        true);
         hosts.push_back(host);
     }
     zone->seal();
@@ -205,7 +209,7 @@ int main(int argc, char **argv)
     s4u::Actor::create("driver", hosts.back(), [&] { drive(peers, concurrency, record_count, totals); });
     engine.run();
     double wall_s = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    printf("{\"messages_per_s\": %g, \"wall_time_s\": %g, \"get_success_rate\": %g}\n", totals.messages / wall_s, wall_s,
-           (double)totals.values_found / record_count);
+    printf("{\"messages_per_s\": %g, \"wall_time_s\": %g, \"get_success_rate\": %g}\n", totals.messages / wall_s,
+           wall_s, (double)totals.values_found / record_count);
     return 0;
 }
