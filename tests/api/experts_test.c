@@ -33,8 +33,10 @@ static void scale(void *context, apiary_batch *batch)
     const int64_t *factors = batch->tensors[1].data;
     apiary_state_tensor results[] = {batch->tensors[batch->is_backward ? 2 : 0], batch->tensors[1]};
     float *values = results[0].data;
-    for (int64_t i = 0; i < results[0].shape[0] * WIDTH; i++)
-        values[i] *= (float)(factors[i / WIDTH] * (int64_t)(batch->expert + 1));
+    for (int64_t i = 0; i < results[0].shape[0] * WIDTH; i++) {
+        int64_t factor = factors[i / WIDTH] * (int64_t)(batch->expert + 1);
+        values[i] *= (float)factor;
+    }
     if (!kept) {
         kept = apiary_batch_keep(batch);
         kept_values = values;

@@ -22,5 +22,5 @@ bool announced_update(struct real_peer *peer);
 // Tells the connected peers, libp2p's Kademlia and the observer of a change.
 void announced_spread(struct real_peer *peer);
 // Adds those that need no relay to the list.
-void announced_list_direct(struct real_peer *peer, struct buffer *list);
+void announced_list_direct(struct real_peer *peer, struct buffer *addresses);
 void announced_free(struct announced *announced);
