@@ -509,6 +509,7 @@ runpy.run_path(sys.argv.pop(1))
 """
 
 
+@pytest.mark.slow
 def test_four_workers_train_with_one_late_and_one_killed(tmp_path):
     command = [sys.executable, "-c", WAITING_WORKER, ROOT / "examples/diloco.py", "--min_workers", "3"]
     workers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(5)]
