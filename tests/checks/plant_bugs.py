@@ -28,7 +28,7 @@ BUGS = [
         "value_under_another_key",
         "net/dht/get.c",
         "*item = node_item_of(&each->id,",
-        "*item = node_item_of(&get->sought[first].id,",
+        "*item = node_item_of(&get->pending[first].id,",
     ),
     Bug("first_copy_taken_for_latest", "net/dht/get.c", "latest ? INFINITY :", "latest ? 0 :"),
     Bug("missing_deadline", "net/dht/node.c", ".timeout_ns = dht->options.call_timeout_ns", ".timeout_ns = INT64_MAX"),
