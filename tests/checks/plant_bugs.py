@@ -32,7 +32,13 @@ BUGS = [
     ),
     Bug("first_copy_taken_for_latest", "net/dht/get.c", "latest ? INFINITY :", "latest ? 0 :"),
     Bug("missing_deadline", "net/dht/node.c", ".timeout_ns = dht->options.call_timeout_ns", ".timeout_ns = INT64_MAX"),
-    Bug("no_upkeep", "net/dht/upkeep.c", "if (!dht->upkeep_started)", "if (dht->upkeep_started)"),
+    # Either of the two mends a split swarm by itself.
+    Bug(
+        "no_upkeep_or_redialing",
+        "net/dht/upkeep.c",
+        "if (!dht->upkeep_started)",
+        "dht->initial_peer_count = 0;\n    if (dht->upkeep_started)",
+    ),
     Bug(
         "store_completes_twice",
         "net/dht/store.c",
