@@ -36,7 +36,7 @@ struct dht {
     int64_t joined_ns; // NEVER_NS until a join has succeeded
     unsigned join_count, move_count, merge_count;
     unsigned upkeep_rounds;
-    bool upkeep_started, is_merging;
+    bool upkeep_started, is_refreshing, is_merging;
     bool is_client_by_choice, is_known_reachable;
 };
 

@@ -18,17 +18,20 @@ static void schedule_round(struct dht *dht)
     world_after(dht->world, (int64_t)(period_ns / 2 + random_below(&dht->random, period_ns)), run_round, dht);
 }
 
-static void ignore_result(void *context, const struct lookup *lookup)
+static void on_looked_up(void *context, const struct lookup *lookup)
 {
-    (void)context;
     (void)lookup;
+    ((struct dht *)context)->is_refreshing = false;
 }
 
+// On a link that cannot keep up, lookups that overlapped would lengthen its queue without end.
 static void look_up(struct dht *dht, const struct dht_id *keys, size_t count)
 {
-    static const struct lookup_events EVENTS = {.done = ignore_result};
-    if (count)
-        lookup_start(dht, keys, count, &EVENTS, NULL);
+    static const struct lookup_events EVENTS = {.done = on_looked_up};
+    if (!count || dht->is_refreshing)
+        return;
+    dht->is_refreshing = true;
+    lookup_start(dht, keys, count, &EVENTS, dht);
 }
 
 struct probe {

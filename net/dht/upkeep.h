@@ -8,6 +8,8 @@
 //   look up the node's own id            the same                                      to find dead and new nodes
 //   look up an id in the stalest bucket  it has been quiet for 5 periods               to find dead and new nodes
 //   drop expired records                 every round                                   to free memory
+//
+// A round starts no lookup while that of an earlier round is under way.
 #pragma once
 
 #include "net/dht/node.h"
