@@ -407,3 +407,29 @@ Test(agreement, a_peer_that_insists_joins_no_group_that_cannot_be_atomic)
         averagers_close();
     }
 }
+
+// The others then choose a coordinator, which may hear from one of them before it hears of the group.
+Test(agreement, a_leader_that_is_left_out_costs_the_others_nothing)
+{
+    for (unsigned jitter_ms = 20; jitter_ms < 80; jitter_ms++) {
+        char network[80];
+        snprintf(network, sizeof network, "network = {rtt = '1 ms', jitter = '%u ms'}\n", jitter_ms);
+        unsigned count = 3 + jitter_ms % 3;
+        averagers_open(&SIM_BACKEND, count, network);
+        for (unsigned peer = 0; peer < count; peer++) {
+            test_options.part_bytes = peer ? KIB : 2 * KIB;
+            averagers_add(peer, VALUES);
+        }
+        start_step(0, 1);
+        testbed_run_for(0.5);
+        for (unsigned peer = 1; peer < count; peer++)
+            start_step(peer, 1);
+        AWAIT(pending_count == 0);
+        expect_all(0, STEP_FAILED, 0);
+        for (unsigned peer = 1; peer < count; peer++) {
+            expect_all(peer, STEP_PARTIAL, count / 2.0);
+            cr_expect_eq(test_peers[peer].report.retries, 0, "%u ms: %s", jitter_ms, test_peers[peer].cause);
+        }
+        averagers_close();
+    }
+}

@@ -41,6 +41,7 @@ struct voter {
     struct agreement_service *service;
     struct list link;
     handle stream, timer;
+    int64_t opened_ns;
     struct peer_id peer;
     struct payload *held_vote;   // its latest, until this peer gets to that attempt
     struct agreement *agreement; // once it is attached to that

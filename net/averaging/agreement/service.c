@@ -143,6 +143,13 @@ static void attach(struct voter *voter, struct agreement *agreement, size_t inde
     payload_release(vote);
 }
 
+// Where a group leaves its own leader out, another member is the first coordinator. A vote may then reach that member
+// before the leader's list does.
+static bool may_precede_group(const struct agreement_service *service, const Pb__AgreementMessage *vote)
+{
+    return service->context->has_leader && vote->attempt == 0 && vote->view == 0;
+}
+
 static void route(struct voter *voter)
 {
     struct arena arena = {0};
@@ -151,14 +158,15 @@ static void route(struct voter *voter)
     const struct past_verdict *past = vote ? find_past(voter->service, vote) : NULL;
     struct agreement *current = vote && !past ? find_current(voter->service, vote) : NULL;
     size_t member = current ? group_find(&current->group, &voter->peer) : 0;
-    if (!vote || is_out_of(voter->service, vote) || (!past && (!current || member == current->group.count))) {
+    if (!vote || is_out_of(voter->service, vote) || (current && member == current->group.count) ||
+        (!past && !current && !may_precede_group(voter->service, vote))) {
         voter_detach(voter);
     } else if (past) {
         Pb__AgreementMessage answer = message_of_past(past);
         agreement_send(world_of(voter), voter->stream, &answer);
         world_finish(world_of(voter), voter->stream);
         unhook(voter);
-    } else if (vote->attempt == current->attempt) {
+    } else if (current && vote->attempt == current->attempt) {
         if (vote->view >= current->view && vote->view < current->view_count &&
             current->coordinators[vote->view] == current->group.own && !current->members[member].voter)
             attach(voter, current, member, vote->view);
@@ -194,7 +202,6 @@ static void on_message(void *context, struct payload *message)
     if (agreement) {
         take_vote(voter, message);
     } else {
-        world_cancel(world_of(voter), voter->timer);
         payload_release(voter->held_vote);
         voter->held_vote = payload_retain(message);
         route(voter);
@@ -236,12 +243,19 @@ static void on_closed(void *context, struct outcome outcome)
     free_if_over(voter);
 }
 
-static void on_first_vote_late(void *context, enum failure failure)
+// Runs until the stream has been attached or turned away. The group that a held vote waits for may never come.
+static void tick(void *context, enum failure failure)
 {
     struct voter *voter = context;
-    if (!failure)
-        world_cancel(world_of(voter), voter->stream);
-    voter->timer = 0;
+    struct world *world = world_of(voter);
+    if (!failure && voter->held_vote)
+        route(voter);
+    bool is_waiting = !failure && list_is_linked(&voter->link) && !voter->agreement;
+    bool is_late = is_waiting && !voter->held_vote && world_now_ns(world) - voter->opened_ns >= FIRST_VOTE_TIMEOUT_NS;
+    if (is_late)
+        world_cancel(world, voter->stream);
+    voter->timer =
+        is_waiting && !is_late ? world_after(world, voter->service->context->check_period_ns, tick, voter) : 0;
     free_if_over(voter);
 }
 
@@ -251,7 +265,8 @@ static void handle_vote(void *context, const struct request *request)
     struct voter *voter = NEW(struct voter);
     *voter = (struct voter){context, .stream = request->id, .peer = *request->from};
     list_append(&voter->service->voters, &voter->link);
-    voter->timer = world_after(world_of(voter), FIRST_VOTE_TIMEOUT_NS, on_first_vote_late, voter);
+    voter->opened_ns = world_now_ns(world_of(voter));
+    voter->timer = world_after(world_of(voter), voter->service->context->check_period_ns, tick, voter);
     world_accept(world_of(voter), request->id,
                  &(struct stream_reader){&EVENTS, voter, AGREEMENT_CREDIT_BYTES, NEVER_NS});
 }
