@@ -1,6 +1,7 @@
 """./run soak [MINUTES]: kills and restarts real peers, and watches the memory and descriptors of the rest."""
 
 import array
+import itertools
 import json
 import os
 import random
@@ -21,7 +22,7 @@ WORKER = ["nice", sys.executable, str(Path(__file__).resolve().parents[2] / "exa
 WORKER += ["--workers", "2", "--rounds", "1000000000"]
 # A leak of one descriptor, or of 4 KiB, for each kill would be well past these after ten minutes.
 DESCRIPTOR_SLACK = 8
-MEMORY_SLACK_KIB = 2048
+MEMORY_SLACK_KIB = 1024
 SERVER = ["server", "--device", "cpu", "--hidden_dim", "16", "--update_period", "5"]
 AVERAGE = ["average", "--tensors", "model.safetensors", "--num_rounds", "1e9", "--allow_partial"]
 AVERAGE += ["--min_matchmaking_time", "1", "--timeout", "1e6", "--min_group_size", "3"]
@@ -117,11 +118,16 @@ def churn(swarm: Swarm, minutes: float) -> dict[str, list[tuple[int, int]]]:
     return samples
 
 
+def steady_growth(levels: list[int]) -> float:
+    """A leak adds to every period, whereas a pool of blocks takes another huge page only now and then."""
+    return (len(levels) - 1) * statistics.median(later - earlier for earlier, later in itertools.pairwise(levels))
+
+
 def is_flat(name: str, series: list[tuple[int, int]]) -> bool:
     """Returns whether memory and descriptors stayed level. The first fifth of the samples is warm-up."""
     fifths = [series[i * len(series) // 5 : (i + 1) * len(series) // 5] for i in range(5)]
     memory, descriptors = ([int(statistics.median_low(s[i] for s in fifth)) for fifth in fifths] for i in (0, 1))
-    flat = memory[4] - memory[1] <= MEMORY_SLACK_KIB and descriptors[4] - descriptors[1] <= DESCRIPTOR_SLACK
+    flat = steady_growth(memory[1:]) <= MEMORY_SLACK_KIB and descriptors[4] - descriptors[1] <= DESCRIPTOR_SLACK
     print(f"{name:9} {'flat' if flat else 'GROWS'}: medians of each fifth, {memory} KiB and {descriptors} descriptors")
     return flat
 
