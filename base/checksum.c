@@ -1,5 +1,7 @@
 #include "base/checksum.h"
 
+#include "base/hash.h"
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -20,4 +22,10 @@ struct checksum checksum_of(const struct payload *payload)
     struct checksum checksum;
     memcpy(checksum.bytes, canonical.digest, CHECKSUM_BYTES);
     return checksum;
+}
+
+uint64_t checksum_quick(uint64_t seed, struct span bytes)
+{
+    // A seed of XXH3's own would cost the derivation of a secret for each long input.
+    return hash_combine(seed, XXH3_64bits(bytes.data, bytes.size));
 }

@@ -3,9 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Four children halve the depth, and with it the cache misses of a large heap.
-#define CHILDREN 4
-
 static bool precedes(const struct heap_entry *a, const struct heap_entry *b)
 {
     return a->key != b->key ? a->key < b->key : a->order < b->order;
@@ -21,13 +18,13 @@ static void put(struct heap *heap, size_t index, struct heap_entry entry)
 static void sift(struct heap *heap, size_t index, struct heap_entry entry)
 {
     const struct heap_entry *entries = heap->entries.items;
-    while (index > 0 && precedes(&entry, &entries[(index - 1) / CHILDREN])) {
-        put(heap, index, entries[(index - 1) / CHILDREN]);
-        index = (index - 1) / CHILDREN;
+    while (index > 0 && precedes(&entry, &entries[(index - 1) / HEAP_CHILDREN])) {
+        put(heap, index, entries[(index - 1) / HEAP_CHILDREN]);
+        index = (index - 1) / HEAP_CHILDREN;
     }
-    for (size_t first; (first = index * CHILDREN + 1) < heap->entries.count;) {
+    for (size_t first; (first = index * HEAP_CHILDREN + 1) < heap->entries.count;) {
         size_t least = first;
-        for (size_t child = first + 1; child < MIN(first + CHILDREN, heap->entries.count); child++)
+        for (size_t child = first + 1; child < MIN(first + HEAP_CHILDREN, heap->entries.count); child++)
             if (precedes(&entries[child], &entries[least]))
                 least = child;
         if (!precedes(&entries[least], &entry))

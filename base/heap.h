@@ -4,6 +4,9 @@
 
 #include "base/memory.h"
 
+// Four children halve the depth, and with it the cache misses of a large heap.
+#define HEAP_CHILDREN 4
+
 struct heap_node {
     size_t position; // 1-based; 0 outside the heap
 };
@@ -32,4 +35,10 @@ int64_t heap_key_of_double(double value);
 static inline const struct heap_entry *heap_first(const struct heap *heap)
 {
     return heap->entries.count ? heap->entries.items : NULL;
+}
+
+// The two entries with the least keys are among the first so many.
+static inline size_t heap_front_count(const struct heap *heap)
+{
+    return MIN(heap->entries.count, 1 + HEAP_CHILDREN);
 }

@@ -51,11 +51,15 @@ static inline void *reserve(void *items, size_t *capacity, size_t needed, size_t
     return reallocate(items, *capacity * item_size);
 }
 
-// Prefetches memory that will be read soon, so that the cache misses overlap each other and the work until then.
+// Prefetches memory that will be read soon, so that the cache misses overlap each other and the work until then. The
+// memory may have been freed.
 static inline void prefetch(const void *start, size_t size)
 {
-    for (size_t offset = 0; offset < size + (uintptr_t)start % CACHE_LINE_BYTES; offset += CACHE_LINE_BYTES)
-        __builtin_prefetch((const char *)start + offset);
+    uintptr_t line = (uintptr_t)start - (uintptr_t)start % CACHE_LINE_BYTES;
+    for (; line < (uintptr_t)start + size; line += CACHE_LINE_BYTES)
+        __builtin_prefetch((const void *)line); // NOLINT(performance-no-int-to-ptr)
+    // gcc takes a function that only prefetches for one without effects, and drops the calls to it.
+    __asm__ volatile("");
 }
 
 static inline size_t divide_up(size_t value, size_t divisor)

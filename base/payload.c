@@ -1,5 +1,6 @@
 #include "base/payload.h"
 
+#include "base/checksum.h"
 #include "base/hash.h"
 
 #include <assert.h>
@@ -167,9 +168,9 @@ uint64_t payload_hash(uint64_t seed, const struct payload *payload)
 {
     for (uint32_t i = 0; i < payload->slice_count; i++) {
         const struct slice *slice = &payload->slices[i];
-        seed = slice->block->data ? hash_bytes(seed, slice_span(slice))
-                                  : hash_bytes(hash_combine(seed, slice->size),
-                                               span_of(slice->block->probes, SHADOW_PROBES * sizeof(float)));
+        seed = slice->block->data ? checksum_quick(seed, slice_span(slice))
+                                  : checksum_quick(hash_combine(seed, slice->size),
+                                                   span_of(slice->block->probes, SHADOW_PROBES * sizeof(float)));
     }
     return seed;
 }

@@ -85,9 +85,8 @@ bool scheduler_step(struct scheduler *scheduler, int64_t until_ns)
         scheduler->now_ns = MAX(scheduler->now_ns, first->key);
         task = CONTAINER_OF(first->node, struct task, timed);
         heap_remove(heap, &task->timed);
-        // Prefetch the heap's new root and its children, which are the candidates for the next two timed tasks.
-        for (size_t i = 0; i < MIN(heap->entries.count, 5); i++)
-            prefetch(heap->entries.items[i].node, CACHE_LINE_BYTES);
+        for (size_t i = 0; i < heap_front_count(heap); i++)
+            prefetch(CONTAINER_OF(heap->entries.items[i].node, struct task, timed), 2 * CACHE_LINE_BYTES);
     }
     task->run(task);
     return true;

@@ -32,6 +32,8 @@
 #define PREFERRED_BYTES_MAX_FLOPS 1e12
 #define PREFERRED_BYTES_MAX_BYTES (4.0 * GIB)
 #define EVENTS_PER_POLL 4096
+// With fewer events under way, their state stays in the cache.
+#define PREFETCHED_EVENTS_MIN 2000
 
 static struct simulation *simulation_of_env(struct run_env *env)
 {
@@ -101,7 +103,7 @@ static struct world *start(struct run_env *env, uint32_t peer, bool listens, str
     host->listens = listens;
     if (!host->keeps_identity || host->id_serial == 0)
         host->id_serial = host->serial;
-    host->peer.world.self = host_id(host, host->id_serial);
+    host->peer.world.self = host_id(simulation, host, host->id_serial);
     host->peer.world.device_queues = (unsigned)MAX(host->group->profile.devices, 1);
     fingerprint_add(host, host->peer.seed);
     return &host->peer.world;
@@ -195,6 +197,21 @@ static bool is_busy(struct run_env *env)
     return simulation_of_env(env)->moving_flows > 0 || simulation_of_env(env)->running_jobs > 0;
 }
 
+// In a large swarm, each event is at another peer, whose state has long left the cache.
+static void prefetch_upcoming(const struct scheduler *scheduler)
+{
+    if (!list_is_empty(&scheduler->ready) || scheduler->timed[HORIZON_NEAR].entries.count < PREFETCHED_EVENTS_MIN)
+        return;
+    for (enum horizon horizon = 0; horizon < HORIZON_FAR; horizon++) {
+        const struct heap *heap = &scheduler->timed[horizon];
+        for (size_t i = 0; i < heap_front_count(heap); i++) {
+            struct task *task = CONTAINER_OF(heap->entries.items[i].node, struct task, timed);
+            network_path_prefetch(task);
+            dial_prefetch(task);
+        }
+    }
+}
+
 static void run_loop(struct run_env *env, struct run *run)
 {
     struct simulation *simulation = simulation_of_env(env);
@@ -203,7 +220,7 @@ static void run_loop(struct run_env *env, struct run *run)
             run_fail(run, "%s", simulation->wrong_hint.message);
             return;
         }
-        network_path_prefetch(simulation);
+        prefetch_upcoming(&simulation->thread_context.scheduler);
         if (!scheduler_step(&simulation->thread_context.scheduler, NEVER_NS - 1)) {
             run_fail(run, "the run cannot go on: nothing more will happen in the 290 years that the clock holds");
             return;
@@ -246,16 +263,16 @@ static void close_simulation(struct run_env *env)
     nat_pairs_free(simulation);
     pair_limits_free(simulation);
     for (struct host *host = simulation->hosts; host < simulation->hosts + simulation->host_count; host++) {
-        free(host->processor.bulk);
-        free(host->uplink.bulk);
-        free(host->downlink.bulk);
+        resource_free(&host->processor);
+        resource_free(&host->uplink);
+        resource_free(&host->downlink);
         free(host->pools);
         free(host->watches);
     }
     for (size_t i = 0; i < simulation->topology->links.count; i++)
-        free(simulation->links[i].bulk);
+        resource_free(&simulation->links[i]);
     if (simulation->cores)
-        free(simulation->cores->bulk);
+        resource_free(simulation->cores);
     free(simulation->cores);
     device_queue_close(simulation->queue);
     device_close(simulation->device);

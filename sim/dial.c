@@ -17,15 +17,16 @@ struct dial {
     struct host *from, *to;
     uint32_t to_serial;
     bool is_fresh;
+    const uint32_t *slot; // where the connection is likely to be recorded; only for prefetching
     int64_t started_ns;
     int64_t tcp_up_ns; // NEVER_NS until a SYN gets through
 };
 
-struct peer_id host_id(const struct host *host, uint32_t serial)
+struct peer_id host_id(const struct simulation *simulation, const struct host *host, uint32_t serial)
 {
-    uint64_t word = (uint64_t)host_number(host) << 32 | serial;
+    uint64_t word = (uint64_t)(host - simulation->hosts) << 32 | serial;
     uint8_t key[ED25519_KEY_BYTES];
-    for (size_t i = KEY_WORDS; i-- > 0; word = hash_combine(simulation_of(host)->seed, word))
+    for (size_t i = KEY_WORDS; i-- > 0; word = hash_combine(simulation->seed, word))
         write_big_endian(key + i * sizeof word, sizeof word, word);
     return peer_id_from_ed25519(key);
 }
@@ -46,7 +47,7 @@ struct host *host_with_id(struct simulation *simulation, const struct peer_id *i
         return NULL;
     struct host *host = &simulation->hosts[word >> 32];
     prefetch(host, sizeof *host);
-    struct peer_id expected = host_id(host, (uint32_t)word);
+    struct peer_id expected = host_id(simulation, host, (uint32_t)word);
     *is_current = host->serial != 0 && host->id_serial == (uint32_t)word;
     return peer_id_equal(id, &expected) ? host : NULL;
 }
@@ -165,6 +166,8 @@ static void send_syn(struct task *task)
     } else {
         dial->tcp_up_ns = time_after(scheduler->now_ns, to_ns(path->rtt_s));
         task->run = on_handshake_done;
+        const struct connection_set *set = &(from->serial > to->serial ? from : to)->connections;
+        dial->slot = set->count ? find_slot(set, MIN(from->serial, to->serial)) : NULL;
         // A stream that stands for several connections has a dial of its own, and a handshake for each.
         const struct rpc *rpc = LIST_FIRST(&dial->rpcs, struct rpc, dialing);
         for (unsigned i = 1; rpc && i < rpc->bundle.connections; i++)
@@ -225,6 +228,20 @@ bool dial_has_tcp(struct host *from, const struct host *to)
         if (dial->to == to && !is_gone(dial) && dial->tcp_up_ns <= host_scheduler(from)->now_ns)
             return true;
     return false;
+}
+
+void dial_prefetch(const struct task *task)
+{
+    if (task->run != on_handshake_done)
+        return;
+    const struct dial *dial = CONTAINER_OF(task, struct dial, task);
+    prefetch(&dial->to->peer.accepted_connections, 1);
+    prefetch(&dial->to->group, CACHE_LINE_BYTES);
+    prefetch(dial->from, sizeof *dial->from);
+    if (dial->slot)
+        prefetch(dial->slot, sizeof *dial->slot);
+    if (!list_is_empty(&dial->rpcs))
+        prefetch(LIST_FIRST(&dial->rpcs, struct rpc, dialing), sizeof(struct rpc));
 }
 
 void dial_forget_host(struct host *host)

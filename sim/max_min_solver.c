@@ -6,12 +6,16 @@
 void shared_resource_init(struct shared_resource *resource, double capacity)
 {
     *resource = (struct shared_resource){.capacity = capacity, .unclaimed = capacity};
-    list_init(&resource->users);
+}
+
+void shared_resource_free(struct shared_resource *resource)
+{
+    free(resource->users.items);
 }
 
 void flow_use(struct flow *flow, struct shared_resource *resource)
 {
-    flow->uses[flow->use_count++] = (struct flow_use){.resource = resource, .flow = flow};
+    flow->uses[flow->use_count++] = (struct flow_use){.resource = resource};
 }
 
 void solver_touch(struct solver *solver, struct shared_resource *resource)
@@ -23,8 +27,10 @@ void solver_add(struct solver *solver, struct flow *flow)
 {
     flow->weight = MAX(flow->weight, 1);
     for (unsigned i = 0; i < flow->use_count; i++) {
-        list_append(&flow->uses[i].resource->users, &flow->uses[i].link);
-        flow->uses[i].resource->user_count += flow->weight;
+        struct shared_resource *resource = flow->uses[i].resource;
+        flow->uses[i].place = resource->users.count;
+        *ARRAY_APPEND(resource->users) = (struct resource_user){flow, i};
+        resource->user_count += flow->weight;
     }
     solver_touch(solver, flow->uses[0].resource);
 }
@@ -32,10 +38,13 @@ void solver_add(struct solver *solver, struct flow *flow)
 void solver_remove(struct solver *solver, struct flow *flow)
 {
     for (unsigned i = 0; i < flow->use_count; i++) {
-        list_remove(&flow->uses[i].link);
-        flow->uses[i].resource->user_count -= flow->weight;
-        flow->uses[i].resource->unclaimed += flow->rate;
-        solver_touch(solver, flow->uses[i].resource);
+        struct shared_resource *resource = flow->uses[i].resource;
+        struct resource_user last = resource->users.items[--resource->users.count];
+        resource->users.items[flow->uses[i].place] = last;
+        last.flow->uses[last.use].place = flow->uses[i].place;
+        resource->user_count -= flow->weight;
+        resource->unclaimed += flow->rate;
+        solver_touch(solver, resource);
     }
     flow->rate = 0;
     flow->capped = false;
@@ -74,8 +83,8 @@ static void collect_component(struct solver *solver)
     solver->changed.count = 0;
     for (size_t i = 0; i < solver->resources.count; i++) {
         struct shared_resource *resource = solver->resources.items[i];
-        LIST_EACH (use, &resource->users, struct flow_use, link) {
-            struct flow *flow = use->flow;
+        for (size_t user = 0; user < resource->users.count; user++) {
+            struct flow *flow = resource->users.items[user].flow;
             if (flow->epoch == solver->epoch)
                 continue;
             flow->epoch = solver->epoch;
@@ -158,9 +167,11 @@ void solver_solve(struct solver *solver)
             settle_flow(solver, flow, flow->cap, true);
             continue;
         }
-        LIST_EACH (use, &tightest->users, struct flow_use, link)
-            if (use->flow->open)
-                settle_flow(solver, use->flow, share * use->flow->weight, false);
+        for (size_t user = 0; user < tightest->users.count; user++) {
+            struct flow *flow = tightest->users.items[user].flow;
+            if (flow->open)
+                settle_flow(solver, flow, share * flow->weight, false);
+        }
     }
     for (size_t i = 0; i < solver->resources.count; i++) {
         struct shared_resource *resource = solver->resources.items[i];

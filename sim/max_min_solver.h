@@ -3,14 +3,19 @@
 #pragma once
 
 #include "base/heap.h"
-#include "base/list.h"
 
 #define FLOW_MAX_RESOURCES 14
 
+struct resource_user {
+    struct flow *flow;
+    unsigned use; // an index into its `uses`
+};
+
 struct shared_resource {
     double capacity;
-    bool full;           // saturated in the last solve
-    struct list users;   // of struct flow_use
+    bool full; // saturated in the last solve
+    // In no order. They are an array, so that the cache misses of many flows overlap.
+    ARRAY(struct resource_user) users;
     uint32_t user_count; // the sum of their weights
 
     // The remaining fields are private to the solver.
@@ -21,9 +26,8 @@ struct shared_resource {
 };
 
 struct flow_use {
-    struct list link;
     struct shared_resource *resource;
-    struct flow *flow;
+    size_t place; // among the resource's users, while the flow is in the solver
 };
 
 struct flow {
@@ -54,6 +58,7 @@ struct solver {
 };
 
 void shared_resource_init(struct shared_resource *resource, double capacity);
+void shared_resource_free(struct shared_resource *resource);
 // Call it before solver_add. A flow needs at least one resource. A resource that is added twice is charged the rate
 // twice.
 void flow_use(struct flow *flow, struct shared_resource *resource);

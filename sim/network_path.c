@@ -7,6 +7,8 @@
 // The headers of IP, TCP, Noise and yamux around one small message.
 #define OVERHEAD_BYTES 96
 #define RETRANSMISSIONS_MAX 15
+// So much of a callback's context is prefetched.
+#define CONTEXT_BYTES 256
 
 static double wire_bytes(const struct frame *frame)
 {
@@ -15,7 +17,7 @@ static double wire_bytes(const struct frame *frame)
 
 static struct host *relay_of(const struct frame *frame)
 {
-    return frame->from->rpc->via ? frame->from->rpc->via->relay : NULL;
+    return frame->rpc->via ? frame->rpc->via->relay : NULL;
 }
 
 // Control frames, except a stream's opening, are assumed to ride along with other traffic, and cost no processor time.
@@ -23,10 +25,10 @@ static int64_t pass_processor(struct host *host, const struct frame *frame, int6
 {
     const struct host_profile *profile = &host->group->profile;
     double cost_s = frame->payload ? profile->message_s : frame->type == FRAME_TYPE_OPEN ? profile->stream_s : 0;
-    cost_s *= bundle_messages(frame->from->rpc->bundle, frame->payload ? frame->payload->size : 0);
+    cost_s *= bundle_messages(frame->rpc->bundle, frame->payload ? frame->payload->size : 0);
     if (frame->payload && !frame->is_bulk)
         cost_s += wire_bytes(frame) * 8 / profile->io_bits_per_s;
-    if (frame->payload && frame->from->rpc->is_dht && host != relay_of(frame))
+    if (frame->payload && frame->rpc->is_dht && host != relay_of(frame))
         cost_s += (double)frame->payload->size * 8 / profile->dht_bits_per_s;
     if (cost_s == 0 && !frame->payload)
         return time_ns;
@@ -128,7 +130,7 @@ static bool is_blocked(const struct frame *frame)
 
 static bool is_lost(const struct frame *frame)
 {
-    const struct nat_connection *via = frame->from->rpc->via;
+    const struct nat_connection *via = frame->rpc->via;
     return via && (via->is_broken || (via->relay == frame->to && via->relay->serial != via->relay_serial));
 }
 
@@ -150,6 +152,7 @@ static void travel(struct frame *frame, struct host *from, int64_t time_ns)
     time_ns = pass_link(simulation, route->link, frame, time_ns);
     time_ns = propagate(from, &route->path, frame, time_ns);
     frame->task.run = arrive;
+    frame->is_prefetched = false;
     scheduler_at(&simulation->thread_context.scheduler, &frame->task, keep_order(frame, last_ns, time_ns));
 }
 
@@ -175,6 +178,7 @@ static void arrive(struct task *task)
         return;
     }
     task->run = deliver;
+    frame->is_prefetched = false;
     scheduler_at(&simulation->thread_context.scheduler, task,
                  keep_order(frame, &frame->from->last_delivery_ns, time_ns));
 }
@@ -183,8 +187,8 @@ void network_path_send(struct frame *frame)
 {
     struct host *from = frame->from->host;
     struct simulation *simulation = simulation_of(from);
-    if (frame->from->rpc->via)
-        nat_connection_use(frame->from->rpc->via);
+    if (frame->rpc->via)
+        nat_connection_use(frame->rpc->via);
     frame->to = relay_of(frame) ? relay_of(frame) : frame->to;
     int64_t time_ns = pass_processor(from, frame, simulation->thread_context.scheduler.now_ns);
     if (!frame->is_bulk && !list_is_empty(&from->tcp_flows_out))
@@ -193,16 +197,28 @@ void network_path_send(struct frame *frame)
     travel(frame, from, time_ns);
 }
 
-void network_path_prefetch(const struct simulation *simulation)
+void network_path_prefetch(struct task *task)
 {
-    const struct heap_entry *next = heap_first(&simulation->thread_context.scheduler.timed[HORIZON_NEAR]);
-    const struct task *task = next ? CONTAINER_OF(next->node, struct task, timed) : NULL;
-    if (!task || task->run != arrive)
+    struct frame *frame = CONTAINER_OF(task, struct frame, task);
+    if ((task->run != arrive && task->run != deliver) || frame->is_prefetched)
         return;
-    const struct frame *frame = CONTAINER_OF(task, struct frame, task);
-    prefetch(frame->to, sizeof *frame->to);
-    prefetch(frame->from, sizeof *frame->from);
-    prefetch(frame->payload, sizeof *frame->payload);
+    frame->is_prefetched = true;
+    if (task->run == arrive) {
+        prefetch(frame->to, sizeof *frame->to);
+        prefetch(frame->rpc, sizeof *frame->rpc);
+        prefetch(frame->payload, sizeof *frame->payload + sizeof(struct slice));
+        return;
+    }
+    const struct channel *channel = other_end(frame->from)->channel;
+    const struct peer *peer = &frame->to->peer;
+    if (channel) {
+        prefetch(channel->reader.context, CONTEXT_BYTES);
+        prefetch(&peer->thread_context->handles.slots.items[(uint32_t)channel->operation.id - 1], 1);
+        prefetch(channel->operation.link.next, sizeof(struct list));
+        prefetch(channel->operation.link.previous, sizeof(struct list));
+    } else if (peer->handlers.count) {
+        prefetch(peer->handlers.items[0].context, CONTEXT_BYTES);
+    }
 }
 
 void network_path_release_held(struct simulation *simulation)

@@ -10,9 +10,8 @@ void network_path_send(struct frame *frame);
 int64_t network_path_delay_ns(const struct host *from, const struct host *to);
 // The same there and back, through a relay.
 int64_t network_path_round_trip_ns(const struct host *from, const struct host *relay, const struct host *to);
-// Prefetches the memory of the next event. In a large swarm, nearly everything that an event touches is out of the CPU
-// cache.
-void network_path_prefetch(const struct simulation *simulation);
+// If the task is a frame's arrival or delivery, prefetches what that will touch.
+void network_path_prefetch(struct task *task);
 // Resumes the frames that no partition or frozen relay blocks any more.
 void network_path_release_held(struct simulation *simulation);
 // Frees all frames in flight.

@@ -22,7 +22,7 @@ struct resource *pair_limit_between(const struct host *from, const struct host *
 void pair_limits_free(struct simulation *simulation)
 {
     for (size_t i = 0; i < simulation->pair_limits_in_order.count; i++) {
-        free(simulation->pair_limits_in_order.items[i]->resource.bulk);
+        resource_free(&simulation->pair_limits_in_order.items[i]->resource);
         free(simulation->pair_limits_in_order.items[i]);
     }
     free(simulation->pair_limits_in_order.items);

@@ -22,8 +22,12 @@ static void release(struct rpc *rpc)
 static struct frame *frame_create(struct rpc_end *from, enum frame_type type, struct payload *payload)
 {
     struct frame *frame = allocate(sizeof *frame);
-    *frame = (struct frame){.from = from, .to = other_end(from)->host, .type = type, .payload = payload};
+    *frame =
+        (struct frame){.rpc = from->rpc, .from = from, .to = other_end(from)->host, .type = type, .payload = payload};
     frame->is_bulk = payload && payload->size > INITIAL_WINDOW_BYTES;
+    frame->digest = hash_combine(host_number(from->host), type);
+    if (payload)
+        frame->digest = payload_hash(frame->digest, payload);
     from->rpc->references++;
     return frame;
 }
@@ -32,7 +36,7 @@ void frame_free(struct frame *frame)
 {
     list_remove(&frame->link);
     payload_release(frame->payload);
-    release(frame->from->rpc);
+    release(frame->rpc);
     free(frame);
 }
 
@@ -216,8 +220,7 @@ static void open_callee(struct rpc *rpc)
         enqueue(callee, FRAME_TYPE_UNSUPPORTED, NULL);
         return;
     }
-    prefetch(handler->context, 2 * CACHE_LINE_BYTES);
-    struct peer_id from = host_id(rpc->caller.host, rpc->caller.id_serial);
+    struct peer_id from = host_id(simulation_of(callee->host), rpc->caller.host, rpc->caller.id_serial);
     callee->channel = channel_inbound(&callee->host->peer, handler, &from);
     callee->channel->wire = callee;
     callee->channel->link_id = rpc->link_id;
@@ -258,10 +261,9 @@ static void pass_to_channel(struct frame *frame, struct rpc_end *to)
 
 void rpc_deliver(struct frame *frame)
 {
-    struct rpc *rpc = frame->from->rpc;
+    struct rpc *rpc = frame->rpc;
     struct rpc_end *to = other_end(frame->from);
-    uint64_t what = hash_combine(host_number(frame->from->host), frame->type);
-    fingerprint_add(to->host, frame->payload ? payload_hash(what, frame->payload) : what);
+    fingerprint_add(to->host, frame->digest);
     if (frame->type == FRAME_TYPE_WINDOW) {
         to->send_limit_bytes = MAX(to->send_limit_bytes, frame->window_bytes);
         pump(to);

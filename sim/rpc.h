@@ -46,11 +46,14 @@ struct rpc {
 struct frame {
     struct task task;
     struct list link;
+    struct rpc *rpc;
     struct rpc_end *from;
     struct host *to; // the relay, until a relayed frame has passed that
     struct payload *payload;
     enum frame_type type;
     bool is_bulk;
+    bool is_prefetched; // for its next event
+    uint64_t digest;    // for the fingerprint. It is taken at the sender, where the bytes are in the cache
     union {
         uint64_t window_bytes;
         double unsent_bytes; // while a TCP flow is sending it

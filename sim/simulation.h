@@ -12,28 +12,12 @@
 #include "net/core/channel.h"
 #include "net/nat/auto_relay.h"
 #include "scenarios/runner/run_env.h"
-#include "sim/max_min_solver.h"
+#include "sim/resource.h"
 
 // The payload of one TCP segment.
 #define SEGMENT_BYTES 1460
 // What a new connection may send at once (RFC 6928). A message up to this size skips the solver.
 #define INITIAL_WINDOW_BYTES (10 * SEGMENT_BYTES)
-
-// A link, or a host's I/O threads. Small messages queue for it (using only the first thread), and bulk flows share its
-// rate.
-struct resource {
-    double bytes_per_s;
-    int64_t free_ns;         // when the queued small messages will all have passed
-    int64_t busy_ns;         // since measuring began
-    struct bulk_share *bulk; // NULL until a flow has used it
-};
-
-struct bulk_share {
-    struct shared_resource shared;
-    struct resource *resource;
-    int64_t full_since_ns; // NEVER_NS unless it is full
-    int64_t full_ns;       // the part of the resource's `busy_ns` in which bulk flows saturated it
-};
 
 // The path between two regions.
 struct route {
@@ -153,26 +137,13 @@ static inline struct route *route_between(const struct host *from, const struct 
 // Whether a partition blocks traffic in that direction.
 static inline bool is_partitioned(const struct host *from, const struct host *to)
 {
-    LIST_EACH (partition, &simulation_of(from)->partitions, struct partition, link) {
+    LIST_EACH (partition, &simulation_of(to)->partitions, struct partition, link) {
         unsigned sender = partition->sides[host_number(from)], receiver = partition->sides[host_number(to)];
         if ((sender == PARTITION_INSIDE && receiver == PARTITION_OUTSIDE) ||
             (sender == PARTITION_OUTSIDE && receiver == PARTITION_INSIDE && !partition->one_way))
             return true;
     }
     return false;
-}
-
-// Whether bulk flows saturate it. It may be NULL.
-static inline bool resource_is_full(const struct resource *resource)
-{
-    return resource && resource->bulk && resource->bulk->shared.full;
-}
-
-// Queues for the resource, and returns the time at which the use ends.
-static inline int64_t resource_occupy(struct resource *resource, int64_t from_ns, int64_t duration_ns)
-{
-    resource->busy_ns = time_after(resource->busy_ns, duration_ns);
-    return resource->free_ns = time_after(MAX(from_ns, resource->free_ns), duration_ns);
 }
 
 // TCP's retransmission timeout: the round trip plus Linux's minimum of 200 ms.

@@ -306,18 +306,6 @@ static void complete_frame(struct task *task)
     refresh(tcp);
 }
 
-void resource_settle(struct resource *resource, int64_t now_ns)
-{
-    struct bulk_share *bulk = resource->bulk;
-    if (!bulk)
-        return;
-    if (bulk->full_since_ns != NEVER_NS) {
-        resource->busy_ns = time_after(resource->busy_ns, now_ns - bulk->full_since_ns);
-        bulk->full_ns += now_ns - bulk->full_since_ns;
-    }
-    bulk->full_since_ns = bulk->shared.full ? now_ns : NEVER_NS;
-}
-
 // Solving again for every message would take time quadratic in the number of flows.
 static int64_t pause_after_solve_ns(const struct solver *solver)
 {
@@ -353,16 +341,6 @@ void tcp_flows_init(struct simulation *simulation)
 {
     simulation->solve.run = solve;
     list_init(&simulation->relayed_flows);
-}
-
-struct shared_resource *resource_shared(struct resource *resource)
-{
-    if (!resource->bulk) {
-        resource->bulk = NEW(struct bulk_share);
-        *resource->bulk = (struct bulk_share){.resource = resource, .full_since_ns = NEVER_NS};
-        shared_resource_init(&resource->bulk->shared, resource->bytes_per_s);
-    }
-    return &resource->bulk->shared;
 }
 
 static void use_hop(struct flow *flow, struct host *from, struct host *to)
@@ -459,7 +437,7 @@ void tcp_flow_connect(const struct rpc *rpc)
 // The last wave of parts may leave some of a stream's connections idle.
 static uint32_t connections_used_by(const struct frame *frame)
 {
-    const struct rpc *rpc = frame->from->rpc;
+    const struct rpc *rpc = frame->rpc;
     return rpc->connection ? MIN(bundle_connections(rpc->bundle), bundle_messages(rpc->bundle, frame->payload->size))
                            : 1;
 }
@@ -527,8 +505,8 @@ double tcp_flows_queued_bytes(const struct shared_resource *link)
     if (link->user_count > COUNTED_FLOWS_MAX)
         return link->user_count * QUEUED_BYTES_PER_FLOW;
     double bytes = 0;
-    LIST_EACH (use, &link->users, struct flow_use, link) {
-        struct tcp_flow *tcp = CONTAINER_OF(use->flow, struct tcp_flow, flow);
+    for (size_t user = 0; user < link->users.count; user++) {
+        struct tcp_flow *tcp = CONTAINER_OF(link->users.items[user].flow, struct tcp_flow, flow);
         double left_bytes = -unsettled_bytes(tcp), most_bytes = QUEUED_BYTES_PER_FLOW * tcp->flow.weight;
         LIST_EACH (frame, &tcp->frames, struct frame, link)
             if ((left_bytes += frame->unsent_bytes) >= most_bytes)
@@ -554,13 +532,14 @@ struct flow_totals tcp_flows_between(const struct host *from, const struct host 
 void tcp_flows_delay_one(struct host *host, double duration_s, const struct resource *full)
 {
     struct resource *threads = io_threads_of(host);
-    struct list *users = &threads->bulk->shared.users;
-    struct flow_use *use = LIST_FIRST(users, struct flow_use, link);
-    struct tcp_flow *tcp = use ? CONTAINER_OF(use->flow, struct tcp_flow, flow) : NULL;
-    struct frame *frame = tcp ? LIST_FIRST(&tcp->frames, struct frame, link) : NULL;
+    const struct shared_resource *shared = &threads->bulk->shared;
+    if (shared->users.count == 0)
+        return;
+    struct flow *flow = shared->users.items[threads->bulk->delays++ % shared->users.count].flow;
+    struct tcp_flow *tcp = CONTAINER_OF(flow, struct tcp_flow, flow);
+    struct frame *frame = LIST_FIRST(&tcp->frames, struct frame, link);
     if (!frame)
         return;
-    list_move_to_end(users, &use->link);
     settle(tcp);
     // Each byte passes shared cores twice. It also passes the I/O threads twice if both peers are in one process.
     bool passes_twice = full != threads || tcp->from->process == tcp->to->process;

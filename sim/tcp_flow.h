@@ -40,10 +40,6 @@ void tcp_flows_refresh(struct host *host);
 // Schedules a solve at the current time, after everything else that is due then, so that simultaneous changes are
 // solved together.
 void solve_soon(struct simulation *simulation);
-// Returns the solver's view of the resource, which is created on first use.
-struct shared_resource *resource_shared(struct resource *resource);
-// Brings the resource's `busy_ns` up to date.
-void resource_settle(struct resource *resource, int64_t now_ns);
 void tcp_flows_start_measuring(struct host *host);
 // Proposes the rate limits of the host's connections as bottlenecks.
 void tcp_flows_offer_bottlenecks(struct host *host, struct run *run, int64_t measured_ns);

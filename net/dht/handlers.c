@@ -202,8 +202,8 @@ void handle_find(void *context, const struct request *request)
     uint64_t scratch[SCRATCH_WORDS];
     struct arena arena = arena_over(scratch, sizeof scratch);
     struct find_request find;
-    prefetch(dht, sizeof *dht);
-    routing_prefetch(&dht->routing);
+    struct span buckets = routing_bucket_list(&dht->routing);
+    prefetch(buckets.data, buckets.size);
     if (dht_read_find(&find, request->message, &arena)) {
         world_reply(dht->world, request->id, answer_find(dht, &find, &arena));
         node_update_routing(dht, request->from, &find.sender);

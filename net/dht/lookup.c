@@ -30,6 +30,8 @@ struct find_call {
     uint32_t node;
     unsigned ticks;
     bool is_counted; // it still counts against the limits on calls in flight
+    // Where the state that its reply will touch was when it was made. These are only for prefetching.
+    struct span touched[7];
     size_t key_count;
     uint32_t keys[];
 };
@@ -44,7 +46,7 @@ static uint32_t admit(struct lookup *lookup, const struct contact *contact, stru
     bool added;
     uint32_t node = traversal_add_node(&lookup->traversal, contact, &added);
     if (added && dht->bans.table.count && bans_cover(&dht->bans, contact, world_now_ns(dht->world)))
-        lookup->traversal.nodes.items[node].failed = true;
+        traversal_failed(&lookup->traversal, node);
     else if (added && address_hint.size)
         world_learn_address(dht->world, &contact->peer, address_hint);
     return node;
@@ -96,6 +98,22 @@ static void give_up(struct lookup *lookup)
 
 static void on_reply(void *context, struct outcome outcome, struct payload *message);
 
+// Each of these is found through the one before, so the reply would wait for their cache misses one by one.
+static void note_touched(struct find_call *call)
+{
+    const struct lookup *lookup = call->lookup;
+    const struct traversal *traversal = &lookup->traversal;
+    const struct traversal_node *node = &traversal->nodes.items[call->node];
+    call->touched[0] = span_of(lookup->dht, offsetof(struct dht, cache));
+    call->touched[1] = span_of(node, sizeof *node);
+    call->touched[2] = span_of(&traversal->keys[call->keys[0]], sizeof(struct traversal_key));
+    call->touched[3] = span_of(traversal->keys[call->keys[0]].candidates,
+                               2 * (size_t)traversal->beam_width * sizeof(struct candidate));
+    call->touched[4] = routing_bucket_list(&lookup->dht->routing);
+    call->touched[5] = routing_bucket_nodes(&lookup->dht->routing, &node->contact.id);
+    call->touched[6] = span_of(lookup->context, 2 * CACHE_LINE_BYTES);
+}
+
 static bool start_call(struct lookup *lookup)
 {
     struct dht *dht = lookup->dht;
@@ -111,6 +129,7 @@ static bool start_call(struct lookup *lookup)
         call->keys[i] = keys[i];
         ids[i] = lookup->traversal.keys[keys[i]].id;
     }
+    note_touched(call);
     list_append(&lookup->calls, &call->in_lookup);
     lookup->counted_calls++;
     lookup->calls_left--;
@@ -206,14 +225,14 @@ static void on_reply(void *context, struct outcome outcome, struct payload *mess
 {
     struct find_call *call = context;
     struct lookup *lookup = call->lookup;
-    routing_prefetch(&lookup->dht->routing);
-    prefetch(lookup->traversal.keys[call->keys[0]].candidates,
-             2 * (size_t)lookup->traversal.beam_width * sizeof(struct candidate));
-    struct contact called = lookup->traversal.nodes.items[call->node].contact;
+    prefetch(lookup, sizeof *lookup);
+    for (size_t i = 0; i < COUNT_OF(call->touched); i++)
+        prefetch(call->touched[i].data, call->touched[i].size);
     uint64_t scratch[SCRATCH_WORDS];
     struct arena arena = arena_over(scratch, sizeof scratch);
     struct find_reply reply;
     bool valid = message && dht_read_find_reply(&reply, message, &arena) && reply.count == call->key_count;
+    struct contact called = lookup->traversal.nodes.items[call->node].contact;
     bool answered = node_call_ended(lookup->dht, &called, outcome.failure, valid ? &reply.sender : NULL);
     list_remove(&call->in_lookup);
     release(call);

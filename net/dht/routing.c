@@ -35,6 +35,12 @@ static struct bucket *bucket_for(const struct routing_table *table, const struct
     return &table->buckets.items[low];
 }
 
+struct span routing_bucket_nodes(const struct routing_table *table, const struct dht_id *id)
+{
+    const struct bucket_entries *nodes = &bucket_for(table, id)->nodes;
+    return span_of(nodes->items, MIN(nodes->count + 1, nodes->capacity) * sizeof *nodes->items);
+}
+
 static struct bucket_entry *find(const struct bucket_entries *entries, const struct dht_id *id)
 {
     for (size_t i = entries->count; i-- > 0;)

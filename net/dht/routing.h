@@ -42,11 +42,12 @@ void routing_init(struct routing_table *table, const struct dht_id *own_id, unsi
                   unsigned replacement_limit);
 void routing_free(struct routing_table *table);
 
-// Prefetches the list of buckets into the CPU's cache.
-static inline void routing_prefetch(const struct routing_table *table)
+// For prefetching: the memory of the list of buckets, and that of the nodes in the bucket that covers an id.
+static inline struct span routing_bucket_list(const struct routing_table *table)
 {
-    prefetch(table->buckets.items, table->buckets.count * sizeof(struct bucket));
+    return span_of(table->buckets.items, table->buckets.count * sizeof(struct bucket));
 }
+struct span routing_bucket_nodes(const struct routing_table *table, const struct dht_id *id);
 
 // True if the node is in a bucket or in a replacement list.
 bool routing_knows(struct routing_table *table, const struct dht_id *id);

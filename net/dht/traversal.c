@@ -4,10 +4,15 @@
 
 #include <stdlib.h>
 
+// A search in a large swarm meets about so many times as many nodes as a beam has.
+#define USUAL_BEAMS 8
+
 void traversal_init(struct traversal *traversal, const struct dht_id *keys, size_t count, unsigned beam_width)
 {
     *traversal = (struct traversal){.beam_width = beam_width, .key_count = count};
     traversal->keys = NEW_ARRAY(struct traversal_key, count);
+    traversal->nodes.items =
+        reserve(NULL, &traversal->nodes.capacity, USUAL_BEAMS * (size_t)beam_width, sizeof(struct traversal_node));
     for (size_t i = 0; i < count; i++)
         traversal->keys[i].id = keys[i];
 }
@@ -62,24 +67,6 @@ static uint32_t *slot_for(const struct traversal *traversal, const struct dht_id
     return &traversal->node_slots[slot];
 }
 
-uint32_t traversal_add_node(struct traversal *traversal, const struct contact *contact, bool *added)
-{
-    if (2 * traversal->nodes.count >= traversal->slot_count) {
-        free(traversal->node_slots);
-        traversal->slot_count = MAX(256, 4 * traversal->slot_count);
-        traversal->node_slots = NEW_ARRAY(uint32_t, traversal->slot_count);
-        for (uint32_t node = 0; node < traversal->nodes.count; node++)
-            *slot_for(traversal, id_of(traversal, node)) = node + 1;
-    }
-    uint32_t *slot = slot_for(traversal, &contact->id);
-    *added = *slot == 0;
-    if (*added) {
-        *ARRAY_APPEND(traversal->nodes) = (struct traversal_node){.contact = *contact};
-        *slot = (uint32_t)traversal->nodes.count;
-    }
-    return *slot - 1;
-}
-
 static uint64_t distance_head(const struct traversal_key *key, const struct dht_id *id)
 {
     return dht_id_head(&key->id) ^ dht_id_head(id);
@@ -115,6 +102,44 @@ static size_t place_of(const struct traversal *traversal, const struct traversal
            dht_id_nearer(&key->id, id_of(traversal, key->candidates[place].node), id_of(traversal, node)))
         place++;
     return place;
+}
+
+// While a single key has lost no candidate, a node that is no longer among them can never return. So its candidates
+// are all the index that it needs.
+static uint32_t find_without_index(const struct traversal *traversal, const struct dht_id *id)
+{
+    const struct traversal_key *key = traversal->keys;
+    uint64_t head = distance_head(key, id);
+    for (size_t i = count_nearer(key, head); i < key->candidate_count && key->candidates[i].distance_head == head; i++)
+        if (dht_id_equal(id_of(traversal, key->candidates[i].node), id))
+            return key->candidates[i].node;
+    return NO_NODE;
+}
+
+static void grow_index(struct traversal *traversal)
+{
+    free(traversal->node_slots);
+    while (2 * traversal->nodes.count >= traversal->slot_count)
+        traversal->slot_count = MAX(256, 4 * traversal->slot_count);
+    traversal->node_slots = NEW_ARRAY(uint32_t, traversal->slot_count);
+    for (uint32_t node = 0; node < traversal->nodes.count; node++)
+        *slot_for(traversal, id_of(traversal, node)) = node + 1;
+}
+
+uint32_t traversal_add_node(struct traversal *traversal, const struct contact *contact, bool *added)
+{
+    bool has_index = traversal->key_count > 1 || traversal->has_failure;
+    if (has_index && 2 * traversal->nodes.count >= traversal->slot_count)
+        grow_index(traversal);
+    uint32_t *slot = has_index ? slot_for(traversal, &contact->id) : NULL;
+    uint32_t node = slot ? *slot - 1 : find_without_index(traversal, &contact->id);
+    *added = node == NO_NODE;
+    if (!*added)
+        return node;
+    *ARRAY_APPEND(traversal->nodes) = (struct traversal_node){.contact = *contact};
+    if (slot)
+        *slot = (uint32_t)traversal->nodes.count;
+    return (uint32_t)traversal->nodes.count - 1;
 }
 
 static struct candidate *find_candidate(const struct traversal *traversal, const struct traversal_key *key,
@@ -211,7 +236,7 @@ void traversal_answered(struct traversal *traversal, uint32_t key, uint32_t node
 
 void traversal_failed(struct traversal *traversal, uint32_t node)
 {
-    traversal->nodes.items[node].failed = true;
+    traversal->nodes.items[node].failed = traversal->has_failure = true;
     for (size_t i = 0; i < traversal->active.count; i++) {
         struct traversal_key *key = &traversal->keys[traversal->active.items[i]];
         struct candidate *candidate = find_candidate(traversal, key, node);

@@ -43,8 +43,9 @@ struct traversal {
     size_t key_count;
     ARRAY(uint32_t) active; // the keys being worked on
     ARRAY(struct traversal_node) nodes;
-    uint32_t *node_slots; // an open-addressing hash set of 1 + index into `nodes`
+    uint32_t *node_slots; // an open-addressing hash set of 1 + index into `nodes`; NULL until it is needed
     size_t slot_count;
+    bool has_failure;
 };
 
 void traversal_init(struct traversal *traversal, const struct dht_id *keys, size_t count, unsigned beam_width);

@@ -107,6 +107,8 @@ Test(solver, agrees_with_the_exact_one_after_every_change)
             partial_solves += solver.flows.count < flowing;
         }
         solver_free(&solver);
+        for (size_t i = 0; i < RESOURCES; i++)
+            shared_resource_free(&resources[i]);
     }
     cr_assert_gt(partial_solves, 200, "it should often get by without looking at every flow");
 }
