@@ -26,6 +26,7 @@ void solver_touch(struct solver *solver, struct shared_resource *resource)
 void solver_add(struct solver *solver, struct flow *flow)
 {
     flow->weight = MAX(flow->weight, 1);
+    flow->priority = flow->priority > 0 ? flow->priority : 1;
     for (unsigned i = 0; i < flow->use_count; i++) {
         struct shared_resource *resource = flow->uses[i].resource;
         flow->uses[i].place = resource->users.count;
@@ -64,6 +65,11 @@ void solver_estimate(struct flow *flow)
     flow->capped = rate == flow->cap;
 }
 
+static double claim_of(const struct flow *flow)
+{
+    return flow->weight * flow->priority;
+}
+
 static void reach_resource(struct solver *solver, struct shared_resource *resource)
 {
     if (resource->epoch == solver->epoch)
@@ -71,6 +77,7 @@ static void reach_resource(struct solver *solver, struct shared_resource *resour
     resource->epoch = solver->epoch;
     resource->unclaimed = resource->capacity;
     resource->open_flows = resource->user_count;
+    resource->open_claims = 0;
     *ARRAY_APPEND(solver->resources) = resource;
 }
 
@@ -85,6 +92,7 @@ static void collect_component(struct solver *solver)
         struct shared_resource *resource = solver->resources.items[i];
         for (size_t user = 0; user < resource->users.count; user++) {
             struct flow *flow = resource->users.items[user].flow;
+            resource->open_claims += claim_of(flow);
             if (flow->epoch == solver->epoch)
                 continue;
             flow->epoch = solver->epoch;
@@ -98,7 +106,7 @@ static void collect_component(struct solver *solver)
 
 static double fair_share(const struct shared_resource *resource)
 {
-    return MAX(resource->unclaimed, 0) / resource->open_flows;
+    return MAX(resource->unclaimed, 0) / resource->open_claims;
 }
 
 static void settle_flow(struct solver *solver, struct flow *flow, double rate, bool capped)
@@ -110,6 +118,7 @@ static void settle_flow(struct solver *solver, struct flow *flow, double rate, b
     for (unsigned i = 0; i < flow->use_count; i++) {
         flow->uses[i].resource->unclaimed -= rate;
         flow->uses[i].resource->open_flows -= flow->weight;
+        flow->uses[i].resource->open_claims -= claim_of(flow);
     }
 }
 
@@ -131,7 +140,7 @@ static struct shared_resource *find_tightest(struct solver *solver)
 
 static double cap_of_each(const struct flow *flow)
 {
-    return flow->cap / flow->weight;
+    return flow->cap / claim_of(flow);
 }
 
 static void rank_caps(struct solver *solver)
@@ -170,7 +179,7 @@ void solver_solve(struct solver *solver)
         for (size_t user = 0; user < tightest->users.count; user++) {
             struct flow *flow = tightest->users.items[user].flow;
             if (flow->open)
-                settle_flow(solver, flow, share * flow->weight, false);
+                settle_flow(solver, flow, share * claim_of(flow), false);
         }
     }
     for (size_t i = 0; i < solver->resources.count; i++) {

@@ -22,6 +22,7 @@ struct shared_resource {
     uint64_t epoch;
     double unclaimed;
     uint32_t open_flows;
+    double open_claims;
     struct heap_node node;
 };
 
@@ -36,6 +37,7 @@ struct flow {
     bool capped; // it is limited by its cap, not by a resource
     // It stands for so many equal flows, and `cap` and `rate` are their sums. 0 means 1. Set it before solver_add.
     uint32_t weight;
+    double priority; // flows that fill a resource share it in proportion to this and to their weights. 0 means 1
     unsigned use_count;
     void (*rated)(struct flow *flow); // the caller of solver_solve calls this to apply the new rate
 
@@ -65,8 +67,8 @@ void flow_use(struct flow *flow, struct shared_resource *resource);
 
 void solver_add(struct solver *solver, struct flow *flow);
 void solver_remove(struct solver *solver, struct flow *flow);
-// Call it when the resource's capacity, or the cap of one of its flows, has changed. The resource must live until the
-// next solve.
+// Call it when the resource's capacity, or the cap or priority of one of its flows, has changed. The resource must live
+// until the next solve.
 void solver_touch(struct solver *solver, struct shared_resource *resource);
 // Gives a provisional rate, until the next solve, to a flow that is new or has a new cap: the spare capacity, or an
 // equal share if that is more.

@@ -18,7 +18,7 @@ struct bulk_share {
     struct resource *resource;
     int64_t full_since_ns; // NEVER_NS unless it is full
     int64_t full_ns;       // the part of the resource's `busy_ns` in which bulk flows saturated it
-    size_t delays;         // how often tcp_flows_delay_one has been called, so that the flows take turns
+    size_t delays;         // how often one of its flows has been charged for other work
 };
 
 // Returns the solver's view of the resource, which is created on first use.

@@ -1,8 +1,7 @@
 #include "sim/tcp_flow.h"
 
-#include "base/exact_math.h"
 #include "scenarios/runner/run.h"
-#include "sim/cubic.h"
+#include "sim/congestion.h"
 #include "sim/nat_pair.h"
 #include "sim/pair_limits.h"
 
@@ -23,39 +22,6 @@
 #define PAUSE_SHARE_OF_MESSAGE 0.1
 #define PAUSE_MAX_NS (10 * NS_PER_MS)
 
-enum limit {
-    LIMIT_SLOW_START,
-    LIMIT_WINDOW,
-    LIMIT_LOSS,
-    LIMIT_SOCKET,
-    LIMIT_COUNT,
-    LIMIT_NONE = LIMIT_COUNT
-};
-
-// There is one for each direction of a connection that has ever carried bulk data. A peer's restart resets its window.
-struct tcp_flow {
-    struct flow flow;
-    struct list out_link, in_link, frames;
-    struct host *from, *to;
-    struct host *relay; // NULL for a direct connection
-    struct list in_relayed;
-    uint64_t serials;
-    uint64_t dialed_bits, dialed_serials; // on the usual connection's flow: the extra connections that `from` has made
-    struct tcp_flow *next_extra;          // a chain from the usual connection's flow through the extra and relayed ones
-    double moved_bytes;                   // up to `settled_ns`
-    struct task completion, growth;
-    bool is_flowing;     // it is in the solver
-    double bytes_per_s;  // since `settled_ns`
-    double window_bytes; // the congestion window, as slow start grows it
-    struct cubic cubic;  // all zeros, unless it follows_cubic
-    int64_t settled_ns;
-    // A small message's wait is fixed when it is sent. The round trip must show that, even if the flow speeds up.
-    int64_t delays_until_ns;
-    double tcp_cap; // in bytes a second
-    enum limit tcp_limit, cap_is, held_by;
-    int64_t held_ns[LIMIT_COUNT];
-};
-
 static uint64_t hash_flow(const struct host *from, const struct host *to, uint64_t direction)
 {
     return hash_combine(hash_word((uint64_t)host_number(from) << 32 | host_number(to)), direction);
@@ -70,26 +36,6 @@ static struct tcp_flow *find_usual_flow(const struct host *from, const struct ho
 static struct host *relay_of(const struct rpc *rpc)
 {
     return rpc->via ? rpc->via->relay : NULL;
-}
-
-// A relayed flow is two TCP connections in a row, and the one with the longer round trip holds it back.
-static const struct path_spec *path_of(const struct tcp_flow *tcp)
-{
-    if (!tcp->relay)
-        return &route_between(tcp->from, tcp->to)->path;
-    const struct path_spec *first = &route_between(tcp->from, tcp->relay)->path;
-    const struct path_spec *second = &route_between(tcp->relay, tcp->to)->path;
-    return second->rtt_s > first->rtt_s ? second : first;
-}
-
-static const struct network_spec *network_of(const struct tcp_flow *tcp)
-{
-    return &simulation_of(tcp->from)->topology->network;
-}
-
-static bool follows_cubic(const struct tcp_flow *tcp)
-{
-    return network_of(tcp)->congestion == CONGESTION_CUBIC && !tcp->relay && to_ns(path_of(tcp)->rtt_s) > 0;
 }
 
 static bool is_cut(const struct host *a, const struct host *b)
@@ -257,39 +203,13 @@ static void refresh(struct tcp_flow *tcp)
     solve_for(tcp);
 }
 
-static bool is_held_by_link(const struct tcp_flow *tcp)
-{
-    return tcp->held_by == LIMIT_NONE &&
-           (resource_is_full(&tcp->from->uplink) || resource_is_full(route_between(tcp->from, tcp->to)->link) ||
-            resource_is_full(pair_limit_between(tcp->from, tcp->to)) || resource_is_full(&tcp->to->downlink));
-}
-
-// What the window holds beyond the flow's share of a full link waits in its queue, and what that cannot hold is lost.
-static void end_cubic_round_trip(struct tcp_flow *tcp)
-{
-    const struct path_spec *path = path_of(tcp);
-    double window_bytes = MIN(tcp->window_bytes, network_of(tcp)->tcp_window_bytes);
-    double window = window_bytes / SEGMENT_BYTES;
-    bool is_queued = is_held_by_link(tcp);
-    double needed_s = is_queued ? MAX(window_bytes / tcp->bytes_per_s, path->rtt_s) : path->rtt_s;
-    double round_trip_s = MIN(needed_s, path->rtt_s + network_of(tcp)->queue_delay_s);
-    double passing_share = (1 - path->loss) * round_trip_s / needed_s;
-    if (passing_share < 1 && random_fraction(&tcp->from->noise) >= exact_exp(window * exact_log(passing_share)))
-        tcp->window_bytes = SEGMENT_BYTES * cubic_back_off(&tcp->cubic, window);
-    else if (is_queued || tcp->held_by == LIMIT_SLOW_START || tcp->held_by == LIMIT_LOSS)
-        tcp->window_bytes = SEGMENT_BYTES * cubic_grow(&tcp->cubic, window, round_trip_s);
-    else if (path->loss == 0)
-        return; // nothing changes until its rate does
-    scheduler_after(host_scheduler(tcp->from), &tcp->growth, to_ns(round_trip_s));
-}
-
 static void grow_window(struct task *task)
 {
     struct tcp_flow *tcp = CONTAINER_OF(task, struct tcp_flow, growth);
     if (!follows_cubic(tcp))
         tcp->window_bytes *= 2;
     else if (tcp->bytes_per_s > 0)
-        end_cubic_round_trip(tcp);
+        congestion_end_round_trip(tcp);
     update_cap(tcp);
     if (tcp->is_flowing) {
         solver_touch(&simulation_of(tcp->from)->solver, tcp->flow.uses[0].resource);
@@ -297,11 +217,40 @@ static void grow_window(struct task *task)
     }
 }
 
+// The flows of a resource take turns to pay for its other work. Returns NULL if none is sending.
+static struct tcp_flow *next_to_delay(struct resource *resource)
+{
+    const struct shared_resource *shared = &resource->bulk->shared;
+    if (shared->users.count == 0)
+        return NULL;
+    struct flow *flow = shared->users.items[resource->bulk->delays++ % shared->users.count].flow;
+    struct tcp_flow *tcp = CONTAINER_OF(flow, struct tcp_flow, flow);
+    return list_is_empty(&tcp->frames) ? NULL : tcp;
+}
+
+static void delay_by(struct tcp_flow *tcp, double bytes)
+{
+    settle(tcp);
+    LIST_FIRST(&tcp->frames, struct frame, link)->unsent_bytes += bytes;
+    schedule_completion(tcp);
+}
+
+static void charge_acks(const struct tcp_flow *tcp, size_t data_bytes)
+{
+    struct resource *link = congestion_find_full_link(tcp->to, tcp->from);
+    struct tcp_flow *delayed = link ? next_to_delay(link) : NULL;
+    if (delayed)
+        delay_by(delayed, congestion_ack_bytes(data_bytes));
+}
+
 static void complete_frame(struct task *task)
 {
     struct tcp_flow *tcp = CONTAINER_OF(task, struct tcp_flow, completion);
     settle(tcp);
-    rpc_frame_sent(LIST_POP(&tcp->frames, struct frame, link));
+    struct frame *frame = LIST_POP(&tcp->frames, struct frame, link);
+    if (follows_cubic(tcp))
+        charge_acks(tcp, frame->payload->size);
+    rpc_frame_sent(frame);
     schedule_completion(tcp);
     refresh(tcp);
 }
@@ -532,19 +481,12 @@ struct flow_totals tcp_flows_between(const struct host *from, const struct host 
 void tcp_flows_delay_one(struct host *host, double duration_s, const struct resource *full)
 {
     struct resource *threads = io_threads_of(host);
-    const struct shared_resource *shared = &threads->bulk->shared;
-    if (shared->users.count == 0)
+    struct tcp_flow *tcp = next_to_delay(threads);
+    if (!tcp)
         return;
-    struct flow *flow = shared->users.items[threads->bulk->delays++ % shared->users.count].flow;
-    struct tcp_flow *tcp = CONTAINER_OF(flow, struct tcp_flow, flow);
-    struct frame *frame = LIST_FIRST(&tcp->frames, struct frame, link);
-    if (!frame)
-        return;
-    settle(tcp);
     // Each byte passes shared cores twice. It also passes the I/O threads twice if both peers are in one process.
     bool passes_twice = full != threads || tcp->from->process == tcp->to->process;
-    frame->unsent_bytes += duration_s * threads->bytes_per_s / io_threads_at_once(host) / (passes_twice ? 2 : 1);
-    schedule_completion(tcp);
+    delay_by(tcp, duration_s * threads->bytes_per_s / io_threads_at_once(host) / (passes_twice ? 2 : 1));
 }
 
 void tcp_flows_update_caps(struct host *host)

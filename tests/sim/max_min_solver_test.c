@@ -13,6 +13,11 @@ static struct shared_resource resources[RESOURCES];
 static struct flow flows[FLOWS];
 static bool active[FLOWS];
 
+static long double claim(size_t flow)
+{
+    return flows[flow].weight * flows[flow].priority;
+}
+
 static bool uses(size_t flow, size_t resource)
 {
     for (unsigned i = 0; active[flow] && i < flows[flow].use_count; i++)
@@ -22,7 +27,8 @@ static bool uses(size_t flow, size_t resource)
 }
 
 // Follows the definition of max-min fairness: all open flows rise together, and each stops at its cap or when one of
-// its resources is full. One with a weight counts as so many, and `rates` has the rate of each of those.
+// its resources is full. One with a weight counts as so many, and `rates` has the rate of each of those,
+// divided by its priority.
 static void solve_exactly(long double rates[FLOWS])
 {
     bool open[FLOWS];
@@ -30,12 +36,12 @@ static void solve_exactly(long double rates[FLOWS])
     for (long double level = 0; memchr(open, true, sizeof open);) {
         long double limits[FLOWS];
         for (size_t flow = 0; flow < FLOWS; flow++)
-            limits[flow] = flows[flow].cap / flows[flow].weight;
+            limits[flow] = flows[flow].cap / claim(flow);
         for (size_t resource = 0; resource < RESOURCES; resource++) {
             long double left = resources[resource].capacity, rising = 0;
             for (size_t flow = 0; flow < FLOWS; flow++) {
-                left -= uses(flow, resource) && !open[flow] ? rates[flow] * flows[flow].weight : 0;
-                rising += uses(flow, resource) && open[flow] ? flows[flow].weight : 0;
+                left -= uses(flow, resource) && !open[flow] ? rates[flow] * claim(flow) : 0;
+                rising += uses(flow, resource) && open[flow] ? claim(flow) : 0;
             }
             for (size_t flow = 0; flow < FLOWS; flow++)
                 if (open[flow] && uses(flow, resource))
@@ -73,6 +79,7 @@ static void change_something(struct solver *solver, struct random *random)
     } else {
         *flow = (struct flow){.cap = random_below(random, 2) ? INFINITY : draw_rate(random)};
         flow->weight = index % 2 ? 1 : 1 + (uint32_t)index % 15;
+        flow->priority = index % 3 ? 1 : 0.05 + 4 * random_fraction(random);
         size_t place = random_below(random, RESOURCES),
                count = 1 + random_below(random, kind == 2 ? 2 : DIRECT_FLOW_RESOURCES);
         for (size_t i = 0; i < count; i++, place += 1 + random_below(random, 2))
@@ -100,7 +107,7 @@ Test(solver, agrees_with_the_exact_one_after_every_change)
             solve_exactly(rates);
             for (size_t flow = 0; flow < FLOWS; flow++) {
                 flowing += active[flow];
-                rates[flow] *= flows[flow].weight;
+                rates[flow] *= claim(flow);
                 if (active[flow] && fabsl(flows[flow].rate - rates[flow]) > 1e-9 * rates[flow])
                     cr_assert_fail("seed %d, step %d: %g for %Lg", (int)seed, step, flows[flow].rate, rates[flow]);
             }

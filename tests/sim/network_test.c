@@ -1,4 +1,5 @@
 // Checks the network and host models against closed-form results.
+#include "sim/cubic.h"
 #include "tests/support/testbed.h"
 #include "tests/support/vectors.h"
 
@@ -190,6 +191,51 @@ Test(network, cubic_fills_a_link_only_if_its_queue_holds_what_a_loss_takes_away)
     expect_near(deep_s, 100.0, 0.02);
     // Without a queue the rate climbs from 0.7 of the link's, and lingers at 0.85 after fast convergence.
     expect_near(shallow_s, 100 / 0.85, 0.05);
+}
+
+#define CUBIC_LINKS(keys) "network = {rtt = '20 ms', congestion = 'cubic', " keys "}\n"
+
+Test(network, acknowledgements_take_their_share_of_the_way_back)
+{
+    struct transfer there, back;
+    double alone_s = transfer_alone_s(CUBIC_LINKS("uplink = '20 Mbit/s'"), 250e6);
+    begin(CUBIC_LINKS("uplink = '20 Mbit/s'"));
+    start(&there, 0, 1, 250e6);
+    start(&back, 1, 0, 250e6);
+    AWAIT(there.closed && back.closed);
+    expect_near(there.duration_s, alone_s * (1 + 66.0 / (2 * 1514)), 0.005);
+    testbed_close();
+}
+
+// Both windows are at their limit and fit the queue. With a wait of q, 1 MB / (0.02 s + q) + 1 MB / (0.2 s + q) is the
+// link's 10 MB/s, so q is 0.1245 s, and the near flow has 6.92 MB/s.
+Test(network, flows_share_a_queue_by_their_round_trips_but_their_own_uplink_equally)
+{
+    for (unsigned is_uplink = 0; is_uplink < 2; is_uplink++) {
+        struct transfer near, far;
+        begin(arena_print(
+            &test_arena,
+            CUBIC_LINKS(
+                "tcp_window = '%s', queue_delay = '10 s'") "hosts = [{count = 1, %s = '80 Mbit/s'}, {count = 1}, "
+                                                           "{count = 2, region = 'far'}]\n"
+                                                           "links = [{between = ['default', 'far'], rtt = '200 ms'}]",
+            is_uplink ? "2 MB" : "1 MB", is_uplink ? "uplink" : "downlink"));
+        start(&near, is_uplink ? 0 : 1, is_uplink ? 1 : 0, 2e9);
+        start(&far, is_uplink ? 0 : 2, is_uplink ? 2 : 0, 4e9);
+        AWAIT(near.closed && far.closed);
+        expect_near(near.duration_s, 2e9 / (is_uplink ? 5e6 : 6.92e6), 0.03);
+        testbed_close();
+    }
+}
+
+Test(network, hystart_ends_slow_start_when_a_queue_builds)
+{
+    struct cubic cubic = {0};
+    cubic_watch_queue(&cubic, 8, 0.08, 1);
+    cubic_watch_queue(&cubic, 100, 0.08, 0.009);
+    cr_expect_eq(cubic_grow(&cubic, 100, 0.09), 200);
+    cubic_watch_queue(&cubic, 200, 0.08, 0.011);
+    expect_near(cubic_grow(&cubic, 200, 0.09), 210.0, 1e-9);
 }
 
 // Measured by Erben, Mayer and Jacobsen (2023) between Google Cloud's us-central1, europe-west1, asia-east1 and

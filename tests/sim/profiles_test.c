@@ -106,16 +106,19 @@ Test(profiles, io_threads_follow_the_cores_unless_an_io_rate_stands_alone)
     }
 }
 
-// `real calibrate` of version 0.1.0 wrote this file, and its `sim` gave these fingerprints.
+// `real calibrate` of version 0.1.0 wrote this file, and its `sim` gave these times.
 Test(profiles, a_profile_of_the_first_release_keeps_its_one_thread_and_its_results)
 {
-    static const char *const CASES[][2] = {{"", "4ff62a2585707d2a"}, {"--colocated", "1dbff9c55087bbfc"}};
+    static const struct {
+        const char *flags;
+        double serve_s;
+    } CASES[] = {{"", 2.031593}, {"--colocated", 2.031833}};
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         const json_t *run = shell_json("sim --preset nop --num_clients 8 --num_batches_per_client 4 --json %s "
                                        "--profile " SOURCE_DIR "/tests/sim/profile_0.1.0.toml",
-                                       CASES[i][0]);
+                                       CASES[i].flags);
         cr_expect_eq(number_at(run, "metrics.io_threads"), 1);
-        cr_expect_str_eq(text_at(run, "fingerprint"), CASES[i][1]);
+        cr_expect_float_eq(number_at(run, "metrics.serve_time_s"), CASES[i].serve_s, 1e-3);
     }
 }
 

@@ -78,6 +78,22 @@ CASES = [
         times=("state_download_s",),
         faults=({"kind": "restart", "at": 19, "peers": "2"},),
     ),
+    # These two played no part in choosing what the model has.
+    group(
+        "narrow downlinks: 4 peers; 100 Mbit/s up, 15 down; 25 to 120 ms",
+        *(replace(link(100, rtt_ms), downlink_bits_per_s=15 * MBIT) for rtt_ms in (20, 30, 80, 160)),
+        values=1048576,
+        connections_per_peer=1,
+    ),
+    throughput(
+        "nop, 4 clients at 20 to 80 ms share a server's 40 Mbit/s",
+        4,
+        8,
+        *(link(100, rtt_ms) for rtt_ms in (20, 50, 90, 140)),
+        link(40, 20),
+        expert_cls="nop",
+        batch_size=192,
+    ),
 ]
 
 

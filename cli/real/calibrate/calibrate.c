@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/samples.h"
 #include "cli/real/calibrate/measurements.h"
 #include "cli/real/run/backend.h"
 #include "cli/real/subcommands.h"
@@ -18,6 +19,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+
+// A virtual machine can be a third slower for seconds on end. Passes spread each constant's timings over the whole
+// duration, if that is long enough for them.
+#define PASSES_MAX 3
+#define TIMING_MIN_NS (20 * NS_PER_MS)
 
 static const char USAGE[] = "Measures what work costs on this machine, and writes a profile for `sim`. Keep the\n"
                             "machine idle meanwhile.\n"
@@ -91,17 +97,49 @@ void calibrate_write_profile(const struct host_profile *profile, struct buffer *
     }
 }
 
-static bool measure_all(struct calibration *calibration, struct device *accelerator, struct error *error)
+static bool measure_once(struct calibration *calibration, struct device *accelerator, struct error *error)
 {
-    log_info("measuring matrix products");
-    if ((accelerator && !measure_and_close(calibration, accelerator, error)) ||
+    if ((accelerator && !measure_device(calibration, accelerator, error)) ||
         !measure_and_close(calibration, device_open((struct device_choice){CHOOSE_CPU}, error), error))
         return false;
-    log_info("measuring memory, the codecs and the cipher");
     measure_host(calibration);
-    log_info("measuring messages, connections and loopback");
     return measure_bytes(calibration, error) && measure_calls(calibration, error) &&
            measure_loopback(calibration, error);
+}
+
+static void take_medians(struct host_profile *profile, const struct host_profile *passes, size_t count)
+{
+    for (const struct field *field = PROFILE_FIELDS; field->name; field++) {
+        if (field->type != FIELD_QUANTITY || !isfinite(field_number(field, profile)))
+            continue;
+        struct samples values = {0};
+        for (size_t pass = 0; pass < count; pass++)
+            samples_add(&values, field_number(field, &passes[pass]));
+        double median = samples_median(&values);
+        memcpy((char *)profile + field->offset, &median, sizeof median);
+        samples_free(&values);
+    }
+}
+
+// Takes ownership of the accelerator, which may be NULL. The remarks are those of the last pass.
+static bool measure_all(struct calibration *calibration, struct device *accelerator, struct error *error)
+{
+    struct host_profile passes[PASSES_MAX];
+    size_t count = calibration->timing_ns >= PASSES_MAX * TIMING_MIN_NS ? PASSES_MAX : 1;
+    bool measured = true;
+    calibration->timing_ns /= (int64_t)count;
+    for (size_t pass = 0; measured && pass < count; pass++) {
+        log_info("measuring matrix products, memory, codecs, messages and connections: pass %zu of %zu", pass + 1,
+                 count);
+        calibration->remarks.size = 0;
+        measured = measure_once(calibration, accelerator, error);
+        passes[pass] = calibration->profile;
+    }
+    if (measured)
+        take_medians(&calibration->profile, passes, count);
+    if (accelerator)
+        device_close(accelerator);
+    return measured;
 }
 
 // A GPU is needed only if it was asked for by name.

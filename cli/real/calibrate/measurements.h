@@ -7,7 +7,7 @@
 #include "scenarios/loader/topology.h"
 
 // Roughly how many timings all micro-benchmarks take together, warm-ups included. --duration is divided by it.
-#define TOTAL_TIMINGS 122
+#define TOTAL_TIMINGS 125
 
 struct loop;
 
