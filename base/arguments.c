@@ -52,6 +52,12 @@ bool arguments_text(struct arguments *arguments, const char **text, struct error
     return true;
 }
 
+bool arguments_path(struct arguments *arguments, const char **path, struct error *error)
+{
+    return arguments_text(arguments, path, error) &&
+           (**path || FAIL(error, "--%s: the value is empty", arguments->name));
+}
+
 bool arguments_quantity(struct arguments *arguments, enum unit unit, double least, double most, double *value,
                         struct error *error)
 {

@@ -21,6 +21,8 @@ bool arguments_is_help(const struct arguments *arguments);
 bool arguments_has_value(const struct arguments *arguments);
 // These take the current flag's value.
 bool arguments_text(struct arguments *arguments, const char **text, struct error *error);
+// The same, but it refuses an empty value, which an unset shell variable gives.
+bool arguments_path(struct arguments *arguments, const char **path, struct error *error);
 bool arguments_quantity(struct arguments *arguments, enum unit unit, double least, double most, double *value,
                         struct error *error);
 // For a flag that takes no value: sets `*value`, and fails if one was attached.

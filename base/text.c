@@ -126,7 +126,8 @@ void suggestion_offer(struct suggestion *suggestion, struct span name)
     struct span typed = span_of_text(suggestion->typed);
     size_t edits = edit_distance(typed, name);
     // A name in which more than about a third would have to change is another word, and would mislead.
-    if (3 * edits > MAX(typed.size, name.size) + 1 && !contains(name, typed) && !contains(typed, name))
+    bool begins_alike = typed.size && name.size && tolower(typed.data[0]) == tolower(name.data[0]);
+    if (3 * edits > MAX(typed.size, name.size) + begins_alike && !contains(name, typed) && !contains(typed, name))
         return;
     // "peers" is nearer to "num_peers" than to any short name.
     size_t distance = contains(name, typed) ? edits : 4 * edits;

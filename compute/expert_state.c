@@ -1,5 +1,6 @@
 #include "compute/expert_state.h"
 
+#include "base/digest.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "compute/experts/class.h"
@@ -150,4 +151,43 @@ bool expert_state_check_values(const struct expert *expert, const struct tensor_
             return FAIL(error, "its %.100s holds %s", each->name, fault);
     }
     return true;
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp((*(const struct named_tensor *const *)a)->name, (*(const struct named_tensor *const *)b)->name);
+}
+
+static json_t *checksum_of_tensors(const struct tensor_file *file)
+{
+    const struct named_tensor **order = NEW_ARRAY(const struct named_tensor *, file->tensors.count);
+    for (size_t i = 0; i < file->tensors.count; i++)
+        order[i] = &file->tensors.items[i];
+    qsort(order, file->tensors.count, sizeof(const struct named_tensor *), by_name);
+    uint8_t digest[SHA256_BYTES] = {0};
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        struct arena arena = {0};
+        digest_sha256(digest, span_of(digest, sizeof digest), span_of_text(order[i]->name));
+        digest_sha256(digest, span_of(digest, sizeof digest), payload_flatten(order[i]->tensor.data, &arena));
+        arena_free(&arena);
+    }
+    free(order);
+    char text[2 * SHA256_BYTES + 1];
+    for (size_t i = 0; i < SHA256_BYTES; i++)
+        snprintf(text + 2 * i, 3, "%02x", digest[i]);
+    return json_string(text);
+}
+
+void expert_state_seal(const struct tensor_file *file)
+{
+    json_object_set_new(file->metadata, EXPERT_STATE_CHECKSUM, checksum_of_tensors(file));
+}
+
+bool expert_state_verify(const struct tensor_file *file, struct error *error)
+{
+    const json_t *stated = json_object_get(file->metadata, EXPERT_STATE_CHECKSUM);
+    json_t *found = stated ? checksum_of_tensors(file) : NULL;
+    bool is_sound = !stated || json_equal(stated, found);
+    json_decref(found);
+    return is_sound || FAIL(error, "its tensors do not match its checksum");
 }

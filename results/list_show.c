@@ -114,13 +114,22 @@ static void print_run(const struct invocation *invocation, const json_t *record)
     static const char *const RUN_COLUMNS[] = {"run_id",   "status",     "error",      "started_at", "backend",
                                               "workload", "scenario",   "seed",       "label",      "fingerprint",
                                               "payload",  "bottleneck", "device",     "precision",  "security",
-                                              "machine",  "version",    "git_commit", "command",    "notes"};
+                                              "machine",  "version",    "git_commit", "command"};
     struct text_table text_table = {.columns = 2};
     for (size_t i = 0; i < COUNT_OF(RUN_COLUMNS); i++) {
         if (!json_is_null(json_object_get(record, RUN_COLUMNS[i]))) {
             text_table_add(&text_table, "%s", RUN_COLUMNS[i]);
             cell_add_to_table(&text_table, json_object_get(record, RUN_COLUMNS[i]));
         }
+    }
+    const char *title = "notes";
+    for (const char *rest = json_text_at(record, "notes"); rest && *rest; title = "") {
+        size_t length = strcspn(rest, "\n");
+        json_t *line = json_stringn_nocheck(rest, length);
+        text_table_add(&text_table, "%s", title);
+        cell_add_to_table(&text_table, line);
+        json_decref(line);
+        rest += length + (rest[length] == '\n');
     }
     text_table_print(&text_table, stdout, "");
     print_section("Parameters", record, "params");

@@ -143,6 +143,8 @@ void advice_print(const json_t *record, FILE *output)
         fprintf(output, "\nWhere the time went: mostly into round trips and waits, since nothing was full for long.\n");
         remedy = "shorter round trips, or more work at once";
     }
+    if (metric(record, "split_steps") > 0 || metric(record, "forked_syncs") > 0)
+        remedy = "keeping the swarm together, since the work of a part that splits off is lost";
     if (remedy)
         fprintf(output, "What would help most: %s.\n", remedy);
     if (metric(record, "traffic_cost") > metric(record, "compute_cost"))

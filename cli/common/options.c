@@ -123,7 +123,8 @@ static bool read_flag(struct command_options *options, struct arguments *argumen
     };
     for (size_t i = 0; i < COUNT_OF(TEXTS); i++)
         if (arguments_is(arguments, TEXTS[i].name))
-            return arguments_text(arguments, TEXTS[i].text, error);
+            return (text_choice_index("scenario|db|trace", TEXTS[i].name) >= 0 ? arguments_path : arguments_text)(
+                arguments, TEXTS[i].text, error);
     for (size_t i = 0; i < COUNT_OF(SWITCHES); i++)
         if (arguments_is(arguments, SWITCHES[i].name))
             return arguments_switch(arguments, SWITCHES[i].value, error);

@@ -4,10 +4,12 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/text.h"
+#include "compute/expert_state.h"
 #include "compute/half.h"
 #include "compute/parts.h"
 
 #include <fnmatch.h>
+#include <math.h>
 #include <stdlib.h>
 
 #define SHAPES_MAX_BYTES (16 * MIB)
@@ -30,6 +32,24 @@ static void add_shape(struct model_file *model, const struct tensor *tensor, flo
     *ARRAY_APPEND(model->tensors) = (apiary_tensor){values, shape, tensor->rank};
 }
 
+// An attention mask has only 0 and minus infinity, which no weight that has overflowed does.
+static bool is_mask(const float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (values[i] != 0 && values[i] != -INFINITY)
+            return false;
+    return true;
+}
+
+// Zeros are averaged in a mask's place, so that the shapes agree with those of a peer that has read only the header.
+static struct payload *zeros_like(const struct payload *values)
+{
+    uint8_t *bytes;
+    struct payload *zeros = payload_allocate(values->size, &bytes);
+    memset(bytes, 0, values->size);
+    return zeros;
+}
+
 // A float32 tensor is averaged in place, in the buffer that the file was read into, unless it is misaligned there.
 static bool add_tensor(struct model_file *model, const struct tensor *tensor, struct error *error)
 {
@@ -40,9 +60,13 @@ static bool add_tensor(struct model_file *model, const struct tensor *tensor, st
         payload_release(values);
         values = payload_copy_of(slice_span(tensor->data->slices));
     }
-    *ARRAY_APPEND(model->values) = values;
-    add_shape(model, tensor, floats_of(values));
-    return floats_are_finite(floats_of(values), tensor_count(tensor)) || FAIL(error, "it holds a NaN or an infinity");
+    bool is_finite = floats_are_finite(floats_of(values), tensor_count(tensor));
+    bool is_kept = !is_finite && is_mask(floats_of(values), tensor_count(tensor));
+    struct averaged_values *added = ARRAY_APPEND(model->values);
+    *added = (struct averaged_values){is_kept ? zeros_like(values) : payload_retain(values), is_kept};
+    payload_release(values);
+    add_shape(model, tensor, floats_of(added->floats));
+    return is_finite || is_kept || FAIL(error, "it holds a NaN or an infinity");
 }
 
 static bool add_tensors(struct model_file *model, const char *path, struct error *error)
@@ -150,19 +174,20 @@ static bool write_folder(const struct model_file *model, const char *path, struc
 
 bool model_file_write(struct model_file *model, const char *path, struct error *error)
 {
-    struct payload **values = model->values.items;
+    const struct averaged_values *next = model->values.items;
+    json_object_del(model->file.metadata, EXPERT_STATE_CHECKSUM); // a checkpoint's, which no longer fits
     for (size_t i = 0; i < model->file.tensors.count; i++) {
         struct tensor *tensor = &model->file.tensors.items[i].tensor;
-        if (!model_file_averages(tensor))
+        const struct averaged_values *values = model_file_averages(tensor) ? next++ : NULL;
+        if (!values || values->is_mask)
             continue;
         uint8_t *bytes = NULL;
         payload_release(tensor->data);
-        tensor->data =
-            tensor->dtype == DTYPE_FLOAT32 ? payload_retain(*values) : payload_allocate(tensor_bytes(tensor), &bytes);
+        tensor->data = tensor->dtype == DTYPE_FLOAT32 ? payload_retain(values->floats)
+                                                      : payload_allocate(tensor_bytes(tensor), &bytes);
         if (bytes)
-            (tensor->dtype == DTYPE_FLOAT16 ? halves_from_floats : bfloats_from_floats)(bytes, floats_of(*values),
-                                                                                        tensor_count(tensor));
-        values++;
+            (tensor->dtype == DTYPE_FLOAT16 ? halves_from_floats : bfloats_from_floats)(
+                bytes, floats_of(values->floats), tensor_count(tensor));
     }
     return model->folder.path && model_file_writes_folder(model->folder.path, path)
                ? write_folder(model, path, error)
@@ -172,7 +197,7 @@ bool model_file_write(struct model_file *model, const char *path, struct error *
 void model_file_free(struct model_file *model)
 {
     for (size_t i = 0; i < model->values.count; i++)
-        payload_release(model->values.items[i]);
+        payload_release(model->values.items[i].floats);
     tensor_file_free(&model->file);
     model_folder_free(&model->folder);
     free(model->values.items);

@@ -5,12 +5,17 @@
 #include "base/digest.h"
 #include "compute/model_folder.h"
 
+struct averaged_values {
+    struct payload *floats;
+    bool is_mask; // they stand in for a mask of infinities, which is written back as it was read
+};
+
 // Zero-initialize it before model_file_read.
 struct model_file {
     struct tensor_file file;
     struct model_folder folder;   // empty if a single file was read
     ARRAY(apiary_tensor) tensors; // the tensors to average, as float32, ordered by name
-    ARRAY(struct payload *) values;
+    ARRAY(struct averaged_values) values;
     uint8_t names_digest[SHA1_BYTES];
     struct arena arena;
 };

@@ -68,12 +68,6 @@ static bool finish_addresses(const char *flag, struct buffer *list, const char *
     return valid || FAIL_WITHIN(error, "--%s", flag);
 }
 
-static bool read_path(struct arguments *arguments, const char **path, struct error *error)
-{
-    return arguments_text(arguments, path, error) &&
-           (**path || FAIL(error, "--%s: the value is empty", arguments->name));
-}
-
 bool io_threads_flag_read(struct arguments *arguments, uint64_t *wanted, struct error *error)
 {
     const char *text;
@@ -97,11 +91,11 @@ bool peer_flags_read(struct peer_flags *flags, struct arguments *arguments, stru
     if (text_choice_index(NAT_FLAGS, arguments->name) >= 0)
         return nat_flags_read(options, arguments, error);
     if (arguments_is(arguments, "identity_path"))
-        return read_path(arguments, &options->identity_path, error);
+        return arguments_path(arguments, &options->identity_path, error);
     if (arguments_is(arguments, "security"))
         return arguments_text(arguments, &text, error) && security_parse(text, &options->allow_plaintext, error);
     if (arguments_is(arguments, "allow_peers"))
-        return read_path(arguments, &options->allow_peers, error);
+        return arguments_path(arguments, &options->allow_peers, error);
     if (arguments_is(arguments, "max_queued_bytes")) {
         double bytes = 0;
         bool valid = arguments_quantity(arguments, UNIT_BYTES, 1, 1e15, &bytes, error);

@@ -92,7 +92,7 @@ static bool read_flag(const struct command *command, struct invocation *invocati
     if (arguments_is(arguments, "fail_if_worse"))
         return arguments_quantity(arguments, UNIT_FRACTION, 0, 1, &invocation->tolerance, error);
     if (arguments_is(arguments, "db"))
-        return arguments_text(arguments, &invocation->database_path, error);
+        return arguments_path(arguments, &invocation->database_path, error);
     if (arguments_is(arguments, "metric") || arguments_is(arguments, "output"))
         return arguments_text(arguments, arguments_is(arguments, "metric") ? &invocation->metrics : &invocation->output,
                               error);

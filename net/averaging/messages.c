@@ -16,7 +16,8 @@ const char *averaging_code_text(uint32_t code)
         [CODE_BAD_EXPIRATION_TIME] = "it would wait longer than this peer",
         [CODE_BAD_SCHEMA_HASH] = "its tensors have other shapes",
         [CODE_BAD_GROUP_ID] = "it is not in this group",
-        [CODE_DUPLICATE_PEER_ID] = "it has this peer as a follower already",
+        [CODE_DUPLICATE_PEER_ID] =
+            "it has a follower with this peer's id already; do two peers share an identity_path?",
         [CODE_GROUP_IS_FULL] = "its group is full",
         [CODE_NOT_LOOKING_FOR_GROUP] = "it is not looking for a group",
         [CODE_PROTOCOL_VIOLATION] = "it took the request for malformed",

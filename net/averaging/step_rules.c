@@ -58,7 +58,11 @@ static void exclude_other_states(struct group *group)
     for (size_t i = 0; best && i < group->count; i++) {
         const struct member_info *info = &group->members[i].info;
         mark_if(info->state_digest != best->info.state_digest, MARK_OTHER_STATE);
-        if (info->state_digest != best->info.state_digest)
+        if (info->state_digest != best->info.state_digest && info->revision == best->info.revision)
+            group_lose(group, i,
+                       "its state and the group's have forked: both are of revision %" PRIu64 ", and they differ",
+                       info->revision);
+        else if (info->state_digest != best->info.state_digest)
             group_lose(group, i, "its state, of revision %" PRIu64 ", is not the group's, of revision %" PRIu64,
                        info->revision, best->info.revision);
     }

@@ -160,7 +160,7 @@ static bool set_up(struct real_peer *peer, const struct real_peer_options *optio
         return FAIL(error, "OpenSSL cannot make the keys for Noise");
     if (!open_listeners(peer, options, error))
         return false;
-    announced_name(peer, options->announce);
+    announced_name(peer, options->announce, options->skipped);
     announced_update(peer);
     return !options->maps_port || port_map_start(peer, error);
 }

@@ -50,6 +50,10 @@ bool profile_read(struct arena *arena, struct host_profile *profile, const struc
 {
     if (!setting || setting->kind != SETTING_SCALAR)
         return read_table(profile, setting, error);
+    if (!*setting->text) {
+        error_set(error, "the value is empty");
+        return setting_blame(setting, error);
+    }
     const struct preset *built_in = PROFILES;
     while (built_in->name && !setting_keys_equal(built_in->name, setting->text))
         built_in++;

@@ -4,10 +4,13 @@
 #include "base/text.h"
 #include "scenarios/loader/sections.h"
 
+#include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 
 #define FROM_COLUMNS "from|source|src|region_a"
+#define WORD_SEPARATORS " _,.:;()[]"
 #define TO_COLUMNS "to|destination|dst|region_b"
 
 struct matrix_kind {
@@ -64,12 +67,58 @@ static bool take_cell(struct matrix *matrix, const struct csv_row *row, const ch
 }
 
 // A column's name cannot hold a slash in every tool, so rates are often headed "mbit_s" or "mbit_per_s".
+static void spell_rate(const struct matrix *matrix, char *text)
+{
+    static const char *const ENDINGS[] = {"_per_s", "_sec", "_s"};
+    for (size_t i = 0; matrix->kind->unit == UNIT_BITS_PER_S && i < COUNT_OF(ENDINGS); i++) {
+        char *ending = strcasestr(text, ENDINGS[i]);
+        if (ending && !isalpha((uint8_t)ending[strlen(ENDINGS[i])]))
+            memcpy(ending, "/s", sizeof "/s");
+    }
+}
+
+// Finds the unit in a heading such as "RTT (s)" or "Throughput in Gbit/s". Units of time are also ordinary words, as in
+// "min RTT to us", so one counts only alone, after "in", or after a bracket or an underscore.
+static bool find_unit(const struct matrix *matrix, const char *heading, struct short_text *unit)
+{
+    struct buffer text = {0};
+    buffer_print(&text, "%s", heading);
+    spell_rate(matrix, (char *)buffer_text(&text));
+    bool is_found = false, follows_in = false;
+    for (const char *rest = buffer_text(&text); *rest && !is_found;) {
+        size_t gap = strspn(rest, WORD_SEPARATORS), length = strcspn(rest + gap, WORD_SEPARATORS);
+        bool is_marked = follows_in || length == text.size || strcspn(rest, "([_") < gap;
+        struct short_text one;
+        struct error ignored;
+        double value;
+        snprintf(one.text, sizeof one.text, "1 %.*s", (int)length, rest + gap);
+        is_found = length && unit_parse(matrix->kind->unit, one.text, &value, &ignored) &&
+                   (matrix->kind->unit != UNIT_SECONDS || (is_marked && value <= 1));
+        if (is_found)
+            snprintf(unit->text, sizeof unit->text, "%.*s", (int)length, rest + gap);
+        follows_in = strcasecmp(one.text, "1 in") == 0;
+        rest += gap + length;
+    }
+    buffer_free(&text);
+    return is_found;
+}
+
+// The unit that the rows above the header state, or else the usual one.
+static struct short_text unit_of_title(const struct matrix *matrix, const struct csv_row *header)
+{
+    struct short_text unit;
+    snprintf(unit.text, sizeof unit.text, "%s", matrix->kind->bare_unit);
+    for (const struct csv_row *row = matrix->csv.rows.items; row < header; row++)
+        for (size_t i = 0; i < row->count; i++)
+            find_unit(matrix, row->cells[i], &unit);
+    return unit;
+}
+
+// A word in the unit's place that is no unit is returned as it is, so that the first figure is refused for it.
 static struct short_text unit_of_column(const struct matrix *matrix, const struct csv_row *header, size_t column)
 {
-    struct short_text unit = csv_column_unit(header, column, matrix->kind->bare_unit);
-    char *separator = strchr(unit.text, '_');
-    if (matrix->kind->unit == UNIT_BITS_PER_S && separator && text_choice_index("_s|_per_s|_sec", separator) >= 0)
-        memcpy(separator, "/s", sizeof "/s");
+    struct short_text unit = csv_column_unit(header, column, unit_of_title(matrix, header).text);
+    find_unit(matrix, csv_cell(header, column), &unit);
     return unit;
 }
 
@@ -101,11 +150,12 @@ static bool read_pairs(struct matrix *matrix, const struct csv_row *header, cons
 
 static bool read_square(struct matrix *matrix, const struct csv_row *header, const struct csv_row *end)
 {
+    struct short_text unit = unit_of_title(matrix, header);
+    find_unit(matrix, header->cells[0], &unit);
     for (const struct csv_row *row = header + 1; row < end; row++)
         for (size_t column = 1; column < row->count; column++)
             if (strcasecmp(row->cells[0], header->cells[0]) != 0 &&
-                !take_cell(matrix, row, row->cells[0], csv_cell(header, column), row->cells[column],
-                           matrix->kind->bare_unit))
+                !take_cell(matrix, row, row->cells[0], csv_cell(header, column), row->cells[column], unit.text))
                 return false;
     return true;
 }

@@ -113,10 +113,18 @@ void ledger_set_slowdown(struct ledger *ledger, uint32_t peer, double slowdown)
     account->slowdown = slowdown;
 }
 
-void ledger_settle_compute(struct ledger *ledger, uint32_t peer, bool was_useful)
+double ledger_settle_compute(struct ledger *ledger, uint32_t peer, bool was_useful)
 {
-    group_of(ledger, peer)->useful_s += was_useful ? ledger->peers[peer].unshared_s : 0;
+    double worth_s = was_useful ? ledger->peers[peer].unshared_s : 0;
+    group_of(ledger, peer)->useful_s += worth_s;
     ledger->peers[peer].unshared_s = 0;
+    return worth_s;
+}
+
+void ledger_disown_step(struct ledger *ledger, uint32_t peer, double worth_s)
+{
+    group_of(ledger, peer)->useful_s -= worth_s;
+    ledger_lose_step(ledger, peer);
 }
 
 double ledger_reference_compute_s(const struct scenario *scenario, double workload_compute_s)

@@ -14,8 +14,11 @@ void ledger_set_working(struct ledger *ledger, uint32_t peer, bool is_working);
 void ledger_begin_compute(struct ledger *ledger, uint32_t peer, struct task *task, double duration_s);
 // `worth_s` is how long the same work takes on the scenario's reference host. Returns how long it has taken here.
 double ledger_end_compute(struct ledger *ledger, uint32_t peer, double worth_s);
-// All that the peer has computed so far has gone into an average, or has been lost with its state.
-void ledger_settle_compute(struct ledger *ledger, uint32_t peer, bool was_useful);
+// All that the peer has computed so far has gone into an average, or has been lost with its state. Returns the worth
+// that it has credited.
+double ledger_settle_compute(struct ledger *ledger, uint32_t peer, bool was_useful);
+// Takes that credit back, for an average that turns out to be of a part that had split off from the swarm.
+void ledger_disown_step(struct ledger *ledger, uint32_t peer, double worth_s);
 void ledger_lose_step(struct ledger *ledger, uint32_t peer);
 // What a workload knows of its traffic. It is ignored where the run environment counts every message itself. Either
 // peer may be UNKNOWN_PEER.

@@ -165,8 +165,8 @@ static void on_stepped(void *context, const struct step_report *report)
     }
     struct value_sample after = model_sample(&swarm->model, peer_number(worker), worker->averager);
     struct error error;
-    stats_add_step(&swarm->stats, peer_number(worker), report, !worker->has_had_group);
-    splits_add_step(&swarm->stats.splits, peer_number(worker), averager_round(worker->averager), report);
+    stats_add_step(&swarm->stats, peer_number(worker), report, averager_round(worker->averager),
+                   !worker->has_had_group);
     worker->has_had_group |= report->member_count > 0;
     note_revision(worker);
     run_advance(swarm->run, 1);

@@ -7,7 +7,7 @@
 #define STEPS_MAX 4000000
 
 struct recorded_step {
-    double round, peer, first_member, is_full;
+    double round, peer, first_member, is_full, worth_s;
 };
 
 #define NUMBERS_PER_STEP (sizeof(struct recorded_step) / sizeof(double))
@@ -18,13 +18,14 @@ struct node {
     bool is_in_first_round, is_in_last_round;
 };
 
-void splits_add_step(struct splits *splits, uint32_t peer, uint64_t rounds_done, const struct step_report *report)
+void splits_add_step(struct splits *splits, uint32_t peer, uint64_t rounds_done, const struct step_report *report,
+                     double worth_s)
 {
     struct value_sample first;
-    if (report->status == STEP_FAILED || splits->numbers.values.count >= STEPS_MAX * NUMBERS_PER_STEP ||
+    if (splits->numbers.values.count >= STEPS_MAX * NUMBERS_PER_STEP ||
         !value_sample_read(&first, report->members[0].user_data))
         return;
-    double numbers[NUMBERS_PER_STEP] = {(double)rounds_done, peer, first.peer, report->status == STEP_FULL};
+    double numbers[NUMBERS_PER_STEP] = {(double)rounds_done, peer, first.peer, report->status == STEP_FULL, worth_s};
     for (size_t i = 0; i < NUMBERS_PER_STEP; i++)
         samples_add(&splits->numbers, numbers[i]);
 }
@@ -73,7 +74,8 @@ static bool lasts(const struct node *part)
     return part->is_in_first_round && part->is_in_last_round;
 }
 
-struct split_summary splits_summarize(struct splits *splits, size_t peer_count, size_t group_size)
+struct split_summary splits_summarize(struct splits *splits, struct ledger *ledger, size_t peer_count,
+                                      size_t group_size)
 {
     struct recorded_step *steps = (struct recorded_step *)splits->numbers.values.items;
     size_t count = 0, later_rounds = 1;
@@ -102,6 +104,7 @@ struct split_summary splits_summarize(struct splits *splits, size_t peer_count, 
             if (summary.steps == 0)
                 summary = (struct split_summary){0, 0, (uint64_t)steps[i].round, (uint32_t)steps[i].peer, part->size};
             are_counted[i] = true;
+            ledger_disown_step(ledger, (uint32_t)steps[i].peer, steps[i].worth_s);
             summary.steps++;
             summary.full_steps += steps[i].is_full != 0;
         }

@@ -6,6 +6,7 @@
 
 #include "base/samples.h"
 #include "net/averaging/averager.h"
+#include "scenarios/runner/ledger.h"
 
 // Zero-initialize it. The steps are plain numbers, so that ranks can send them.
 struct splits {
@@ -18,6 +19,9 @@ struct split_summary {
     uint32_t first_peer, first_size;
 };
 
-// `rounds_done` counts the step's own round.
-void splits_add_step(struct splits *splits, uint32_t peer, uint64_t rounds_done, const struct step_report *report);
-struct split_summary splits_summarize(struct splits *splits, size_t peer_count, size_t group_size);
+// For a step with a result. `rounds_done` counts the step's own round, and `worth_s` is what the ledger has credited.
+void splits_add_step(struct splits *splits, uint32_t peer, uint64_t rounds_done, const struct step_report *report,
+                     double worth_s);
+// Call it once: it also takes the steps of parts that had split off out of the ledger.
+struct split_summary splits_summarize(struct splits *splits, struct ledger *ledger, size_t peer_count,
+                                      size_t group_size);

@@ -68,7 +68,8 @@ static void note_plan(struct averaging_stats *stats, const struct step_report *r
     stats->last_plan = line;
 }
 
-void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report, bool is_first)
+void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
+                    uint64_t rounds_done, bool is_first)
 {
     bool has_group = report->member_count > 0;
     double step_s = to_seconds(report->matchmaking_ns + report->allreduce_ns);
@@ -78,7 +79,8 @@ void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct s
     if (report->status == STEP_FAILED)
         ledger_lose_step(stats->run->ledger, peer);
     else
-        ledger_settle_compute(stats->run->ledger, peer, true);
+        splits_add_step(&stats->splits, peer, rounds_done, report,
+                        ledger_settle_compute(stats->run->ledger, peer, true));
     stats->full += report->status == STEP_FULL;
     stats->partial += report->status == STEP_PARTIAL;
     stats->all_lost += report->status == STEP_FAILED && has_group;
@@ -195,13 +197,14 @@ static void report_rounds_to(const struct averaging_stats *stats, const char *na
 static struct split_summary report_splits(struct averaging_stats *stats)
 {
     const struct averaging_params *params = stats->run->scenario->params;
-    struct split_summary split = splits_summarize(&stats->splits, params->num_peers, params->target_group_size);
+    struct split_summary split =
+        splits_summarize(&stats->splits, stats->run->ledger, params->num_peers, params->target_group_size);
     run_set_metric(stats->run, "split_steps", (double)split.steps);
     if (split.steps)
         run_warn(
             stats->run,
             "the swarm has split: from round %lu on, peer %u and %u more averaged only among themselves, apart from "
-            "the rest; their steps count as no success",
+            "the rest; their steps count as lost",
             (unsigned long)split.first_round, split.first_peer, split.first_size - 1);
     return split;
 }

@@ -33,7 +33,8 @@ struct averaging_stats {
 };
 
 // Records a step that has just ended. `is_first` if its peer has had no group before.
-void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report, bool is_first);
+void stats_add_step(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
+                    uint64_t rounds_done, bool is_first);
 // Records the bytes of any peer's step, also an auxiliary one's, and the bound for its group.
 void stats_add_traffic(struct averaging_stats *stats, uint32_t peer, const struct step_report *report,
                        double encoded_bytes);

@@ -92,7 +92,7 @@ static void record_state(struct worker *worker, uint64_t sync_id)
         if (!part->shadow && part->first == 0)
             hash = hash_bytes(hash, span_of(part_values(part), MIN(part->count, TASK_PARAMETERS) * sizeof(float)));
     struct diloco_status status = diloco_status(worker->diloco);
-    training_stats_add_state(&worker->swarm->stats, &status.progress, hash, sync_id);
+    training_stats_add_state(&worker->swarm->stats, peer_number(worker), &status.progress, hash, sync_id);
 }
 
 static void proceed(struct worker *worker);

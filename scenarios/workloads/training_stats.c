@@ -8,12 +8,13 @@
 
 #define WARNINGS_MAX 3
 #define LOSS_POINTS_MAX 256
-#define STATES_MAX 1000000
+#define STATES_MAX 250000
 
 // Doubles hold these exactly, so that ranks can send them.
 struct recorded_state {
     double revision, digest, weights_hash;
     double sync_id; // 0 for a state that was downloaded
+    double peer, worth_s;
 };
 
 void training_stats_add(struct training_stats *stats, uint32_t peer, const struct diloco_report *report)
@@ -26,8 +27,6 @@ void training_stats_add(struct training_stats *stats, uint32_t peer, const struc
         run_warn(stats->run, "a sync of peer %u failed: %s", peer, report->cause ? report->cause : "it was cancelled");
     if (has_missed)
         ledger_lose_step(stats->run->ledger, peer);
-    if (report->outcome == DILOCO_SYNCED || report->outcome == DILOCO_DOWNLOADED)
-        ledger_settle_compute(stats->run->ledger, peer, report->outcome == DILOCO_SYNCED);
     ledger_add_known_traffic(stats->run->ledger, peer, UNKNOWN_PEER, report->bytes_sent);
     stats->members += report->member_count;
     stats->bytes_sent += report->bytes_sent;
@@ -47,15 +46,18 @@ void training_stats_add(struct training_stats *stats, uint32_t peer, const struc
                      0);
 }
 
-void training_stats_add_state(struct training_stats *stats, const struct diloco_progress *progress,
+void training_stats_add_state(struct training_stats *stats, uint32_t peer, const struct diloco_progress *progress,
                               uint64_t weights_hash, uint64_t sync_id)
 {
-    if (stats->states.values.count >= STATES_MAX)
+    double worth_s = ledger_settle_compute(stats->run->ledger, peer, sync_id != 0);
+    if (stats->states.values.count >= STATES_MAX * sizeof(struct recorded_state) / sizeof(double))
         return;
     samples_add(&stats->states, (double)progress->revision);
     samples_add(&stats->states, (double)(progress->digest >> 12));
     samples_add(&stats->states, (double)(weights_hash >> 12));
     samples_add(&stats->states, (double)(sync_id >> 12));
+    samples_add(&stats->states, peer);
+    samples_add(&stats->states, worth_s);
 }
 
 bool training_stats_wants_loss(const struct training_stats *stats, uint64_t run_steps)
@@ -113,18 +115,39 @@ static int by_sync(const void *a, const void *b)
     return first->sync_id != second->sync_id ? (first->sync_id < second->sync_id ? -1 : 1) : by_state(a, b);
 }
 
-// Counts the syncs that gave another state than most syncs of their revision did. The states are sorted by_state.
-static size_t count_split_off(const struct recorded_state *states, size_t count)
+// Of the states of one revision, returns the digest that most peers have come to hold. A tie goes to the first peer's.
+static double find_main_digest(const struct recorded_state *states, size_t count)
 {
-    size_t split_off = 0, most = 0, alike = 0;
-    for (size_t i = 0; i < count; i++) {
-        bool begins_revision = i == 0 || states[i].revision != states[i - 1].revision;
-        most = begins_revision ? 0 : most;
-        alike = begins_revision || states[i].digest != states[i - 1].digest ? 0 : alike;
-        if (states[i].sync_id == 0)
-            continue;
-        split_off += ++alike <= most;
-        most = MAX(most, alike);
+    double main_digest = 0, main_peer = 0;
+    for (size_t first = 0, end = 0, most = 0; first < count; first = end) {
+        double peer = INFINITY;
+        for (; end < count && states[end].digest == states[first].digest; end++)
+            peer = MIN(peer, states[end].peer);
+        if (end - first > most || (end - first == most && peer < main_peer)) {
+            most = end - first;
+            main_digest = states[first].digest;
+            main_peer = peer;
+        }
+    }
+    return main_digest;
+}
+
+// Takes the syncs that gave another state than their revision's main one out of the ledger, and counts them. The
+// states are sorted by_state.
+static size_t disown_split_off(struct run *run, const struct recorded_state *states, size_t count)
+{
+    size_t split_off = 0;
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        for (end++; end < count && states[end].revision == states[first].revision;)
+            end++;
+        double main_digest = find_main_digest(states + first, end - first);
+        for (const struct recorded_state *each = states + first; each < states + end; each++) {
+            if (each->sync_id == 0 || each->digest == main_digest)
+                continue;
+            split_off++;
+            if (each->peer >= 0 && each->peer < run->scenario->peer_count) // it may come from another process
+                ledger_disown_step(run->ledger, (uint32_t)each->peer, each->worth_s);
+        }
     }
     return split_off;
 }
@@ -143,12 +166,12 @@ static size_t report_states(struct training_stats *stats)
             run_fail(stats->run, "peers hold different outer weights as the same state of revision %.0f",
                      states[i].revision);
     }
-    size_t split_off = count_split_off(states, count);
+    size_t split_off = disown_split_off(stats->run, states, count);
     if (split_off)
         run_warn(
             stats->run,
             "the swarm has split: several groups took the same outer step; the %zu syncs of the smaller ones count "
-            "as no success",
+            "as lost",
             split_off);
     if (count)
         qsort(states, count, sizeof *states, by_sync);

@@ -17,7 +17,8 @@ struct training_stats {
 
 // Records what an operation of that peer has reported.
 void training_stats_add(struct training_stats *stats, uint32_t peer, const struct diloco_report *report);
-void training_stats_add_state(struct training_stats *stats, const struct diloco_progress *progress,
+// Records the state after a sync, or with a `sync_id` of 0 after a download. That settles what the peer has computed.
+void training_stats_add_state(struct training_stats *stats, uint32_t peer, const struct diloco_progress *progress,
                               uint64_t weights_hash, uint64_t sync_id);
 // Whether the curve of the loss wants a point from a peer that has come so far.
 bool training_stats_wants_loss(const struct training_stats *stats, uint64_t run_steps);

@@ -46,6 +46,14 @@ def test_an_empty_setting_warns_but_an_empty_list_does_not(caplog):
         apiary.Server.create(**SMALL, checkpoint_dir="")
 
 
+def test_empty_values_in_a_config_file_are_named(tmp_path, caplog):
+    (config := tmp_path / "c.yml").write_text('hidden_dim: 8\ninitial_peers: ""\nweights:\ncheckpoint_dir: null\n')
+    options = parse(["-c", str(config), "--expert_uids", "e.0"])
+    assert options["checkpoint_dir"] is None
+    create(options).shutdown()
+    assert "initial_peers is empty" in caplog.text and "weights is empty" in caplog.text
+
+
 def test_an_identity_that_a_stock_peer_has_is_refused(swarm, tmp_path):
     root = swarm.stock()
     twin = swarm.stock(root.get_visible_maddrs(), identity_path=str(tmp_path / "a.id"), check_if_identity_free=False)
@@ -83,12 +91,32 @@ def test_a_ruined_expert_is_neither_restored_nor_saved(tmp_path, caplog):
     assert load_file(own / "checkpoint_1.safetensors") and "holds a NaN" in caplog.text
 
 
-def test_both_servers_take_their_weights_from_a_published_folder(swarm, tmp_path):
+def test_each_server_accepts_the_others_checksum_and_python_notices_changed_bytes(swarm, tmp_path, caplog):
+    own = tmp_path / "e.0"
+    swarm.apiary("server", "--hidden_dim", 8, "--expert_uids", "e.0", "--checkpoint_dir", tmp_path)
+    assert swarm.stop_apiary(0) == 0
+    (own / "checkpoint_2.safetensors").write_bytes((own / "checkpoint_1.safetensors").read_bytes()[:-400] + bytes(400))
+    with apiary.Server.create(**SMALL, checkpoint_dir=tmp_path) as server:
+        server._save("e.0")
+    assert (
+        "do not match its checksum" in caplog.text
+        and b"apiary_checksum" in (own / "checkpoint_3.safetensors").read_bytes()
+    )
+    swarm.apiary("server", "--hidden_dim", 8, "--expert_uids", "e.0", "--checkpoint_dir", tmp_path)
+    assert [path.name for path in own.glob("*.damaged")] == ["checkpoint_2.safetensors.damaged"]
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_both_servers_take_their_weights_from_a_published_folder(swarm, tmp_path, is_sharded):
     module, rows = apiary.layers.Feedforward(8), torch.eye(8)
-    shards = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(module.state_dict())}
+    shards = {
+        name: f"model-{index % 2}.safetensors" if is_sharded else "diffusion_pytorch_model.safetensors"
+        for index, name in enumerate(module.state_dict())
+    }
     for shard in set(shards.values()):
         save_file({name: each for name, each in module.state_dict().items() if shards[name] == shard}, tmp_path / shard)
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    if is_sharded:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     joins = swarm.apiary("server", "--hidden_dim", 8, "--expert_uids", "c.0", "--weights", tmp_path)
     with apiary.Server.create(**SMALL, weights=tmp_path, initial_peers=joins, start=True), apiary.DHT(joins) as dht:
         for expert in apiary.get_experts(dht, ["c.0", "e.0"]):

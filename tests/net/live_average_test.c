@@ -227,3 +227,13 @@ Test(live_average, a_model_past_the_machine_is_refused_by_its_header)
               "");
     expect_refusal(2, "real average --tensors huge --out x", "its tensors need about 546 TiB of memory");
 }
+
+Test(live_average, a_mask_of_infinities_is_kept_and_an_overflowed_weight_is_refused)
+{
+#define MASKED "{" ENTRY("a", "F16", 1, 0, 2) "," ENTRY("mask", "BF16", 2, 2, 6) "}"
+    write_raw("a", MASKED, "AA\x80\xff\x80\xff");
+    write_raw("b", MASKED, "CA\x80\xff\x80\xff");
+    cr_assert_str_eq(shell_output(PAIR("", "") "; tail -c 6 mean_a"), "0 0\nBA\x80\xff\x80\xff");
+    write_raw("c", MASKED, "AA\x80\xff\x80\x3f");
+    expect_refusal(2, "real average --tensors c --out x", "mask: it holds a NaN or an infinity");
+}

@@ -81,6 +81,9 @@ Test(live_peer, an_announced_port_0_is_the_port_that_is_listened_on)
               "for address in $(cut -d' ' -f2- a.out); do real dht put $address 1 --initial_peers $address; done\n"
               "peer b --announce_maddrs /ip4/0.0.0.0/tcp/0; cat b.out");
     cr_assert(!strstr(addresses, "/0.0.0.0/") && !strstr(addresses, "/tcp/0/"), "%s", addresses);
+    addresses = shell_output(PEERS "peer c --announce_maddrs /ip6/::/tcp/0; cat c.out c.log");
+    expect_contains(addresses, "ready /ip4/127.0.0.1/");
+    expect_contains(addresses, "skipped: cannot announce /ip6/::/tcp/0");
 }
 
 Test(live_peer, a_pasted_list_is_used_as_far_as_it_can_be)
@@ -93,11 +96,13 @@ Test(live_peer, a_pasted_list_is_used_as_far_as_it_can_be)
               "put \"$(cat a.out)\"; put \"[('127.0.0.1', $(cut -d/ -f5 a))]\" $quic\n"
               "put $(for host in {2..41}; do echo /ip4/127.0.0.$host/tcp/$(cut -d/ -f5 a)/p2p/$id; done) $good\n"
               "peer b --initial_peers $good nonsense --announce_maddrs /ip4/127.0.0.1/tcp/0/p2p/$id; cat b.log >&2\n"
+              "put “$good”; put “$good”.; put $'\\xef\\xbb\\xbf'$good; put /ip4/127.0.0.1/tcp/1/ws/p2p/$id $good.\n"
               "put $quic $quic/x || echo $?");
     cr_assert_str_eq(result.output, "2\n", "%s", result.errors);
     expect_contains(result.errors, "skipped: address \"/ip4/127.0.0.1/udp/0/quic\"");
     expect_contains(result.errors, "skipped: cannot listen on /ip4/192.0.2.1/tcp/0");
     expect_contains(result.errors, "warning: skipped: address \"/ip4/127.0.0.1/udp/4001/quic/p2p/");
+    expect_contains(result.errors, "\"/ws\" is not supported");
     expect_contains(result.errors, "skipped: \"nonsense\"");
     expect_contains(result.errors, "--initial_peers: none of the 2 can be used");
 }

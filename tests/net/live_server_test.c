@@ -159,3 +159,28 @@ Test(live_server, it_keeps_damaged_checkpoints_and_resumes_from_the_newest_sound
     expect_contains(result.errors, "cut short; it is kept as");
     expect_contains(result.errors, "no sound checkpoint");
 }
+
+Test(live_server, a_checkpoint_whose_bytes_have_changed_is_damaged)
+{
+    struct shell_result result = shell(
+        SERVERS
+        "at=saved/expert.0/checkpoint\n"
+        "run() { serve s --hidden_dim 8 --checkpoint_dir saved; kill $server; wait $server; cat s.log >&2; }; run\n"
+        "{ head -c -400 ${at}_1.safetensors; head -c 400 /dev/zero; } >${at}_2.safetensors\n"
+        "LC_ALL=C sed 's/ffn.bias/ffn.bjas/' ${at}_1.safetensors >${at}_3.safetensors\n"
+        "run; cmp ${at}_{1,4}.safetensors; serve edited --hidden_dim 8 --weights ${at}_2.safetensors.damaged");
+    cr_assert_eq(result.status, 0, "%s", result.errors);
+    expect_contains(result.errors, "its checksum; it is kept as saved/expert.0/checkpoint_2");
+    expect_contains(result.errors, "its checksum; it is kept as saved/expert.0/checkpoint_3");
+}
+
+Test(live_server, an_empty_value_in_a_config_file_is_named)
+{
+    write_file("empty.yml", "hidden_dim: 8\ninitial_peers: \"\"\ncheckpoint_dir:\nweights: null\n");
+    const char *log = shell_output(SERVERS "serve s -c empty.yml; cat s.log");
+    expect_contains(log, "initial_peers is empty, so this peer starts a swarm of its own");
+    expect_contains(log, "empty.yml:3: checkpoint_dir is empty");
+    cr_expect_null(strstr(log, "weights"));
+    write_file("open.yml", "allow_peers:\n");
+    expect_refusal(2, "timeout 10 real server -c open.yml", "--allow_peers: the value is empty");
+}

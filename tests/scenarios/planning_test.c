@@ -118,9 +118,11 @@ Test(planning, the_smaller_part_of_a_split_swarm_has_no_success)
     cr_expect_gt(metric(run, "split_steps"), 0);
     cr_expect_lt(metric(run, "step_success_rate"), 0.7);
     expect_contains(notes(run), "the swarm has split");
+    cr_expect_float_eq(metric(run, "useful_compute_s"), 8 * 6 - metric(run, "split_steps"), 1e-6);
     run = SIMULATE(TRAINING HALVES "params = {num_peers = 8, num_rounds = 6, sync_every = 2, compute_time = 1, "
                                    "spawn_dtime = 0}");
     cr_expect_lt(metric(run, "sync_success_rate"), 0.7);
+    cr_expect_float_eq(metric(run, "useful_compute_s"), 4 * 6 * 2, 1e-6);
     expect_contains(notes(run), "the swarm has split");
 }
 
@@ -273,6 +275,10 @@ Test(planning_commands, explain_shows_matrices_as_they_were_read_and_runs_nothin
         {"from;b;a\r\nb;0;0\r\na;2,5;0\r\n", "2.5 Mbit/s 2.5 Mbit/s"},
         {"region_a,region_b,delay_ms,bandwidth_gbit_s\nb,a,67,0.79\n", "790 Mbit/s 790 Mbit/s"},
         {"from,to,throughput (MB/s)\na,b,10\nb,a,1 Gbit/s\n", "80 Mbit/s 1 Gbit/s"},
+        {"Gbit/s,a,b\na,,1.5\nb,,\n", "1.5 Gbit/s 1.5 Gbit/s"},
+        {"Throughput in Gbit/s\n,a,b\na,,1.5\nb,,\n", "1.5 Gbit/s 1.5 Gbit/s"},
+        {"Measured in MB/s:\nfrom,to,rate\na,b,10\n", "80 Mbit/s 80 Mbit/s"},
+        {"from,to,throughput in Gbit/s\na,b,3\n", "3 Gbit/s 3 Gbit/s"},
         {"from,a,b\na,0,0\nb,0,0\n", "rates.csv has no throughput between a and b"},
     };
     write_file("plan.toml",
@@ -285,6 +291,26 @@ Test(planning_commands, explain_shows_matrices_as_they_were_read_and_runs_nothin
     write_file("rates.csv", "from,a,b\na,,16\nb,16,\n");
     expect_contains(shell_output("sim --scenario plan.toml --explain"), "can take less than 1 s");
     cr_expect_str_eq(shell_output("ls"), "plan.toml\nrates.csv\n");
+}
+
+Test(planning_commands, a_heading_gives_its_unit_of_time_but_no_ordinary_word_does)
+{
+    static const char *const HEADINGS[][2] = {
+        {"RTT (s)", " 2 s"}, {"rtt_us", " 2 µs"}, {"Round trips in s\n", " 2 s"}, {"min RTT to us", " 2 ms"}};
+    write_file("plan.toml", AVERAGING "params = {num_peers = 2}\nnetwork.rtt_matrix = 'rtt.csv'\n"
+                                      "hosts = [{count = 1, region = 'us'}, {count = 1, region = 'eu'}]");
+    for (size_t i = 0; i < COUNT_OF(HEADINGS); i++) {
+        write_file("rtt.csv", arena_print(&test_arena, "%s,us,eu\nus,,2\neu,,\n", HEADINGS[i][0]));
+        expect_contains(shell_output("sim --scenario plan.toml --explain"), HEADINGS[i][1]);
+    }
+}
+
+Test(planning_commands, results_show_gives_each_note_a_line)
+{
+    write_file("plan.toml", AVERAGING "params = {num_peers = 4, num_parameters = '1M'}\nhosts = [{count = 1, region = "
+                                      "'a'}, {count = 1, region = 'b'}]");
+    const char *notes = shell_output("sim --scenario plan.toml >/dev/null; results show | sed -n '/^notes/,/^$/p'");
+    cr_expect(strstr(notes, "\n  ") && !strchr(notes, '?'), "%s", notes);
 }
 
 Test(planning_commands, a_sweep_chooses_by_cost_or_by_a_group_and_a_run_ends_with_advice)
@@ -315,5 +341,8 @@ Test(planning_commands, help_gives_meanings_and_no_far_fetched_name_is_suggested
     expect_contains(shell_output("sim --preset averaging_16peers --help"), "local work before each step");
     expect_refusal(2, "sim --preset averaging_16peers --set network.trt=1", "did you mean \"rtt\"");
     cr_expect_null(strstr(shell("sim --preset averaging_16peers --budget 100").errors, "did you mean"));
+    cr_expect_null(strstr(shell("sim --preset averaging_16peers --price 3").errors, "--trace"));
+    expect_refusal(2, "sim --preset dht_32peers --db ''", "--db: the value is empty");
+    expect_refusal(2, "sim --preset dht_32peers --profile ''", "the value is empty");
     expect_refusal(2, "sim --preset dht_32peers --stock", "averaging and training workloads only");
 }

@@ -9,6 +9,7 @@ import binascii
 import concurrent.futures
 import contextlib
 import fcntl
+import hashlib
 import io
 import json
 import logging
@@ -29,6 +30,7 @@ logger = logging.getLogger("apiary")
 FORMAT = 1
 NAME = re.compile(r"checkpoint_(\d+)\.safetensors")
 STOCK_NAME = "checkpoint_last.pt"
+CHECKSUM_KEY = "apiary_checksum"
 
 
 # A lock lasts as long as any process has its descriptor, so a forked child must not keep one from a restart.
@@ -44,7 +46,7 @@ os.register_at_fork(after_in_child=_close_locks)
 
 
 class DamagedError(ValueError):
-    """The file cannot be read, or its values are not finite."""
+    """The file cannot be read, its values are not finite, or they do not match its checksum."""
 
 
 def _numbered(folder: Path) -> list[tuple[int, Path]]:
@@ -101,10 +103,35 @@ def _check_values(backend: ModuleBackend, tensors: dict[str, Any], subject: str)
                 raise DamagedError(f"{subject} is damaged: its {name} holds an infinity")
 
 
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    """As compute/expert_state.h defines it."""
+    digest = bytes(32)
+    for name in sorted(tensors):
+        chained = hashlib.sha256(hashlib.sha256(digest + name.encode()).digest())
+        if tensors[name].numel():
+            chained.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        digest = chained.digest()
+    return digest.hex()
+
+
 def find_weights(path: Path, uid: str) -> Path:
     """A folder has a file for each expert, or is one published model for all of them."""
-    candidates = [path / name for name in (f"{uid}.safetensors", "model.safetensors.index.json", "model.safetensors")]
-    return next((each for each in candidates if each.exists()), candidates[0]) if path.is_dir() else path
+    own = path / f"{uid}.safetensors"
+    if not path.is_dir() or own.exists():
+        return own if path.is_dir() else path
+    # A uid ends with a number, so an expert's file is not taken for a model.
+    for pattern in (
+        "model.safetensors.index.json",
+        "*.safetensors.index.json",
+        "model.safetensors",
+        "*[!0-9].safetensors",
+    ):
+        found = sorted(each for each in path.glob(pattern) if not each.name.startswith("."))
+        if len(found) > 1:
+            raise ValueError(f"{path} has both {found[0].name} and {found[1].name}; name the file or the index to use")
+        if found:
+            return found[0]
+    return own
 
 
 def _read_shards(index: Path) -> dict[str, torch.Tensor]:
@@ -156,6 +183,9 @@ def _catch_up(backend: ModuleBackend, state: dict[str, Any], tensors: dict[str, 
 def load(backend: ModuleBackend, path: Path, only_weights: bool = False) -> None:
     tensors, metadata, state = _read(path)
     _check_values(backend, tensors, str(path))
+    # Weights that the user names may have been edited, so only checkpoints are held to their checksums.
+    if not only_weights and CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(tensors):
+        raise DamagedError(f"{path} is damaged: its tensors do not match its checksum")
     own = backend.module.state_dict()
     weights = {name: each for name, each in tensors.items() if name in own or not name.startswith("optimizer.")}
     state = {"module": state["module"]} if only_weights else state
@@ -262,7 +292,7 @@ class Checkpoints:
             numbers = [int(match[1]) for path in own.iterdir() if (match := NAME.match(path.name))]
             path = own / f"checkpoint_{max(numbers, default=0) + 1}.safetensors"
             partial = Path(f"{path}.partial-{os.getpid()}")
-            safetensors.torch.save_file(tensors, partial, metadata)
+            safetensors.torch.save_file(tensors, partial, metadata | {CHECKSUM_KEY: _checksum(tensors)})
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             partial.rename(path)

@@ -6,7 +6,7 @@ import logging
 import resource
 import signal
 import sys
-from typing import Any
+from typing import IO, Any
 
 import apiary
 
@@ -63,8 +63,25 @@ SWITCHES = {
 }
 
 
+def _drop_unset(entries: dict[str, Any]) -> dict[str, Any]:
+    """Reads a config file's values as `real server` does. A template leaves one empty where its variable is unset."""
+    kept = {}
+    for name, value in entries.items():
+        if value == "" and name == "initial_peers":
+            kept[name] = []
+        elif value == "" and name != "allow_peers":
+            logger.warning("%s is empty in the config file, so it keeps its default", name)
+        elif value not in ("null", "~", []):
+            kept[name] = value
+    return kept
+
+
 def parse(words: list[str] | None) -> dict[str, Any]:
     import configargparse
+
+    class ConfigParser(configargparse.DefaultConfigFileParser):  # type: ignore[misc]
+        def parse(self, stream: IO[str]) -> dict[str, Any]:
+            return _drop_unset(super().parse(stream))
 
     parser = configargparse.ArgParser(
         prog="apiary-server",
@@ -72,6 +89,7 @@ def parse(words: list[str] | None) -> dict[str, Any]:
         epilog=EXAMPLE,
         default_config_files=["config.yml"],
         config_file_open_func=functools.partial(open, encoding="utf-8-sig"),
+        config_file_parser_class=ConfigParser,
         add_config_file_help=False,
     )
     # argparse's own ignores a failed write.

@@ -61,7 +61,9 @@ struct restoring {
     struct arena arena;
     struct expert *expert;
     struct device_queue *queue;
-    bool is_damaged; // the last file was; one that cannot be opened, or is another expert's, is not
+    bool is_damaged;  // the last file was; one that cannot be opened, or is another expert's, is not
+    bool is_resuming; // weights that the user names may have been edited, so only checkpoints are held to their
+                      // checksums
 };
 
 static bool import_file(struct restoring *restoring, const char *path, struct error *error)
@@ -69,7 +71,8 @@ static bool import_file(struct restoring *restoring, const char *path, struct er
     struct tensor_file file = {0};
     struct payload *contents = file_read_whole(path, error);
     restoring->is_damaged = contents && !(tensor_file_parse(&file, contents, error) &&
-                                          expert_state_check_values(restoring->expert, &file, error));
+                                          expert_state_check_values(restoring->expert, &file, error) &&
+                                          (!restoring->is_resuming || expert_state_verify(&file, error)));
     bool imported =
         contents && ((!restoring->is_damaged && expert_import(restoring->expert, restoring->queue, &file, error)) ||
                      FAIL_WITHIN(error, "%s", path));
@@ -85,6 +88,7 @@ static bool resume(struct restoring *restoring, const char *own, char **names, s
     struct arena *arena = &restoring->arena;
     const char **causes = ARENA_ARRAY(arena, const char *, count);
     size_t newest = count - 1;
+    restoring->is_resuming = true;
     for (; !import_file(restoring, arena_print(arena, "%s/%s", own, names[newest]), error); newest--) {
         causes[newest] = arena_print(arena, "%s", error->message);
         if (!restoring->is_damaged)
@@ -108,9 +112,10 @@ static bool take_weights(struct restoring *restoring, const char *weights, const
     if (!is_model_folder(weights))
         return import_file(restoring, weights, error);
     const char *own = arena_print(&restoring->arena, "%s/%s.safetensors", weights, uid);
-    bool is_published = fnmatch("*.json", weights, 0) == 0 ||
-                        access(arena_print(&restoring->arena, "%s/model.safetensors", weights), F_OK) == 0 ||
-                        access(arena_print(&restoring->arena, "%s/model.safetensors.index.json", weights), F_OK) == 0;
+    size_t indices, models; // a uid ends with a number, so an expert's file is not taken for a model
+    names_in(&restoring->arena, weights, "*.safetensors.index.json", &indices);
+    names_in(&restoring->arena, weights, "*[!0-9].safetensors", &models);
+    bool is_published = fnmatch("*.json", weights, 0) == 0 || indices || models;
     if (!is_published || access(own, F_OK) == 0)
         return import_file(restoring, own, error);
     struct model_folder folder = {0};
@@ -151,6 +156,7 @@ bool checkpoints_save(const char *folder, const char *uid, const struct tensor_f
         unlink(arena_print(&arena, "%s/%s", own, *name));
     char **used = names_in(&arena, own, COMPLETE_PATTERN "*", &used_count); // the damaged ones too
     unsigned long long number = used_count ? strtoull(used[used_count - 1] + strlen(STEM), NULL, 10) + 1 : 1;
+    expert_state_seal(state);
     // A ruined state must not push the sound checkpoints out.
     bool saved = expert_state_check_values(NULL, state, error) && folder_create(own, error) &&
                  tensor_file_write(state, arena_print(&arena, "%s/" STEM "%llu.safetensors", own, number), error);

@@ -1,5 +1,6 @@
 #include "cli/real/server/config_file.h"
 
+#include "base/log.h"
 #include "base/text.h"
 
 #include <stdlib.h>
@@ -13,21 +14,27 @@ static bool is_bare_word(const yaml_node_t *node, const char *words)
            text_choice_index(words, (const char *)node->data.scalar.value) >= 0;
 }
 
-static bool add_entry(struct config_file *config, yaml_document_t *document, const yaml_node_pair_t *pair)
+static bool add_entry(struct config_file *config, yaml_document_t *document, const yaml_node_pair_t *pair,
+                      const char *path)
 {
     const yaml_node_t *key = yaml_document_get_node(document, pair->key),
                       *value = yaml_document_get_node(document, pair->value);
-    if (is_bare_word(value, "false|no|off|null|none|~") ||
-        (value->type == YAML_SCALAR_NODE && value->data.scalar.length == 0)) {
-        // For these flags "none" is a real choice, and does not mean "unset".
-        if (!is_bare_word(value, "none") || !is_bare_word(key, "optimizer|scheduler|compression|security"))
-            return true;
+    if (key->type != YAML_SCALAR_NODE)
+        return false;
+    // For these flags "none" is a real choice, and does not mean "unset".
+    if (is_bare_word(value, "false|no|off|null|none|~") &&
+        !(is_bare_word(value, "none") && is_bare_word(key, "optimizer|scheduler|compression|security")))
+        return true;
+    // A template leaves a value empty where its variable is unset. These flags say themselves what follows from that.
+    if (value->type == YAML_SCALAR_NODE && value->data.scalar.length == 0 &&
+        text_choice_index("initial_peers|allow_peers", (const char *)key->data.scalar.value) < 0) {
+        log_warning("%s:%zu: %s is empty, so it keeps its default", path, key->start_mark.line + 1,
+                    key->data.scalar.value);
+        return true;
     }
     bool is_list = value->type == YAML_SEQUENCE_NODE;
     const yaml_node_item_t *items = is_list ? value->data.sequence.items.start : &pair->value;
     size_t count = is_list ? (size_t)(value->data.sequence.items.top - items) : !is_bare_word(value, "true|yes|on");
-    if (key->type != YAML_SCALAR_NODE)
-        return false;
     char **words = ARENA_ARRAY(&config->arena, char *, count + 2);
     words[0] = arena_print(&config->arena, "--%s", key->data.scalar.value);
     for (size_t i = 0; i < count; i++) {
@@ -49,7 +56,7 @@ static bool add_entries(struct config_file *config, yaml_document_t *document, c
     if (root->type != YAML_MAPPING_NODE)
         return FAIL(error, "%s: expected lines such as \"num_experts: 4\"", path);
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start; pair < root->data.mapping.pairs.top; pair++)
-        if (!add_entry(config, document, pair))
+        if (!add_entry(config, document, pair, path))
             return FAIL(error, "%s:%zu: a key takes a value or a list of values", path,
                         yaml_document_get_node(document, pair->key)->start_mark.line + 1);
     return true;

@@ -33,14 +33,30 @@ static bool is_filler(const char *word)
     return !*word || text_choice_index("ready|--initial_peers|Multiaddr", word) >= 0;
 }
 
+// What chats, editors and sentences put around a word: curly quotes, a byte-order mark, a zero-width space, a full
+// stop.
+static struct span trim(struct span word)
+{
+    static const char *const MARKS[] = {"\u201c", "\u201d", "\u2018", "\u2019", "\ufeff", "\u200b", ".", "[", "]"};
+    for (size_t before = 0; word.size != before;) {
+        before = word.size;
+        for (size_t i = 0; i < COUNT_OF(MARKS); i++) {
+            size_t size = strlen(MARKS[i]);
+            if (word.size >= size && memcmp(word.data, MARKS[i], size) == 0)
+                word = span_from(word, size);
+            if (word.size >= size && memcmp(word.data + word.size - size, MARKS[i], size) == 0)
+                word.size -= size;
+        }
+    }
+    return word;
+}
+
 // Returns NULL at the end. The word is valid until the next call.
 static char *next_word(struct words *words)
 {
     while (*words->rest) {
         size_t gap = strspn(words->rest, SEPARATORS "[]"), length = strcspn(words->rest + gap, SEPARATORS);
-        struct span word = span_of(words->rest + gap, length);
-        while (word.size && word.data[word.size - 1] == ']')
-            word.size--;
+        struct span word = trim(span_of(words->rest + gap, length));
         words->opens_pair = memchr(words->rest, '(', gap) != NULL;
         words->rest += gap + length;
         words->word.size = 0;

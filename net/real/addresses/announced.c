@@ -1,6 +1,7 @@
 #include "net/real/addresses/announced.h"
 
 #include "net/core/changes.h"
+#include "net/real/addresses/address_text.h"
 #include "net/real/addresses/interfaces.h"
 #include "net/real/libp2p/identify.h"
 #include "net/real/libp2p/kademlia.h"
@@ -10,11 +11,21 @@
 // One of each family. Others keep only ADDRESS_LIST_MAX addresses of a peer.
 #define ADDRESSES_PER_RELAY 2
 
-void announced_name(struct real_peer *peer, struct span addresses)
+void announced_name(struct real_peer *peer, struct span addresses, struct buffer *skipped)
 {
     for (struct multiaddr address; address_list_next(&addresses, &address);) {
-        if (address.port == 0)
-            address.port = listeners_port_for(peer, &address);
+        uint16_t own_port = listeners_port_for(peer, &address);
+        if (own_port == 0 && (address.port == 0 || multiaddr_is_wildcard(&address))) {
+            struct buffer text = {0};
+            struct error cause;
+            multiaddr_print(&text, &address, NULL);
+            error_set(&cause, "cannot announce %s: this peer listens on no address of that IP version",
+                      buffer_text(&text));
+            address_note_skipped(skipped, &cause);
+            buffer_free(&text);
+            continue;
+        }
+        address.port = address.port ? address.port : own_port;
         if (multiaddr_is_wildcard(&address))
             interfaces_expand(&peer->announced.named, &address);
         else

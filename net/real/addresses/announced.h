@@ -15,8 +15,9 @@ struct announced {
 };
 
 // Takes the addresses that the user has named, once the peer listens. Nobody can dial port 0 or a wildcard host, so
-// these stand for the port that is listened on and for the addresses of the interfaces.
-void announced_name(struct real_peer *peer, struct span addresses);
+// these stand for the port that is listened on and for the addresses of the interfaces. `skipped`, which may be NULL,
+// gets a line for each that stands for nothing.
+void announced_name(struct real_peer *peer, struct span addresses, struct buffer *skipped);
 // Rebuilds peer->addresses. Returns true if they have changed.
 bool announced_update(struct real_peer *peer);
 // Tells the connected peers, libp2p's Kademlia and the observer of a change.

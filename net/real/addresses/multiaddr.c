@@ -54,6 +54,8 @@ static bool parse_ids(struct multiaddr *address, struct peer_id *peer, char **wo
         words += 3;
         count -= 3;
     }
+    if (count > 2 && !is_id_marker(words[0]))
+        return FAIL(error, "\"/%s\" is not supported here", words[0]);
     if (peer && (count < 2 || !is_id_marker(words[0])))
         return FAIL(error, "%s must be followed by /p2p/PEER_ID, as the peer prints it when it starts",
                     address->relay.size ? "/p2p-circuit" : "the port");

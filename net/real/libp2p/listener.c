@@ -62,18 +62,21 @@ void listeners_list_addresses(struct real_peer *peer, struct buffer *list)
         list_addresses(listener, list);
 }
 
-// A forwarded port never leads to loopback, unless from this machine.
+// Returns 0 for another IP version than the address's own. A forwarded port never leads to loopback, unless from this
+// machine.
 static int fitness(const struct multiaddr *bound, const struct multiaddr *address)
 {
     bool is_same_family = (bound->kind == HOST_IP6) == (address->kind == HOST_IP6 || address->kind == HOST_DNS6);
-    return 4 * multiaddr_same_host(bound, address) + 2 * is_same_family + !multiaddr_is_loopback(bound);
+    if (!is_same_family && address->kind != HOST_DNS)
+        return 0;
+    return 1 + 4 * multiaddr_same_host(bound, address) + 2 * is_same_family + !multiaddr_is_loopback(bound);
 }
 
 uint16_t listeners_port_for(struct real_peer *peer, const struct multiaddr *address)
 {
     const struct multiaddr *best = NULL;
     LIST_EACH (listener, &peer->listeners, struct listener, in_peer)
-        if (!best || fitness(&listener->address, address) > fitness(best, address))
+        if (fitness(&listener->address, address) > (best ? fitness(best, address) : 0))
             best = &listener->address;
     return best ? best->port : 0;
 }

@@ -9,5 +9,5 @@ bool listener_open(struct real_peer *peer, const struct multiaddr *address, stru
 // adds one address for each interface.
 void listeners_list_addresses(struct real_peer *peer, struct buffer *list);
 void listeners_close(struct real_peer *peer);
-// Returns the port of the listener that is likeliest to get what is sent to the address's host, or 0 without any.
+// Returns the port of the listener that is likeliest to get what is sent to the address's host, or 0 if none can.
 uint16_t listeners_port_for(struct real_peer *peer, const struct multiaddr *address);
