@@ -65,7 +65,7 @@ SWITCHES = {
 
 def _drop_unset(entries: dict[str, Any]) -> dict[str, Any]:
     """Reads a config file's values as `real server` does. A template leaves one empty where its variable is unset."""
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in entries.items():
         if value == "" and name == "initial_peers":
             kept[name] = []
