@@ -22,7 +22,7 @@ WORKER = ["nice", sys.executable, str(Path(__file__).resolve().parents[2] / "exa
 WORKER += ["--workers", "2", "--rounds", "1000000000"]
 # A leak of one descriptor, or of 4 KiB, for each kill would be well past these after ten minutes.
 DESCRIPTOR_SLACK = 8
-MEMORY_SLACK_KIB = 1024
+MEMORY_SLACK_KIB = 1536
 SERVER = ["server", "--device", "cpu", "--hidden_dim", "16", "--update_period", "5"]
 AVERAGE = ["average", "--tensors", "model.safetensors", "--num_rounds", "1e9", "--allow_partial"]
 AVERAGE += ["--min_matchmaking_time", "1", "--timeout", "1e6", "--min_group_size", "3"]

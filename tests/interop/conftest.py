@@ -13,6 +13,7 @@ import time
 import pytest
 import torch
 from hivemind.dht import DHT
+from hivemind.utils.mpfuture import MPFuture
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 TIMEOUT_S = 60
@@ -127,7 +128,10 @@ def fixed_torch_seed():
 def swarm():
     peers = Swarm()
     yield peers
-    peers.close()
+    try:
+        peers.close()
+    finally:
+        MPFuture.reset_backend()  # A stock peer that was ended may hold a lock that it shares with all later ones.
 
 
 @pytest.fixture

@@ -42,9 +42,9 @@ def test_the_second_machine_joins_the_first(train, second):
 @pytest.mark.parametrize("kind", ["cone", "symmetric"])
 def test_two_hidden_machines_meet_through_the_relay(train, kind):
     with NatNetwork(["public", kind, kind]) as network:
-        relay = network.start(
-            0, sys.executable, "-m", *re.search(r"^apiary real dht .*", PAGE, re.MULTILINE)[0].split()
-        )
+        # Only a wheel has the command `apiary`, which runs this same program.
+        arguments = re.search(r"^apiary real (dht .*)", PAGE, re.MULTILINE)[1].split()
+        relay = network.start(0, f"{os.environ['APIARY_BIN']}/real", *arguments)
         address = address_of(relay)
         assert_one_model(network.start(1, *train, address), network.start(2, *train, address))
 

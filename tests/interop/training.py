@@ -117,6 +117,10 @@ def train_in_one_process(make_inner, workers, steps, sync_every, fragments=1, de
 def lead_process_group(function, *arguments):
     os.setpgid(0, 0)
     multiprocessing.set_start_method("fork", force=True)  # as hivemind's own processes need
+    from hivemind.utils import MPFuture
+
+    # hivemind makes its locks on import, so all workers would share them. One that is killed may hold one for ever.
+    MPFuture.reset_backend()
     function(*arguments)
 
 
