@@ -64,7 +64,8 @@ def compare(runner: Runner, names: list[str], round_count: int) -> int:
             rounds.append(CASES[name](runner))
         for rows in zip(*rounds, strict=True):
             print(*table.lines(rows), sep="\n", flush=True)
-    print(f"\nMeasured on {runner.latest['machine'].split(': ', 1)[-1]}.")
+    if "machine" in runner.latest:  # Some cases record no run.
+        print(f"\nMeasured on {runner.latest['machine'].split(': ', 1)[-1]}.")
     if runner.release:
         print(f"The release is {runner.release.commit}. Within {NOISE_ALLOWANCE:.0%} of it counts as noise.")
     return table.missed
